@@ -1,5 +1,7 @@
 """The errors that feedline raises."""
 
+from collections.abc import Iterable
+
 
 class FeedlineError(Exception):
     """The base of every error that feedline raises."""
@@ -23,6 +25,14 @@ class PositionError(ConfigError, IndexError):
 
 class MissingExtraError(ConfigError, ImportError):
     """An optional dependency is not installed."""
+
+
+class SplitNeededError(ConfigError):
+    """A dataset has several splits, and none was chosen. `splits` names them all."""
+
+    def __init__(self, message: str, splits: Iterable[str] = ()) -> None:  # unpickling passes only the message
+        super().__init__(message)
+        self.splits = list(splits)
 
 
 class StoreDownError(DataError):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from feedline.errors import ConfigError, NoIndexError
+from feedline.errors import ConfigError, NoIndexError, SplitNeededError
 from feedline.formats.finding import data_files, folder_format
 from feedline.formats.suffixes import FILE_FORMATS
 from feedline.storage.cache import Cache, find_cache
@@ -25,7 +25,9 @@ def splits_of(source: Mapping[str, Any], error: Exception) -> list[str]:
         return []
     if isinstance(error, NoIndexError):
         return _mds_splits(*_located(source))
-    if not (found := _SPLITS.search(str(error))):  # the other formats name their splits only there
+    if isinstance(error, SplitNeededError):
+        return error.splits
+    if not (found := _SPLITS.search(str(error))):  # Hugging Face folders and Lance name their splits only there
         return []
     if found[2]:
         raise ConfigError(f"{error} There are too many to take in at once.") from error

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from feedline._checks import listed
-from feedline.errors import ConfigError, DataError
+from feedline.errors import ConfigError, DataError, SplitNeededError
 
 USUAL_SPLITS = ("train", "training", "val", "valid", "validation", "dev", "eval", "test")
 
@@ -39,9 +39,10 @@ def _refuse_mixed(paths: Collection[str], where: str) -> None:
     if len(examples) < 2:
         return
     if len(splits := _usual_in(paths)) > 1:
-        raise ConfigError(
+        raise SplitNeededError(
             f"{where} holds the splits {listed(splits)}. Pass split= with one of them, or a pattern "
-            "to read them together."
+            "to read them together.",
+            splits,
         )
     if () in examples and not splits[0].startswith("train"):
         held_out = next(path for names, path in examples.items() if names)
