@@ -204,7 +204,7 @@ def test_a_large_index_is_parsed_once_and_only_the_shards_read_are_opened(tmp_pa
     edit_index(folder, lambda index: index.update(shards=index["shards"] * 30_000))
     expected = fl.open(folder).shuffle().take(range(50))["id"].tolist()
     with monkeypatch.context() as patched:
-        patched.setattr("feedline.formats.mds.index._parse", None)
+        patched.setattr("feedline.formats.mds.index.parse_index", None)
         ds = fl.open(folder)
         assert ds.shuffle().take(range(50))["id"].tolist() == expected
         assert len(ds._source._shards._open.regions) <= 50

@@ -1,7 +1,6 @@
 """What token files and ArrayRecord files share: files of known row counts, each cut into even blocks."""
 
 import contextlib
-import posixpath
 import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ConfigError, DataError, StoreDownError
-from feedline.formats.source import UNFETCHED, Source, spread
+from feedline.formats.source import UNFETCHED, Source, common_path, spread
 from feedline.native import Ints
 from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative, locate
@@ -38,9 +37,11 @@ def cut(rows: Ints, sizes: Ints) -> tuple[Ints, Ints]:
 
 
 class CutFiles(Source):
+    """File i has `rows[i]` rows in `sizes[i]` bytes."""
+
     def __init__(self, files: Sequence[StoredFile], rows: Ints, sizes: Ints, cache: Cache | None) -> None:
         self.files, self.starts, self._cache = files, cumulative(rows), cache
-        self.name = _common_folder(files)
+        self.name = common_path(file.url for file in files)
         self.file_of_block, block_rows = cut(rows, sizes)
         self.layout = Layout(block_rows)
         self._filled = np.flatnonzero(rows)
@@ -93,8 +94,3 @@ def numeric_dtype(name: str, given: Any) -> np.dtype:
         if given is not None and dtype.kind in "biuf" and dtype.isnative:
             return dtype
     raise ConfigError(f"{name} must be a numeric type such as 'uint16', not {given!r}.")
-
-
-def _common_folder(files: Sequence[StoredFile]) -> str:
-    """Or the file itself, if there is one."""
-    return "/".join(posixpath.commonprefix([file.url.split("/") for file in files])) or "/"

@@ -1,10 +1,14 @@
 """What can go wrong with a file. Callers turn these into errors that name the row as well."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from feedline.errors import DataError, StoreDownError
 
 
 class FileFault(Exception):
     remedy = "Restore the file, or write it again."
+    blamed: int | None = None  # see `blaming`
 
     def __init__(self, path: str, reason: str) -> None:
         super().__init__(path, reason)
@@ -38,6 +42,16 @@ class Unreachable(FileFault):
 
 class Throttled(Unreachable):
     """The store is up, so a cached copy is no excuse for not waiting."""
+
+
+@contextmanager
+def blaming(number: int) -> Iterator[None]:
+    """Notes on a fault which shard or region was being opened, from which a read of many can tell the row."""
+    try:
+        yield
+    except FileFault as fault:
+        fault.blamed = number
+        raise
 
 
 def explained(fault: FileFault, row: int | None = None) -> DataError:

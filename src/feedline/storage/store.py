@@ -3,6 +3,7 @@
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -61,6 +62,11 @@ class Store(ABC):
 
 def is_hidden(relative_path: str) -> bool:
     return any(name.startswith((".", "_")) for name in relative_path.split("/"))
+
+
+def with_folders(path: str) -> Iterator[str]:
+    """a, a/b and a/b/c for a/b/c."""
+    return accumulate(path.split("/"), lambda above, name: f"{above}/{name}")
 
 
 class Location(NamedTuple):

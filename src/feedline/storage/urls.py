@@ -3,9 +3,8 @@
 import glob
 import os
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from itertools import accumulate
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,7 +12,7 @@ from feedline.errors import ConfigError, DataError
 from feedline.storage.cache import Cache
 from feedline.storage.files import LocalStore
 from feedline.storage.listing import asked, each_of, file_at, files_by_path, is_note
-from feedline.storage.store import Location, is_hidden
+from feedline.storage.store import Location, is_hidden, with_folders
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -95,7 +94,7 @@ def _in_store(folder: Location, parts: list[str], cache: Cache | None) -> Iterab
     # Stars alone match every folder, so all will be listed anyway, unless they are MDS.
     if folders and (set(parts) != {"*"} or file_at(folder / folders[0] / "index.json", cache)):
         return folders
-    paths = {path for file in files_by_path(folder, cache) for path in _with_folders(file)}
+    paths = {path for file in files_by_path(folder, cache) for path in with_folders(file)}
     return (path for path in paths if _fits(path.split("/"), parts))
 
 
@@ -132,9 +131,4 @@ def _is_visible(path: str, parts: list[str]) -> bool:
 
 def _outermost(paths: set[str]) -> list[str]:
     """`**/*.parquet` matches the folder out.parquet, and would match its files again."""
-    return sorted(path for path in paths if paths.isdisjoint(list(_with_folders(path))[:-1]))
-
-
-def _with_folders(path: str) -> Iterator[str]:
-    """a, a/b and a/b/c for a/b/c."""
-    return accumulate(path.split("/"), lambda above, name: f"{above}/{name}")
+    return sorted(path for path in paths if paths.isdisjoint(list(with_folders(path))[:-1]))

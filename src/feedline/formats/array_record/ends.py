@@ -14,22 +14,22 @@ _FIRST_TRY = 1 << 18
 
 
 def count_of(file: StoredFile) -> int:
-    return _asking(file, lambda reader: reader.rows, needs_start=False)
+    return _ask(file, lambda reader: reader.rows, needs_start=False)
 
 
 def digest_of(file: StoredFile) -> str:
     """Of the first and the last record."""
-    return _asking(file, lambda reader: digest(*reader.read([0, reader.rows - 1]), size=4), needs_start=True)
+    return _ask(file, lambda reader: digest(*reader.read([0, reader.rows - 1]), size=4), needs_start=True)
 
 
-def _asking(file: StoredFile, ask: Callable[[Reader], T], needs_start: bool) -> T:
+def _ask(file: StoredFile, ask: Callable[[Reader], T], needs_start: bool) -> T:
     try:
-        return ask(Reader.of_file(file)) if file.location.store.is_local else _asking_ends(file, ask, needs_start)
+        return ask(Reader.of_file(file)) if file.location.store.is_local else _ask_by_ends(file, ask, needs_start)
     except FileFault as fault:
         raise explained(fault) from fault
 
 
-def _asking_ends(file: StoredFile, ask: Callable[[Reader], T], needs_start: bool) -> T:
+def _ask_by_ends(file: StoredFile, ask: Callable[[Reader], T], needs_start: bool) -> T:
     """Shows the library ever more of the file's ends. Its hashes tell when a part is still missing."""
     start, end, length = b"", b"", _FIRST_TRY
     while True:

@@ -2,6 +2,8 @@
 
 The library keeps threads that wait on its locks. A forked child has the locks without the threads, and any
 call may then hang or crash, even on a new reader.
+
+`storage/relay.py` does not serve here: its calls are stateless, while these pass descriptors and keep readers open.
 """
 
 import itertools

@@ -5,10 +5,9 @@ import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from feedline._checks import listed, one_of
 from feedline.errors import ConfigError, NoIndexError
+from feedline.formats.cut_files import numeric_dtype
 from feedline.formats.mds.catalog import Catalog
 from feedline.formats.mds.index import DATA, INDEX_NAME, ZIPPED, Index, read_index
 from feedline.formats.mds.partial import RangedShards
@@ -18,7 +17,7 @@ from feedline.storage.cache import Cache
 from feedline.storage.errand import in_parallel
 from feedline.storage.faults import FileFault, Missing, explained
 from feedline.storage.freshness import fresh_since
-from feedline.storage.store import Location
+from feedline.storage.store import Location, with_folders
 
 
 def open_mds(
@@ -36,7 +35,7 @@ def open_mds(
     if not isinstance(allow_pickle, bool):
         raise ConfigError(f"allow_pickle must be True or False, not {allow_pickle!r}.")
     one_of("fetch", fetch, (None, "blocks", "ranges"))
-    numeric = {name: _numeric_dtype(name, dtype) for name, dtype in (dtypes or {}).items()}
+    numeric = {name: numeric_dtype(f"dtypes[{name!r}]", dtype) for name, dtype in (dtypes or {}).items()}
     roots = [path / ".." if posixpath.basename(path.path) == INDEX_NAME else path for path in paths]
     folders = [root / split if split else root for root in roots]
     _refuse_overlap(folders)
@@ -79,20 +78,8 @@ def _where_else(root: Location, split: str | None) -> str:
 
 def _refuse_overlap(folders: Sequence[Location]) -> None:
     """A merged index lists its subfolders' shards, so opening both would repeat rows in silence."""
-    urls = [folder.url for folder in folders]
     seen: set[str] = set()
-    for url in sorted(urls):
-        parts = url.split("/")
-        if outer := next((p for end in range(len(parts)) if (p := "/".join(parts[: end + 1])) in seen), None):
+    for url in sorted(folder.url for folder in folders):
+        if outer := next((above for above in with_folders(url) if above in seen), None):
             raise ConfigError(f"The paths overlap: {url} is, or lies in, {outer}. Open only one of them.")
         seen.add(url)
-
-
-def _numeric_dtype(name: str, given: Any) -> np.dtype:
-    try:
-        dtype: np.dtype = np.dtype(given)
-        if given is not None and dtype.kind in "biuf" and dtype.isnative:
-            return dtype
-    except (TypeError, ValueError):
-        pass
-    raise ConfigError(f"dtypes[{name!r}] must be a numeric type such as 'int64', not {given!r}.")

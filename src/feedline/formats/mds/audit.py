@@ -1,26 +1,25 @@
-"""Holding MDS files against their index. A store is read afresh: cached copies prove nothing about it."""
+"""Checking MDS files against their index. A store is read afresh: cached copies prove nothing about it."""
 
 from collections.abc import Iterator
 
-import msgspec
 import numpy as np
 
 from feedline.formats.faults import Fault, bad_rows, decode_fully
 from feedline.formats.mds.catalog import Catalog
-from feedline.formats.mds.index import DATA, INDEX_NAME, META, RAW, ZIPPED, Document, Index, index_of
+from feedline.formats.mds.index import DATA, INDEX_NAME, META, RAW, ZIPPED, Index, parse_index
 from feedline.formats.mds.shards import row_count_problem
 from feedline.formats.mds.source import MdsSource
 from feedline.formats.mds.spans import BadRow
 from feedline.native import Ints, ReadFault, Region
 from feedline.storage.compression import BadCompression, decompress
 from feedline.storage.contents import HASHES, File, Form, new_hasher
-from feedline.storage.faults import FileFault, Missing, Unreachable, wrong_size
+from feedline.storage.faults import FileFault, Missing, Unreachable
 from feedline.storage.store import Location
 
 
 class Audit:
     def __init__(self, source: MdsSource) -> None:
-        self._source, opened = source, source._catalog
+        self._source, opened = source, source.catalog
         indexes = list(map(_with_hashes, opened.folders, opened.indexes))
         self.catalog = Catalog(opened.folders, indexes, opened.editions)
 
@@ -38,13 +37,13 @@ class Audit:
 
     def _faults_within(self, shard: int, parts: list[tuple[str, bytes]]) -> Iterator[Fault]:
         (data_path, data), (table_path, table) = parts[DATA], parts[-1]
-        rows = int(self.catalog.rows[shard])
-        if len(table) < 8 + 4 * rows:
+        rows, table_size = int(self.catalog.rows[shard]), self.catalog.table_size(shard)
+        if len(table) < table_size:
             yield Fault(table_path, "its offsets do not fit in it")
         elif problem := row_count_problem(table, self.catalog, shard):
             yield Fault(table_path, problem)
         elif rows:
-            if (end := int.from_bytes(table[4 + 4 * rows : 8 + 4 * rows], "little")) < len(data):
+            if (end := int.from_bytes(table[table_size - 4 : table_size], "little")) < len(data):
                 yield Fault(table_path, f"its rows end at byte {end:,} of {len(data):,}")
             held = _HeldShard(self._source, shard, [contents for _, contents in parts])
             for fault in bad_rows(held.attempt, range(rows), len(data) // rows + 1):
@@ -55,9 +54,8 @@ class _HeldShard:
     """A shard in memory, so that a bad row does not have it fetched again."""
 
     def __init__(self, source: MdsSource, shard: int, parts: list[bytes]) -> None:
-        self.catalog, self._shard, self._parts = source._catalog, shard, parts
-        self._reader = source._readers[self.catalog.schema_ids[shard]]
-        self._names = [name for name in source.columns if name in self._reader.schema.names]
+        self.catalog, self._shard, self._parts = source.catalog, shard, parts
+        self._reader, self._names = source.reader_of(shard, source.columns)
 
     def regions(self, shards: Ints, which: Ints, rows: Ints, part: int) -> tuple[Region, ...]:
         return (self._parts[part],)
@@ -75,7 +73,7 @@ class _HeldShard:
 
 def stored_sizes(source: MdsSource) -> Ints:
     """The bytes that each shard takes to download."""
-    sizes = [np.where(i.sizes[:, ZIPPED] >= 0, i.sizes[:, ZIPPED], i.sizes[:, RAW]) for i in source._catalog.indexes]
+    sizes = [np.where(i.sizes[:, ZIPPED] >= 0, i.sizes[:, ZIPPED], i.sizes[:, RAW]) for i in source.catalog.indexes]
     return np.concatenate([np.maximum(by_part, 0).sum(axis=0) for by_part in sizes])
 
 
@@ -83,8 +81,8 @@ def _with_hashes(folder: Location, index: Index) -> Index:
     """Opening a local index leaves its hashes out."""
     if not folder.store.is_local:
         return index
-    text = b"".join((folder / INDEX_NAME).get()[1]).removeprefix(b"\xef\xbb\xbf")
-    return index_of(msgspec.json.decode(text, type=Document).shards, with_hashes=True)
+    location = folder / INDEX_NAME
+    return parse_index(b"".join(location.get()[1]), location, with_hashes=True)
 
 
 def _contents(file: File, faults: list[Fault]) -> tuple[str, bytes] | None:
@@ -112,13 +110,9 @@ def _contents(file: File, faults: list[Fault]) -> tuple[str, bytes] | None:
 
 
 def _stored(form: Form) -> bytes:
-    def download() -> bytes:
-        found, chunks = form.location.get()
-        if found.size != form.size:
-            raise wrong_size(form.location.url, found.size, form.size)
-        return b"".join(form._checked(chunks, (0, form.size)))  # with a span, it leaves the hashes to us
-
-    return form.location.store.patiently(download)
+    """The bytes as stored. Their size is checked, and their hashes are left to the caller."""
+    unhashed = form._replace(hashes={})
+    return form.location.store.patiently(lambda: b"".join(unhashed.chunks()[1]))
 
 
 def _wrong_hashes(path: str, contents: bytes, form: Form, whose: str) -> list[Fault]:

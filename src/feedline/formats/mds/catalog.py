@@ -13,6 +13,8 @@ from feedline.storage.store import Location
 
 
 class Catalog:
+    """`firsts` has each folder's first shard, and `starts` each shard's first row. `editions` identify the indexes."""
+
     def __init__(self, folders: Sequence[Location], indexes: Sequence[Index], editions: Sequence[str]) -> None:
         self.folders, self.indexes, self.editions = folders, indexes, editions
         self.firsts = cumulative(np.array([len(index.rows) for index in indexes])).tolist()
@@ -32,6 +34,10 @@ class Catalog:
     def table_part(self, shard: int) -> int:
         """The part that begins with the row count and the offsets."""
         return DATA if self.schema(shard).format == "mds" else META
+
+    def table_size(self, shard: int) -> int:
+        """The row count, each row's offset and the last row's end take four bytes each."""
+        return 8 + 4 * int(self.rows[shard])
 
     def file(self, shard: int, part: int) -> File:
         """Compressed first, if the index lists that form: it is the one that its writer left."""

@@ -1,5 +1,6 @@
 """index.json, as arrays: there are indexes of a million shards."""
 
+import codecs
 import contextlib
 import os
 from collections.abc import Sequence
@@ -62,7 +63,7 @@ class _Shard(msgspec.Struct, gc=False):
     columns: msgspec.Raw = msgspec.Raw(b"{}")
 
 
-class Document(msgspec.Struct):
+class _Document(msgspec.Struct):
     version: int
     shards: list[_Shard]
 
@@ -77,11 +78,15 @@ class Index(NamedTuple):
     text_starts: Ints
     texts: Bytes  # every file's name, and then, if they are to be checked, every file's hashes as JSON
 
+    @property
+    def has_hashes(self) -> bool:
+        return len(self.text_starts) > self.sizes.size + 1
+
     def file(self, part: int, form: int, shard: int) -> tuple[str, dict[str, str]]:
         """A file's name and hashes."""
         number = (2 * part + form) * len(self.rows) + shard
         hashes = {}
-        if len(self.text_starts) > self.sizes.size + 1:
+        if self.has_hashes:
             with contextlib.suppress(msgspec.DecodeError):
                 hashes = msgspec.json.decode(self._text(self.sizes.size + number), type=dict[str, str])
         return self._text(number).decode(), hashes
@@ -98,7 +103,7 @@ def read_index(location: Location, cache: Cache | None, since: float) -> tuple[I
         return b"".join(chunks), str(found)
 
     def parse() -> Index:
-        return _parse(download()[0] if text is None else text, location)
+        return parse_index(download()[0] if text is None else text, location, with_hashes=not location.store.is_local)
 
     def as_arrays() -> list[np.ndarray]:
         schemas, *arrays = parse()
@@ -117,25 +122,25 @@ def read_index(location: Location, cache: Cache | None, since: float) -> tuple[I
     return Index(msgspec.json.decode(schemas.tobytes(), type=list[Schema]), *arrays), identity
 
 
-def _parse(text: bytes, location: Location) -> Index:
+def parse_index(text: bytes, location: Location, with_hashes: bool) -> Index:
     try:
-        document = msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf"), type=Document)
+        document = msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=_Document)
         if document.version != 2:
             raise ValueError(f"it has version {document.version}, and only version 2 exists")
-        return index_of(document.shards, with_hashes=not location.store.is_local)
+        return _index_of(document.shards, with_hashes)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise DataError(
             f"Cannot use {location.url} as an MDS index: {error}. Restore it, or write the dataset again."
         ) from error
 
 
-def index_of(shards: Sequence[_Shard], with_hashes: bool) -> Index:
+def _index_of(shards: Sequence[_Shard], with_hashes: bool) -> Index:
     schemas: dict[Schema, int] = {}
     schema_ids, previous = [], None
     for number, shard in enumerate(shards):
-        look = _look(shard)
-        if look != previous:
-            previous, schema_id = look, schemas.setdefault(_schema(shard, number), len(schemas))
+        fields = _schema_fields(shard)
+        if fields != previous:
+            previous, schema_id = fields, schemas.setdefault(_schema(shard, number), len(schemas))
         schema_ids.append(schema_id)
     listed: list[list[_File | None]] = [[s.raw_data for s in shards], [s.zip_data for s in shards]]
     if any(schema.format != "mds" for schema in schemas):
@@ -155,7 +160,7 @@ def index_of(shards: Sequence[_Shard], with_hashes: bool) -> Index:
     )
 
 
-def _look(s: _Shard) -> tuple[Any, ...]:
+def _schema_fields(s: _Shard) -> tuple[Any, ...]:
     """All that `_schema` reads."""
     columns = s.column_names, s.column_encodings, s.column_sizes, s.columns
     return s.version, s.format, s.compression, s.separator, s.newline, s.raw_meta is None, columns

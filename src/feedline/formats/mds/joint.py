@@ -6,12 +6,13 @@ import numpy as np
 
 from feedline.formats.columns import Table
 from feedline.formats.mds.binary import BinaryReader
-from feedline.formats.mds.shards import ShardFault, WholeShards
+from feedline.formats.mds.shards import WholeShards
 from feedline.formats.mds.spans import BadRow
 from feedline.native import Ints, ReadFault, Region
 from feedline.order.grouping import distinct
 from feedline.order.layout import cumulative, locate
 from feedline.storage.errand import count_fetched
+from feedline.storage.faults import FileFault
 from feedline.storage.pool import file_budget
 
 
@@ -31,7 +32,7 @@ class JointShards:
             return None
         try:
             return self._reader.read(self, present, which, offsets, columns)
-        except (ShardFault, ReadFault, BadRow):
+        except (FileFault, ReadFault, BadRow):
             return None
 
     def regions(self, shards: Ints, which: Ints, rows: Ints, part: int) -> tuple[Region, ...]:

@@ -1,21 +1,23 @@
 """Shards of which only some bytes are fetched."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from feedline.formats.mds.catalog import Catalog
-from feedline.formats.mds.index import META
-from feedline.formats.mds.shards import blaming, row_count_problem
+from feedline.formats.mds.index import DATA, META
+from feedline.formats.mds.shards import row_count_problem
 from feedline.native import Ints, Region
 from feedline.order.grouping import groups
 from feedline.storage.errand import in_parallel
-from feedline.storage.faults import FileFault
+from feedline.storage.faults import FileFault, blaming
 from feedline.storage.fetcher import Fetcher
 from feedline.storage.pool import OpenRegions, memory_budget
 from feedline.storage.ranges import blank_copy, joined_spans, read_span
 from feedline.storage.store import Span
+
+_MOST_SHARDS_AT_ONCE = 1024
 
 
 class _Table(NamedTuple):
@@ -38,6 +40,7 @@ class RangedShards:
             return tuple(table.data for table in tables)
         spans = [(i, span) for i, items in groups(which) for span in self._spans(numbers[i], tables[i], rows[items])]
         contents = in_parallel(lambda wanted: self._read(numbers[wanted[0]], tables[wanted[0]], wanted[1]), spans)
+        # The readers expect whole shards, so the bytes go to their places in a sparse copy of each.
         copies = [blank_copy(max(int(self.catalog.sizes[shard]), 1)) for shard in numbers]
         for shard, table, copy in zip(numbers, tables, copies, strict=True):
             if self.catalog.table_part(shard) == part:
@@ -50,7 +53,8 @@ class RangedShards:
         pass
 
     def rounds(self, shards: Ints) -> Ints | None:
-        rounds = np.cumsum(self.catalog.sizes[shards]) // memory_budget().limit + np.arange(len(shards)) // 1024
+        rounds = np.arange(len(shards)) // _MOST_SHARDS_AT_ONCE
+        rounds += np.cumsum(self.catalog.sizes[shards]) // memory_budget().limit
         return rounds if rounds[-1] else None
 
     def forget(self, shard: int) -> None:
@@ -63,13 +67,14 @@ class RangedShards:
         with self._tables.opening(shard), blaming(shard):
             if (table := self._tables.regions.get(shard)) is None:
                 form = self.catalog.file(shard, self.catalog.table_part(shard)).forms[-1]
-                table = _Table(*read_span(form, (0, min(8 + 4 * int(self.catalog.rows[shard]), form.size))))
+                size = self.catalog.table_size(shard)
+                table = _Table(*read_span(form, (0, min(size, form.size))))
                 if problem := row_count_problem(table.data, self.catalog, shard):
                     raise FileFault(form.location.url, problem)
-                if len(table.data) < 8 + 4 * self.catalog.rows[shard]:
+                if len(table.data) < size:
                     raise FileFault(form.location.url, "its offsets do not fit in it")
                 self._tables.keep(shard, table, {memory_budget(): len(table.data)})
-        return _Table(*table)
+        return cast(_Table, table)
 
     def _spans(self, shard: int, table: _Table, rows: Ints) -> Iterator[Span]:
         """Rows with impossible offsets are left out, for the reader to report."""
@@ -82,7 +87,7 @@ class RangedShards:
     def _read(self, shard: int, table: _Table, span: Span) -> bytes:
         same_file = self.catalog.table_part(shard) != META
         with blaming(shard):
-            return read_span(self.catalog.file(shard, 0).forms[-1], span, table.version if same_file else None)[0]
+            return read_span(self.catalog.file(shard, DATA).forms[-1], span, table.version if same_file else None)[0]
 
 
 class ShardStarts:

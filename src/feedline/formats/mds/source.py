@@ -16,7 +16,7 @@ from feedline.formats.mds.encodings import Bare, Decoded, Encoding, Fixed, parse
 from feedline.formats.mds.index import DATA, INDEX_NAME, Schema
 from feedline.formats.mds.joint import JointShards
 from feedline.formats.mds.partial import RangedShards, ShardStarts
-from feedline.formats.mds.shards import ShardBytes, ShardFault, WholeShards
+from feedline.formats.mds.shards import ShardBytes, WholeShards
 from feedline.formats.mds.spans import BadRow
 from feedline.formats.mds.text import TEXT_TYPES, TextReader
 from feedline.formats.source import UNFETCHED, Shape, Source, common_path, spread
@@ -44,7 +44,7 @@ class MdsSource(Source):
         allow_pickle: bool,
     ) -> None:
         self._shards, self._cache = shards, cache
-        self._catalog = catalog = shards.catalog
+        self.catalog = catalog = shards.catalog
         self._dtypes, self._allow_pickle = dtypes, allow_pickle
         self._with_bad_rows: set[int] = set()
         self.name = common_path(folder.url for folder in catalog.folders)
@@ -55,39 +55,44 @@ class MdsSource(Source):
         self.columns = stored if columns is None else columns_among(columns, stored)
         if dtypes:
             self._check_dtypes(stored, schemas.values())
-        self._readers = {number: self._reader(schema) for number, schema in schemas.items()}
+        self._readers = {number: self._new_reader(schema) for number, schema in schemas.items()}
 
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
-        shards, offsets = locate(self._catalog.starts, rows)
-        present, which = distinct(shards, len(self._catalog.rows))
-        labels = self._shards.rounds(present)
-        if labels is None and len(self._readers) == 1:
+        shards, offsets = locate(self.catalog.starts, rows)
+        present, which = distinct(shards, len(self.catalog.rows))
+        rounds = self._shards.rounds(present)
+        if rounds is None and len(self._readers) == 1:
             return self._read_alike(present, which, offsets, columns)
-        schemas = self._catalog.schema_ids[present]
-        labels = schemas if labels is None else labels * len(self._catalog.schemas) + schemas
+        schemas = self.catalog.schema_ids[present]
+        labels = schemas if rounds is None else rounds * len(self.catalog.schemas) + schemas
         places = [items for _, items in groups(labels[which])]
         tables = [
-            self._read_alike(*distinct(shards[items], len(self._catalog.rows)), offsets[items], columns)
+            self._read_alike(*distinct(shards[items], len(self.catalog.rows)), offsets[items], columns)
             for items in places
         ]
         return merge(tables, places)
 
+    def reader_of(self, shard: int, columns: Sequence[str]) -> tuple[BinaryReader | TextReader, list[str]]:
+        """The reader of a shard's schema, and those of the columns that the shard has."""
+        reader = self._readers[self.catalog.schema_ids[shard]]
+        return reader, [name for name in columns if name in reader.schema.names]
+
     def _read_alike(self, present: Ints, which: Ints, rows: Ints, columns: Sequence[str]) -> Table:
         """Reads from shards that have one schema, and are few enough to be open together."""
-        reader = self._readers[self._catalog.schema_ids[present[0]]]
-        names = [name for name in columns if name in reader.schema.names]
+        reader, names = self.reader_of(present[0], columns)
         try:
             table = reader.read(self._shards, present, which, rows, names)
-        except ShardFault as fault:
-            item = (present[which] == fault.shard).argmax()
-            if type(fault.fault) is FileFault:
-                self._shards.forget(fault.shard)
-            raise explained(fault.fault, rows[item]) from fault.fault
-        except (ReadFault, BadRow) as fault:
+        except FileFault as fault:
+            item = (present[which] == fault.blamed).argmax()
+            if type(fault) is FileFault:  # damage, and not trouble with the store
+                self._shards.forget(int(present[which[item]]))
+            raise explained(fault, rows[item]) from fault
+        except ReadFault as fault:
             shard = int(present[which[fault.item]])
-            if not isinstance(fault, BadRow):
-                self._shards.forget(shard)
-                raise explained(FileFault(self._shards.path(shard, DATA), str(fault)), rows[fault.item]) from fault
+            self._shards.forget(shard)
+            raise explained(FileFault(self._shards.path(shard, DATA), str(fault)), rows[fault.item]) from fault
+        except BadRow as fault:
+            shard = int(present[which[fault.item]])
             if shard not in self._with_bad_rows:  # a fresh copy may mend it, but masking must not fetch one per row
                 self._with_bad_rows.add(shard)
                 self._shards.forget(shard)
@@ -107,32 +112,31 @@ class MdsSource(Source):
         return [reader.schema for reader in self._readers.values()], self._dtypes
 
     def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
-        shards, offsets = locate(self._catalog.starts, rows)
+        shards, offsets = locate(self.catalog.starts, rows)
         paths = {shard: self._shards.path(shard, DATA) for shard in set(shards.tolist())}
         return [paths[shard] for shard in shards.tolist()], offsets
 
     def probe(self) -> list[str | None]:
         """With several folders, some more are probed, since their order may be all that has changed."""
-        firsts = [self._catalog.starts[shard] for shard in self._catalog.firsts[1:-2] if self._catalog.rows[shard]]
+        firsts = [self.catalog.starts[shard] for shard in self.catalog.firsts[1:-2] if self.catalog.rows[shard]]
         others = [np.array([firsts[folder]]) for folder in spread(len(firsts), _PROBED_FOLDERS)]
         wanted = [*self.rows_to_probe(), *others]
         is_quick = isinstance(self._shards, WholeShards) and not self._shards.total
         return list(map(self._digest, wanted)) if is_quick else in_parallel(self._digest, wanted)
 
     def _digest(self, rows: Ints) -> str | None:
-        shards, offsets = locate(self._catalog.starts, rows)
+        shards, offsets = locate(self.catalog.starts, rows)
         shard = int(shards[0])
-        reader = self._readers[self._catalog.schema_ids[shard]]
-        names = sorted(name for name in self.columns if name in reader.schema.names)
+        reader, names = self.reader_of(shard, sorted(self.columns))
         for access in self._ways_to_probe(shard):
             try:
                 return digest(*reader.stored_bytes(access, shard, offsets, names), size=4)
             except (ReadFault, BadRow):
                 continue
-            except ShardFault as error:
-                if not isinstance(error.fault, Unreachable | Denied):
+            except FileFault as fault:
+                if not isinstance(fault, Unreachable | Denied):
                     break
-                warnings.warn(f"{error.fault.path} cannot be fingerprinted for now: {error}.", stacklevel=2)
+                warnings.warn(f"{fault.path} cannot be fingerprinted for now: {fault}.", stacklevel=2)
                 return UNFETCHED
         return None  # whoever reads these rows gets the error
 
@@ -140,9 +144,9 @@ class MdsSource(Source):
         """Ever more of a shard's start, so that a resume does not fetch a finished shard just to recognise it."""
         shards = self._shards
         if isinstance(shards, WholeShards) and not shards.is_at_hand(shard):
-            length = 4 * int(self._catalog.rows[shard]) + _FIRST_PROBE
+            length = 4 * int(self.catalog.rows[shard]) + _FIRST_PROBE
             while length < 8 * shards.fetched_sizes[shard] or length < 2 * _FIRST_PROBE:
-                yield ShardStarts(self._catalog, shards.fetcher, length)
+                yield ShardStarts(self.catalog, shards.fetcher, length)
                 length *= 8
         else:
             yield shards
@@ -154,7 +158,7 @@ class MdsSource(Source):
 
     def largest_rows(self) -> int:
         """The mean row of the shards with the largest, passing over one in a thousand as an outlier."""
-        means = self._catalog.sizes // np.maximum(self._catalog.rows, 1) * (self._catalog.rows > 0)
+        means = self.catalog.sizes // np.maximum(self.catalog.rows, 1) * (self.catalog.rows > 0)
         place = len(means) - 1 - len(means) // 1000
         return int(np.partition(means, place)[place]) if len(means) else 0
 
@@ -173,7 +177,7 @@ class MdsSource(Source):
         return sorted(pairs)
 
     def identity(self) -> str:
-        return " ".join(self._catalog.editions)
+        return " ".join(self.catalog.editions)
 
     def cache(self) -> Cache | None:
         return self._cache
@@ -187,7 +191,7 @@ class MdsSource(Source):
                     f"{next(text for other, text in pairs if other == name)!r}. Leave it out of dtypes=."
                 )
 
-    def _reader(self, schema: Schema) -> BinaryReader | TextReader:
+    def _new_reader(self, schema: Schema) -> BinaryReader | TextReader:
         wanted = [column for column, name in enumerate(schema.names) if name in self.columns]
         if schema.format == "mds":
             return BinaryReader(schema, {schema.names[i]: self._encoding(schema, i) for i in wanted})
