@@ -73,3 +73,31 @@ def test_patterns_match_the_same_files_in_a_bucket(folder, bucket):
             assert [found.url for found in locate(f"{root}/{pattern}", options, None)] == [f"{root}/{n}" for n in names]
     (root,) = locate(url, bucket.options, None)
     assert (file_at(root / "a.bin", None).size, file_at(root / "b", None)) == (SIZE, None)
+
+
+def test_damage_met_in_a_later_round_names_its_own_row(folder, budgets):
+    budgets(files=4)
+    pieces = pieces_in(locate(folder, None, None)[0], None)
+    numbers, starts, lengths = np.array([0, 4, 8]), np.zeros(3, np.int64), np.full(3, 10)
+    pieces.gather(numbers, starts, lengths)
+    os.truncate(folder / "b/d.bin", 0)
+    for problem in ("shrank", "has changed"):  # while it is mapped, and then when it is opened again
+        with pytest.raises(fl.DataError, match=rf"row 30 of .*d\.bin.*{problem}"):
+            pieces.gather(numbers, starts, lengths, np.array([10, 20, 30]))
+
+
+@pytest.mark.parametrize("place", ["disk", "bucket", "fsspec"])
+@pytest.mark.parametrize("parent", ["x", "*"])
+def test_a_pattern_matches_the_files_beside_matching_folders(tmp_path, bucket, place, parent):
+    for name in ("x/part0/a.csv", "x/part1.csv", "x/part2/a.csv", "x/other.csv"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("id\n0\n")
+    root, options = f"local://{tmp_path}" if place == "fsspec" else tmp_path, None
+    if place == "bucket":
+        root, options = bucket.upload(tmp_path, "data"), bucket.options
+        for marker in ("x/", "x/part0", "x/part0_$folder$", "x/part2/"):
+            bucket.put(f"data/{marker}", b"")
+    found = locate(f"{root}/{parent}/part*", options, None)
+    assert [location.url.rpartition("/x/")[2] for location in found] == ["part0", "part1.csv", "part2"]
+    listings = [request.path for request in bucket.proxy.requests if "list-type" in request.path]
+    assert all("delimiter" in path for path in listings)

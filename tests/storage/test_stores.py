@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import pickle
 import shutil
 import sys
@@ -240,3 +241,27 @@ def test_a_filesystem_with_one_open_file_is_read_by_one_thread_at_a_time(tmp_pat
     for _ in range(10):
         ds = fl.open(f"tar://one::file://{archive}", cache=False, fetch="blocks")
         assert checked_ids([ds.take(range(600))]) == list(range(600))
+
+
+def test_a_filesystem_that_gives_times_in_two_forms(tmp_path):
+    """memory:// lists a file with a number, and describes it with a datetime."""
+    memory, url = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    memory.pipe(f"{url}/a.bin", bytes([1, 2]))
+    options = {"dtype": "uint8", "seq_len": 2, "cache": False}
+    datasets = [fl.open(path, **options) for path in (url, f"{url}/a.bin")]
+    assert [ds[0]["input_ids"].tolist() for ds in datasets] == [[1, 2]] * 2
+    memory.pipe(f"{url}/a.bin", bytes([3, 4]))
+    for ds in datasets:
+        with pytest.raises(fl.DataError, match="a.bin: it has changed since"):
+            ds[0]
+
+
+def test_without_etags_a_file_replaced_by_one_of_its_size_is_an_error_not_a_wrong_row(tmp_path):
+    (path := tmp_path / "a.bin").write_bytes(bytes([1, 2]))
+    os.utime(path, (1000, 1000))
+    with file_server(tmp_path) as server:
+        ds = fl.open(f"{server.url}/a.bin", dtype="uint8", seq_len=2, cache=False)
+        assert ds[0]["input_ids"].tolist() == [1, 2]
+        path.write_bytes(bytes([3, 4]))
+        with pytest.raises(fl.DataError, match="a.bin: it has changed since"):
+            ds[0]

@@ -70,9 +70,9 @@ class LocalStore(Store):
 
         return found, chunks(*(span or (0, found.size)))
 
-    def folders(self, path: str) -> list[str]:
+    def children(self, path: str) -> list[str]:
         with _as_faults(path):
-            return [entry.name for entry in os.scandir(path) if entry.is_dir()]
+            return [f"{entry.name}/" if entry.is_dir() else entry.name for entry in os.scandir(path)]
 
     def files(self, path: str) -> Listing:
         return list(_walk(path, "", frozenset())) if os.path.isdir(path) else []

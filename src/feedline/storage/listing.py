@@ -19,6 +19,7 @@ from feedline.storage.store import Listing, Location, Span, is_hidden
 R = TypeVar("R")
 T = TypeVar("T", str, tuple[str, int, str])
 
+HADOOP_MARKER = "_$folder$"  # ends the name of an empty object that stands for a folder
 _NOTE = re.compile(
     r"(readme|licen[cs]e|notice|requirements|checksums?|(md5|sha\d+)sums)(\.txt|\.md|\.rst)?"
     r"|(dataset_infos?|dataset_dict|state|tokenizer|tokenizer_config|special_tokens_map|vocab)\.json"
@@ -171,4 +172,4 @@ def _without_markers(listing: Listing) -> Listing:
     if all(size for _, size, _ in listing):
         return listing
     folders = {name[: slash.start()] for name, _, _ in listing for slash in re.finditer("/", name)}
-    return [file for file in listing if file[1] or not (file[0] in folders or file[0].endswith("_$folder$"))]
+    return [file for file in listing if file[1] or not (file[0] in folders or file[0].endswith(HADOOP_MARKER))]

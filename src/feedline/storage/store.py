@@ -1,5 +1,6 @@
 """What every place that holds files provides."""
 
+import os
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -18,9 +19,21 @@ class Stat(NamedTuple):
     tag: str  # changes whenever the file does
 
     def has_tag(self, tag: str) -> bool:
-        """Only the first word is compared, since a store's listing gives times more finely than its files do."""
-        ours, theirs = (text.partition(" ")[0].removeprefix("W/").strip('"') for text in (self.tag, tag))
-        return ours == theirs
+        return _comparable(self.tag) == _comparable(tag)
+
+
+def _comparable(tag: str) -> str:
+    """A tag's first word, or for an object with no ETag, its time in whole seconds.
+
+    The rest may differ for one file, since a store's listing gives times more finely than its files do.
+    """
+    first, _, rest = tag.partition(" ")
+    return rest.partition(".")[0] if first == "None" else first.removeprefix("W/").strip('"')
+
+
+def unversioned(size: int) -> Stat:
+    """For a store that gives neither ETag nor time. The tag is new each time, so no cached copy counts as current."""
+    return Stat(size, f"unversioned {os.urandom(8).hex()}")
 
 
 class Store(ABC):
@@ -44,12 +57,15 @@ class Store(ABC):
         """The whole file's Stat, and the bytes of the span, or of all of it."""
 
     @abstractmethod
-    def folders(self, path: str) -> list[str]:
-        """The names of a folder's subfolders."""
+    def children(self, path: str) -> list[str]:
+        """The names of what lies directly in a folder. Those of subfolders end with a slash."""
 
     @abstractmethod
     def files(self, path: str) -> Listing:
         """The files under a folder, at any depth, less those that `is_hidden`. Empty if there is no such folder."""
+
+    def folders(self, path: str) -> list[str]:
+        return [name[:-1] for name in self.children(path) if name.endswith("/")]
 
     def is_folder(self, path: str) -> bool:
         """False where folders are only prefixes."""

@@ -5,13 +5,14 @@ import os
 import posixpath
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
 from feedline.errors import ConfigError, DataError
 from feedline.storage.cache import Cache
 from feedline.storage.files import LocalStore
-from feedline.storage.listing import asked, each_of, file_at, files_by_path, is_note
+from feedline.storage.listing import HADOOP_MARKER, asked, each_of, file_at, files_by_path, is_note
 from feedline.storage.store import Location, is_hidden, with_folders
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -47,7 +48,8 @@ def matches(pattern: Location, cache: Cache | None) -> list[Location]:
         return [folder]
     found = _on_disk(folder, parts) if store.is_local else _in_store(folder, parts, cache)
     visible = _outermost({path for path in found if _is_visible(path, parts)})
-    return [folder / path for path in [path for path in visible if not is_note(path)] or visible]
+    data = [path for path in visible if not is_note(path)]
+    return [folder / path for path in data or visible]
 
 
 def _may_hold_paths(value: Any) -> bool:
@@ -89,26 +91,34 @@ def _on_disk(folder: Location, parts: list[str]) -> list[str]:
 
 
 def _in_store(folder: Location, parts: list[str], cache: Cache | None) -> Iterable[str]:
-    """Finding files takes a listing of all that lies below, which is avoided where folders are most likely meant."""
-    folders = [] if "**" in parts or "." in parts[-1] else _folders(folder, parts, cache)
-    # Stars alone match every folder, so all will be listed anyway, unless they are MDS.
-    if folders and (set(parts) != {"*"} or file_at(folder / folders[0] / "index.json", cache)):
-        return folders
+    """Where folders are most likely meant, it avoids listing all that lies below, which may be millions of shards."""
+    if "**" not in parts and "." not in parts[-1]:
+        found = _level_by_level(folder, parts, cache)
+        first_folder = next((path for path in found if path.endswith("/")), None)
+        # Stars alone match every folder, so all will be listed anyway, unless they are MDS.
+        if first_folder and (set(parts) != {"*"} or file_at(folder / first_folder / "index.json", cache)):
+            return [path.rstrip("/") for path in found if not path.endswith(HADOOP_MARKER)]
     paths = {path for file in files_by_path(folder, cache) for path in with_folders(file)}
     return (path for path in paths if _fits(path.split("/"), parts))
 
 
-def _folders(folder: Location, parts: list[str], cache: Cache | None) -> list[str]:
+def _level_by_level(folder: Location, parts: list[str], cache: Cache | None) -> list[str]:
+    """The paths that match, of which the folders end with a slash."""
     paths = [""]
-    for part in parts:
-        inside = each_of([folder / path for path in paths], lambda location: _subfolders(location, cache))
+    for depth, part in enumerate(parts, 1):
+        names_in = _children if depth == len(parts) else _subfolders
+        inside = each_of([folder / path for path in paths], partial(names_in, cache=cache))
         paths = [
             posixpath.join(path, name)
             for path, names in zip(paths, inside, strict=True)
             for name in names
-            if fnmatchcase(name, part) and _is_visible(name, parts)
+            if fnmatchcase(name.rstrip("/"), part) and _is_visible(name.rstrip("/"), parts)
         ]
     return paths
+
+
+def _children(folder: Location, cache: Cache | None) -> list[str]:
+    return asked("children", folder, cache, lambda: folder.store.children(folder.path))
 
 
 def _subfolders(folder: Location, cache: Cache | None) -> list[str]:

@@ -2,39 +2,26 @@
 
 import functools
 import json
-import os
+import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
 from feedline.storage.faults import Denied, FileFault, Missing, NoRanges, Throttled, Unreachable
 from feedline.storage.remote.secrets import scrubbed
-from feedline.storage.store import CHUNK, Span, Stat
+from feedline.storage.store import CHUNK, Listing, Span, Stat, unversioned
 
 _STATUS = re.compile(r"status code: ((\d{3})[ \w]*)")
 _CODE = re.compile(r"<Code>(\w{1,60})</Code>")
-_MAY_PASS = ("RequestTimeout", "InternalError")
+_TRANSIENT = ("RequestTimeout", "InternalError")
 _BAD_CREDENTIALS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
 
 
-def call(settings: str, verb: str, path: str, span: Span | None, shown: str) -> Iterator[Any]:
-    """The verb "head" yields a Stat; "get" a Stat and then chunks; "list" the subfolders; "files" all files."""
-    import obstore
-
+def call(settings: str, shown: str, request: Callable[..., Iterator[Any]], *args: Any) -> Iterator[Any]:
+    """What one of the four requests below yields. Its errors become faults that name `shown`."""
     try:
-        store = build(settings)
-        if verb == "head":
-            yield _stat(obstore.head(store, path))
-        elif verb == "list":
-            prefixes = obstore.list_with_delimiter(store, path or None)["common_prefixes"]
-            yield [prefix.rstrip("/").rpartition("/")[2] for prefix in prefixes]
-        elif verb == "files":
-            yield [(meta["path"], *_stat(meta)) for meta in obstore.list(store, path or None).collect()]
-        else:
-            result = obstore.get(store, path, options={"range": span} if span else {})
-            yield _stat(result.meta)
-            yield from result.stream(CHUNK)
+        yield from request(build(settings), *args)
         return
     except Exception as error:
         fault = _fault(error, shown, settings)
@@ -43,6 +30,28 @@ def call(settings: str, verb: str, path: str, span: Span | None, shown: str) -> 
             raise
         fault = Denied(shown, "obstore cannot form a request from its settings")
     raise fault  # out here it has no context: obstore's own error quotes URLs and response bodies
+
+
+def head(store: Any, path: str) -> Iterator[Stat]:
+    yield _stat(store.head(path))
+
+
+def get(store: Any, path: str, span: Span | None) -> Iterator[Stat | bytes]:
+    """The file's Stat, and then its chunks."""
+    result = store.get(path, options={"range": span} if span else {})
+    yield _stat(result.meta)
+    yield from result.stream(CHUNK)
+
+
+def children(store: Any, path: str) -> Iterator[list[str]]:
+    found = store.list_with_delimiter(path or None)
+    folders = [f"{posixpath.basename(prefix.rstrip('/'))}/" for prefix in found["common_prefixes"]]
+    files = [meta["path"] for meta in found["objects"] if meta["path"] != path]  # a console's marker of the folder
+    yield folders + list(map(posixpath.basename, files))
+
+
+def files(store: Any, path: str) -> Iterator[Listing]:
+    yield [(meta["path"], *_stat(meta)) for meta in store.list(path or None).collect()]
 
 
 @functools.lru_cache(64)
@@ -59,8 +68,8 @@ def build(settings: str) -> Any:
 
 def _stat(meta: Any) -> Stat:
     modified = meta["last_modified"].timestamp()
-    if not meta["e_tag"] and not modified:  # so no copy of it ever counts as current
-        return Stat(meta["size"], f"unversioned {os.urandom(8).hex()}")
+    if not meta["e_tag"] and not modified:
+        return unversioned(meta["size"])
     return Stat(meta["size"], f"{meta['e_tag']} {modified} {meta['version']}")
 
 
@@ -75,7 +84,7 @@ def _fault(error: Exception, shown: str, settings: str) -> FileFault:
             return Denied(shown, reason)
         if number == 429 or code == "SlowDown":
             return Throttled(shown, reason)
-        if number == 408 or (number >= 500 and number != 501) or code in _MAY_PASS:
+        if number == 408 or (number >= 500 and number != 501) or code in _TRANSIENT:
             return Unreachable(shown, reason)
         return FileFault(shown, reason) if number == 416 else Denied(shown, reason)
     if "Range request not supported" in text or "non-partial response" in text:

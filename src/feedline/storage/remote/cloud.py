@@ -4,7 +4,7 @@ import base64
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -121,29 +121,30 @@ class CloudStore(RemoteStore):
         return f"{self.url(path)} at {self._identity}"
 
     def stat(self, path: str) -> Stat:
-        (found,) = self._call("head", path)
+        (found,) = self._call(client.head, path)
         return Stat(*found)
 
     def get(self, path: str, span: Span | None = None) -> tuple[Stat, Iterator[bytes]]:
-        replies = self._call("get", path, span)
+        replies = self._call(client.get, path, span)
         return next(replies), replies
 
-    def folders(self, path: str) -> list[str]:
+    def children(self, path: str) -> list[str]:
         if self._kind == "http":
             return []
-        (names,) = self._call("list", path)
+        (names,) = self._call(client.children, path)
         return list(names)
 
     def files(self, path: str) -> Listing:
         if self._kind == "http":
             return []
-        (found,) = self._call("files", path)
+        (found,) = self._call(client.files, path)
         relative = ((name[len(path) :].lstrip("/"), size, tag) for name, size, tag in found)
         return [file for file in relative if file[0] and not is_hidden(file[0])]
 
-    def _call(self, verb: str, path: str, span: Span | None = None) -> Iterator[Any]:
+    def _call(self, request: Callable[..., Iterator[Any]], path: str, *args: Any) -> Iterator[Any]:
         settings = self._settings(self._credentials.current() if self._credentials else {})
-        return safely("obstore", self.url(path), client.call, settings, verb, path, span, self.url(path))
+        url = self.url(path)
+        return safely("obstore", url, client.call, settings, url, request, path, *args)
 
     def _settings(self, credentials: dict[str, str]) -> str:
         return json.dumps([self._kind, self._root, {**self._config, **credentials}, self._client])

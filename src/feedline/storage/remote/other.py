@@ -1,7 +1,9 @@
 """Any other URL, through fsspec."""
 
 import os
+import posixpath
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from typing import Any, TypeVar
 
 from feedline._checks import require
@@ -11,7 +13,7 @@ from feedline.order.keys import digest, digest_of_value
 from feedline.storage.faults import Denied, FileFault, Missing, Unreachable
 from feedline.storage.remote.patience import RemoteStore
 from feedline.storage.remote.secrets import scrubbed
-from feedline.storage.store import Listing, Location, Span, Stat, is_hidden
+from feedline.storage.store import Listing, Location, Span, Stat, is_hidden, unversioned
 
 T = TypeVar("T")
 
@@ -27,7 +29,7 @@ _VERSION_FIELDS = (
     "modify",
     "created",
 )
-_turns = ProcessLock()  # for all stores, since fsspec shares filesystem objects between them
+_lock = ProcessLock()  # for all stores, since fsspec shares filesystem objects between them
 
 
 def connect_other(url: str, options: dict[str, Any]) -> Location:
@@ -37,8 +39,10 @@ def connect_other(url: str, options: dict[str, Any]) -> Location:
 
 
 def _stat(info: dict[str, Any]) -> Stat:
-    tag = " ".join(str(info[field]) for field in _VERSION_FIELDS if info.get(field))
-    return Stat(int(info["size"]), tag or f"unversioned {os.urandom(8).hex()}")
+    """A filesystem may give one time as a datetime in `info`, and as a number in a listing."""
+    values = [info[field] for field in _VERSION_FIELDS if info.get(field)]
+    tag = " ".join(str(value.timestamp() if isinstance(value, datetime) else value) for value in values)
+    return Stat(int(info["size"]), tag) if tag else unversioned(int(info["size"]))
 
 
 class FsspecStore(RemoteStore):
@@ -77,9 +81,13 @@ class FsspecStore(RemoteStore):
         start, end = span or (None, None)
         return found, iter([self._attempt(path, lambda system: system.cat_file(path, start=start, end=end))])
 
-    def folders(self, path: str) -> list[str]:
-        listing = self._attempt(path, lambda system: system.ls(path, detail=True))
-        return [item["name"].rstrip("/").rpartition("/")[2] for item in listing if item["type"] == "directory"]
+    def children(self, path: str) -> list[str]:
+        def ls(system: Any) -> list[dict[str, Any]]:
+            system.invalidate_cache()
+            return list(system.ls(path, detail=True))
+
+        inside = [info for info in self._attempt(path, ls) if info["name"].strip("/") != path.strip("/")]
+        return [posixpath.basename(info["name"].rstrip("/")) + "/" * (info["type"] == "directory") for info in inside]
 
     def files(self, path: str) -> Listing:
         def find(system: Any) -> dict[str, Any]:
@@ -100,7 +108,7 @@ class FsspecStore(RemoteStore):
     def _attempt(self, path: str, action: Callable[[Any], T]) -> T:
         fault: FileFault
         try:
-            with _turns:
+            with _lock:
                 if self._pid != os.getpid():  # a connection must not be shared with a parent process
                     self._connect()
                 if not self._system.async_impl:  # it may have one file or connection, such as a tar's
