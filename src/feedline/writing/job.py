@@ -14,12 +14,12 @@ from feedline.dataset.scan import progress_bar
 from feedline.errors import ConfigError, FeedlineError
 from feedline.loader.worker import Work
 from feedline.writing.destination import refuse_sources_in, replaceable
-from feedline.writing.kinds import joined
-from feedline.writing.parts import Scribe
-from feedline.writing.plan import Cuts, difference_between, plan_of
-from feedline.writing.processes import Pool
+from feedline.writing.format import Format, Part, Schema
+from feedline.writing.mds.inference import joined
+from feedline.writing.parts import Cuts, PartWriter
+from feedline.writing.pools import Pool
+from feedline.writing.resuming import difference_between, fingerprint_of
 from feedline.writing.staging import Staging
-from feedline.writing.target import Part, Schema, Target
 
 _PACKAGE = os.path.dirname(__file__)
 
@@ -27,76 +27,72 @@ _PACKAGE = os.path.dirname(__file__)
 @dataclass
 class Job:
     dataset: Dataset
-    target: Target
+    format: Format
     folder: str
     shard_size: int | None
     overwrite: bool
     restart: bool
     _schema: Schema = field(default_factory=dict)
     _parts: dict[int, Part] = field(default_factory=dict)
-    _told: set[str] = field(default_factory=set)
+    _warned_of: set[str] = field(default_factory=set)  # columns
 
     def run(self, pool_for: Callable[[Work], Pool]) -> dict[str, Any]:
         staging = Staging(self.folder)
+        writer = PartWriter(self.dataset, self.format, staging.work)
         with _explained(self.folder):
             refuse_sources_in(self.folder, self.dataset)
             if not os.path.isdir(staging.work):  # a refusal should not touch the folder
                 replaceable(self.folder, self.overwrite)
-            with (
-                staging.locked(),
-                contextlib.closing(pool_for(Scribe(self.dataset, self.target, staging.work))) as pool,
-            ):
+            with staging.locked(), contextlib.closing(pool_for(writer)) as pool:
                 return self._run(staging, pool)
 
     def _run(self, staging: Staging, pool: Pool) -> dict[str, Any]:
-        (sample,) = filter(None, pool.run([None]))
-        plan = plan_of(self.dataset, self.target, sample, self.shard_size)
-        if staging.is_placing():
-            earlier_plan, report = staging.place()
-            if not self.restart and not difference_between(earlier_plan, plan):
+        (sample,) = [result for result in pool.run([None]) if result is not None]
+        fingerprint = fingerprint_of(self.dataset, self.format, sample, self.shard_size)
+        if staging.is_committed():  # an earlier run was killed while it put its dataset in place
+            earlier, report = staging.publish()
+            if not self.restart and not difference_between(earlier, fingerprint):
                 return {**report, "rows_resumed": report["rows"]}
         replaceable(self.folder, self.overwrite)
-        self._resume(staging, plan)
+        self._resume(staging, fingerprint)
         cuts = Cuts.of(self.dataset, sample, self.shard_size)
         resumed = sum(len(cuts.rows_of(number)) for number in self._parts)
         for schema in (sample.schema, *(part.schema for part in self._parts.values())):
-            self._learn(schema)
+            self._widen(schema)
         doing = "Writing"
         while missing := self._missing(cuts):
             self._write(missing, cuts, staging, pool, doing)
             doing = "Rewriting with wider types"
         pool.close()
-        staging.decide(*self._whole(staging, plan, resumed))
-        return dict(staging.place()[1])
+        return self._finish(staging, fingerprint, resumed)
 
-    def _resume(self, staging: Staging, plan: Any) -> None:
+    def _resume(self, staging: Staging, fingerprint: Any) -> None:
         self._parts = {} if self.restart else staging.parts()
         if not self._parts:
-            staging.begin(plan)
-        elif reason := difference_between(staging.plan(), plan):
+            staging.begin(fingerprint)
+        elif reason := difference_between(staging.fingerprint(), fingerprint):
             raise ConfigError(
                 f"{self.folder} holds unfinished work that this cannot go on from: {reason}. Run it as it was begun, "
                 "or discard that work with restart=True."
             )
         staging.sweep(list(self._parts.values()))
 
-    def _learn(self, schema: Schema) -> None:
+    def _widen(self, schema: Schema) -> None:
         if schema == self._schema:
             return
         self._schema = {name: joined(kinds, self._schema.get(name, kinds)) for name, kinds in schema.items()}
-        for message in self.target.warnings(self._schema):
-            if (subject := message.partition(" has ")[0]) not in self._told:
-                self._told.add(subject)
-                warnings.warn(message, stacklevel=_depth())
+        for name, message in self.format.warnings(self._schema).items():
+            if name not in self._warned_of:
+                self._warned_of.add(name)
+                warnings.warn(message, stacklevel=_callers_level())
 
     def _missing(self, cuts: Cuts) -> list[int]:
-        """With those that were written before a later row called for another encoding."""
-        encodings = self.target.encodings(self._schema)
-
-        def is_done(part: Part | None) -> bool:
-            return part is not None and (not self.target.is_uniform or self.target.encodings(part.schema) == encodings)
-
-        return [number for number in range(cuts.parts) if not is_done(self._parts.get(number))]
+        """The parts to write, with those that were written before a later row called for another encoding."""
+        done = set(self._parts)
+        if self.format.parts_must_match:
+            encodings = self.format.encodings(self._schema)
+            done = {number for number in done if self.format.encodings(self._parts[number].schema) == encodings}
+        return [number for number in range(cuts.parts) if number not in done]
 
     def _write(self, numbers: list[int], cuts: Cuts, staging: Staging, pool: Pool, doing: str) -> None:
         done = cuts.rows - sum(len(cuts.rows_of(number)) for number in numbers)
@@ -106,26 +102,27 @@ class Job:
                 if part:
                     staging.record(part, self._parts.get(part.number))
                     self._parts[part.number] = part
-                    self._learn(part.schema)
+                    self._widen(part.schema)
                 bar.miniters = 0  # so that its clock moves while no part ends
                 bar.update(len(cuts.rows_of(part.number)) if part else 0)
 
-    def _whole(self, staging: Staging, plan: Any, resumed: int) -> tuple[Any, list[str], Any]:
-        """The moves, the files that they replace, and the outcome."""
+    def _finish(self, staging: Staging, fingerprint: Any, resumed: int) -> dict[str, Any]:
         if staging.parts().keys() != self._parts.keys():
             raise FeedlineError(f"Some of the files in {staging.work} have gone. Run the same again to make them anew.")
         parts = [self._parts[number] for number in sorted(self._parts)]
-        moves = self.target.finish(parts, self._schema, staging.work, os.listdir(self.folder))
+        moves = self.format.finish(parts, self._schema, staging.work, os.listdir(self.folder))
         report = {
             "folder": self.folder,
-            "format": self.target.format,
+            "format": self.format.name,
             "rows": len(self.dataset),
             "files": len(moves),
             "bytes": sum(os.path.getsize(os.path.join(staging.work, move.staged)) for move in moves),
-            "encodings": self.target.encodings(self._schema),
+            "encodings": self.format.encodings(self._schema),
             "rows_resumed": resumed,
         }
-        return moves, replaceable(self.folder, self.overwrite), (plan, report)
+        staging.commit(moves, replaceable(self.folder, self.overwrite), outcome=(fingerprint, report))
+        staging.publish()
+        return report
 
 
 @contextlib.contextmanager
@@ -141,7 +138,7 @@ def _explained(folder: str) -> Iterator[None]:
         raise FeedlineError(f"Cannot write to {folder}: {error}. Any finished parts are kept.") from error
 
 
-def _depth() -> int:
+def _callers_level() -> int:
     """The `stacklevel` of the caller of `fl.write`."""
     frame, depth = sys._getframe(1), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):

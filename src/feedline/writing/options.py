@@ -11,13 +11,12 @@ from feedline.dataset.text.tokenized import Tokenized
 from feedline.errors import ConfigError
 from feedline.loader.worker import Work
 from feedline.storage.cache import in_bytes
-from feedline.writing.cluster import Cluster
 from feedline.writing.destination import local_folder
+from feedline.writing.format import Format
 from feedline.writing.job import Job
-from feedline.writing.mds import LARGEST_SHARD, MdsTarget
-from feedline.writing.processes import Pool, Processes
-from feedline.writing.target import Target
-from feedline.writing.tokens import TokenTarget
+from feedline.writing.mds import LARGEST_SHARD, MdsFormat
+from feedline.writing.pools import Pool, ProcessPool, RayPool
+from feedline.writing.tokens import TokenFormat
 
 _OPTIONS = {"mds": ("encodings", "compression", "hashes"), "tokens": ("column", "dtype")}
 _SMALLEST_SHARD = 1 << 10
@@ -36,7 +35,7 @@ def job_for(
     if not len(ds):
         raise ConfigError("The dataset has no rows, and readers refuse an empty one.")
     flags = _flag("overwrite", overwrite), _flag("restart", restart)
-    return Job(ds, _target(ds, format, options), folder, _shard_size(shard_size), *flags)
+    return Job(ds, _format(ds, format, options), folder, _shard_size(shard_size), *flags)
 
 
 def _shard_size(given: Any) -> int | None:
@@ -47,22 +46,23 @@ def _shard_size(given: Any) -> int | None:
     return size and whole("shard_size, in bytes,", size, _SMALLEST_SHARD, LARGEST_SHARD)
 
 
-def _target(ds: Dataset, format: str, options: dict[str, Any]) -> Target:
+def _format(ds: Dataset, format: str, options: dict[str, Any]) -> Format:
     own = _OPTIONS[one_of("format", format, list(_OPTIONS))]
     if others := [name for name, value in options.items() if value is not None and name not in own]:
         raise ConfigError(f"The format {format!r} has no option {others[0]!r}. It has {' and '.join(map(repr, own))}.")
     if format == "tokens":
-        return TokenTarget(options["column"], options["dtype"], ds.columns)
+        return TokenFormat(options["column"], options["dtype"], ds.columns)
     tokenizes = any(isinstance(stage, Tokenized) for stage in ds._stages())
-    return MdsTarget(options["encodings"], options["compression"], options["hashes"], tokenizes)
+    return MdsFormat(options["encodings"], options["compression"], options["hashes"], tokenizes)
 
 
 def pool_for(workers: int | None, ray: bool) -> Callable[[Work], Pool]:
-    count = None if workers is None else whole("workers", workers, int(_flag("ray", ray)), _MOST_WORKERS)
-    if _flag("ray", ray):
-        return partial(Cluster, count=count)
+    fewest = 1 if _flag("ray", ray) else 0
+    count = None if workers is None else whole("workers", workers, fewest, _MOST_WORKERS)
+    if ray:
+        return partial(RayPool, count=count)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Pool if count == 0 else partial(Processes, count=count or cores)
+    return Pool if count == 0 else partial(ProcessPool, count=count or cores)
 
 
 def _flag(name: str, value: Any) -> bool:

@@ -1,6 +1,7 @@
-"""The work that a worker does: looking at a sample, and writing one part."""
+"""Cutting a dataset into parts by the size of some sampled rows, and writing one part."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,10 +17,13 @@ from feedline.errors import ConfigError
 from feedline.formats.source import spread
 from feedline.formats.stacking import RowProblem
 from feedline.order.keys import digest
-from feedline.writing.fields import Rows
-from feedline.writing.target import Part, Schema, Staged, Target
+from feedline.writing.format import Format, Part, Rows, Schema, Staged
 
 _SAMPLED_PLACES, _SAMPLED_ROWS, _SAMPLED_BYTES = 8, 64, 1 << 20  # rows and bytes in each place
+_SMALLEST_SHARD, _LARGEST_SHARD, _ENOUGH_PARTS = 1 << 20, 1 << 26, 32
+_FULLNESS = 0.9  # so that an estimate that is a little low leaves no sliver of a shard
+_BYTES_PER_READ = 2 << 20
+_MOST_ROWS_PER_READ, _MOST_ROWS_FOR_USERS_CODE = 1 << 14, 1 << 10  # which may make little of large inputs
 
 
 class Sample(NamedTuple):
@@ -36,6 +40,37 @@ class Task(NamedTuple):
     schema: Schema
 
 
+class Cuts(NamedTuple):
+    """They depend on the data and the options alone, never on the workers."""
+
+    rows: int
+    rows_per_part: int
+    rows_per_read: int
+    shard_size: int
+
+    @classmethod
+    def of(cls, ds: Dataset, sample: Sample, shard_size: int | None) -> "Cuts":
+        row_size = sample.row_size + 4  # with its offset or length
+        if shard_size is None:  # a small dataset gets small shards, to keep all cores busy
+            share = 1 << math.ceil(math.log2(len(ds) * row_size / _ENOUGH_PARTS + 1))
+            shard_size = min(max(share, _SMALLEST_SHARD), _LARGEST_SHARD)
+        parts = -(-len(ds) // max(int(_FULLNESS * shard_size / row_size), 1))
+        runs_users_code = any(stage._runs_users_code or stage._reads_in_order for stage in ds._stages())
+        most = _MOST_ROWS_FOR_USERS_CODE if runs_users_code else _MOST_ROWS_PER_READ
+        rows_per_read = min(int(_BYTES_PER_READ / row_size) + 1, most)
+        return cls(len(ds), -(-len(ds) // parts), rows_per_read, shard_size)
+
+    @property
+    def parts(self) -> int:
+        return -(-self.rows // self.rows_per_part)
+
+    def rows_of(self, part: int) -> range:
+        return range(part * self.rows_per_part, min((part + 1) * self.rows_per_part, self.rows))
+
+    def task(self, part: int, schema: Schema) -> Task:
+        return Task(part, self.rows_of(part), self.rows_per_read, self.shard_size, schema)
+
+
 class _Widened(Exception):
     """The rows so far were written in an encoding that cannot hold the latest."""
 
@@ -44,12 +79,15 @@ class _Widened(Exception):
 
 
 @dataclass
-class Scribe:
+class PartWriter:
+    """What a worker runs."""
+
     dataset: Dataset
-    target: Target
+    format: Format
     work: str
 
     def __call__(self, task: Task | None) -> Part | Sample:
+        """With no task it takes the sample, which like the parts then has the workers' seeds and machines."""
         if not os.path.isdir(self.work):
             raise ConfigError(f"A worker cannot see {self.work}. Write to a folder that every node has mounted.")
         return self._sample() if task is None else self._part(task)
@@ -59,14 +97,16 @@ class Scribe:
         length = len(self.dataset)
         first, schema = self._encoded(range(1), {})
         count = min(_SAMPLED_BYTES // (len(first.data) + 1) + 1, _SAMPLED_ROWS, length)
+        starts = spread(length - count + 1, min(_SAMPLED_PLACES, -(-length // count) + 1))
         digests, size = [], 0
-        for start in (starts := spread(length - count + 1, min(_SAMPLED_PLACES, -(-length // count) + 1))):
+        for start in starts:
             rows, schema = self._encoded(range(start, start + count), schema)
             digests.append(digest(rows.data, rows.sizes))
             size += len(rows.data)
         return Sample(schema, size / (count * len(starts)), digest(*digests))
 
     def _part(self, task: Task) -> Part:
+        """It begins again if one of its rows calls for a wider encoding."""
         while True:
             files: list[Staged] = []
             try:
@@ -82,24 +122,24 @@ class Scribe:
     def _attempt(self, task: Task, files: list[Staged]) -> Part:
         step = task.rows_per_read
         first, schema = self._encoded(task.rows[:step], task.schema)
-        encodings = self.target.encodings(schema)
+        encodings = self.format.encodings(schema)
 
         def others() -> Iterator[Rows]:
             nonlocal schema
             for start in range(step, len(task.rows), step):
                 known = schema
                 rows, schema = self._encoded(task.rows[start : start + step], known)
-                if schema != known and self.target.encodings(schema) != encodings:
+                if schema != known and self.format.encodings(schema) != encodings:
                     raise _Widened(schema)
                 yield rows
 
-        for file in self.target.store(chain([first], others()), encodings, task.shard_size, self.work):
+        for file in self.format.store(chain([first], others()), encodings, task.shard_size, self.work):
             files.append(file)  # one by one, so that the caller knows of them after an error
         return Part(task.number, schema, files)
 
     def _encoded(self, rows: range, known: Schema) -> tuple[Rows, Schema]:
         """The rows, and the known schema with their kinds."""
-        request = Request.of(np.arange(rows.start, rows.stop), 0, self.target.columns)
+        request = Request.of(np.arange(rows.start, rows.stop), 0, self.format.columns)
         table = self.dataset._read(request)
         if not all(isinstance(name, str) for name in table):
             raise ConfigError(f"The names of columns must be strings, unlike some of {listed(table)}.")
@@ -108,11 +148,10 @@ class Scribe:
                 f"The columns are {listed(table)} at {self.dataset._where(request, 0)}, and {listed(known)} "
                 "before. Return the same ones each time, with None for no value."
             )
-        schema, fields = {}, []
+        encoded, schema = {}, {}
         for name in sorted(table):
             try:
-                column, schema[name] = self.target.survey(name, table[name], known.get(name, frozenset()))
-                fields.append(self.target.field(column, str(self.target.encoding(name, schema[name]))))
+                encoded[name], schema[name] = self.format.encode(name, table[name], known.get(name, frozenset()))
             except RowProblem as problem:
                 raise self.dataset._explained(problem, name, request) from None
-        return self.target.rows(fields, self.target.encodings(schema)), schema
+        return self.format.join(list(encoded.values()), self.format.encodings(schema)), schema

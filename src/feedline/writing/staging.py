@@ -12,11 +12,14 @@ from typing import Any
 
 from feedline.errors import ConfigError
 from feedline.storage.flocks import alive
-from feedline.writing.target import Move, Part, staged_file
+from feedline.writing.format import Move, Part, staged_file
 from feedline.writing.tokens import TOKENS_NAME
 
 WORK_NAME = ".feedline-writing"
-_LOCK, _PLAN, _PARTS, _STEPS = "lock", "plan", "parts", "steps"
+_LOCK = "lock"
+_FINGERPRINT = "plan"  # of the run that began the work
+_PARTS = "parts"  # a line of JSON for each finished part
+_COMMIT = "steps"  # once all is written: what to move, and what to delete
 
 
 class Staging:
@@ -36,7 +39,7 @@ class Staging:
                 yield
             finally:
                 with contextlib.suppress(OSError):
-                    if not self.is_placing() and not self.parts():
+                    if not self.is_committed() and not self.parts():
                         self.clear()
                         os.unlink(self._path(_LOCK))
                         lock.close()  # or NFS keeps the file, under another name
@@ -53,12 +56,12 @@ class Staging:
         if not is_ours:
             raise ConfigError(f"Another process is writing to {self.folder}. Let it finish, or end it.")
 
-    def plan(self) -> Any:
-        return self._load(_PLAN)
+    def fingerprint(self) -> Any:
+        return self._load(_FINGERPRINT)
 
-    def begin(self, plan: Any) -> None:
+    def begin(self, fingerprint: Any) -> None:
         self.clear()
-        self._save(_PLAN, plan)
+        self._save(_FINGERPRINT, fingerprint)
 
     def parts(self) -> dict[int, Part]:
         """Those whose files are whole. A later record of a part replaces an earlier one."""
@@ -79,25 +82,28 @@ class Staging:
 
     def sweep(self, parts: Sequence[Part]) -> None:
         """Deletes what was being written when an earlier run ended."""
-        self._delete_all_but({_PLAN, _PARTS, *(file["name"] for part in parts for file in part.files)})
+        self._delete_all_but({_FINGERPRINT, _PARTS, *(file["name"] for part in parts for file in part.files)})
 
     def clear(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(self._path(_PARTS))  # first, so that no part outlives its plan
-        self._delete_all_but({_STEPS})
+            os.unlink(self._path(_PARTS))  # first, so that no part outlives its fingerprint
+        self._delete_all_but({_COMMIT})  # that goes last, so that a kill here still finds the work done
         self._delete_all_but(set())
 
-    def is_placing(self) -> bool:
-        return os.path.exists(self._path(_STEPS))
+    def is_committed(self) -> bool:
+        return os.path.exists(self._path(_COMMIT))
 
-    def decide(self, moves: Sequence[Move], old: Sequence[str], outcome: Any) -> None:
+    def commit(self, moves: Sequence[Move], old: Sequence[str], outcome: Any) -> None:
         """From here on the new dataset is whole, and any later run finishes putting it in place."""
         stamps = {name: _stamp(os.path.join(self.folder, name)) for name in old}
-        self._save(_STEPS, {"moves": moves, "old": stamps, "outcome": outcome})
+        self._save(_COMMIT, {"moves": moves, "old": stamps, "outcome": outcome})
 
-    def place(self) -> Any:
-        """Each step can be taken twice. An old file is deleted only if it is still the one that was agreed to."""
-        steps = self._load(_STEPS)
+    def publish(self) -> Any:
+        """Puts the dataset in place, and returns the commit's outcome.
+
+        Each step can be taken twice. An old file is deleted only if it has not changed since the commit.
+        """
+        steps = self._load(_COMMIT)
         moves, old = [Move(*move) for move in steps["moves"]], steps["old"]
         if moves[-1].name == TOKENS_NAME:  # two files cannot be replaced at once, and the halves must never mix
             self._delete_old(TOKENS_NAME, old)

@@ -14,12 +14,10 @@ from feedline.formats.cut_files import numeric_dtype
 from feedline.formats.stacking import RowProblem
 from feedline.formats.tokens.headers import INDEX_DTYPES, INDEX_HEADER, INDEX_MAGIC
 from feedline.native import Ints
+from feedline.order.keys import as_bytes
 from feedline.order.layout import cumulative
-from feedline.writing.fields import Field, Rows, Spans, cast
-from feedline.writing.kinds import Kinds
-from feedline.writing.objects import described
-from feedline.writing.target import Encodings, Move, Part, Schema, Staged, Target, staged_file
-from feedline.writing.values import Plain, array_in, narrowest, simplified
+from feedline.writing.format import Encodings, Format, Kinds, Move, Part, Rows, Schema, Staged, staged_file
+from feedline.writing.values import Plain, array_in, cast, described, narrowest, simplified
 
 TOKENS_NAME, TOKENS_INDEX_NAME = "tokens.bin", "tokens.idx"
 
@@ -29,10 +27,10 @@ _LONGEST = 2**31 - 1
 _AT_ONCE = 1 << 22
 
 
-class TokenTarget(Target):
+class TokenFormat(Format):
     """A part's file has its tokens, and then their lengths. Parts are joined, and widened, at the end."""
 
-    format, is_uniform = "tokens", False
+    name, parts_must_match = "tokens", False
 
     def __init__(self, column: str | None, dtype: Any, available: Sequence[str]) -> None:
         self._column = "input_ids" if column is None else column
@@ -48,29 +46,30 @@ class TokenTarget(Target):
     def settings(self) -> dict[str, Any]:
         return {"column": self._column, "dtype": self._dtype}
 
-    def survey(self, name: str, column: Column, known: Kinds) -> tuple[Plain, Kinds]:
+    def encodings(self, schema: Schema) -> Encodings:
+        return {name: self._dtype_for(kinds) for name, kinds in schema.items()}
+
+    def _dtype_for(self, kinds: Kinds) -> str:
+        """The kinds are the dtypes that the reads so far have needed."""
+        return self._dtype or max(kinds, key=_NARROWEST_FIRST.index)
+
+    def encode(self, name: str, column: Column, known: Kinds) -> tuple[Rows, Kinds]:
         documents = _documents(simplified(column))
         if (longest := documents.lengths.max()) > _LONGEST:
             raise RowProblem(int(documents.lengths.argmax()), f"its {longest:,} tokens are too many for one document")
-        return documents, known | {self._dtype or narrowest(documents.values, _NARROWEST_FIRST)}
+        kinds = known | {self._dtype or narrowest(documents.values, _NARROWEST_FIRST)}
+        tokens = cast(documents.values, np.dtype(self._dtype_for(kinds)), documents.lengths)
+        return Rows(as_bytes(tokens), documents.lengths * tokens.itemsize), kinds
 
-    def encoding(self, name: str, kinds: Kinds) -> str:
-        return self._dtype or max(kinds, key=_NARROWEST_FIRST.index)
+    def join(self, columns: Sequence[Rows], encodings: Encodings) -> Rows:
+        return columns[0]
 
-    def warnings(self, schema: Schema) -> Iterator[str]:
-        if self._dropped:
-            yield (
-                f"Token files hold one column, so {listed(self._dropped)} will be left out. "
-                f"To agree, name {self._column!r} as the column of tokens."
-            )
-
-    def field(self, column: Plain, encoding: str) -> Field:
-        assert isinstance(column, Vectors)
-        values = cast(column.values, np.dtype(encoding), column.lengths)
-        return [Spans.end_to_end(values, column.lengths * values.itemsize)]
-
-    def rows(self, fields: Sequence[Field], encodings: Encodings) -> Rows:
-        return Rows(fields[0][0].data, fields[0][0].lengths)
+    def warnings(self, schema: Schema) -> dict[str, str]:
+        message = (
+            f"Token files hold one column, so {listed(self._dropped)} will be left out. "
+            f"To agree, name {self._column!r} as the column of tokens."
+        )
+        return {self._column: message} if self._dropped else {}
 
     def store(self, chunks: Iterable[Rows], encodings: Encodings, limit: int, work: str) -> Iterator[Staged]:
         dtype, sizes = np.dtype(encodings[self._column]), []
@@ -78,7 +77,8 @@ class TokenTarget(Target):
             for rows in chunks:
                 file.write(rows.data.data)
                 sizes.append(rows.sizes)
-            file.write((lengths := np.concatenate(sizes) // dtype.itemsize).astype("<i4").data)
+            lengths = np.concatenate(sizes) // dtype.itemsize
+            file.write(lengths.astype("<i4").data)
             size = file.tell()
         yield {"name": name, "size": size, "dtype": dtype.name, "rows": len(lengths), "tokens": int(lengths.sum())}
 
@@ -86,7 +86,7 @@ class TokenTarget(Target):
         files = [file for part in parts for file in part.files]
         if not any(file["tokens"] for file in files):
             raise ConfigError(f"Every row of {self._column!r} is empty, so there are no tokens to write.")
-        dtype = np.dtype(self.encoding(self._column, schema[self._column]))
+        dtype = np.dtype(self._dtype_for(schema[self._column]))
         with staged_file(work) as (index, out):
             _write_index(out, files, dtype, work)
         with staged_file(work) as (tokens, out), progress_bar("Joining", sum(file["rows"] for file in files)) as bar:

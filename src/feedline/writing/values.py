@@ -1,28 +1,23 @@
-"""Values and columns in the few forms that the encoders take."""
+"""What both formats do with values: gathering a column into one array, and casting it without loss."""
 
-import datetime
 import sys
-import uuid
-from collections.abc import Iterator, Mapping
-from decimal import Decimal
+from collections.abc import Mapping
 from itertools import chain, takewhile
 from typing import Any
 
 import numpy as np
 
 from feedline.formats.columns import Batched, Column, Dense, Values, Vectors, with_numpy_rows
-from feedline.formats.stacking import ABSENT, as_array
+from feedline.formats.stacking import ABSENT, RowProblem, as_array
+from feedline.native import Ints
 
 Plain = Dense | Vectors | Values
-
-WRITTEN_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64, uuid.UUID)
-_JSON_LEAVES = {str, int, float, bool, type(None)}
-_DEEPEST = 16
+"""A column as the encoders take it: one array, an array with the rows' lengths, or else a list of objects."""
 
 
 def simplified(column: Column) -> Plain:
     """The column as one array if its values allow that, so that they can be encoded in bulk."""
-    if isinstance(column, Dense | Vectors) and is_storable(column.values.dtype):
+    if isinstance(column, Dense | Vectors) and _is_storable(column.values.dtype):
         return column
     if isinstance(column, Batched) and getattr(column, "width", None) and isinstance(column.inner, Vectors):
         return Dense(column.batches([0, len(column.inner.lengths)])[0])  # padded to one length
@@ -35,12 +30,13 @@ def rows_of(column: Column) -> list[Any]:
 
 
 def _in_bulk(values: list[Any]) -> Dense | Vectors | None:
+    """None unless they are numbers or arrays, all of one type."""
     kind, *others = set(map(type, values))
     if others or kind is str:
         return None
     if kind in (int, float, bool) or issubclass(kind, np.number | np.bool_):
         array = np.array(values)
-        is_exact = is_storable(array.dtype) and (kind is not int or array.dtype == np.int64)
+        is_exact = _is_storable(array.dtype) and (kind is not int or array.dtype == np.int64)
         return Dense(array, python_numbers=kind is int) if is_exact else None
     if kind is list and (flat := _of_flat_lists(values)):
         return flat
@@ -64,7 +60,7 @@ def _of_arrays(arrays: list[Any], are_lists: bool) -> Dense | Vectors | None:
     """Lists never count as having one shape, and an empty one has no dtype of its own."""
     dtypes = {array.dtype for array in arrays if array.size or not are_lists}
     shapes = {array.shape for array in arrays}
-    if len(dtypes) != 1 or not is_storable(*dtypes):
+    if len(dtypes) != 1 or not _is_storable(*dtypes):
         return None
     if len(shapes) == 1 and not are_lists:
         return Dense(np.array(arrays))
@@ -74,7 +70,7 @@ def _of_arrays(arrays: list[Any], are_lists: bool) -> Dense | Vectors | None:
     return None
 
 
-def is_storable(dtype: np.dtype) -> bool:
+def _is_storable(dtype: np.dtype) -> bool:
     return dtype.kind in "biuf" and dtype.itemsize <= 8
 
 
@@ -83,17 +79,12 @@ def array_in(value: Any) -> np.ndarray | None:
     if isinstance(value, list | tuple) and _has_booleans(value):
         return None
     array = as_array(value)
-    return array if array is not None and is_storable(array.dtype) else None
+    return array if array is not None and _is_storable(array.dtype) else None
 
 
 def _has_booleans(items: list[Any] | tuple[Any, ...]) -> bool:
     kinds = set(map(type, items))
     return bool in kinds or (kinds <= {list, tuple} and any(map(_has_booleans, items)))
-
-
-def is_image(value: Any) -> bool:
-    pillow = sys.modules.get("PIL.Image")
-    return pillow is not None and isinstance(value, pillow.Image)
 
 
 def narrowest(values: np.ndarray, dtypes: tuple[str, ...]) -> str:
@@ -102,62 +93,37 @@ def narrowest(values: np.ndarray, dtypes: tuple[str, ...]) -> str:
     return next((name for name in dtypes if np.iinfo(name).min <= low and high <= np.iinfo(name).max), dtypes[-1])
 
 
-def as_text(value: Any) -> str:
-    """Dates, times and durations in ISO 8601."""
-    if isinstance(value, np.timedelta64):
-        unit, multiple = np.datetime_data(value.dtype)
-        if np.isnat(value) or unit not in ("W", "D", "h", "m", "s", "ms", "us", "ns"):
-            return str(value)
-        each = multiple * int(np.timedelta64(1, unit) // np.timedelta64(1, "ns"))  # type: ignore[call-overload]
-        return _duration(int(value.astype(np.int64)) * each)
-    if hasattr(value, "isoformat"):
-        return str(value.isoformat())
-    if isinstance(value, datetime.timedelta):
-        return _duration(value // datetime.timedelta(microseconds=1) * 1000)
-    return str(value)
+def cast(values: np.ndarray, dtype: np.dtype, lengths: Ints | None = None, row: int | None = None) -> np.ndarray:
+    """Floats may be rounded, but no other value may change. `lengths` or `row` say which rows the values are in."""
+    if values.dtype == dtype:
+        return values
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype)
+    if dtype.kind == "f":
+        changed = np.isinf(result) & np.isfinite(values)
+    elif np.can_cast(values.dtype, dtype):
+        return result
+    else:
+        changed = (result != values) | ((result < 0) != (values < 0))
+    if not changed.any():
+        return result
+    at = int(changed.argmax())
+    if row is None:
+        row = at // values[0].size if lengths is None else int(np.searchsorted(np.cumsum(lengths), at, "right"))
+    raise RowProblem(row, f"{values.flat[at]} does not fit in {dtype.name}. Name a wider type, or none")
 
 
-def _duration(nanoseconds: int) -> str:
-    seconds, rest = divmod(abs(nanoseconds), 10**9)
-    return f"{'-' * (nanoseconds < 0)}PT{seconds}{f'.{rest:09}'.rstrip('0') if rest else ''}S"
+def is_image(value: Any) -> bool:
+    pillow = sys.modules.get("PIL.Image")
+    return pillow is not None and isinstance(value, pillow.Image)
 
 
-def is_json(values: list[Any]) -> bool:
-    """Whether they are made of JSON's own types alone. It looks at one depth of all of them at a time."""
-    for _ in range(_DEEPEST):
-        if (kinds := set(map(type, values))) <= _JSON_LEAVES:
-            return True
-        dicts = [value for value in values if type(value) is dict]
-        if not kinds <= {*_JSON_LEAVES, dict, list} or not set(map(type, chain.from_iterable(dicts))) <= {str}:
-            return False
-        lists = [value for value in values if type(value) is list]
-        values = list(chain.from_iterable([*lists, *map(dict.values, dicts)]))
-    return False
-
-
-def beyond_json(value: Any) -> Iterator[Any]:
-    """Whatever JSON has no type for, at any depth. A dict counts if it has a key that is not a string."""
-    if type(value) in _JSON_LEAVES:
-        return
-    if isinstance(value, Mapping):
-        yield from beyond_json(list(value.values())) if all(isinstance(key, str) for key in value) else [value]
-    elif isinstance(value, list | tuple):
-        if not set(map(type, value)) <= _JSON_LEAVES:
-            for item in value:
-                yield from beyond_json(item)
-    elif isinstance(value, (*WRITTEN_AS_TEXT, Decimal)):
-        yield value
-    elif hasattr(value, "tolist") and not isinstance(value, np.longdouble | np.clongdouble):
-        yield from beyond_json(for_json(value))
-    elif not isinstance(value, str | int | float):
-        yield value
-
-
-def for_json(value: Any) -> Any:
-    """One step nearer to JSON's own types."""
-    if isinstance(value, (*WRITTEN_AS_TEXT, Decimal)):
-        return as_text(value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    is_times = isinstance(value, np.ndarray) and value.dtype.kind in "mM"  # `tolist` may make those integers
-    return (list(value) if value.ndim else value[()]) if is_times else value.tolist()
+def described(value: Any) -> str:
+    if value is None:
+        return "a null"
+    if is_image(value):
+        return f"an image of mode {value.mode}"
+    if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):
+        return "a dict with keys that are not strings"
+    shape = getattr(value, "shape", None)
+    return f"an array of shape {tuple(shape)}" if shape else f"a value of type {type(value).__name__}"

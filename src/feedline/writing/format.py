@@ -8,17 +8,25 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
 from feedline.formats.columns import Column
-from feedline.writing.fields import Field, Rows
-from feedline.writing.kinds import Kinds
-from feedline.writing.values import Plain
+from feedline.native import Bytes, Ints
+
+Kinds = frozenset[str]
+"""What a format has noted of a column's values, such as their types. They decide its encoding, and only ever grow."""
 
 Schema = dict[str, Kinds]
 """The kinds of values seen so far in each column."""
 
-Encodings = dict[str, str | None]
+Encodings = dict[str, str]
 
 Staged = dict[str, Any]
 """A file in the work folder: its "name" and "size", and whatever else its format must remember, as JSON."""
+
+
+class Rows(NamedTuple):
+    """Encoded rows, laid end to end."""
+
+    data: Bytes
+    sizes: Ints
 
 
 class Part(NamedTuple):
@@ -30,33 +38,30 @@ class Part(NamedTuple):
 
 
 class Move(NamedTuple):
-    staged: str
+    staged: str  # in the work folder
     name: str  # in the dataset's folder
 
 
-class Target(ABC):
-    format: str
+class Format(ABC):
+    name: str
     columns: Sequence[str] | None  # to read
-    is_uniform: bool  # whether a part must be written again if the encodings turn out otherwise
+    parts_must_match: bool  # whether a part is written again if a later one calls for other encodings
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """The options that decide the output, as JSON."""
 
     @abstractmethod
-    def survey(self, name: str, column: Column, known: Kinds) -> tuple[Plain, Kinds]:
-        """The column as `field` takes it, and the known kinds with its own. Raises RowProblem."""
+    def encodings(self, schema: Schema) -> Encodings:
+        """By column, sorted."""
 
     @abstractmethod
-    def encoding(self, name: str, kinds: Kinds) -> str | None:
-        """None if there is none."""
+    def encode(self, name: str, column: Column, known: Kinds) -> tuple[Any, Kinds]:
+        """The column's bytes as `join` takes them, and the known kinds with its own. Raises RowProblem."""
 
     @abstractmethod
-    def field(self, column: Plain, encoding: str) -> Field:
-        """Raises RowProblem."""
-
-    @abstractmethod
-    def rows(self, fields: Sequence[Field], encodings: Encodings) -> Rows: ...
+    def join(self, columns: Sequence[Any], encodings: Encodings) -> Rows:
+        """Encoded columns, as rows."""
 
     @abstractmethod
     def store(self, chunks: Iterable[Rows], encodings: Encodings, limit: int, work: str) -> Iterator[Staged]:
@@ -66,11 +71,9 @@ class Target(ABC):
     def finish(self, parts: Sequence[Part], schema: Schema, work: str, taken: Collection[str]) -> list[Move]:
         """Makes the dataset whole in the work folder. It must not look whole elsewhere before the last move."""
 
-    def warnings(self, schema: Schema) -> Iterator[str]:
-        return iter(())
-
-    def encodings(self, schema: Schema) -> Encodings:
-        return {name: self.encoding(name, schema[name]) for name in sorted(schema)}
+    @abstractmethod
+    def warnings(self, schema: Schema) -> dict[str, str]:
+        """By column, of what will not be read back as it is."""
 
 
 @contextmanager

@@ -1,4 +1,7 @@
-"""Writing MDS shards and their index."""
+"""Writing MDS shards and their index.
+
+`inference` chooses each column's encoding. `rows` turns columns into bytes, with `objects` for what is not an array.
+"""
 
 import itertools
 import json
@@ -14,17 +17,17 @@ from feedline.formats.columns import Column, Values
 from feedline.formats.mds.encodings import parse_encoding
 from feedline.formats.mds.index import INDEX_NAME
 from feedline.order.layout import cumulative
-from feedline.writing.codecs import checked_compression, checked_hashes, compress, hashes_of
-from feedline.writing.fields import Field, Rows, field_of, rows_from, size_of_encoding
-from feedline.writing.kinds import Kinds, change_of_type, encoding_for, joined, kinds_in, misfit
-from feedline.writing.target import Encodings, Move, Part, Schema, Staged, Target, staged_file
-from feedline.writing.values import Plain, narrowest, rows_of, simplified
+from feedline.writing.format import Encodings, Format, Kinds, Move, Part, Rows, Schema, Staged, staged_file
+from feedline.writing.mds.codecs import checked_compression, checked_hashes, compress, hashes_of
+from feedline.writing.mds.inference import change_of_type, encoding_for, joined, kinds_in, no_encoding_problem
+from feedline.writing.mds.rows import Field, field_of, rows_from, size_of_encoding
+from feedline.writing.values import narrowest, rows_of, simplified
 
 LARGEST_SHARD = 2**32 - 1  # offsets have 32 bits
 
 
-class MdsTarget(Target):
-    format, columns, is_uniform = "mds", None, True
+class MdsFormat(Format):
+    name, columns, parts_must_match = "mds", None, True
 
     def __init__(self, encodings: Mapping[str, str] | None, compression: Any, hashes: Any, tokenizes: bool) -> None:
         if not isinstance(encodings, Mapping | None):
@@ -42,34 +45,32 @@ class MdsTarget(Target):
     def settings(self) -> dict[str, Any]:
         return {"encodings": self._given, "compression": self._compression, "hashes": self._hashes}
 
-    def survey(self, name: str, column: Column, known: Kinds) -> tuple[Plain, Kinds]:
+    def encodings(self, schema: Schema) -> Encodings:
+        """Empty for a column whose parts no one encoding holds. Writing them again then finds the row at fault."""
+        if unknown := [name for name in self._given if name not in schema]:
+            raise ConfigError(f"encodings names {listed(unknown)}, but the columns are {listed(schema)}.")
+        return {name: self._given.get(name) or encoding_for(schema[name]) or "" for name in sorted(schema)}
+
+    def encode(self, name: str, column: Column, known: Kinds) -> tuple[Field, Kinds]:
         if given := self._given.get(name):
-            return Values(rows_of(column)) if given in ("pkl", "json") else simplified(column), known
+            return field_of(Values(rows_of(column)) if given in ("pkl", "json") else simplified(column), given), known
         plain = simplified(column)
         if name == self._narrowed and not isinstance(plain, Values) and plain.values.dtype == np.int64:
             plain = replace(plain, values=plain.values.astype(narrowest(plain.values, ("uint16", "int32", "int64"))))
-        if encoding_for(kinds := joined(known, kinds_in(plain))) is None:
-            raise misfit(name, plain, known)
-        return plain, kinds
+        kinds = joined(known, kinds_in(plain))
+        if (encoding := encoding_for(kinds)) is None:
+            raise no_encoding_problem(name, plain, known)
+        return field_of(plain, encoding), kinds
 
-    def encoding(self, name: str, kinds: Kinds) -> str | None:
-        return self._given.get(name) or encoding_for(kinds)
+    def join(self, columns: Sequence[Field], encodings: Encodings) -> Rows:
+        return rows_from(columns, list(encodings.values()))
 
-    def encodings(self, schema: Schema) -> Encodings:
-        if unknown := [name for name in self._given if name not in schema]:
-            raise ConfigError(f"encodings names {listed(unknown)}, but the columns are {listed(schema)}.")
-        return super().encodings(schema)
-
-    def warnings(self, schema: Schema) -> Iterator[str]:
-        for name, kinds in schema.items():
-            if name not in self._given and (change := change_of_type(kinds)):
-                yield f"Column {name!r} {change}. To agree, give it the encoding {encoding_for(kinds)!r}."
-
-    def field(self, column: Plain, encoding: str) -> Field:
-        return field_of(column, encoding)
-
-    def rows(self, fields: Sequence[Field], encodings: Encodings) -> Rows:
-        return rows_from(fields, list(map(str, encodings.values())))
+    def warnings(self, schema: Schema) -> dict[str, str]:
+        return {
+            name: f"Column {name!r} {change}. To agree, give it the encoding {encoding_for(kinds)!r}."
+            for name, kinds in schema.items()
+            if name not in self._given and (change := change_of_type(kinds))
+        }
 
     def store(self, chunks: Iterable[Rows], encodings: Encodings, limit: int, work: str) -> Iterator[Staged]:
         config = {
@@ -80,13 +81,14 @@ class MdsTarget(Target):
             "size_limit": limit,
             "column_names": list(encodings),
             "column_encodings": list(encodings.values()),
-            "column_sizes": [size_of_encoding(str(text)) for text in encodings.values()],
+            "column_sizes": list(map(size_of_encoding, encodings.values())),
         }
         text = json.dumps(config, sort_keys=True).encode()
         for rows in _by_shard(chunks, limit - 8 - len(text)):
             yield self._shard(rows, config, text, work)
 
     def _shard(self, rows: list[Rows], config: dict[str, Any], text: bytes, work: str) -> Staged:
+        """The number of rows; their offsets, and that of the end; `config` as `text`; and the rows."""
         sizes = np.concatenate([each.sizes for each in rows])
         offsets = cumulative(sizes) + (8 + 4 * len(sizes) + len(text))
         if (size := int(offsets[-1])) > LARGEST_SHARD:
@@ -96,14 +98,15 @@ class MdsTarget(Target):
         entry["raw_data"] = {"bytes": size, "hashes": hashes_of(self._hashes, pieces)}
         if self._compression:
             pieces = [compress(self._compression, b"".join(pieces))]
-            entry["zip_data"] = {"bytes": (size := len(pieces[0])), "hashes": hashes_of(self._hashes, pieces)}
+            size = len(pieces[0])
+            entry["zip_data"] = {"bytes": size, "hashes": hashes_of(self._hashes, pieces)}
         with staged_file(work) as (name, file):
             file.writelines(pieces)
         return {"name": name, "size": size, "entry": entry}
 
     def finish(self, parts: Sequence[Part], schema: Schema, work: str, taken: Collection[str]) -> list[Move]:
         """An old dataset's shards stay until the index is replaced, so the new ones take other names."""
-        stems = (f"shard{f'-{turn}' * (turn > 1)}" for turn in itertools.count(1))
+        stems = itertools.chain(["shard"], (f"shard-{number}" for number in itertools.count(2)))
         stem = next(stem for stem in stems if not any(name.startswith(f"{stem}.") for name in taken))
         moves, entries = [], []
         for number, shard in enumerate(file for part in parts for file in part.files):
@@ -123,9 +126,10 @@ def _by_shard(chunks: Iterable[Rows], room: int) -> Iterator[list[Rows]]:
     left = room
     for data, sizes in chunks:
         while len(sizes):
-            count = max(int(np.searchsorted(np.cumsum(sizes + 4), left, "right")), not held)
+            count = max(int(np.searchsorted(np.cumsum(sizes + 4), left, "right")), 0 if held else 1)
             used = int(sizes[:count].sum())
-            held += [Rows(data[:used], sizes[:count])] if count else []
+            if count:
+                held.append(Rows(data[:used], sizes[:count]))
             data, sizes, left = data[used:], sizes[count:], left - used - 4 * count
             if len(sizes):
                 yield held

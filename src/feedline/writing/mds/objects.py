@@ -1,24 +1,31 @@
 """The MDS encodings of Python objects, which take a call for each row."""
 
 import contextlib
+import datetime
 import io
 import json
 import numbers
 import pickle
 import struct
-from collections.abc import Callable, Mapping
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from feedline.formats.stacking import RowProblem
-from feedline.writing.kinds import PNG_MODES
-from feedline.writing.values import WRITTEN_AS_TEXT, as_text, beyond_json, for_json, is_image, is_json
+from feedline.writing.values import described, is_image
 
-_AS_JSON = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=for_json).encode
+WRITTEN_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64, uuid.UUID)
+TEXT_IN_JSON = (*WRITTEN_AS_TEXT, Decimal)
+PNG_MODES = ("1", "L", "LA", "P", "I;16", "RGB", "RGBA")
+
 _PNG_LEVEL = 3  # higher ones take several times as long, and save little
+_JSON_LEAVES = {str, int, float, bool, type(None)}
+_DEEPEST = 16
 
 
 class _Unfit(Exception):
@@ -43,17 +50,6 @@ def encode_each(values: list[Any], encoding: str) -> list[bytes]:
     return fields
 
 
-def described(value: Any) -> str:
-    if value is None:
-        return "a null"
-    if is_image(value):
-        return f"an image of mode {value.mode}"
-    if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):
-        return "a dict with keys that are not strings"
-    shape = getattr(value, "shape", None)
-    return f"an array of shape {tuple(shape)}" if shape else f"a value of type {type(value).__name__}"
-
-
 def _of_type(kinds: Any, value: Any) -> Any:
     if not isinstance(value, kinds):
         raise _Unfit(described(value))
@@ -65,21 +61,85 @@ def _bytes(value: Any) -> bytes:
 
 
 def _text(value: Any) -> bytes:
-    text = value if isinstance(value, str) else as_text(_of_type(WRITTEN_AS_TEXT, value))
+    text = value if isinstance(value, str) else _as_text(_of_type(WRITTEN_AS_TEXT, value))
     try:
         return text.encode()
     except UnicodeError as error:
         raise _Unfit(f"text that is not valid Unicode ({error})", "Give the column the encoding 'json'") from None
 
 
+def _as_text(value: Any) -> str:
+    """Dates, times and durations in ISO 8601."""
+    if isinstance(value, np.timedelta64):
+        unit, multiple = np.datetime_data(value.dtype)
+        if np.isnat(value) or unit not in ("W", "D", "h", "m", "s", "ms", "us", "ns"):
+            return str(value)
+        each = multiple * int(np.timedelta64(1, unit) // np.timedelta64(1, "ns"))  # type: ignore[call-overload]
+        return _duration(int(value.astype(np.int64)) * each)
+    if hasattr(value, "isoformat"):
+        return str(value.isoformat())
+    if isinstance(value, datetime.timedelta):
+        return _duration(value // datetime.timedelta(microseconds=1) * 1000)
+    return str(value)
+
+
+def _duration(nanoseconds: int) -> str:
+    seconds, rest = divmod(abs(nanoseconds), 10**9)
+    return f"{'-' * (nanoseconds < 0)}PT{seconds}{f'.{rest:09}'.rstrip('0') if rest else ''}S"
+
+
+def is_json(values: list[Any]) -> bool:
+    """Whether they are made of JSON's own types alone. It looks at one depth of all of them at a time."""
+    for _ in range(_DEEPEST):
+        if (kinds := set(map(type, values))) <= _JSON_LEAVES:
+            return True
+        dicts = [value for value in values if type(value) is dict]
+        if not kinds <= {*_JSON_LEAVES, dict, list} or not set(map(type, chain.from_iterable(dicts))) <= {str}:
+            return False
+        lists = [value for value in values if type(value) is list]
+        values = list(chain.from_iterable([*lists, *map(dict.values, dicts)]))
+    return False
+
+
+def non_json_values(value: Any) -> Iterator[Any]:
+    """Whatever JSON has no type for, at any depth. A dict counts if it has a key that is not a string."""
+    if type(value) in _JSON_LEAVES:
+        return
+    if isinstance(value, Mapping):
+        yield from non_json_values(list(value.values())) if all(isinstance(key, str) for key in value) else [value]
+    elif isinstance(value, list | tuple):
+        if not set(map(type, value)) <= _JSON_LEAVES:
+            for item in value:
+                yield from non_json_values(item)
+    elif isinstance(value, TEXT_IN_JSON):
+        yield value
+    elif hasattr(value, "tolist") and not isinstance(value, np.longdouble | np.clongdouble):
+        yield from non_json_values(_for_json(value))
+    elif not isinstance(value, str | int | float):
+        yield value
+
+
+def _for_json(value: Any) -> Any:
+    """One step nearer to JSON's own types."""
+    if isinstance(value, TEXT_IN_JSON):
+        return _as_text(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    is_times = isinstance(value, np.ndarray) and value.dtype.kind in "mM"  # `tolist` may make those integers
+    return (list(value) if value.ndim else value[()]) if is_times else value.tolist()
+
+
+_AS_JSON = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_for_json).encode
+
+
 def _json(value: Any) -> bytes:
-    for odd in beyond_json(value):
-        if not isinstance(odd, (*WRITTEN_AS_TEXT, Decimal)):
+    for odd in non_json_values(value):
+        if not isinstance(odd, TEXT_IN_JSON):
             raise _Unfit(described(odd))
     try:
         return _AS_JSON(value).encode()
     except UnicodeError:  # half of a surrogate pair, which only an escape can hold
-        return json.dumps(value, separators=(",", ":"), default=for_json).encode()
+        return json.dumps(value, separators=(",", ":"), default=_for_json).encode()
 
 
 def _pickle(value: Any) -> bytes:
@@ -117,6 +177,7 @@ def _pixels(value: Any) -> bytes:
 
 
 def _items(encode: Callable[[Any], bytes], lead: bytes, value: Any) -> bytes:
+    """`lead`, the number of items, their sizes, and then the items."""
     items = [encode(item) for item in _of_type((list, tuple), value)]
     if not items and not lead:
         raise _Unfit("an empty list", "Use 'list[jpeg]'")

@@ -1,12 +1,11 @@
-"""How the rows are cut into parts, and what must be the same for a run to go on from another's."""
+"""What must be the same for a run to go on from another's unfinished work."""
 
 import json
-import math
 import pickle
 import types
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from feedline.dataset.base import Dataset
 from feedline.dataset.cached import code_of
@@ -16,63 +15,31 @@ from feedline.formats.memory import ArraySource
 from feedline.formats.source import Source
 from feedline.order import ORDER_VERSION
 from feedline.order.keys import digest_of_value
-from feedline.writing.parts import Sample, Task
-from feedline.writing.target import Schema, Target
+from feedline.writing.format import Format
+from feedline.writing.parts import Sample
 
 _VERSION = 1  # of the work folder, and of how parts are cut and encoded
-_SMALLEST_SHARD, _LARGEST_SHARD, _ENOUGH_PARTS = 1 << 20, 1 << 26, 32
-_FULLNESS = 0.9  # so that an estimate that is a little low leaves no sliver of a shard
-_BYTES_PER_READ = 2 << 20
-_MOST_ROWS_PER_READ, _MOST_ROWS_FOR_USERS_CODE = 1 << 14, 1 << 10  # which may make little of large inputs
 _SIMPLE = (int, float, str, bytes, type(None))
 
 
-class Cuts(NamedTuple):
-    """They depend on the data and the options alone, never on the workers."""
-
-    rows: int
-    rows_per_part: int
-    rows_per_read: int
-    shard_size: int
-
-    @classmethod
-    def of(cls, ds: Dataset, sample: Sample, shard_size: int | None) -> "Cuts":
-        row_size = sample.row_size + 4  # with its offset or length
-        if shard_size is None:  # a small dataset gets small shards, to keep all cores busy
-            share = 1 << math.ceil(math.log2(len(ds) * row_size / _ENOUGH_PARTS + 1))
-            shard_size = min(max(share, _SMALLEST_SHARD), _LARGEST_SHARD)
-        parts = -(-len(ds) // max(int(_FULLNESS * shard_size / row_size), 1))
-        runs_users_code = any(stage._runs_users_code or stage._reads_in_order for stage in ds._stages())
-        most = _MOST_ROWS_FOR_USERS_CODE if runs_users_code else _MOST_ROWS_PER_READ
-        return cls(len(ds), -(-len(ds) // parts), min(int(_BYTES_PER_READ / row_size) + 1, most), shard_size)
-
-    @property
-    def parts(self) -> int:
-        return -(-self.rows // self.rows_per_part)
-
-    def rows_of(self, part: int) -> range:
-        return range(part * self.rows_per_part, min((part + 1) * self.rows_per_part, self.rows))
-
-    def task(self, part: int, schema: Schema) -> Task:
-        return Task(part, self.rows_of(part), self.rows_per_read, self.shard_size, schema)
-
-
-def plan_of(ds: Dataset, target: Target, sample: Sample, shard_size: int | None) -> Any:
+def fingerprint_of(ds: Dataset, format: Format, sample: Sample, shard_size: int | None) -> Any:
     """As JSON. Files' paths and URLs are only hashed."""
     sources = [[source.identity(), source.edition(), _checksum(source)] for source in ds._sources_read()]
     functions = [[stage._seed, *_function(stage._fn)] for stage in ds._stages() if isinstance(stage, Mapped)]
-    plan = {
+    fingerprint = {
         "version": [_VERSION, ORDER_VERSION],
-        "options": {"format": target.format, "shard_size": shard_size, **target.settings()},
+        "options": {"format": format.name, "shard_size": shard_size, **format.settings()},
         "pipeline": ds._describe(),
         "sources": digest_of_value(sources),
         "functions": digest_of_value(functions),
         "sample": sample.digest,
     }
-    return json.loads(json.dumps(plan))
+    return json.loads(json.dumps(fingerprint))
 
 
 class _Checksum:
+    """A file for a pickler to write to."""
+
     value = 0
 
     def write(self, data: Any) -> None:
@@ -114,11 +81,11 @@ def _contents(cell: types.CellType) -> Any:
         return None
 
 
-def difference_between(saved: Any, plan: Any) -> str | None:
+def difference_between(saved: Any, fingerprint: Any) -> str | None:
     """The first, in words."""
-    if not isinstance(saved, dict) or saved.get("version") != plan["version"]:
+    if not isinstance(saved, dict) or saved.get("version") != fingerprint["version"]:
         return "it was begun by another version of feedline"
-    for name, value in plan["options"].items():
+    for name, value in fingerprint["options"].items():
         if (was := saved["options"].get(name)) != value:
             return f"{name} was {was!r}, and is now {value!r}"
     reasons = {
@@ -126,5 +93,5 @@ def difference_between(saved: Any, plan: Any) -> str | None:
         "functions": "a function of the pipeline has changed",
         "sample": "the same rows come out differently now",
     }
-    differing = (reason for key, reason in reasons.items() if saved[key] != plan[key])
-    return difference(saved["pipeline"], plan["pipeline"]) or next(differing, None)
+    differing = (reason for key, reason in reasons.items() if saved[key] != fingerprint[key])
+    return difference(saved["pipeline"], fingerprint["pipeline"]) or next(differing, None)

@@ -5,7 +5,7 @@ joined by union, so it is the same in whatever order the parts of a dataset are 
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from decimal import Decimal
 from typing import Any
 
@@ -14,12 +14,11 @@ import numpy as np
 from feedline.formats.columns import Dense, Values, Vectors
 from feedline.formats.mds.encodings import DTYPES
 from feedline.formats.stacking import RowProblem
-from feedline.writing.values import WRITTEN_AS_TEXT, Plain, array_in, beyond_json, is_image, is_json
+from feedline.writing.format import Kinds
+from feedline.writing.mds.objects import PNG_MODES, TEXT_IN_JSON, is_json, non_json_values
+from feedline.writing.values import Plain, array_in, is_image
 
-Kinds = frozenset[str]
-
-PNG_MODES = ("1", "L", "LA", "P", "I;16", "RGB", "RGBA")
-
+# A kind is one of these, a type's name, "array of DTYPE" or "shape 3,224,224". Errors and warnings quote them.
 _NULL, _TEXTUAL, _NESTED, _EMPTY, _LISTED = "null", "date, time or id", "list or dict", "empty list", "list"
 _HUGE, _INEXACT = "huge int", "int beyond 2^53"
 _IMAGE, _PALETTE, _ODD_IMAGE, _LONE = "image", "palette image", "image that PNG cannot hold", "lone image"
@@ -38,10 +37,11 @@ def kinds_in(column: Plain) -> Kinds:
         return frozenset(kind.__name__ for kind in types)
     if dict in types and types <= {dict, type(None)} and is_json(column.values):
         return frozenset(_NESTED if kind is dict else _NULL for kind in types)
-    return joined(*set(map(_of_value, column.values)))
+    return joined(*{frozenset(_of_value(value)) for value in column.values})
 
 
-def joined(*sets: Kinds) -> Kinds:
+def joined(*sets: Set[str]) -> Kinds:
+    """Their union, in which unequal shapes count as any shape."""
     kinds: Kinds = frozenset().union(*sets)
     shapes = {kind for kind in kinds if kind.startswith("shape ")}
     return kinds - shapes | {_ANY_SHAPE} if len(shapes) > 1 else kinds
@@ -56,11 +56,7 @@ def _of_stack(values: np.ndarray, is_python: bool = False) -> Kinds:
     return frozenset({name, _INEXACT} if is_inexact else {name})
 
 
-def _of_value(value: Any) -> Kinds:
-    return frozenset(_named(value))
-
-
-def _named(value: Any) -> set[str] | Kinds:
+def _of_value(value: Any) -> Set[str]:
     if value is None:
         return {_NULL}
     for kind, name in ((str, "str"), (bytes | bytearray, "bytes"), (bool, "bool"), (float, "float64")):
@@ -68,7 +64,7 @@ def _named(value: Any) -> set[str] | Kinds:
             return {name}
     if isinstance(value, int):
         return {"int"} if abs(value) <= 2**53 else {"int" if -(2**63) <= value < 2**63 else _HUGE, _INEXACT}
-    if isinstance(value, (*WRITTEN_AS_TEXT, Decimal)):
+    if isinstance(value, TEXT_IN_JSON):
         return {"decimal" if isinstance(value, Decimal) else _TEXTUAL}
     if is_image(value):
         return {_of_image(value), _LONE}
@@ -76,9 +72,9 @@ def _named(value: Any) -> set[str] | Kinds:
     if is_list and all(map(is_image, value)):
         return {*map(_of_image, value), _LISTED} if value else {_EMPTY}
     if (array := array_in(value)) is not None:
-        return joined(_of_stack(array[None]), frozenset([_ANY_SHAPE] * is_list))
-    is_nested = is_list or isinstance(value, Mapping) or hasattr(value, "tolist")
-    return {*map(_of_leaf, beyond_json(value)), *[_NESTED] * is_nested}
+        return joined(_of_stack(array[None]), {_ANY_SHAPE} if is_list else set())
+    leaves = set(map(_of_leaf, non_json_values(value)))
+    return leaves | {_NESTED} if is_list or isinstance(value, Mapping) or hasattr(value, "tolist") else leaves
 
 
 def _of_image(image: Any) -> str:
@@ -86,7 +82,7 @@ def _of_image(image: Any) -> str:
 
 
 def _of_leaf(value: Any) -> str:
-    if isinstance(value, (*WRITTEN_AS_TEXT, Decimal)):
+    if isinstance(value, TEXT_IN_JSON):
         return _TEXTUAL
     return _OBJECT + ("dict, with keys that are not strings" if isinstance(value, Mapping) else type(value).__name__)
 
@@ -136,8 +132,9 @@ def _for_arrays(kinds: Kinds) -> str:
     if common.kind == "f" and any(dtype.kind != "f" for dtype in dtypes):
         return "ndarray"  # each row has its own dtype
     shape = next(kind for kind in kinds if kind.startswith("shape "))
-    is_fixed = shape != _ANY_SHAPE and _EMPTY not in kinds
-    return f"ndarray:{common.name}" + f":{shape.removeprefix('shape ')}" * is_fixed
+    if shape == _ANY_SHAPE or _EMPTY in kinds:
+        return f"ndarray:{common.name}"
+    return f"ndarray:{common.name}:{shape.removeprefix('shape ')}"
 
 
 def change_of_type(kinds: Kinds) -> str | None:
@@ -152,12 +149,14 @@ def change_of_type(kinds: Kinds) -> str | None:
     return None
 
 
-def misfit(name: str, column: Plain, known: Kinds) -> RowProblem:
+def no_encoding_problem(name: str, column: Plain, known: Kinds) -> RowProblem:
     """For the first row that leaves the column with no encoding."""
     row, kinds = 0, joined(known, kinds_in(column))
     if isinstance(column, Values):
+        kinds = known
         for row, value in enumerate(column.values):  # noqa: B007
-            if encoding_for(kinds := (known := joined(known, _of_value(value)))) is None:
+            kinds = joined(kinds, _of_value(value))
+            if encoding_for(kinds) is None:
                 break
     return RowProblem(
         row,
