@@ -115,6 +115,8 @@ def test_what_only_a_pickle_holds_is_refused_until_asked_for(values, out, mosaic
         ([1, -1], "uint64", "-1 does not fit in uint64"),
         ([1.0, 1.5], "int", "1.5 does not fit in int64"),
         ([1.0, 1e9], "float16", "does not fit in float16"),
+        ([2**24, 2**24 + 1], "float32", "16777217 does not fit in float32"),
+        ([[2**53], [2**53 + 1]], "ndarray:float64", "9007199254740993 does not fit in float64"),
         ([[1, 2], [70_000], []], "ndarray:uint16", "70000 does not fit in uint16"),
         (np.array([[1, 2], [3, -4]]), "ndarray:uint8:2", "-4 does not fit in uint8"),
         ([[1, 2], [3]], "ndarray:int32:2", r"cannot hold an array of shape \(1,\)"),

@@ -99,12 +99,14 @@ def cast(values: np.ndarray, dtype: np.dtype, lengths: Ints | None = None, row: 
         return values
     with np.errstate(all="ignore"):
         result = values.astype(dtype)
-    if dtype.kind == "f":
-        changed = np.isinf(result) & np.isfinite(values)
-    elif np.can_cast(values.dtype, dtype):
-        return result
-    else:
-        changed = (result != values) | ((result < 0) != (values < 0))
+        if dtype.kind == "f":
+            changed = np.isinf(result) & np.isfinite(values)
+            if values.dtype.kind in "iu":
+                changed |= result.astype(values.dtype) != values
+        elif np.can_cast(values.dtype, dtype):
+            return result
+        else:
+            changed = (result != values) | ((result < 0) != (values < 0))
     if not changed.any():
         return result
     at = int(changed.argmax())
