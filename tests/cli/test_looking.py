@@ -9,6 +9,7 @@ from support import FIXTURES, flat, global_steps, ids, order, ranks, tokens_of
 import feedline as fl
 from feedline.dataset.pad import Padded
 from feedline.dataset.stored import Stored
+from feedline.formats.mds.joint import JointShards
 
 
 def mixed(corpus):
@@ -115,6 +116,22 @@ def test_bench_finds_the_slow_stage(cli, corpus, config, monkeypatch, slow, expe
     assert report["stages"][0]["stage"].startswith(expected)
     assert report["rows_per_second"] == pytest.approx(64 * report["batches_per_second"], rel=0.1)
     assert sum(stage["share"] for stage in report["stages"]) == pytest.approx(1)
+
+
+def test_bench_does_not_blame_a_mixture_for_the_sources_that_it_reads_as_one(cli, corpus, config, monkeypatch):
+    def read(self, *arguments, real=JointShards.read):
+        time.sleep(0.3)
+        return real(self, *arguments)
+
+    monkeypatch.setattr(JointShards, "read", read)
+    report = cli.json("bench", config({"mix": {"a": corpus, "b": corpus}}), "--seconds", 0.1)
+    assert report["stages"][0]["stage"] == "reading 2 sources as one"
+
+
+def test_bench_takes_a_path_whose_first_rows_have_one_length(cli, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"input_ids": [1, 2]}\n' * 100 + '{"input_ids": [1]}\n')
+    stages = [each["stage"] for each in cli.json("bench", tmp_path, "--seconds", 0.2)["stages"]]
+    assert {stage.split()[0] for stage in stages} == {"ragged()", "reading", "forming"}
 
 
 @pytest.mark.parametrize("weights", [{"a": 1, "b": 1}, {"a": 1, "b": 4}])

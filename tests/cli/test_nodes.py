@@ -9,7 +9,7 @@ from servers import file_server
 from support import even_corpus, flat, ids, ranks
 
 import feedline as fl
-from feedline.cli.nodes import Node
+from feedline.cli.dry_run.nodes import Node
 from feedline.storage.cache import find_cache
 
 

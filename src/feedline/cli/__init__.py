@@ -1,12 +1,14 @@
 """The `feedline` command.
 
-Each command is a module with `add_arguments(parser)`; `run(args)`, which returns the report that `--json` prints;
-and `lines(report)`, which words it. A report that lists "faults" makes the command fail.
+Each command is a module here, with `add_arguments(parser)`; `run(args)`, which returns the report that `--json` prints;
+and `lines(report)`, which words it. A report that lists "faults" makes the command fail. What the commands
+share is in `common` and `dry_run`.
 """
 
 import argparse
 import contextlib
 import importlib
+import json
 import logging
 import os
 import re
@@ -16,7 +18,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from feedline import __version__
-from feedline.cli.text import as_json, emit
+from feedline.cli.common.output import emit
 from feedline.errors import ConfigError, FeedlineError, StateError
 from feedline.storage.faults import FileFault, explained
 
@@ -58,11 +60,12 @@ class _Log(logging.Handler):
 
 @contextlib.contextmanager
 def _logging_as_text() -> Iterator[None]:
-    logging.getLogger("feedline").addHandler(handler := _Log())
+    logger, handler = logging.getLogger("feedline"), _Log()
+    logger.addHandler(handler)
     try:
         yield
     finally:
-        logging.getLogger("feedline").removeHandler(handler)
+        logger.removeHandler(handler)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -101,13 +104,15 @@ def _run(argv: list[str]) -> int:
         sys.stdout.flush()
         return OK
     report = command.run(args)
-    emit([as_json(report)] if args.json else command.lines(report), sys.stdout)
+    emit([json.dumps(report, allow_nan=False)] if args.json else command.lines(report), sys.stdout)
     return BAD_DATA if report.get("faults") else OK
 
 
 def _fail(message: str, code: int) -> int:
     flags = [f"{word}= is --{word.replace('_', '-')}" for word in dict.fromkeys(_KEYWORD.findall(message))]
-    _tell(f"feedline: {message}", *[f"For a path on the command line, {' and '.join(flags)}."] * bool(flags))
+    _tell(f"feedline: {message}")
+    if flags:
+        _tell(f"For a path on the command line, {' and '.join(flags)}.")
     return code
 
 
@@ -115,6 +120,6 @@ def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
     _tell(f"feedline: warning: {message}")
 
 
-def _tell(*lines: str) -> None:
+def _tell(line: str) -> None:
     with contextlib.suppress(OSError):
-        emit(lines, sys.stderr)
+        emit([line], sys.stderr)

@@ -5,23 +5,16 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
-import numpy as np
-
-from feedline.cli.target import (
-    add_target,
-    has_batch_size,
-    is_config,
-    loader_of,
-    pipeline_of,
-    whole_number,
-    with_options,
-)
-from feedline.cli.text import Report, percent, progress, size, table
+from feedline.cli.common.arguments import add_data, whole_number
+from feedline.cli.common.output import Report, percent, progress, size, table
+from feedline.cli.common.pipelines import has_batch_size, is_config, loader_of, pipeline_of, with_options
+from feedline.config.pipeline import Pipeline
 from feedline.dataset.base import Dataset
+from feedline.dataset.mixture import Mixture
 from feedline.dataset.views import Reordered
 from feedline.errors import ConfigError
 from feedline.formats.stacking import size_of
@@ -31,7 +24,7 @@ _BATCH_SIZE = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target(parser, ordered=True)
+    add_data(parser, shuffle=True, batches=True)
     parser.add_argument("--seconds", type=float, default=5, help="to measure the rate for (5); stages take half again")
     parser.add_argument("--workers", type=whole_number(0), metavar="N", help="the loader's processes")
 
@@ -40,32 +33,37 @@ def run(args: argparse.Namespace) -> Report:
     if not 0 < args.seconds < math.inf:
         raise ConfigError("--seconds must be above 0.")
     pipeline = pipeline_of(args)
-    pipeline = pipeline if has_batch_size(pipeline) else with_options(pipeline, batch_size=_BATCH_SIZE)
-    pipeline = pipeline if args.workers is None else with_options(pipeline, workers=args.workers)
+    if not has_batch_size(pipeline):
+        pipeline = with_options(pipeline, batch_size=_BATCH_SIZE)
+    if args.workers is not None:
+        pipeline = with_options(pipeline, workers=args.workers)
+    pipeline.check_sizes()
     began = time.perf_counter()
-    if not is_config(args):
-        pipeline = pipeline._replace(dataset=partial(_batchable, pipeline.dataset()))
-    with loader_of(pipeline) as loader:
-        first = next(batches := loader.stream())
-        report = {"seconds_to_first_batch": time.perf_counter() - began, "bytes_per_batch": size_of(first)}
-        report |= _rate(loader, batches, args.seconds)
-    # Timers cannot see into other processes. Going on from the same step keeps cold data cold.
-    ds = loader._feed.dataset
-    timers = _Timers(ds)
-    with with_options(pipeline, workers=0).loader(ds) as timed:
-        assert isinstance(timed, Loader)
-        timed.seek(loader.step)
-        _rate(timed, timed.stream(), args.seconds / 2)
-    return {**report, "stages": timers.shares()}
-
-
-def _batchable(ds: Dataset) -> Dataset:
-    """A path cannot say `pad` or `pack`, so rows of unequal lengths are batched as lists."""
+    ds = pipeline.dataset()
+    seconds_to_open = time.perf_counter() - began
     try:
-        ds.take(np.arange(min(len(ds), _BATCH_SIZE)))
+        report = _measure(pipeline, ds, args.seconds)
     except ConfigError:
-        return ds.ragged()
-    return ds
+        if is_config(args):
+            raise
+        # A path cannot say `pad` or `pack`, so rows of unequal lengths are batched as lists. Other errors recur.
+        report = _measure(pipeline, ds.ragged(), args.seconds)
+    report["seconds_to_first_batch"] += seconds_to_open
+    return report
+
+
+def _measure(pipeline: Pipeline, ds: Dataset, seconds: float) -> Report:
+    began = time.perf_counter()
+    with loader_of(pipeline, ds) as loader:
+        batches = loader.stream()
+        first = next(batches)
+        report = {"seconds_to_first_batch": time.perf_counter() - began, "bytes_per_batch": size_of(first)}
+        report |= _rate(loader, batches, seconds)
+    # Timers cannot see into other processes. Going on from the same step keeps cold data cold.
+    with closing(_Timers(ds)) as timers, loader_of(with_options(pipeline, workers=0), ds) as timed:
+        timed.seek(loader.step)
+        _rate(timed, timed.stream(), seconds / 2)
+    return {**report, "stages": timers.shares()}
 
 
 def _rate(loader: Loader, batches: Iterator[Any], seconds: float) -> Report:
@@ -94,19 +92,26 @@ class _Timers:
     def __init__(self, ds: Dataset) -> None:
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._inner, self._lock = threading.local(), threading.Lock()
+        self._wrapped: list[tuple[object, str]] = []
         self._watch(ds)
-        vars(ds)["_cut"] = self._timed(ds._cut, "forming batches")
+        self._wrap(ds, "_cut", "forming batches")
 
     def _watch(self, stage: Dataset) -> None:
-        if "_read" not in vars(stage):
-            label = stage._label() if stage._inputs() else f"reading {stage._label()}"
-            vars(stage)["_read"] = self._timed(stage._read, label)
-            for child in [stage._routed_to] if isinstance(stage, Reordered) else [c for _, c in stage._inputs()]:
-                self._watch(child)
+        if "_read" in vars(stage):  # it is an input of several stages
+            return
+        inputs = [stage._routed_to] if isinstance(stage, Reordered) else [each for _, each in stage._inputs()]
+        self._wrap(stage, "_read", stage._label() if inputs else f"reading {stage._label()}")
+        if isinstance(stage, Mixture) and stage._joint:  # it then passes its inputs by
+            self._wrap(stage._joint._reader, "read", f"reading {len(inputs)} sources as one")
+        for each in inputs:
+            self._watch(each)
 
-    def _timed(self, method: Callable[..., Any], label: str) -> Callable[..., Any]:
+    def _wrap(self, owner: object, name: str, label: str) -> None:
+        method = getattr(owner, name)
+
         def timed(*arguments: Any) -> Any:
-            outer, self._inner.seconds, began = getattr(self._inner, "seconds", 0.0), 0.0, time.perf_counter()
+            outer = getattr(self._inner, "seconds", 0.0)
+            self._inner.seconds, began = 0.0, time.perf_counter()
             try:
                 return method(*arguments)
             finally:
@@ -115,7 +120,12 @@ class _Timers:
                     self._seconds[label] += taken - self._inner.seconds
                 self._inner.seconds = outer + taken
 
-        return timed
+        vars(owner)[name] = timed
+        self._wrapped.append((owner, name))
+
+    def close(self) -> None:
+        for owner, name in self._wrapped:
+            del vars(owner)[name]
 
     def shares(self) -> list[Report]:
         with self._lock:
@@ -132,4 +142,4 @@ def lines(report: Report) -> Iterator[str]:
     if report["epochs"] > 1:
         yield f"That was {report['epochs']:,.1f} epochs, so most rows came from a warm cache."
     yield from ("", *table(["time", "stage"], [[percent(each["share"]), each["stage"]] for each in report["stages"]]))
-    yield f"The limit is {report['stages'][0]['stage']}."
+    yield f"The rate is limited by: {report['stages'][0]['stage']}"

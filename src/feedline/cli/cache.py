@@ -7,8 +7,8 @@ import re
 import time
 from collections.abc import Iterator
 
-from feedline.cli.target import add_cache
-from feedline.cli.text import Report, counted, size, table
+from feedline.cli.common.arguments import add_cache
+from feedline.cli.common.output import Report, counted, size, table
 from feedline.errors import ConfigError
 from feedline.storage.cache import Cache, find_cache, in_bytes
 

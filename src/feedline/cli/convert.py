@@ -4,9 +4,11 @@ import argparse
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
-from feedline.cli.target import add_target, pairs_of, pipeline_of, whole_number
-from feedline.cli.text import Report, counted, size, table
+from feedline.cli.common.arguments import add_data, comma_separated, pairs_of, whole_number
+from feedline.cli.common.output import Report, counted, size, table
+from feedline.cli.common.pipelines import pipeline_of
 from feedline.dataset.base import Dataset
 from feedline.errors import ConfigError
 from feedline.writing import write
@@ -21,10 +23,7 @@ _AS_FLAGS = {  # the library's errors name Python's keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target(parser)
-    parser.add_argument("--shuffle", action="store_true", default=None, help="shuffle a path's rows")
-    parser.add_argument("--seed", type=whole_number(-(2**128)), metavar="N", help="shuffle with this seed")
-    parser.add_argument("--window", type=whole_number(1), metavar="K", help="shuffle with K blocks in play")
+    add_data(parser, shuffle=True)
     group = parser.add_argument_group("the output")
     group.add_argument("--out", required=True, metavar="FOLDER", help="a local folder; run it again to resume")
     group.add_argument("--to", choices=("mds", "tokens"), default="mds", help="by default mds")
@@ -35,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--restart", action="store_true", help="discard unfinished work there")
     group = parser.add_argument_group("for MDS")
     group.add_argument("--compression", metavar="CODEC", help="zstd, snappy, gz, br or bz2, perhaps as in zstd:9")
-    group.add_argument("--hashes", action="append", metavar="A,B", help="such as sha1,xxh64")
+    group.add_argument("--hashes", action="extend", type=comma_separated, metavar="A,B", help="such as sha1,xxh64")
     group.add_argument("--encoding", action="append", metavar="COLUMN=ENCODING", help="such as x=float32; may repeat")
     group = parser.add_argument_group("for token files")
     group.add_argument("--token-column", metavar="NAME", help="by default input_ids")
@@ -64,7 +63,7 @@ def run(args: argparse.Namespace) -> Report:
             format=args.to,
             encodings=encodings,
             compression=args.compression,
-            hashes=args.hashes and [name for names in args.hashes for name in names.split(",")],
+            hashes=args.hashes,
             column=args.token_column,
             dtype=args.dtype,
             shard_size=args.shard_size,
@@ -82,10 +81,11 @@ def run(args: argparse.Namespace) -> Report:
 
 def _refuse_nesting(folder: str, paths: str | list[str], split: str | None) -> None:
     """A folder is searched at any depth, so the output would be found in place of the source from then on."""
-    for path in map(os.path.expanduser, map(str, paths) if isinstance(paths, list) else [paths]):
-        read = os.path.join(path, split or "")
-        read = read if os.path.isfile(os.path.join(read, "index.json")) else path  # an index spares the search
-        if os.path.isdir(read) and f"{os.path.realpath(folder)}/".startswith(os.path.join(os.path.realpath(read), "")):
+    for given in paths if isinstance(paths, list) else [paths]:
+        path = os.path.expanduser(given)
+        split_folder = Path(path, split or "")
+        searched = split_folder if os.path.isfile(split_folder / "index.json") else path  # an index spares the search
+        if os.path.isdir(searched) and Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(searched)):
             raise ConfigError(f"{folder} is, or lies in, {path}, which is being read. Write to a folder outside it.")
 
 

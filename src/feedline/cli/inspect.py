@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from feedline.cli import values
+from feedline.cli.common.arguments import add_data, whole_number
+from feedline.cli.common.output import Report, counted, table
+from feedline.cli.common.pipelines import is_config, pipeline_of
+from feedline.cli.common.rows import add_full, indented, rows_of, shown
 from feedline.cli.splits import splits_of
-from feedline.cli.target import add_target, is_config, pipeline_of, whole_number
-from feedline.cli.text import Report, counted, table
 from feedline.dataset import opening, tree
 from feedline.dataset.base import Dataset
 from feedline.dataset.request import Request
@@ -18,9 +19,9 @@ from feedline.formats.source import Source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target(parser)
+    add_data(parser)
     parser.add_argument("-n", "--rows", type=whole_number(0), default=3, metavar="N", help="rows to print (3)")
-    values.add_full(parser)
+    add_full(parser)
 
 
 def run(args: argparse.Namespace) -> Report:
@@ -28,9 +29,9 @@ def run(args: argparse.Namespace) -> Report:
     try:
         ds = pipeline.dataset()
     except (ConfigError, DataError) as error:
-        if is_config(args) or not (splits := splits_of(source := pipeline.sources[0], error)):
+        if is_config(args) or not (splits := splits_of(pipeline.sources[0], error)):
             raise
-        return _each_split(source, splits, args)
+        return _each_split(pipeline.sources[0], splits, args)
     return _summary(ds, args)
 
 
@@ -48,13 +49,13 @@ def _each_split(source: dict[str, Any], splits: list[str], args: argparse.Namesp
 
 def _summary(ds: Dataset, args: argparse.Namespace) -> Report:
     positions = np.arange(min(args.rows, len(ds)))
-    rows = values.rows_of(ds, Request.of(positions, 0)) if len(positions) else []
+    rows = rows_of(ds, Request.of(positions, 0)) if len(positions) else []
     return {
         "rows": len(ds),
         "columns": list(map(str, ds.columns)),
         "pipeline": list(tree.tree_lines(ds, "")),
         "sources": list(map(_source, ds._sources_read())),
-        "first_rows": [values.shown(row, args) for row in rows],
+        "first_rows": [shown(row, args) for row in rows],
     }
 
 
@@ -84,4 +85,4 @@ def _dataset_lines(report: Report) -> Iterator[str]:
         yield f"{source['path']}: {source['format']}, {counts}"
         yield from (f"  {column}" for column in source["schema"])
     for number, row in enumerate(report["first_rows"]):
-        yield from ("", f"row {number}", *values.indented(row))
+        yield from ("", f"row {number}", *indented(row))

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib import format as npy
 
-from feedline.cli.files import new_file, require_free
-from feedline.cli.nodes import Node
-from feedline.cli.target import add_target, has_batch_size, loader_of, pipeline_of, whole_number
-from feedline.cli.text import Report, counted, progress, size, table
-from feedline.cli.tracing import bases_of, trace
+from feedline.cli.common.arguments import add_data, add_epoch
+from feedline.cli.common.files import new_file, require_free
+from feedline.cli.common.output import Report, counted, progress, size, table
+from feedline.cli.common.pipelines import has_batch_size, loader_of, pipeline_of
+from feedline.cli.dry_run.nodes import Node
+from feedline.cli.dry_run.tracing import leaves_of, trace
 from feedline.errors import ConfigError
 from feedline.loader.feed import Feed
 from feedline.native import Ints
@@ -22,9 +23,9 @@ _IDS_AT_ONCE = 1 << 18
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target(parser, ordered=True)
+    add_data(parser, shuffle=True, batches=True)
     parser.add_argument("--out", required=True, metavar="FILE", help="the .npy file to write")
-    parser.add_argument("--epoch", type=whole_number(0), default=0, metavar="N")
+    add_epoch(parser)
     parser.add_argument("--force", action="store_true", help="replace the file if it exists")
 
 
@@ -33,10 +34,11 @@ def run(args: argparse.Namespace) -> Report:
     pipeline = pipeline_of(args)
     feed = loader_of(pipeline)._feed if has_batch_size(pipeline) else None
     ds = pipeline.dataset() if feed is None else feed.dataset
-    if (needed := 8 * len(ds)) > (free := shutil.disk_usage(os.path.dirname(os.path.abspath(args.out))).free):
+    needed, free = 8 * len(ds), shutil.disk_usage(os.path.dirname(os.path.abspath(args.out))).free
+    if needed > free:
         raise ConfigError(f"The ids of {len(ds):,} rows take {size(needed)}, and the disk has {size(free)} free.")
-    bases = bases_of(ds)
-    firsts = cumulative(np.array([len(base.dataset) for base in bases]))
+    leaves = leaves_of(ds)
+    firsts = cumulative(np.array([len(leaf.dataset) for leaf in leaves]))
     with new_file(args.out, args.force) as file, progress("Writing", len(ds), " ids") as bar:
         npy.write_array_header_1_0(file, {"descr": "<i8", "fortran_order": False, "shape": (len(ds),)})
         for positions in _positions(feed, len(ds), args.epoch):
@@ -44,8 +46,8 @@ def run(args: argparse.Namespace) -> Report:
             file.write((firsts[numbers] + rows).astype("<i8").data)
             bar.update(len(positions))
     sources = [
-        {"name": base.name, "first_id": first, "rows": len(base.dataset)}
-        for base, first in zip(bases, firsts.tolist(), strict=False)
+        {"name": leaf.name, "first_id": first, "rows": len(leaf.dataset)}
+        for leaf, first in zip(leaves, firsts.tolist(), strict=False)
     ]
     return {"file": args.out, "epoch": args.epoch, "ids": len(ds), "sources": sources}
 

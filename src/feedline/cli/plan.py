@@ -3,29 +3,34 @@
 import argparse
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from feedline._checks import one_of, require
-from feedline.cli import forecast
-from feedline.cli.blocks import Blocks
-from feedline.cli.demand import Demand, needs_of
-from feedline.cli.files import new_file, require_free
-from feedline.cli.nodes import Node
-from feedline.cli.target import add_target, loader_on_nodes, on_nodes, pipeline_of, whole_number
-from feedline.cli.text import Report, counted, percent, progress, size, table
+from feedline.cli.common.arguments import add_data, add_epoch, add_nodes, whole_number
+from feedline.cli.common.files import new_file, require_free
+from feedline.cli.common.output import Report, counted, percent, progress, size, table
+from feedline.cli.common.pipelines import loader_on_nodes, on_nodes, pipeline_of
+from feedline.cli.dry_run.blocks import Blocks
+from feedline.cli.dry_run.demand import Demand, needs_of, scattered
+from feedline.cli.dry_run.nodes import Node
+from feedline.cli.dry_run.tracing import leaves_of, trace
 from feedline.formats.source import spread
-from feedline.loader.feed import Feed
+from feedline.loader.feed import Cursor, Feed
+from feedline.native import Ints
+from feedline.order.timeline import Point
 
 _SAMPLE = 1 << 23
 _FEWEST_ROWS, _ROWS_PER_BLOCK, _MOST_NODES = 1 << 20, 8, 64  # for a node that is traced
+_ROWS_FOR_PASSES = 1 << 21
+_POSITIONS_FOR_QUALITY, _STEPS_FOR_QUALITY = 1 << 20, 128
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target(parser, ordered=True)
-    parser.add_argument("--nodes", type=whole_number(1), default=1, metavar="N")
-    parser.add_argument("--ranks-per-node", type=whole_number(1), metavar="N", help="by default 1")
-    parser.add_argument("--epoch", type=whole_number(0), default=0, metavar="N")
+    add_data(parser, shuffle=True, batches=True)
+    add_nodes(parser, default=1)
+    add_epoch(parser)
     parser.add_argument("--sample", type=whole_number(1000), default=_SAMPLE, metavar="ROWS", help="the most to trace")
     parser.add_argument("--plot", metavar="FILE", help="a .png, .svg or .pdf to write")
     parser.add_argument("--force", action="store_true", help="replace the plot if it exists")
@@ -41,12 +46,10 @@ def run(args: argparse.Namespace) -> Report:
     steps, rows = sum(leg.steps for leg in legs), legs[-1].stop
     demands, nodes = _traced(feed, blocks, args)
     if args.plot is not None:
-        from feedline.cli.plot import figure
+        from feedline.cli.dry_run.plot import figure
 
         with new_file(args.plot, args.force) as file:
             figure(demands, blocks).savefig(file, format=_suffix(args.plot))
-    fetchers, ranks = [each.fetcher for each in blocks.fetched.values() if each], feed.dealer.world_size // args.nodes
-    limits = [fetcher.capacity * (1 if fetcher.on_disk else ranks) for fetcher in fetchers]  # memory is each rank's own
     return {
         "epoch": args.epoch,
         "steps": steps,
@@ -55,14 +58,14 @@ def run(args: argparse.Namespace) -> Report:
         "global_batch_sizes": list(dict.fromkeys(leg.size for leg in legs)),
         "world_size": feed.dealer.world_size,
         "node_count": args.nodes,
-        "sources": forecast.passes(feed, args.epoch, rows),
+        "sources": _passes(feed, args.epoch, rows),
         "blocks": sum(source.layout.blocks for source in blocks.sources),
         "bytes_remote": int(blocks.downloaded.sum()),
         "bytes_downloaded": sum(node["bytes_downloaded"] for node in nodes) * args.nodes // len(nodes),
-        "cache_room": min(limits, default=None),
+        "cache_room": _room(blocks, feed.dealer.world_size // args.nodes),
         "exact": len(nodes) == args.nodes and all(node["rows_traced"] == node["rows"] for node in nodes),
         "nodes": nodes,
-        "shuffle": forecast.quality(feed, blocks, args.epoch, steps),
+        "shuffle": _shuffle_quality(feed, blocks, args.epoch, steps),
     }
 
 
@@ -71,7 +74,8 @@ def _traced(feed: Feed, blocks: Blocks, args: argparse.Namespace) -> tuple[dict[
     share = max(len(feed.dataset) // args.nodes, 1)
     enough = min(share, max(_FEWEST_ROWS, _ROWS_PER_BLOCK * len(blocks)))
     count = min(max(args.sample // enough, 1), args.nodes, _MOST_NODES)
-    nodes = {n: Node(feed, args.epoch, n, args.nodes) for n in (spread(args.nodes, count) if count > 1 else [0])}
+    numbers = spread(args.nodes, count) if count > 1 else [0]
+    nodes = {number: Node(feed, args.epoch, number, args.nodes) for number in numbers}
     most = args.sample if len(feed.dataset) <= args.sample else args.sample // count
     demands, reports, ones = {}, [], np.ones(len(blocks), np.int64)
     with progress("Tracing the order", sum(min(node.rows, most) for node in nodes.values()), " rows") as bar:
@@ -91,6 +95,53 @@ def _traced(feed: Feed, blocks: Blocks, args: argparse.Namespace) -> tuple[dict[
                 }
             )
     return demands, reports
+
+
+def _room(blocks: Blocks, ranks: int) -> int | None:
+    """For fetched blocks, on a node. Its ranks share the cache, but each has memory of its own."""
+    fetchers = [fetched.fetcher for fetched in blocks.fetched.values() if fetched]
+    return min((fetcher.capacity * (1 if fetcher.on_disk else ranks) for fetcher in fetchers), default=None)
+
+
+def _passes(feed: Feed, epoch: int, rows: int) -> list[Report]:
+    """Over each source, in the first `rows` positions of an epoch."""
+    ds, leaves = feed.dataset, leaves_of(feed.dataset)
+    before = ds._drawn(epoch, 0)
+    after = ds._drawn(epoch + 1, 0) if rows == len(ds) else ds._drawn(epoch, rows)
+    if len(leaves) == 1:
+        counts, exact = [rows], True
+    elif set(after) == {leaf.name for leaf in leaves}:  # a mixture, which counts its draws
+        counts, exact = [after[leaf.name] - before[leaf.name] for leaf in leaves], True
+    else:
+        sample = scattered(rows, _ROWS_FOR_PASSES)
+        found = np.bincount(trace(ds, sample, epoch)[0], minlength=len(leaves)).tolist()
+        counts, exact = [count * rows // len(sample) for count in found], len(sample) == rows
+    return [
+        {"name": name, "rows": len(leaf), "rows_drawn": count, "passes": count / max(len(leaf), 1), "exact": exact}
+        for (name, leaf), count in zip(leaves, counts, strict=True)
+    ]
+
+
+def _shuffle_quality(feed: Feed, blocks: Blocks, epoch: int, steps: int) -> Report:
+    """Mean distinct blocks in a step and in a rank's part of it, beside the same epoch fully shuffled."""
+    count = min(max(_POSITIONS_FOR_QUALITY // max(feed.timeline.sizes), 2), _STEPS_FOR_QUALITY)
+    start, rng = feed.timeline.settle(Point(0, epoch, 0)), np.random.default_rng(0)
+    points = [feed.timeline.advance(start, step) for step in spread(max(steps - 1, 1), count)]
+    stretches = [feed.stretch(Cursor(*point), 1) for point in points]
+    report: Report = {"steps_sampled": len(points)}
+    for name, ranks in (("global_batch", 1), ("rank_batch", feed.dealer.world_size)):
+        dealers = (replace(feed.dealer, rank=i % ranks, world_size=ranks, batch_size=None) for i in range(len(points)))
+        real = [feed._replace(dealer=d).hand(stretch).positions for d, stretch in zip(dealers, stretches, strict=True)]
+        length = len(feed.dataset)
+        ideal = [rng.choice(length, min(len(batch), length), replace=False) for batch in real]
+        report[name] = {"blocks": _distinct(blocks, real, epoch), "if_fully_shuffled": _distinct(blocks, ideal, epoch)}
+    return report
+
+
+def _distinct(blocks: Blocks, batches: list[Ints], epoch: int) -> float:
+    numbers = np.repeat(np.arange(len(batches)), list(map(len, batches)))
+    items, read, _ = blocks.read_at(np.concatenate(batches), epoch)
+    return len(np.unique(numbers[items] * len(blocks) + read)) / len(batches)
 
 
 def _suffix(path: str) -> str:
@@ -137,8 +188,9 @@ def _node_lines(report: Report) -> Iterator[str]:
         yield f"All nodes download {size(downloaded)}: {downloaded / stored:.2f} times the {size(stored)} stored."
     else:
         copies = sum(node["blocks"] for node in nodes) / len(nodes) * report["node_count"] / report["blocks"]
-        yield f"No block is downloaded whole. On average, {copies:.2f} nodes read each of the {report['blocks']:,}."
-    room, peak, least = report["cache_room"], *(max(node[key] for node in nodes) for key in in_bytes[1:])
+        yield f"The data is local, or read by range. On average, {copies:.2f} nodes read each of its blocks."
+    room = report["cache_room"]
+    peak, least = max(node["peak_cache"] for node in nodes), max(node["least_cache"] for node in nodes)
     if room is not None and least > room:
         yield f"With the {size(room)} of room here, blocks would be fetched over and over. Use a smaller window."
     elif room is not None and peak > room:

@@ -7,18 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from feedline.cli.blocks import Blocks
-from feedline.cli.nodes import Node
-from feedline.cli.target import (
-    add_target,
-    has_batch_size,
-    loader_on_nodes,
-    on_nodes,
-    pipeline_of,
-    whole_number,
-    with_options,
-)
-from feedline.cli.text import Report, counted, progress, size
+from feedline.cli.common.arguments import add_data, add_epoch, add_nodes, whole_number
+from feedline.cli.common.output import Report, counted, progress, size
+from feedline.cli.common.pipelines import has_batch_size, loader_on_nodes, on_nodes, pipeline_of, with_options
+from feedline.cli.dry_run.blocks import Blocks
+from feedline.cli.dry_run.nodes import Node
 from feedline.errors import ConfigError, DataError
 from feedline.loader.feed import Feed
 from feedline.storage.errand import Meter, in_parallel, metered
@@ -28,11 +21,10 @@ _AT_ONCE = 1 << 18
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target(parser, ordered=True)
+    add_data(parser, shuffle=True, batches=True)
     parser.add_argument("--node", type=whole_number(0), metavar="I", help="fetch only this node's share, from 0")
-    parser.add_argument("--nodes", type=whole_number(1), metavar="N")
-    parser.add_argument("--ranks-per-node", type=whole_number(1), metavar="N", help="by default 1")
-    parser.add_argument("--epoch", type=whole_number(0), default=0, metavar="N", help="whose share to fetch")
+    add_nodes(parser, default=None)
+    add_epoch(parser)
 
 
 def run(args: argparse.Namespace) -> Report:
@@ -41,26 +33,27 @@ def run(args: argparse.Namespace) -> Report:
         raise ConfigError("Pass both --nodes N and --node I, with I from 0 to N - 1.")
     if args.ranks_per_node and not is_share:
         raise ConfigError("--ranks-per-node needs --nodes and --node.")
-    pipeline = on_nodes(pipeline, args) if is_share else pipeline
-    if not (is_share or has_batch_size(pipeline)):
+    if is_share:
+        pipeline = on_nodes(pipeline, args)
+    elif not has_batch_size(pipeline):
         pipeline = with_options(pipeline, batch_size=1, last="drop")
     feed = loader_on_nodes(pipeline, args.nodes or 1)._feed
-    blocks = Blocks(ds := feed.dataset)
+    blocks = Blocks(feed.dataset)
     blocks.read_at(np.array([0]), args.epoch)  # a sampler may build its ids on first use
     wanted = np.flatnonzero(blocks.cached).tolist()
     if wanted and (is_share or len(_fitting(blocks, wanted)) < len(_for_disk(blocks, wanted))):
         wanted = _as_needed(feed, blocks, args)
-    chosen = _fitting(blocks, wanted)
+    for_disk, chosen = _for_disk(blocks, wanted), _fitting(blocks, wanted)
     downloaded = _fetch(blocks, chosen)
-    ds._describe()  # what a state's fingerprint reads
-    caches = {cache.folder: None for source in blocks.sources if (cache := source.cache())}
+    feed.dataset._describe()  # what a state's fingerprint reads
+    caches = [cache.folder for source in blocks.sources if (cache := source.cache())]
     return {
-        "caches": list(caches),
+        "caches": list(dict.fromkeys(caches)),
         "blocks_ready": len(chosen),
         "bytes_ready": int(blocks.cached[chosen].sum()),
         "bytes_fetched": downloaded,
-        "blocks_without_room": len(_for_disk(blocks, wanted)) - len(chosen),
-        "blocks_for_memory": len(wanted) - len(_for_disk(blocks, wanted)),
+        "blocks_without_room": len(for_disk) - len(chosen),
+        "blocks_for_memory": len(wanted) - len(for_disk),
     }
 
 
@@ -104,7 +97,8 @@ def _fetch(blocks: Blocks, chosen: list[int]) -> int:
             raise DataError(f"The cache cannot take the next block: {error}. Raise --cache-limit.") from error
         bar.update(int(blocks.cached[block]))
 
-    with progress("Fetching", int(blocks.cached[chosen].sum()), "B") as bar, metered(meter := Meter()):
+    meter = Meter()
+    with progress("Fetching", int(blocks.cached[chosen].sum()), "B") as bar, metered(meter):
         in_parallel(fetch, chosen, int(blocks.cached.max(initial=0)))
     return meter.bytes
 

@@ -8,25 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from feedline.cli import values
-from feedline.cli.target import add_target, loader_of, pipeline_of, whole_number, with_options
-from feedline.cli.text import Report, counted
+from feedline.cli.common.arguments import add_data, whole_number
+from feedline.cli.common.output import Report, counted
+from feedline.cli.common.pipelines import loader_of, pipeline_of, with_options
+from feedline.cli.common.rows import add_full, indented, rows_of, shown
 from feedline.config.pipeline import Pipeline
 from feedline.dataset.base import Dataset
-from feedline.dataset.request import Request
+from feedline.dataset.request import Origin, Request
 from feedline.errors import ConfigError, StateError
 from feedline.loader.feed import Cursor
 from feedline.loader.sizes import step_sizes
 from feedline.loader.state import State, StepSizes, from_bytes
 from feedline.loader.training import Loader
-from feedline.native import Ints
 
 _TOKEN_COLUMNS = ("input_ids", "tokens")
 _LARGEST_STATE = 64 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target(parser, ordered=True)
+    add_data(parser, shuffle=True, batches=True)
     parser.add_argument("--step", type=whole_number(0), metavar="N", help="counted from 0; by default the state's")
     parser.add_argument("--state", metavar="FILE", help="the run's state as JSON, which knows of skips and remixes")
     parser.add_argument(
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--rank", type=whole_number(0), metavar="R", help="show only this rank's rows")
     parser.add_argument("--tokenizer", metavar="NAME", help="a name or path, to decode with; by default the config's")
-    values.add_full(parser)
+    add_full(parser)
 
 
 def run(args: argparse.Namespace) -> Report:
@@ -51,11 +51,11 @@ def run(args: argparse.Namespace) -> Report:
     stretch, rows = feed.stretch(Cursor(*point), 1), []
     for rank in range(loader.world_size) if args.rank is None else [args.rank]:
         hand = feed._replace(dealer=replace(feed.dealer, rank=rank)).hand(stretch)
-        read = values.rows_of(feed.dataset, Request.of(hand.positions, point.epoch, None, hand.bounds, hand.valid))
-        for item, origins in enumerate(_origins(feed.dataset, hand.positions, point.epoch)):
+        read = rows_of(feed.dataset, Request.of(hand.positions, point.epoch, None, hand.bounds, hand.valid))
+        for item, origin in enumerate(feed.dataset._origins(hand.positions, point.epoch)):
             filler = hand.valid is not None and not hand.valid[item]
-            shown = values.shown({**read[item], **_decoded(read[item], decode)}, args)
-            rows.append({"rank": rank, "filler": filler, "origins": origins, "values": shown})
+            values = shown({**read[item], **_decoded(read[item], decode)}, args)
+            rows.append({"rank": rank, "filler": filler, "origins": _documents(origin), "values": values})
     return {**point._asdict(), "world_size": loader.world_size, "rows": rows}
 
 
@@ -72,7 +72,7 @@ def _restored(pipeline: Pipeline, args: argparse.Namespace) -> Loader:
     saved = _saved(args.state)
     sizes = State.from_dict(saved).step_sizes
     loader = _with_own_sizes(pipeline, args) if args.resumed else loader_of(_with_saved_sizes(pipeline, sizes, args))
-    try:
+    try:  # from the start of the state's step, however much of it was delivered
         loader.load_state_dict({**saved, "micro_batches": 0, "micro_sizes": ""}, remix=args.resumed)
     except StateError as error:
         raise StateError(str(error).replace("pass remix=True", "pass --resumed")) from error
@@ -94,9 +94,9 @@ def _with_saved_sizes(pipeline: Pipeline, sizes: StepSizes, args: argparse.Names
     options, world_size = pipeline.options, pipeline.options["world_size"]
     batch_size, whole_step = options.get("batch_size"), options.get("global_batch_size")
     is_known = whole_step is not None or (batch_size is not None and (args.world_size or world_size > 1))
-    if (is_known and step_sizes(batch_size, whole_step, world_size) != sizes.schedule) or (
-        "last" in options and (options["last"] == "drop") != sizes.drop
-    ):
+    sizes_differ = is_known and step_sizes(batch_size, whole_step, world_size) != sizes.schedule
+    last_differs = "last" in options and (options["last"] == "drop") != sizes.drop
+    if sizes_differ or last_differs:
         warnings.warn(
             "The state's batch sizes or its `last` differ from those given, and are used in their place. "
             "If the run went on from this state with those given, pass --resumed.",
@@ -108,14 +108,9 @@ def _with_saved_sizes(pipeline: Pipeline, sizes: StepSizes, args: argparse.Names
     return with_options(pipeline, global_batch_size=sizes.schedule, batch_size=batch_size, last=last)
 
 
-def _origins(ds: Dataset, positions: Ints, epoch: int) -> list[list[Report]]:
-    """A list for each item, since a pack has many."""
-    found: list[list[Report]] = [[] for _ in positions]
-    for source, name, items, rows in ds._resolve(positions, epoch):
-        files, in_file = source.origins(rows)
-        for item, file, row, in_source in zip(items.tolist(), files, in_file.tolist(), rows.tolist(), strict=True):
-            found[item].append({"source": name, "file": file, "row": row, "row_in_source": in_source})
-    return found
+def _documents(origin: Origin) -> list[Report]:
+    """A pack has many."""
+    return [document._asdict() for document in getattr(origin, "documents", [origin])]
 
 
 def _decoder(name: str | None, ds: Dataset) -> Callable[[list[int]], str] | None:
@@ -142,9 +137,10 @@ def lines(report: Report) -> Iterator[str]:
     yield f"Step {report['step']:,}: epoch {report['epoch']:,}, {counted(len(report['rows']), 'row')}"
     for row in report["rows"]:
         rank = f"rank {row['rank']}: " if report["world_size"] > 1 else ""
+        filler = " (filler)" if row["filler"] else ""
         yield ""
         for origin in row["origins"]:
             file, source = origin["file"], origin["source"]
             name = f"[{source}] " if file and not file.startswith(source) else ""
-            yield f"{rank}{name}{file or source}, row {origin['row']}" + " (filler)" * row["filler"]
-        yield from values.indented(row["values"])
+            yield f"{rank}{name}{file or source}, row {origin['row']}{filler}"
+        yield from indented(row["values"])

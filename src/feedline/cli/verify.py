@@ -6,9 +6,10 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+from feedline.cli.common.arguments import add_data
+from feedline.cli.common.output import Report, counted, progress, table
+from feedline.cli.common.pipelines import pipeline_of
 from feedline.cli.splits import in_no_split, splits_of
-from feedline.cli.target import add_target, pipeline_of
-from feedline.cli.text import Report, counted, progress, table
 from feedline.dataset import opening
 from feedline.errors import ConfigError, DataError, StoreDownError
 from feedline.formats import detect
@@ -27,7 +28,7 @@ _LARGE_BLOCK = 1 << 28  # bytes to assume of a block once decoded, which keeps t
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target(parser)
+    add_data(parser)
 
 
 def run(args: argparse.Namespace) -> Report:
@@ -35,7 +36,9 @@ def run(args: argparse.Namespace) -> Report:
     if not (named := pipeline_of(args).sources):
         raise ConfigError(f"{args.paths[0]} names no stored data, so there is nothing to verify.")
     sources, faults = [], []
-    for arguments in (each for number, each in enumerate(named) if each not in named[:number]):
+    for number, arguments in enumerate(named):
+        if arguments in named[:number]:
+            continue
         opened, unopened = _opened(arguments)
         faults += unopened
         with progress("Verifying", sum(source.layout.rows for source in opened), " rows") as bar:
@@ -70,7 +73,9 @@ def _opened(arguments: dict[str, Any]) -> tuple[list[Source], list[Fault]]:
             raise
         except DataError as error:
             faults.append(Fault(file, str(error)))
-    return sources, faults if any(fault.problem == whole.problem for fault in faults) else [whole, *faults]
+    if not any(fault.problem == whole.problem for fault in faults):
+        faults.insert(0, whole)
+    return sources, faults
 
 
 def _each_file(
@@ -97,7 +102,7 @@ def _each_file(
         format, files = data_files(locations, split, format, cache)
     except (ConfigError, DataError):
         return []
-    together: dict[str, list[StoredFile]] = {}
+    together: dict[str, list[StoredFile]] = {}  # Megatron's files open in pairs
     for file in files:
         together.setdefault(file.url.removesuffix(".idx").removesuffix(".bin"), []).append(file)
     opener = detect.opener_of(format)
@@ -105,6 +110,7 @@ def _each_file(
 
 
 def _mds(source: MdsSource, bar: Any) -> tuple[list[Fault], int]:
+    """Its faults, and how many of its shards have hashes."""
     audit = Audit(source)
     rows = audit.catalog.rows
 
@@ -132,14 +138,17 @@ def lines(report: Report) -> Iterator[str]:
         yield fault["problem"] if says_where else f"{fault['file']}{_rows(fault)}: {fault['problem']}"
     if report["sources"]:
         keys = ("path", "format", "rows", "blocks", "hashed_blocks", "faults")
-        yield from [""] * bool(report["faults"])
+        if report["faults"]:
+            yield ""
         yield from table([key.replace("_", " ") for key in keys], [[s[key] for key in keys] for s in report["sources"]])
     yield f"Found {counted(len(report['faults']), 'fault')}." if report["faults"] else "Found no fault."
 
 
 def _rows(fault: Report) -> str:
     first, last = fault["first_row"], fault["last_row"]
-    if first is None or first == last:
-        return "" if first is None else f", row {first}"
+    if first is None:
+        return ""
+    if first == last:
+        return f", row {first}"
     note = " (a sample was tried)" if fault["sampled"] else ""
     return f", rows {first} to {'the end' if last is None else last}{note}"

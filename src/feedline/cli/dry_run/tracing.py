@@ -12,36 +12,38 @@ from feedline.dataset.views import Reordered, Transformed
 from feedline.native import Ints
 
 
-class Base(NamedTuple):
+class Leaf(NamedTuple):
+    """A stage at which the tracing ends, since its rows are its own. Reports call it a source."""
+
     name: str  # a mixture's for it, or else its path
     dataset: Dataset
 
 
-def bases_of(ds: Dataset, name: str = "") -> list[Base]:
+def leaves_of(ds: Dataset, name: str = "") -> list[Leaf]:
     if isinstance(ds, Reordered | Transformed):
-        return bases_of(ds._parent, name)
+        return leaves_of(ds._parent, name)
     if not isinstance(ds, Combined):
-        return [Base(name or ds._name(), ds)]
+        return [Leaf(name or ds._name(), ds)]
     names = [f"{name}/{own}".removeprefix("/") if name or ds._is_named else "" for own in ds._names]
-    return [base for own, part in zip(names, ds._datasets, strict=True) for base in bases_of(part, own)]
+    return [leaf for own, part in zip(names, ds._datasets, strict=True) for leaf in leaves_of(part, own)]
 
 
 class Traced(NamedTuple):
-    """Some items of a request, at the rows of one base."""
+    """Some items of a request, at the rows of one leaf."""
 
-    number: int  # in `bases_of`
-    base: Dataset
+    number: int  # in `leaves_of`
+    leaf: Dataset
     items: Ints
     rows: Ints
     passes: Epochs
 
 
 def trace(ds: Dataset, positions: Ints, epochs: Epochs) -> tuple[Ints, Ints]:
-    """Each position's base, by number, and its row there."""
-    bases, rows = np.zeros((2, len(positions)), np.int64)
+    """Each position's leaf, by number, and its row there."""
+    leaves, rows = np.zeros((2, len(positions)), np.int64)
     for found in traced(ds, positions, epochs):
-        bases[found.items], rows[found.items] = found.number, found.rows
-    return bases, rows
+        leaves[found.items], rows[found.items] = found.number, found.rows
+    return leaves, rows
 
 
 def traced(ds: Dataset, positions: Ints, epochs: Epochs) -> Iterator[Traced]:
@@ -50,7 +52,7 @@ def traced(ds: Dataset, positions: Ints, epochs: Epochs) -> Iterator[Traced]:
     elif isinstance(ds, Transformed):
         yield from traced(ds._parent, positions, epochs)
     elif isinstance(ds, Combined):
-        firsts = np.cumsum([0, *(len(bases_of(part)) for part in ds._datasets)]).tolist()
+        firsts = np.cumsum([0, *(len(leaves_of(part)) for part in ds._datasets)]).tolist()
         for part, items, rows, passes in ds._routes(positions, epochs):
             for found in traced(ds._datasets[part], rows, passes):
                 yield found._replace(number=firsts[part] + found.number, items=items[found.items])

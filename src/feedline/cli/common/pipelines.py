@@ -1,67 +1,26 @@
-"""What a command works on: a dataset's path with options, or a YAML config."""
+"""From a command's arguments to a pipeline and its loader. They name a dataset's path, or a YAML config."""
 
 import argparse
 import json
 import os
-import re
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from feedline._checks import MAX_ROWS, whole
+from feedline._checks import whole
+from feedline.cli.common.arguments import pairs_of
 from feedline.config.pipeline import Pipeline, parse
 from feedline.config.place import Place
 from feedline.dataset import opening
 from feedline.dataset.base import Dataset
 from feedline.errors import ConfigError
 from feedline.loader.evaluation import EvalLoader
-from feedline.loader.sizes import step_sizes
 from feedline.loader.training import Loader
 
 _ONLY_FOR_PATHS = ("split", "columns", "format", "option", "shuffle", "seed", "window")
 _RANKS_PER_NODE = "LOCAL_WORLD_SIZE"
 _SIZES = ("batch_size", "global_batch_size", "last", "world_size")
-_KEPT = (*_SIZES, "locality", "prefetch", "workers", "on_error", "max_bad_rows")  # and no tensors or mesh
-
-
-def whole_number(low: int, high: int = MAX_ROWS) -> Callable[[str], int]:
-    def read(text: str) -> int:
-        if not (parts := re.fullmatch(r"(-?\d+(?:[_,]\d{3})*)(?:e(\d{1,2}))?", text)):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
-        if (number := int(parts[1].replace(",", "")) * 10 ** int(parts[2] or 0)) < low:
-            raise argparse.ArgumentTypeError(f"it must be at least {low}")
-        if number > high:
-            raise argparse.ArgumentTypeError(f"it must be at most {high:,}")
-        return int(number)
-
-    return read
-
-
-def add_target(parser: argparse.ArgumentParser, ordered: bool = False) -> None:
-    """`ordered` is for commands that work on a run's order, and not only on the data."""
-    parser.add_argument("paths", nargs="+", metavar="DATA", help="a .yaml config, or a dataset's paths, pattern or URL")
-    group = parser.add_argument_group("for a path")
-    group.add_argument("--split", metavar="NAME")
-    group.add_argument("--columns", action="append", metavar="A,B")
-    group.add_argument("--format", metavar="NAME", help="by default it is detected")
-    group.add_argument("-o", "--option", action="append", metavar="KEY=VALUE", help="a format's option; may repeat")
-    if ordered:
-        group.add_argument("--shuffle", action="store_true", default=None, help="shuffle the rows")
-        group.add_argument("--seed", type=whole_number(-(2**128), 2**128), metavar="N", help="shuffle with this seed")
-        group.add_argument("--window", type=whole_number(1), metavar="K", help="shuffle with K blocks in play")
-    group = parser.add_argument_group("for a path, or over a config's settings")
-    add_cache(group)
-    group.add_argument("-s", "--storage-option", action="append", metavar="KEY=VALUE", help="a store's; may repeat")
-    group.add_argument("--allow-pickle", action="store_true", help="read pickles, which can run any code")
-    if ordered:
-        group.add_argument("--batch-size", type=whole_number(1), metavar="N", help="rows in a rank's batch")
-        group.add_argument("--global-batch-size", type=whole_number(1), metavar="N", help="rows in a step")
-        group.add_argument("--world-size", type=whole_number(1), metavar="N", help="data-parallel ranks in all")
-        group.add_argument("--last", choices=("short", "drop", "pad"), help="what becomes of a partial last step")
-
-
-def add_cache(parser: Any) -> None:
-    parser.add_argument("--cache", metavar="FOLDER", help="the node's cache")
-    parser.add_argument("--cache-limit", metavar="SIZE", help="such as 200GB")
+# Of a config's loader block. The others ask for tensors, a device or a mesh, which no command has a use for.
+_KEPT = (*_SIZES, "locality", "prefetch", "workers", "on_error", "max_bad_rows")
 
 
 def is_config(args: argparse.Namespace) -> bool:
@@ -77,9 +36,7 @@ def pipeline_of(args: argparse.Namespace) -> Pipeline:
     beside["storage_options"] = pairs_of(args.storage_option, "--storage-option", _flag_or_text) or None
     if not is_config(args):
         source = _source(args, beside)
-        pipeline = Pipeline(
-            lambda: _shuffled(opening.open(**source), args), [source], Loader, {}, None, Place(None, {})
-        )
+        pipeline = Pipeline(partial(_opened, source, args), [source], Loader, {}, None, Place(None, {}))
     elif len(args.paths) > 1:
         raise ConfigError("Pass one config, or one or more paths of data.")
     elif flags := [key for key in _ONLY_FOR_PATHS if key in given]:
@@ -87,7 +44,8 @@ def pipeline_of(args: argparse.Namespace) -> Pipeline:
     else:
         pipeline = parse(args.paths[0], {**beside, "allow_pickle": args.allow_pickle})
     options = {key: value for key, value in pipeline.options.items() if key in _KEPT and value is not None}
-    options |= {"last": "pad"} if pipeline.kind is EvalLoader else {}
+    if pipeline.kind is EvalLoader:
+        options["last"] = "pad"
     options |= {key: given[key] for key in _SIZES if key in given}
     with pipeline.place.blamed():
         world_size = whole("world_size", options.get("world_size", 1), 1)
@@ -102,12 +60,12 @@ def has_batch_size(pipeline: Pipeline) -> bool:
     return bool(pipeline.options.keys() & {"batch_size", "global_batch_size"})
 
 
-def loader_of(pipeline: Pipeline) -> Loader:
+def loader_of(pipeline: Pipeline, ds: Dataset | None = None) -> Loader:
+    """It opens the data, unless that is given."""
     if not has_batch_size(pipeline):
         raise ConfigError("This needs a batch size. Pass --global-batch-size or --batch-size.")
-    options = pipeline.options
-    step_sizes(options.get("batch_size"), options.get("global_batch_size"), options["world_size"])
-    loader = pipeline.loader(pipeline.dataset())
+    pipeline.check_sizes()
+    loader = pipeline.loader(pipeline.dataset() if ds is None else ds)
     assert isinstance(loader, Loader)
     return loader
 
@@ -119,8 +77,10 @@ def loader_on_nodes(pipeline: Pipeline, nodes: int) -> Loader:
     try:
         return loader_of(pipeline)
     finally:
-        del os.environ[_RANKS_PER_NODE]
-        os.environ.update({} if before is None else {_RANKS_PER_NODE: before})
+        if before is None:
+            del os.environ[_RANKS_PER_NODE]
+        else:
+            os.environ[_RANKS_PER_NODE] = before
 
 
 def on_nodes(pipeline: Pipeline, args: argparse.Namespace) -> Pipeline:
@@ -133,25 +93,21 @@ def on_nodes(pipeline: Pipeline, args: argparse.Namespace) -> Pipeline:
 
 
 def _source(args: argparse.Namespace, beside: dict[str, Any]) -> dict[str, Any]:
-    columns = args.columns and [name for names in args.columns for name in names.split(",")]
-    options = pairs_of(args.option, "--option", _json_or_text) | ({"allow_pickle": True} if args.allow_pickle else {})
-    named = {"split": args.split, "columns": columns, "format": args.format, **beside}
+    """The arguments of `fl.open`."""
+    options = pairs_of(args.option, "--option", _json_or_text)
+    if args.allow_pickle:
+        options["allow_pickle"] = True
+    named = {"split": args.split, "columns": args.columns, "format": args.format, **beside}
     if "path" in options or any(named.get(key) is not None for key in options):
         raise ConfigError("--option repeats something that has an argument of its own.")
     return {"path": args.paths[0] if len(args.paths) == 1 else args.paths, **named, **options}
 
 
-def _shuffled(ds: Dataset, args: argparse.Namespace) -> Dataset:
+def _opened(source: dict[str, Any], args: argparse.Namespace) -> Dataset:
+    ds = opening.open(**source)
     if any(getattr(args, key, None) is not None for key in ("shuffle", "seed", "window")):
         return ds.shuffle(args.seed or 0, args.window)
     return ds
-
-
-def pairs_of(texts: list[str] | None, flag: str, read: Callable[[str], Any]) -> dict[str, Any]:
-    pairs = [text.partition("=") for text in texts or []]
-    if not all(key and equals for key, equals, _ in pairs):
-        raise ConfigError(f"{flag} takes KEY=VALUE.")  # not quoted, as it may be a secret
-    return {key: read(value) for key, _, value in pairs}
 
 
 def _json_or_text(text: str) -> Any:

@@ -1,6 +1,5 @@
 """Output. Every line passes through `emit`, so nothing in a dataset can act on a terminal."""
 
-import json
 import math
 import sys
 import threading
@@ -28,10 +27,6 @@ def emit(lines: Iterable[str], stream: TextIO) -> None:
     stream.flush()
 
 
-def as_json(report: Report) -> str:
-    return json.dumps(report, allow_nan=False)
-
-
 def table(header: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -> Iterator[str]:
     """Columns of numbers are set to the right."""
     rows = list(rows)
@@ -45,7 +40,7 @@ def table(header: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -> Iterat
 
 
 class Figure(str):
-    """A number with its unit."""
+    """A number with its unit, which a table sets to the right."""
 
 
 def size(count: float) -> Figure:
@@ -74,10 +69,13 @@ def progress(doing: str, total: float, unit: str, **options: Any) -> Any:
 def _cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-    return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
+    if type(value) is int:
+        return f"{value:,}"
+    return "-" if value is None else str(value)
 
 
 def _width(text: str) -> int:
+    """In a terminal's cells."""
     if text.isascii():
         return len(text)
     shown = (char for char in text if not unicodedata.combining(char) and char not in _JOINERS)

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from feedline.cli.blocks import Blocks
-from feedline.cli.demand import Demand
+from feedline.cli.dry_run.blocks import Blocks
+from feedline.cli.dry_run.demand import Demand
 
 _MOST_BARS, _MOST_POINTS, _MOST_NAMED = 2000, 2000, 8
 

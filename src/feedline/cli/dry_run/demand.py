@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.cli.blocks import Blocks
-from feedline.cli.nodes import Node
+from feedline.cli.dry_run.blocks import Blocks
+from feedline.cli.dry_run.nodes import Node
 from feedline.native import Ints
 
 _AT_ONCE = 1 << 19
@@ -61,10 +61,12 @@ class Needs(NamedTuple):
 
 
 def needs_of(node: Node, blocks: Blocks, epoch: int, most_rows: int, bar: Any) -> Needs:
+    """From all its rows, or if there are over `most_rows` from an even sample."""
     whole, *by_pass = (_Tally(len(blocks)) for _ in range(3))
     first_passes = np.full(len(blocks.sources), _NEVER)
     sample = scattered(node.rows, most_rows) if most_rows < node.rows else None
-    for start in range(0, count := min(most_rows, node.rows), _AT_ONCE):
+    count = min(most_rows, node.rows)
+    for start in range(0, count, _AT_ONCE):
         numbers = np.arange(start, min(start + _AT_ONCE, count))
         positions, steps = node.at(numbers if sample is None else sample[numbers])
         items, read, passes = blocks.read_at(positions, epoch)
@@ -80,6 +82,8 @@ def needs_of(node: Node, blocks: Blocks, epoch: int, most_rows: int, bar: Any) -
 
 
 class _Tally:
+    """How often each block is read, and in which steps first and last."""
+
     def __init__(self, blocks: int) -> None:
         self._hits, self._firsts, self._lasts = np.zeros(blocks, np.int64), np.full(blocks, _NEVER), np.full(blocks, -1)
 
@@ -97,14 +101,13 @@ class _Tally:
 def _corrected(demand: Demand, hits: Ints, source_firsts: Ints, fraction: float) -> Demand:
     """A sample misses some blocks, and the first and last uses of the others. Each source is judged on its own."""
     gaps, weights = (demand.lasts - demand.firsts) / np.maximum(hits - 1, 1), demand.weights.copy()
-    cuts = np.searchsorted(demand.blocks, source_firsts).tolist()
-    for own in map(slice, cuts, cuts[1:]):
+    for first, stop in pairwise(source_firsts):
+        own = slice(*np.searchsorted(demand.blocks, [first, stop]))
         once, twice = hits[own] == 1, int((hits[own] == 2).sum())
         if singles := int(once.sum()):
             # Chao and Lin's estimate of the unseen, for a sample without replacement. They are like those seen once.
             weights[own][once] += singles / (2 * twice + singles * fraction / (1 - fraction))
             gaps[own][once] = gaps[own][~once].mean() if not once.all() else 0
-    for own, blocks in zip(map(slice, cuts, cuts[1:]), np.diff(source_firsts), strict=True):
-        weights[own] *= min(blocks / max(weights[own].sum(), 1), 1)
+        weights[own] *= min((stop - first) / max(weights[own].sum(), 1), 1)  # no more blocks than the source has
     firsts, lasts = np.maximum(demand.firsts - gaps, 0), np.minimum(demand.lasts + gaps, demand.lasts.max())
     return Demand(demand.blocks, firsts.round(), lasts.round(), weights)

@@ -1,4 +1,4 @@
-"""A row's values, as JSON and as text."""
+"""Reading rows for `inspect` and `show`, and their values as JSON or as text."""
 
 import argparse
 import base64
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.cli.text import safe, table
+from feedline.cli.common.output import safe, table
 from feedline.dataset.base import Dataset
 from feedline.dataset.request import Request
 from feedline.errors import RowError
@@ -35,7 +35,7 @@ def rows_of(ds: Dataset, request: Request) -> list[dict[str, Any]]:
 def shown(row: Mapping[Any, Any], args: argparse.Namespace) -> dict[str, Any]:
     """Whole values for --json, and otherwise a line of text for each."""
     if args.json:
-        return {str(name): plain(value) for name, value in row.items()}
+        return {str(name): _as_json(value) for name, value in row.items()}
     return {str(name): _brief(value, None if args.full or name == _ERROR else _WIDTH) for name, value in row.items()}
 
 
@@ -43,10 +43,10 @@ def indented(values: Mapping[str, str]) -> Iterator[str]:
     return (f"  {line}" for line in table(None, values.items()))
 
 
-def plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     """What strict JSON can hold."""
     if isinstance(value, np.ndarray | np.generic):
-        return plain(value.tolist() if value.dtype.kind not in "mM" else value.astype(str).tolist())
+        return _as_json(value.tolist() if value.dtype.kind not in "mM" else value.astype(str).tolist())
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if isinstance(value, str | int | None):
@@ -54,9 +54,9 @@ def plain(value: Any) -> Any:
     if isinstance(value, bytes | bytearray):
         return {"base64": base64.b64encode(value).decode()}
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(plain, value))
+        return list(map(_as_json, value))
     if type(value).__module__.startswith("PIL."):
         return f"<{value.mode} image, {value.width} x {value.height}>"
     return str(value)
@@ -64,12 +64,13 @@ def plain(value: Any) -> Any:
 
 def _brief(value: Any, width: int | None) -> str:
     if isinstance(value, np.ndarray) and value.ndim:
-        text = f"{value.dtype}{list(value.shape)} {json.dumps(plain(value.reshape(-1)[:width]), ensure_ascii=False)}"
+        text = f"{value.dtype}{list(value.shape)} {json.dumps(_as_json(value.reshape(-1)[:width]), ensure_ascii=False)}"
     elif isinstance(value, bytes):
         text = f"{len(value):,} bytes {value[:width]!r}"
     elif isinstance(value, str):
         text = value[: width and width + 1]
     else:
-        text = value if isinstance(value := plain(value), str) else json.dumps(value, ensure_ascii=False)
+        value = _as_json(value)
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     text = safe(text)
     return text if width is None or len(text) <= width else f"{text[: width - 3]}..."

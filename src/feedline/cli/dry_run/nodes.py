@@ -12,19 +12,21 @@ from feedline.order.layout import cumulative, locate
 
 
 class Node:
+    """Its rows are numbered as it reads them: its share of the whole steps of each size, then of a short last step."""
+
     def __init__(self, feed: Feed, epoch: int, number: int, nodes: int) -> None:
         self._nodes, dealer = nodes, feed.dealer
         self._legs = list(feed.timeline.legs_of(epoch))
-        self._whole_steps = [leg.steps - (leg.last_size < leg.size) for leg in self._legs]
+        whole_steps = [leg.steps - (leg.last_size < leg.size) for leg in self._legs]
         # In a whole step, neighbouring ranks hold together what one rank in their place would. Not so in a short one.
         self._dealer = replace(dealer, rank=number, world_size=nodes, batch_size=None)
         last, per_node = self._legs[-1], dealer.world_size // nodes
         ranks = range(number * per_node, (number + 1) * per_node) if last.last_size < last.size else ()
         hands = (replace(dealer, rank=rank).deal(last.stop - last.last_size, last.stop, last.size) for rank in ranks)
         self._tail = np.concatenate([np.empty(0, np.int64), *(hand.positions for hand in hands)])
-        shares = [steps * leg.size // nodes for steps, leg in zip(self._whole_steps, self._legs, strict=True)]
+        shares = [steps * leg.size // nodes for steps, leg in zip(whole_steps, self._legs, strict=True)]
         self._starts = cumulative(np.array([*shares, len(self._tail)]))
-        self._first_steps = cumulative(np.array(self._whole_steps))
+        self._first_steps = cumulative(np.array(whole_steps))
         self.rows = int(self._starts[-1])
 
     def walk(self, at_once: int) -> Iterator[Ints]:

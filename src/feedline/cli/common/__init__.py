@@ -1,0 +1,1 @@
+"""What the commands share: their arguments, the pipeline that those name, and printing."""

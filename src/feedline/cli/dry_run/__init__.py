@@ -1,0 +1,1 @@
+"""Following a run's order without reading its rows, for `order`, `plan` and `prepare`."""
