@@ -1,6 +1,7 @@
 """The compiled module gives what its twin gives, on good input and on bad."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -103,6 +104,32 @@ def test_a_mapped_file_that_shrinks_is_a_fault_even_within_its_last_page(kernels
     with pytest.raises(native.ReadFault) as caught:
         native.gather((region,), np.array([0]), np.array([19_900]), np.array([100]), np.empty(100, np.uint8))
     assert caught.value.fault == Fault.SHRANK
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="only Linux counts the bytes read from disk")
+def test_scattered_rows_of_a_cold_file_cost_less_disk_than_their_page_faults_would(tmp_path):
+    size, width = 128 << 20, 2048
+    (path := tmp_path / "tokens").write_bytes(b"token ids" * (size // 9 + 1))
+    starts = np.random.default_rng(0).integers(0, size // width, 256) * width
+
+    def read_from_disk():
+        return int(Path("/proc/self/io").read_text().partition("read_bytes:")[2].split()[0])
+
+    def cost(read):
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            before = read_from_disk()
+            read(file)
+        return read_from_disk() - before
+
+    def gather(file):
+        regions, out = (native.map_file(file.fileno(), size),), np.empty(len(starts) * width, np.uint8)
+        native.gather(regions, np.zeros_like(starts), starts, np.full(len(starts), width), out)
+
+    if (faulting := cost(lambda file: np.memmap(file, mode="r")[starts])) < 8 * width * len(starts):
+        pytest.skip("this filesystem is in memory, or does not read around a page fault")
+    assert cost(gather) < faulting / 2
 
 
 @pytest.mark.parametrize("faulthandler", ["never", "before", "between"])

@@ -8,9 +8,18 @@ static inline int64_t u32_at(const uint8_t *bytes) {
     return (uint32_t)bytes[0] | (uint32_t)bytes[1] << 8 | (uint32_t)bytes[2] << 16 | (uint32_t)bytes[3] << 24;
 }
 
+static void start_loading_offsets(const struct region *shard, int64_t row) {
+    start_loading(shard, 0, 4);
+    if (row >= 0 && row <= UINT32_MAX) start_loading(shard, 4 + 4 * row, 8);
+}
+
 static enum fault find_rows(struct reading *reading, const struct mds_job *job) {
+    struct disk_watch watch = watch_disk(reading->count);
     for (size_t i = 0, count = reading->count; i < count; i++) {
         reading->at = i;
+        if (i == watch.next_look && has_faulted(&watch))
+            for (size_t j = i; j < count; j++)
+                start_loading_offsets(&reading->regions[reading->which[j]], job->rows[j]);
         const struct region *shard = &reading->regions[reading->which[i]];
         if (shard->size < 4) return FAULT_OUTSIDE;
         int64_t rows = u32_at(shard->data), row = job->rows[i], table_end = 8 + 4 * rows;
@@ -65,18 +74,12 @@ enum fault find_mds_fields(struct reading *reading, const void *raw_job) {
     int64_t head_size = 0;
     for (size_t column = 0; column < job.column_count; column++) head_size += job.sizes[column] < 0 ? 4 : 0;
 
-    /* Page faults would read a cold disk one row at a time. So we look for them now and then, and
-     * after the first we ask for all the remaining rows at once. */
-    size_t next_look = 4;
-    long faults = count > next_look ? major_faults() : 0;
     enum fault fault = find_rows(reading, &job);
+    struct disk_watch watch = watch_disk(count);
     for (size_t i = 0; i < count && !fault; i++) {
         reading->at = i;
-        if (i == next_look && major_faults() > faults)
-            for (size_t j = i; j < count; j++)
-                start_loading(&regions[which[j]], job.row_starts[j], job.row_lengths[j]);
-        else if (i == next_look)
-            next_look *= 4;
+        if (i == watch.next_look && has_faulted(&watch))
+            for (size_t j = i; j < count; j++) start_loading(&regions[which[j]], job.row_starts[j], job.row_lengths[j]);
         if (i + LOOKAHEAD < count)
             __builtin_prefetch(regions[which[i + LOOKAHEAD]].data + job.row_starts[i + LOOKAHEAD]);
         fault = split_row(&regions[which[i]], &job, i, count, head_size);

@@ -63,7 +63,15 @@ void unmap_file(struct region *region);
 void install_sigbus_handler(void);
 struct outcome read_guarded(struct reading *reading, enum fault (*kernel)(struct reading *, const void *),
                             const void *job);
-long major_faults(void);
+
+/* Page faults would read a cold disk one item at a time, each with hundreds of kilobytes around it. So a kernel looks
+ * for them when it reaches item `next_look`. If there has been one, it starts loading all the later items at once. */
+struct disk_watch {
+    size_t next_look;
+    long faults;
+};
+struct disk_watch watch_disk(size_t count);
+int has_faulted(struct disk_watch *watch);
 void start_loading(const struct region *region, int64_t start, int64_t length);
 
 struct gather_job {

@@ -85,7 +85,7 @@ struct outcome read_guarded(struct reading *reading, enum fault (*kernel)(struct
     return outcome;
 }
 
-long major_faults(void) {
+static long major_faults(void) {
     struct rusage usage;
 #ifdef RUSAGE_THREAD
     getrusage(RUSAGE_THREAD, &usage);
@@ -95,23 +95,36 @@ long major_faults(void) {
     return usage.ru_majflt;
 }
 
+static inline int fits(int64_t start, int64_t length, int64_t size) {
+    return start >= 0 && length >= 0 && start <= size && length <= size - start;
+}
+
 void start_loading(const struct region *region, int64_t start, int64_t length) {
-    if (region->witness_at < 0) return;
+    if (region->witness_at < 0 || !fits(start, length, region->size)) return;
     int64_t slack = start % sysconf(_SC_PAGESIZE);
     madvise((void *)(region->data + start - slack), (size_t)(length + slack), MADV_WILLNEED);
 }
 
-static inline int fits(int64_t start, int64_t length, int64_t size) {
-    return start >= 0 && length >= 0 && start <= size && length <= size - start;
+struct disk_watch watch_disk(size_t count) {
+    return (struct disk_watch){.next_look = 1, .faults = count > 1 ? major_faults() : 0};
+}
+
+int has_faulted(struct disk_watch *watch) {
+    if (major_faults() > watch->faults) return 1;
+    watch->next_look *= 4;
+    return 0;
 }
 
 enum fault gather(struct reading *reading, const void *raw_job) {
     const struct gather_job job = *(const struct gather_job *)raw_job;
     const struct region *regions = reading->regions;
     const int64_t *which = reading->which;
+    struct disk_watch watch = watch_disk(reading->count);
     int64_t target = 0;
     for (size_t i = 0, count = reading->count; i < count; i++) {
         reading->at = i;
+        if (i == watch.next_look && has_faulted(&watch))
+            for (size_t j = i; j < count; j++) start_loading(&regions[which[j]], job.starts[j], job.lengths[j]);
         size_t ahead = i + LOOKAHEAD;
         if (ahead < count) {
             uintptr_t address = (uintptr_t)regions[which[ahead]].data + (uintptr_t)job.starts[ahead];
