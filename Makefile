@@ -9,7 +9,7 @@ STREAMING := mosaicml-streaming==0.13.0
 MEGATRON := megatron-core==0.16.1
 COMPOSER := composer==0.32.1 torch_optimizer==0.3.0 pytorch_ranger==0.1.1
 LITDATA := litdata==0.2.76
-BENCHMARKS := throughput startup mixing memory samplers stores hub packing images trainer training
+BENCHMARKS := cold startup mixing memory samplers stores hub packing images trainer training
 
 .PHONY: demo test test-frameworks lint fuzz bench clean
 
@@ -31,6 +31,7 @@ fuzz:
 	PYTHON=$(PYTHON) fuzz/run
 
 bench: $(PEERS)/.ready
+	$(PEERS)/bin/python benchmarks/throughput.py --write
 	for name in $(BENCHMARKS); do $(PEERS)/bin/python benchmarks/$$name.py || exit; done
 
 clean:
