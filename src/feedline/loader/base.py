@@ -9,9 +9,9 @@ from feedline.dataset.base import Dataset
 from feedline.dataset.mapped import Mapped
 from feedline.dataset.request import VALID
 from feedline.errors import ConfigError
+from feedline.loader.advice import shuffle_warnings
 from feedline.loader.batching import Batcher, Collate, valid_is_taken
 from feedline.loader.feed import Feed
-from feedline.loader.fit import poor_fits
 from feedline.loader.masking import BadRows
 from feedline.loader.meshes import Axes
 from feedline.loader.output import choose_output
@@ -36,6 +36,7 @@ class BaseLoader(ABC):
     def __init__(
         self,
         ds: Dataset,
+        *,
         batch_size: int | None,
         global_batch_size: GlobalBatchSize | None,
         rank: int | None,
@@ -52,22 +53,18 @@ class BaseLoader(ABC):
         on_error: OnError,
         max_bad_rows: float,
     ) -> None:
-        if not isinstance(ds, Dataset):
-            raise ConfigError(
-                f"A loader takes a feedline dataset, not a {type(ds).__name__}. "
-                "Make one with fl.open, fl.from_arrays or fl.from_source."
-            )
-        if not len(ds):
-            raise ConfigError("The dataset has no rows, so a loader over it would never yield a batch.")
+        _check_dataset(ds)
         if collate is not None and not callable(collate):
             raise ConfigError(f"collate must be a function of a list of rows, not {collate!r}.")
         masks = one_of("on_error", on_error, ("raise", "mask")) == "mask"
         adds_valid = one_of("last", last, ("short", "drop", "pad")) == "pad" or masks
         if adds_valid and not any(isinstance(stage, Mapped) for stage in ds._stages()) and VALID in ds.columns:
             raise valid_is_taken()
+
         form = choose_output(output, device, mesh, data_axes)
         form.check(ds)
-        placed, given = mesh_coordinates(mesh, data_axes) or form.coordinates, (rank, world_size) != (None, None)
+        placed = mesh_coordinates(mesh, data_axes) or form.coordinates
+        given = rank is not None or world_size is not None
         if placed and given:
             raise ConfigError("A mesh or a sharding decides rank and world_size, so leave those out.")
         self._coordinates = placed or find_coordinates(rank, world_size)
@@ -85,9 +82,11 @@ class BaseLoader(ABC):
         dealer = Dealer(*self._coordinates, batch_size, ds._lanes if locality else None, pad=last == "pad")
         check_pieces(timeline, dealer, Point(0, 0, 0), form.pieces)
         check_tails(timeline, dealer, Point(0, 0, 0))
-        batcher, bad_rows = Batcher(form.convert, collate, masks), BadRows(max_bad_rows) if masks else None
+
+        batcher = Batcher(form.convert, collate, masks)
+        bad_rows = BadRows(max_bad_rows) if masks else None
         self._feed = Feed(ds, timeline, dealer, form, batcher, _workers(workers), bad_rows, Meter())
-        for message in dict.fromkeys(poor_fits(self._feed)):
+        for message in dict.fromkeys(shuffle_warnings(self._feed)):
             warnings.warn(message, stacklevel=3)
 
     @property
@@ -117,15 +116,31 @@ class BaseLoader(ABC):
     def _new_reader(self) -> Reader:
         return Reader(self._feed, self._depth, self._coordinates if self._detected else None)
 
+    def _replace_feed(self, feed: Feed) -> None:
+        self._feed = feed
+        for reader in self._readers():
+            reader.stop()
+            reader.feed = feed
+
     def _check_rank(self) -> None:
         if self._detected:
-            check_unchanged(self._coordinates)
+            check_unchanged(self._coordinates, ask_launcher=True)
 
     def _batches_in_epoch(self, epoch: int) -> int:
         self._check_rank()
         count = self._feed.dealer.batches_in
         legs = self._feed.timeline.legs_of(epoch)
         return sum((leg.steps - 1) * count(leg.size, leg.size) + count(leg.size, leg.last_size) for leg in legs)
+
+
+def _check_dataset(ds: object) -> None:
+    if not isinstance(ds, Dataset):
+        raise ConfigError(
+            f"A loader takes a feedline dataset, not a {type(ds).__name__}. "
+            "Make one with fl.open, fl.from_arrays or fl.from_source."
+        )
+    if not len(ds):
+        raise ConfigError("The dataset has no rows, so a loader over it would never yield a batch.")
 
 
 def _workers(count: int) -> "Workers | None":

@@ -35,7 +35,7 @@ def room_in_memory() -> int:
     return memory_budget().limit // 2
 
 
-def prepare(feed: Feed) -> list[Choice]:
+def place_decoded_blocks(feed: Feed) -> list[Choice]:
     """Tells each decoded source how this feed will read it. The smallest needs get memory first."""
     plays: dict[DecodedBlocks, InPlay] = {}
     if any(isinstance(source, DecodedBlocks) for source in feed.fetched_blocks()):

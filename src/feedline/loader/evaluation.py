@@ -1,6 +1,5 @@
 """`fl.EvalLoader`."""
 
-import operator
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -38,9 +37,23 @@ class EvalLoader(BaseLoader):
         on_error: OnError = "raise",
         max_bad_rows: float = 0.05,
     ) -> None:
-        sizes = batch_size, global_batch_size, rank, world_size, mesh, data_axes
         super().__init__(
-            ds, *sizes, "pad", output, device, collate, prefetch, locality, workers, on_error, max_bad_rows
+            ds,
+            batch_size=batch_size,
+            global_batch_size=global_batch_size,
+            rank=rank,
+            world_size=world_size,
+            mesh=mesh,
+            data_axes=data_axes,
+            last="pad",
+            output=output,
+            device=device,
+            collate=collate,
+            prefetch=prefetch,
+            locality=locality,
+            workers=workers,
+            on_error=on_error,
+            max_bad_rows=max_bad_rows,
         )
         self._passes: weakref.WeakSet[Reader] = weakref.WeakSet()
 
@@ -53,7 +66,7 @@ class EvalLoader(BaseLoader):
         reader = self._new_reader()
         reader.end_with(0)
         self._passes.add(reader)
-        return Items(reader, reader.next_batch, operator.ne)
+        return Items(reader, reader.next_batch)
 
     def _readers(self) -> list[Reader]:
         return list(self._passes)

@@ -47,6 +47,8 @@ class Chunk(NamedTuple):
 
 
 class Feed(NamedTuple):
+    """All that a loader was made with. Only its position is kept elsewhere, in a Reader."""
+
     dataset: Dataset
     timeline: Timeline
     dealer: Dealer
@@ -62,11 +64,13 @@ class Feed(NamedTuple):
         return self.batcher.collate is not None or any(stage._reads_in_order for stage in self.dataset._stages())
 
     def stretch(self, start: Cursor, most_steps: int) -> Stretch:
+        """It ends early where the epoch does, or the batch size changes."""
         leg = self.timeline.leg(start.point)
         steps = min(leg.steps, most_steps)
         return Stretch(start, leg.size, steps, Cursor(*leg.after(steps)))
 
     def hand(self, stretch: Stretch) -> Hand:
+        """This rank's positions in those steps."""
         start = stretch.start.position
         stop = min(start + stretch.steps * stretch.size, self.timeline.rows)
         return self.dealer.deal(start, stop, stretch.size)
@@ -105,6 +109,7 @@ class Feed(NamedTuple):
         return fetched_blocks_in(self.dataset)
 
     def _cursors(self, stretch: Stretch, count: int) -> list[Cursor]:
+        """The cursor after each undelivered batch, of the `count` in a stretch."""
         step, epoch, position, skipped = stretch.start
         size, per_step = stretch.size, self.dealer.batches_in(stretch.size, stretch.size)
         done = (divmod(batches, per_step) for batches in range(skipped + 1, count))

@@ -53,9 +53,9 @@ def mesh_coordinates(mesh: Any, data_axes: Axes | None) -> Coordinates | None:
     return None
 
 
-def check_unchanged(detected: Coordinates) -> None:
+def check_unchanged(detected: Coordinates, ask_launcher: bool) -> None:
     """Refuses to go on as one rank once a group, or a launcher that copied the loader, says another."""
-    now = process_group() or (_launcher() if detected.world_size == 1 else None)
+    now = process_group() or (_launcher() if ask_launcher and detected.world_size == 1 else None)
     if now and now != detected:
         raise ConfigError(
             f"This loader was made as rank {detected.rank} of {detected.world_size}, but this process is now "

@@ -4,16 +4,17 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from feedline.errors import ConfigError
 from feedline.loader.feed import Cursor, Feed
-from feedline.loader.prefetch import Prefetcher
-from feedline.loader.ranks import Coordinates, process_group
+from feedline.loader.prefetch.batches import Prefetcher
+from feedline.loader.ranks import Coordinates, check_unchanged
 from feedline.order.timeline import FOREVER
 
 T = TypeVar("T")
 
 
 class Reader:
+    """`detected` is the rank, if it was not given: a process group that starts later may contradict it."""
+
     def __init__(self, feed: Feed, depth: int | None, detected: Coordinates | None) -> None:
         self.feed, self.cursor, self.seconds_waited = feed, Cursor(0, 0, 0), 0.0
         self._depth, self._detected, self._last_epoch = depth, detected, FOREVER
@@ -23,7 +24,8 @@ class Reader:
         prefetcher = self._prefetcher or self._start()
         try:
             if not prefetcher.ready:
-                self._check_group()
+                if self._detected:
+                    check_unchanged(self._detected, ask_launcher=False)
                 if self.cursor.epoch > self._last_epoch:  # the run goes on after all
                     self.end_with(FOREVER)
                 began = time.perf_counter()
@@ -63,15 +65,6 @@ class Reader:
         if prefetcher:
             prefetcher.close(wait)
 
-    def _check_group(self) -> None:
-        group = process_group() if self._detected else None
-        if self._detected and group and group != self._detected:
-            raise ConfigError(
-                f"This loader was made as rank {self._detected.rank} of {self._detected.world_size}, but the "
-                f"process group now has this process as rank {group.rank} of {group.world_size}. "
-                "Make the loader after the group, or pass rank and world_size."
-            )
-
     def _start(self) -> Prefetcher:
         self.feed.start()
         self._prefetcher = Prefetcher(self.feed, self.cursor, self._depth, self._last_epoch)
@@ -82,18 +75,20 @@ class Reader:
 
 
 class Items(Iterator[T]):
-    """Batches or steps, until `is_over`. A generator would look finished after an error; this tries again."""
+    """Batches or steps of the current epoch, or else up to `end_epoch`.
 
-    def __init__(self, reader: Reader, take: Callable[[], T], is_over: Callable[[int, int], bool]) -> None:
-        self._reader, self._take, self._is_over = reader, take, is_over
-        self._first_epoch: int | None = None  # noted late: a state may be loaded between iter() and next()
-        self._finished = False
+    A generator would look finished after an error, whereas this tries again.
+    """
+
+    def __init__(self, reader: Reader, take: Callable[[], T], end_epoch: int | None = None) -> None:
+        self._reader, self._take = reader, take
+        self._epochs = None if end_epoch is None else range(end_epoch)
 
     def __next__(self) -> T:
         epoch = self._reader.cursor.epoch
-        if self._first_epoch is None:
-            self._first_epoch = epoch
-        if self._finished or self._is_over(self._first_epoch, epoch):
-            self._finished = True
+        if self._epochs is None:  # noted late: a state may be loaded between iter() and next()
+            self._epochs = range(epoch, epoch + 1)
+        if epoch not in self._epochs:
+            self._epochs = range(0)  # a finished iterator stays so
             raise StopIteration
         return self._take()

@@ -1,6 +1,5 @@
 """`fl.Loader`."""
 
-import operator
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -64,11 +63,28 @@ class Loader(BaseLoader):
         on_error: OnError = "raise",
         max_bad_rows: float = 0.05,
     ) -> None:
-        sizes = batch_size, global_batch_size, rank, world_size, mesh, data_axes
-        super().__init__(ds, *sizes, last, output, device, collate, prefetch, locality, workers, on_error, max_bad_rows)
+        super().__init__(
+            ds,
+            batch_size=batch_size,
+            global_batch_size=global_batch_size,
+            rank=rank,
+            world_size=world_size,
+            mesh=mesh,
+            data_axes=data_axes,
+            last=last,
+            output=output,
+            device=device,
+            collate=collate,
+            prefetch=prefetch,
+            locality=locality,
+            workers=workers,
+            on_error=on_error,
+            max_bad_rows=max_bad_rows,
+        )
         self._reader = self._new_reader()
-        self._anchor, self._tally = Point(0, 0, 0), Tally({}, 0, 0)
-        self._counted = self._anchor, self._anchor, self._tally
+        self._anchor = Point(0, 0, 0)  # steps count from here
+        self._tally = Tally({}, 0, 0)  # at the anchor
+        self._counted = self._anchor, self._anchor, self._tally  # the last tally: its anchor, its point, and itself
         self._remix: Handover | None = None
         self._restored = False
 
@@ -93,19 +109,19 @@ class Loader(BaseLoader):
 
     def __iter__(self) -> Iterator[Any]:
         self._check_rank()
-        return Items(self._reader, self._reader.next_batch, operator.ne)
+        return Items(self._reader, self._reader.next_batch)
 
     def steps(self) -> Iterator[list[Any]]:
         """The rest of this epoch, as a list of micro-batches for each step."""
         self._check_rank()
-        return Items(self._reader, self._reader.next_step, operator.ne)
+        return Items(self._reader, self._reader.next_step)
 
     def stream(self, epochs: int | None = None) -> Iterator[Any]:
         """Batches across epochs, until the run as a whole has had `epochs` of them, or for ever."""
         end = FOREVER if epochs is None else whole("epochs", epochs)
         self._reader.end_with(end - 1)
         self._check_rank()
-        return Items(self._reader, self._reader.next_batch, lambda _, epoch: epoch >= end)
+        return Items(self._reader, self._reader.next_batch, end)
 
     def seek(self, step: int) -> None:
         """Moves to the start of a step."""
@@ -166,9 +182,10 @@ class Loader(BaseLoader):
         """
         restored = restore(State.from_dict(state), self._feed, remix)
         check_pieces(restored.feed.timeline, self._feed.dealer, restored.cursor.point, self._feed.output.pieces)
-        self._feed, cursor, self._anchor, self._tally, self._remix = restored
-        self._reader.move(cursor)
-        self._reader.feed, self._restored = self._feed, True
+        self._replace_feed(restored.feed)
+        self._reader.move(restored.cursor)
+        self._anchor, self._tally, self._remix = restored.anchor, restored.tally, restored.remix
+        self._restored = True
 
     def get_state(self) -> bytes:
         """`state_dict()` as JSON bytes."""

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from feedline.errors import ConfigError
-from feedline.loader.output import TOKEN_COLUMNS, Output, is_sequence, like, widen_columns, widened
+from feedline.loader.output.base import Output, is_sequence, like
+from feedline.loader.output.widening import TOKEN_COLUMNS, widen_columns, widened
 
 
 class TorchOutput(Output):
@@ -53,19 +54,23 @@ class TorchOutput(Output):
 
 
 def _as_tensors(value: Any, tokens: bool) -> Any:
+    if isinstance(value, np.ndarray):
+        return _tensor(value, tokens) if value.dtype.kind in "biufc" else value
     if isinstance(value, MutableMapping):
         for name in list(value):
             value[name] = _as_tensors(value[name], name in TOKEN_COLUMNS)
-    if is_sequence(value) and any(isinstance(item, np.ndarray) for item in value):
+    elif is_sequence(value) and any(isinstance(item, np.ndarray) for item in value):
         return like(value, (_as_tensors(item, tokens) for item in value))
-    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
-        return value
-    value = widened(value, tokens)
-    if tokens and value.dtype == np.uint64 and not (value >> np.uint64(63)).any():
-        value = value.view(np.int64)
-    dtype = value.dtype
-    usable = value.flags.writeable and value.flags.c_contiguous and dtype.isnative
-    return torch.from_numpy(value if usable else value.astype(dtype.newbyteorder("="), order="C"))
+    return value
+
+
+def _tensor(array: np.ndarray, tokens: bool) -> torch.Tensor:
+    array = widened(array, tokens)
+    if tokens and array.dtype == np.uint64 and not (array >> np.uint64(63)).any():
+        array = array.view(np.int64)
+    dtype, flags = array.dtype, array.flags
+    usable = flags.writeable and flags.c_contiguous and dtype.isnative
+    return torch.from_numpy(array if usable else array.astype(dtype.newbyteorder("="), order="C"))
 
 
 def _on_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:

@@ -10,18 +10,18 @@ from collections.abc import Callable
 
 from feedline.storage.errand import Cancelled, cancel_on
 
-_PATIENCE = 2.0  # for threads stuck in a read, which are then left behind
+_SECONDS_TO_JOIN = 2.0  # for threads stuck in a read, which are then left behind
 
 
-class Crew:
-    """Its threads refer to no loader, so one that is let go of is collected, and that stops them."""
+class Threads:
+    """They refer to no loader, so one that is let go of is collected, and that stops them."""
 
     def __init__(self) -> None:
         self.stopping = threading.Event()
         self.pid = os.getpid()
         self._threads: list[threading.Thread] = []
         self._wakers: list[Callable[[], None]] = []
-        _crews.add(self)
+        _all.add(self)
 
     def start(self, work: Callable[[], None]) -> None:
         def run() -> None:
@@ -43,19 +43,19 @@ class Crew:
                 self._wakers.pop()()
 
     def join(self) -> None:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _SECONDS_TO_JOIN
         while self._threads and self.pid == os.getpid():
             self._threads.pop().join(max(deadline - time.monotonic(), 0))
 
 
-_crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+_all: weakref.WeakSet[Threads] = weakref.WeakSet()
 
 
 @atexit.register
 def _stop_all() -> None:
     """A daemon thread that is inside torch when the interpreter ends can abort the process."""
-    crews = list(_crews)
-    for crew in crews:
-        crew.stop()
-    for crew in crews:
-        crew.join()
+    running = list(_all)
+    for threads in running:
+        threads.stop()
+    for threads in running:
+        threads.join()

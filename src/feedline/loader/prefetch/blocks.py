@@ -9,11 +9,12 @@ from bisect import insort
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from queue import SimpleQueue
+from typing import Self
 
 from feedline.formats.fetched import DecodedBlocks, FetchedBlocks
-from feedline.loader.crew import Crew
-from feedline.loader.decoding import Choice, prepare
+from feedline.loader.decoding import Choice, place_decoded_blocks
 from feedline.loader.feed import Cursor, Feed
+from feedline.loader.prefetch.threads import Threads
 from feedline.order.grouping import groups
 from feedline.storage.errand import metered, parallel_requests
 from feedline.storage.room import NoRoom
@@ -26,7 +27,7 @@ _ROWS_AHEAD = 1 << 21
 _POSITIONS_PER_LOOK = 1 << 17
 _NEW_BLOCKS_PER_LOOK = 16
 _MOST_USES_KNOWN = 1 << 14
-_LEASE, _RENEW_EVERY = 20.0, 5.0
+_LEASE, _RENEW_EVERY = 20.0, 5.0  # seconds; the cache evicts no leased block for another that is only fetched ahead
 
 
 @dataclass
@@ -41,22 +42,31 @@ class _Need:
 class ReadAhead:
     """Only ever saves time: a block that is late, or that fails here, is fetched by the read that needs it."""
 
-    def __init__(self, feed: Feed, start: Cursor, last_epoch: int, crew: Crew) -> None:
+    @classmethod
+    def if_useful(cls, feed: Feed, start: Cursor, last_epoch: int, threads: Threads) -> Self | None:
+        choices = place_decoded_blocks(feed)
+        by_row = {choice.play.source for choice in choices if choice.use == "rows"}
+        sources = [
+            source
+            for source in feed.fetched_blocks()
+            if source not in by_row and (source.fetcher.on_disk or not feed.workers)  # they don't see our memory
+        ]
+        return cls(feed, _allowances(sources, choices), start, last_epoch, threads) if sources else None
+
+    def __init__(
+        self, feed: Feed, allowances: dict[FetchedBlocks, float], start: Cursor, last_epoch: int, threads: Threads
+    ) -> None:
         self.reach: int | None = None  # how many steps ahead the blocks still fit at hand, if that is a limit
-        self._feed, self.last_epoch, self._crew = feed, last_epoch, crew
-        futile = ("rows", "memory", "all") if feed.workers else ("rows",)  # workers do not see this process's memory
-        choices = prepare(feed)
-        left_out = {choice.play.source for choice in choices if choice.use in futile}
-        self._sources = [source for source in feed.fetched_blocks() if source not in left_out]
-        self._allowances = dict.fromkeys(self._sources, math.inf) | _allowances(choices, left_out)
+        self._feed, self.last_epoch, self._threads = feed, last_epoch, threads
+        self._allowances, self._sources = allowances, list(allowances)
         self._step, self._looked, self._steps_per_look = start.step, Cursor(*start.point), 1
         self._needs: dict[tuple[FetchedBlocks, int], _Need] = {}
         self._requests: SimpleQueue[tuple[_Need, float] | None] = SimpleQueue()
         self._moved = threading.Event()
         self._most_fetchers = _most_fetchers(self._sources)
         self._fetchers, self._idle = 0, threading.Semaphore(0)
-        crew.on_stop(self._wake_all)
-        crew.start(self._plan)
+        threads.on_stop(self._wake_all)
+        threads.start(self._plan)
 
     def move_to(self, step: int) -> None:
         """The steps before this one have been read."""
@@ -71,7 +81,7 @@ class ReadAhead:
     def _plan(self) -> None:
         renewed = time.monotonic()
         with contextlib.suppress(Exception):  # such as a sampler's, which the read of that step will raise
-            while not self._crew.stopping.is_set():
+            while not self._threads.stopping.is_set():
                 self._moved.clear()
                 if renew := time.monotonic() - renewed > _RENEW_EVERY:
                     renewed = time.monotonic()
@@ -153,14 +163,14 @@ class ReadAhead:
                 self._requests.put((need, lease))
                 if not self._idle.acquire(blocking=False) and self._fetchers < self._most_fetchers:
                     self._fetchers += 1
-                    self._crew.start(self._fetch)
+                    self._threads.start(self._fetch)
             elif need.requested and renew:
                 need.source.lease(need.block, lease)
             if need.uses[0][0] > step:
                 blocks_ahead, bytes_ahead = blocks_ahead + 1, bytes_ahead + need.size
 
     def _fetch(self) -> None:
-        while (request := self._requests.get()) and not self._crew.stopping.is_set():
+        while (request := self._requests.get()) and not self._threads.stopping.is_set():
             need, lease = request
             try:
                 if need.requested:  # else it was released while it waited its turn
@@ -171,7 +181,7 @@ class ReadAhead:
             except NoRoom:
                 need.requested = False  # ask again once the reads have moved on
             except Exception:
-                pass
+                pass  # the read that needs the block will meet the error, and raise it
             self._idle.release()
 
 
@@ -180,14 +190,17 @@ def _is_decoded_in_place(source: FetchedBlocks) -> bool:
     return isinstance(source, DecodedBlocks) and not source.is_remote
 
 
-def _allowances(choices: list[Choice], left_out: set[DecodedBlocks]) -> dict[FetchedBlocks, float]:
-    """Memory that is used again costs far less than new memory, so these sources hold little more than is in play."""
-    plays = [play for play, use, _ in choices if use == "memory" and play.source not in left_out]
-    return {
-        play.source: play.size + max(_DECODED_AHEAD / len(plays), 2 * play.source.block_size)
-        for play in plays
-        if _is_decoded_in_place(play.source)
-    }
+def _allowances(sources: list[FetchedBlocks], choices: list[Choice]) -> dict[FetchedBlocks, float]:
+    """The bytes that each source may hold.
+
+    Memory that is used again costs far less than new memory, so those decoded into it get little more than is in play.
+    """
+    allowances = dict.fromkeys(sources, math.inf)
+    plays = [play for play, use, _ in choices if use == "memory" and play.source in allowances]
+    for play in plays:
+        if _is_decoded_in_place(play.source):
+            allowances[play.source] = play.size + max(_DECODED_AHEAD / len(plays), 2 * play.source.block_size)
+    return allowances
 
 
 def _most_fetchers(sources: list[FetchedBlocks]) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from feedline.dataset.base import Dataset
 from feedline.dataset.sampled import Sampled
 from feedline.formats.fetched import FetchedBlocks, Use
-from feedline.loader.decoding import Choice, prepare, room_in_memory
+from feedline.loader.decoding import Choice, place_decoded_blocks, room_in_memory
 from feedline.loader.feed import Feed, fetched_blocks_in
 from feedline.order.dealing import Dealer
 from feedline.order.shuffles import WindowShuffle
@@ -22,27 +22,33 @@ _WORTH_A_WARNING = 100 << 20  # bytes that every node would download
 _Shuffled = list[tuple[Sampled, FetchedBlocks]]
 
 
-def poor_fits(feed: Feed) -> Iterator[str]:
+def shuffle_warnings(feed: Feed) -> Iterator[str]:
     for stage in feed.dataset._stages():
         if message := stage._warning(feed.dealer.world_size, feed.timeline.sizes):
             yield message
-    choices = prepare(feed)
+    choices = place_decoded_blocks(feed)
     uses: dict[FetchedBlocks, Use] = {choice.play.source: choice.use for choice in choices}
     found = ((stage, source) for stage in _shuffles(feed.dataset) for source in fetched_blocks_in(stage))
-    shuffled = [(stage, source) for stage, source in found if uses.get(source) != "rows"]
-    shelved = [(stage, source) for stage, source in shuffled if uses.get(source) not in ("memory", "all")]
+    by_block = [(stage, source) for stage, source in found if uses.get(source) != "rows"]
+    cached = [(stage, source) for stage, source in by_block if uses.get(source) not in ("memory", "all")]
     nodes = max(feed.dealer.world_size // _ranks_per_node(), 1)
-    if message := _outgrowing(feed, choices) or _thrashing(feed, shelved, nodes) or _multiplying(feed, shuffled, nodes):
+    if message := (
+        _outgrows_memory(feed, choices)
+        or _outgrows_the_cache(feed, cached, nodes)
+        or _repeats_downloads(feed, by_block, nodes)
+    ):
         yield message
-    if message := _rewinding(choices):
+    if message := _decodes_from_the_start(choices):
         yield message
 
 
-def _outgrowing(feed: Feed, choices: list[Choice]) -> str | None:
+def _outgrows_memory(feed: Feed, choices: list[Choice]) -> str | None:
     """Of decoded blocks in play that memory does not hold. A window may well use the cache instead."""
     shuffled = [choice for choice in choices if _is_shuffle(choice.play.stage) and choice.use != "rows"]
     unfit = [
-        choice for choice in shuffled if not choice.fits and (choice.use != "cache" or _is_full(choice.play.stage))
+        choice
+        for choice in shuffled
+        if not choice.fits and (choice.use != "cache" or _is_full_shuffle(choice.play.stage))
     ]
     if not unfit:
         return None
@@ -54,15 +60,16 @@ def _outgrowing(feed: Feed, choices: list[Choice]) -> str | None:
         fitting = max(fitting, min(4 * ranks, sources[0].spare_room.capacity // (2 * one_each)))
     is_once = is_cached and needed <= sources[0].spare_room.capacity
     outcome = "all of it would first be decoded into the cache" if is_once else "blocks would be decoded over and over"
-    fix = _fix(feed, min(fitting, *(len(choice.play.source.fetched_sizes) - 1 for choice in unfit)))
+    fix = _window_advice(feed, min(fitting, *(len(choice.play.source.fetched_sizes) - 1 for choice in unfit)))
     return (
         f"This shuffle has about {_in_words(needed)} of decoded data in play, with room for "
         f"{_in_words(room_in_memory())} in this process's memory, so {outcome}. Use {fix}."
     )
 
 
-def _rewinding(choices: list[Choice]) -> str | None:
-    for (source, _, stage, *_), _, _ in choices:
+def _decodes_from_the_start(choices: list[Choice]) -> str | None:
+    for choice in choices:
+        source, stage = choice.play.source, choice.play.stage
         room = source.spare_room.capacity if source.spare_room.on_disk else 0
         if _is_shuffle(stage) and source.chained_size > max(room, room_in_memory()):
             return (
@@ -77,11 +84,11 @@ def _is_shuffle(stage: Dataset | None) -> bool:
     return isinstance(stage, Sampled) and bool(stage._lanes or stage._sampler._scatters)
 
 
-def _is_full(stage: Dataset | None) -> bool:
+def _is_full_shuffle(stage: Dataset | None) -> bool:
     return isinstance(stage, Sampled) and not stage._lanes and not isinstance(stage._sampler, WindowShuffle)
 
 
-def _thrashing(feed: Feed, shuffled: _Shuffled, nodes: int) -> str | None:
+def _outgrows_the_cache(feed: Feed, shuffled: _Shuffled, nodes: int) -> str | None:
     by_shelf: dict[object, _Shuffled] = {}
     for stage, source in shuffled:
         by_shelf.setdefault(source.fetcher.shelf, []).append((stage, source))
@@ -94,18 +101,18 @@ def _thrashing(feed: Feed, shuffled: _Shuffled, nodes: int) -> str | None:
             return (
                 f"This shuffle has about {_in_words(needed)} of compressed or remote data in play on each node, with "
                 f"room for {_in_words(fetcher.capacity)} in {'the cache' if fetcher.on_disk else 'memory'}, so blocks "
-                f"would be fetched over and over. Use {_fix(feed, fitting)}, or a larger cache."
+                f"would be fetched over and over. Use {_window_advice(feed, fitting)}, or a larger cache."
             )
     return None
 
 
-def _multiplying(feed: Feed, shuffled: _Shuffled, nodes: int) -> str | None:
+def _repeats_downloads(feed: Feed, shuffled: _Shuffled, nodes: int) -> str | None:
     remote = [(stage, source) for stage, source in shuffled if source.is_remote and nodes > 1]
-    size, fix = feed.timeline.sizes[-1], _fix(feed)
+    size, fix = feed.timeline.sizes[-1], _window_advice(feed)
     for stage, source in remote:
         blocks = 0 if stage._lanes else int(_blocks_in_play(stage, source, nodes))
         if blocks > nodes and (blocks > _USUAL_WINDOW or blocks * source.block_size > _WORTH_A_WARNING):
-            fix = _fix(feed, blocks - 1)  # a window of all the blocks is a full shuffle
+            fix = _window_advice(feed, blocks - 1)  # a window of all the blocks is a full shuffle
             return f"With this shuffle, every node downloads the whole dataset. Use {fix} to share the work."
     if any(stage._lanes for stage, _ in remote) and (copies := _copies(feed.dealer, size, nodes)) > _TOLERABLE_COPIES:
         return (
@@ -140,7 +147,7 @@ def _copies(dealer: Dealer, size: int, nodes: int) -> float:
     return len(np.unique(node.deal(0, steps * size, size).positions % dealer.lanes)) * nodes / dealer.lanes
 
 
-def _fix(feed: Feed, fitting: int = 2**62) -> str:
+def _window_advice(feed: Feed, fitting: int = 2**62) -> str:
     """A window of the usual size that fits, divides the global batch, and if possible divides among the ranks."""
     ranks, size = feed.dealer.world_size, feed.timeline.sizes[-1]
     most = max(min(fitting, size, max(_USUAL_WINDOW, 4 * ranks)), 1)

@@ -12,7 +12,7 @@ from feedline.dataset.base import Dataset
 from feedline.dataset.packing.packed import Packed
 from feedline.dataset.pad import Padded
 from feedline.errors import ConfigError
-from feedline.loader.output import Output, is_sequence, like
+from feedline.loader.output.base import Output, is_sequence, like
 from feedline.loader.ranks import Coordinates
 
 
