@@ -15,8 +15,9 @@ from feedline.native import Ints
 from feedline.order.keys import digest_of_value
 from feedline.order.layout import Layout
 
-_DEFAULT_BLOCKS = 2**16  # also the smallest default block
-_PROBES = 4
+_MOST_BLOCKS = _SMALLEST_BLOCK = 2**16  # of a range, by default
+_PROBES, _PROBED_COLUMNS = 4, 8
+_SCALARS = {type(None), bool, int, float, str, bytes}
 
 
 class RangeSource(Source):
@@ -24,7 +25,7 @@ class RangeSource(Source):
     columns = ("id",)
 
     def __init__(self, rows: int, block_size: int | None) -> None:
-        self.layout = Layout.even(rows, block_size or max(_DEFAULT_BLOCKS, -(-rows // _DEFAULT_BLOCKS)))
+        self.layout = Layout.even(rows, block_size or max(_SMALLEST_BLOCK, -(-rows // _MOST_BLOCKS)))
 
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
         return {"id": Dense(rows.copy(), python_numbers=True)}
@@ -95,8 +96,23 @@ def _is_nullable(values: Any) -> bool:
 
 def _rows_of(column: np.ndarray | list[Any], rows: Ints) -> Column:
     if isinstance(column, list):
-        return Values([column[row] for row in rows.tolist()])
+        return Values(_copied([column[row] for row in rows.tolist()]))
     return Dense(column[rows].astype(column.dtype.newbyteorder("="), copy=False))
+
+
+def _copied(value: Any) -> Any:
+    """Containers, arrays and tensors are copied, so that changing a row cannot change later epochs."""
+    if (kind := type(value)) in _SCALARS:
+        return value
+    if kind is list and value and type(value[0]) is type(value[-1]) is int:  # tokens, too many to look at each
+        return value.copy()
+    if kind is list or kind is tuple:
+        return value[:] if _SCALARS.issuperset(map(type, value)) else kind(map(_copied, value))
+    if kind is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | set | bytearray):
+        return value.copy()
+    return value.clone() if hasattr(value, "__array__") and hasattr(value, "clone") else value
 
 
 class ObjectSource(Source):
@@ -141,7 +157,7 @@ class ObjectSource(Source):
             return [None]
         readings = [
             {digest_of_value([row[turn].get(name) for row in rows], size=4) for turn in range(_PROBES)}
-            for name in sorted(self.columns, key=str)[:8]
+            for name in sorted(self.columns, key=str)[:_PROBED_COLUMNS]
         ]
         return [digests.pop() if len(digests) == 1 else None for digests in readings]
 
