@@ -84,6 +84,7 @@ REFUSED = {
     "two delimiters": ("name;price, net\nx;1,5\n", "line 1 .*',', ';'.*delimiter=", None),
     "spreadsheet": (b"PK\3\4\x14\0\0\0\x08\0" * 9, "not a text file", None),
     "empty": ("", "has no columns", None),
+    "git lfs": ("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull", None),
 }
 
 
@@ -176,6 +177,8 @@ def test_tsv(table):
 
 def test_headers_that_look_odd(table):
     assert list(table(",a\n0,x\n")) == [{"Unnamed: 0": 0, "a": "x"}]
+    twice_saved = {"Unnamed: 0.2": 0, "Unnamed: 0.1": 4, "Unnamed: 0": 5, "a": "x"}
+    assert list(table(",Unnamed: 0.1,Unnamed: 0,a\n0,4,5,x\n")) == [twice_saved]
     assert list(table("0,1\n5,6\n")) == [{"0": 5, "1": 6}]
     assert list(table("land,2019,2020\nx,5,6\n")) == [{"land": "x", "2019": 5, "2020": 6}]
     assert list(table('text\ntext\n""\n')) == [{"text": "text"}, {"text": ""}]

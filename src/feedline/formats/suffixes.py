@@ -23,6 +23,7 @@ FILE_FORMATS = {
 TEXT_FORMATS = ("jsonl", "csv", "tsv", "text")
 HF_MARKERS = ("state.json", "dataset_info.json", "dataset_dict.json")
 MDS_MARKER = "index.json"
+LFS_POINTER = b"version https://git-lfs"  # how a file begins in a clone that has not fetched its data
 
 _BY_SUFFIX = {suffix: format for format, suffixes in FILE_FORMATS.items() for suffix in suffixes}
 _SUFFIX = re.compile(r"\.([a-z_-]+?)(?:-\d+-of-\d+)?$")

@@ -24,8 +24,7 @@ from feedline.formats.text.syntax import (
 )
 from feedline.native import Bytes, Ints
 
-INDEX_NAME = "Unnamed: 0"  # what pandas calls the index that it writes without a name
-
+_INDEX_NAME = "Unnamed: 0"  # what pandas calls the index that it writes without a name
 _SLAB, _SLAB_PER_COLUMN = 1 << 19, 1 << 12
 _HEADER_REMEDY = "Pass skip_lines= if a title stands above the header, or names=[...] if there is no header"
 
@@ -34,6 +33,16 @@ class Delimited(Syntax, frozen=True):
     dialect: Dialect
     names: tuple[str, ...]  # "" where the header is empty
     header: bytes  # as it is written, or empty if the user gave the names
+
+    def column_names(self) -> list[str]:
+        """`names`, with a name for pandas' index. A table that pandas has saved repeatedly has several of those."""
+        if not self.names or self.names[0]:
+            return list(self.names)
+        name, number = _INDEX_NAME, 0
+        while name in self.names:
+            number += 1
+            name = f"{_INDEX_NAME}.{number}"
+        return [name, *self.names[1:]]
 
     def split(self, text: bytes) -> Stretch:
         found = self.dialect.records(text)
@@ -47,7 +56,7 @@ class Delimited(Syntax, frozen=True):
         return _Survey(self)
 
     def decode(self, text: Bytes, bounds: Ints, types: Mapping[str, str]) -> Table:
-        places = {name or INDEX_NAME * (place == 0): place for place, name in enumerate(self.names)}
+        places = {name: place for place, name in enumerate(self.column_names())}
         columns, size = [places[name] for name in types], max(_SLAB, _SLAB_PER_COLUMN * len(types))
         parts = [self._cells(text, bounds, first, last, columns) for first, last in slabs(bounds, size)]
         by_column = zip(types.items(), zip(*parts, strict=True), strict=True)
@@ -111,8 +120,8 @@ class _Survey:
                 f"the line before, {shown(self._syntax.header)}, looks like a row rather than a header. "
                 "Pass names=[...], and also skip_lines=1 if it is a header",
             )
-        pairs = zip(self._syntax.names, self._kinds, strict=True)
-        return {name or INDEX_NAME: kinds for name, kinds in pairs if name or kinds}
+        columns = zip(self._syntax.column_names(), self._syntax.names, self._kinds, strict=True)
+        return {name: kinds for name, written, kinds in columns if written or kinds}
 
     def _refuse_second_header(self, stretch: Stretch) -> None:
         header = self._syntax.header

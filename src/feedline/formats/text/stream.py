@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 from feedline.errors import ConfigError
+from feedline.formats.suffixes import LFS_POINTER
 from feedline.formats.text.syntax import ENCODING_REMEDY, count_lines
 from feedline.storage.errand import pause
 from feedline.storage.faults import FileFault, NoRanges
@@ -43,11 +44,17 @@ class NotText(FileFault):
     remedy = "Save it as text. If it is UTF-16 with no byte-order mark, pass encoding='utf-16-le' or 'utf-16-be'."
 
 
+class LfsPointer(FileFault):
+    remedy = "Fetch its data with `git lfs pull`."
+
+
 class TextStream:
     """Compression is told by the first bytes, not the name. A byte-order mark overrules `encoding`."""
 
     def __init__(self, file: StoredFile, encoding: str, on_read: Callable[[int], Any] = int) -> None:
         path, (head, chunks) = file.url, peek(_stored(file, on_read), _LOOKED_AT)
+        if head.startswith(LFS_POINTER):
+            raise LfsPointer(path, "it is a Git LFS pointer")
         codec = next((name for name, magic in _MAGIC.items() if magic.match(head)), None)
         if codec:
             head, chunks = peek(_decompressed(path, codec, chunks), _LOOKED_AT)

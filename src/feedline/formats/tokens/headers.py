@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
+from feedline.formats.suffixes import LFS_POINTER
+
 HEADER_BYTES = 4096  # enough for each of the parsers here
 
 INDEX_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, document boundaries
@@ -16,7 +18,6 @@ INDEX_MAGIC = b"MMIDIDX\0\0"
 INDEX_DTYPES = dict(enumerate(("uint8", "int8", "int16", "int32", "int64", "float64", "float32", "uint16"), 1))
 _LLMC_DTYPES = {struct.pack("<ii", 20240520, 1): "uint16", struct.pack("<ii", 20240801, 7): "uint32"}
 _LLMC_HEADER = 1024
-_LFS_POINTER = b"version https://git-lfs"
 
 
 class BadHeader(Exception):
@@ -59,7 +60,7 @@ def parse_header(start: bytes, size: int) -> Header:
     if dtype := _LLMC_DTYPES.get(start[:8]):
         _check_size(size, _LLMC_HEADER, int.from_bytes(start[8:12], "little"), np.dtype(dtype))
         return Header(dtype, _LLMC_HEADER)
-    if start.startswith(_LFS_POINTER):
+    if start.startswith(LFS_POINTER):
         raise BadHeader("it is a Git LFS pointer, in place of the data that `git lfs pull` fetches")
     return Header()
 
