@@ -1,4 +1,9 @@
-"""JSON Lines, CSV, TSV and lines of text."""
+"""JSON Lines, CSV, TSV and lines of text.
+
+`index.py` scans each file once. `stream.py` gives it UTF-8, and the file's `Syntax` finds the rows and the kinds of
+value in each column, from which `schema.py` settles the types. To read, `source.py` gets the rows' bytes from
+`blocks.py`, and has the same `Syntax` decode them.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -9,8 +14,8 @@ import numpy as np
 from feedline._checks import listed, one_of, whole
 from feedline.errors import ConfigError, DataError
 from feedline.formats.text.csv_header import TableOptions
-from feedline.formats.text.index import Recipe, indexes_of
-from feedline.formats.text.json_files import begin_json
+from feedline.formats.text.index import Settings, indexes_of
+from feedline.formats.text.json_files import detect_json
 from feedline.formats.text.lines import Lines
 from feedline.formats.text.schema import Columns, Surveyed, json_types, table_types
 from feedline.formats.text.source import TextSource
@@ -22,7 +27,7 @@ from feedline.storage.listing import StoredFile
 def open_jsonl(
     files: Sequence[StoredFile], columns: Columns, cache: Cache | None, *, encoding: str = "utf-8"
 ) -> TextSource:
-    return _opened(files, columns, cache, Recipe("jsonl", known_encoding(encoding), begin_json), json_types)
+    return _opened(files, columns, cache, Settings("jsonl", known_encoding(encoding), detect_json), json_types)
 
 
 def open_lines(
@@ -34,11 +39,11 @@ def open_lines(
     keep_blank_lines: bool = False,
 ) -> TextSource:
     syntax = Lines(bool(one_of("keep_blank_lines", keep_blank_lines, (False, True))))
-    recipe = Recipe("text", known_encoding(encoding), lambda head: (syntax, 0), str(syntax.keep_blank))
-    return _opened(files, columns, cache, recipe, json_types)
+    settings = Settings("text", known_encoding(encoding), lambda head: (syntax, 0), str(syntax.keep_blank))
+    return _opened(files, columns, cache, settings, json_types)
 
 
-def _table_opener(format: str, usual: str) -> Callable[..., TextSource]:
+def _table_opener(format: str, default_delimiter: str) -> Callable[..., TextSource]:
     def open_table(
         files: Sequence[StoredFile],
         columns: Columns,
@@ -53,9 +58,9 @@ def _table_opener(format: str, usual: str) -> Callable[..., TextSource]:
     ) -> TextSource:
         is_quoted = bool(one_of("quoted", quoted, (True, False)))
         skipped = whole("skip_lines", skip_lines)
-        options = TableOptions(ord(usual), _delimiter(delimiter), _names(names), skipped, is_quoted)
-        recipe = Recipe(format, known_encoding(encoding), options.begin, str(tuple(options)))
-        return _opened(files, columns, cache, recipe, partial(table_types, dtypes=_dtypes(dtypes)))
+        options = TableOptions(ord(default_delimiter), _delimiter(delimiter), _names(names), skipped, is_quoted)
+        settings = Settings(format, known_encoding(encoding), options.detect, str(tuple(options)))
+        return _opened(files, columns, cache, settings, partial(table_types, dtypes=_dtypes(dtypes)))
 
     return open_table
 
@@ -68,15 +73,15 @@ def _opened(
     files: Sequence[StoredFile],
     columns: Columns,
     cache: Cache | None,
-    recipe: Recipe,
+    settings: Settings,
     types_of: Callable[[Surveyed, Columns], dict[str, str]],
 ) -> TextSource:
-    indexes = indexes_of(files, recipe, cache)
+    indexes = indexes_of(files, settings, cache)
     if not any(index.kinds for index in indexes):
-        others = f", nor have the other {len(files) - 1:,} files" * (len(files) > 1)
+        others = f", nor have the other {len(files) - 1:,} files" if len(files) > 1 else ""
         raise DataError(f"{files[0].url} has no columns{others}. If it is empty, check that the writer finished.")
     types = types_of([(file.url, index.kinds) for file, index in zip(files, indexes, strict=True)], columns)
-    return TextSource(files, indexes, types, recipe, cache)
+    return TextSource(files, indexes, types, settings, cache)
 
 
 def _delimiter(given: Any) -> int | None:
@@ -103,7 +108,7 @@ def _dtypes(given: Any) -> dict[str, str]:
     dtypes = {}
     for name, dtype in (given or {}).items():
         try:
-            dtypes[name] = choices[np.dtype(dtype or "V")]
+            dtypes[name] = choices[np.dtype(dtype or "void")]  # NumPy takes None for float64
         except (TypeError, ValueError, KeyError):
             raise ConfigError(f"dtypes[{name!r}] must be one of {listed(choices.values())}, not {dtype!r}.") from None
     return dtypes

@@ -1,15 +1,26 @@
-"""Getting at the rows of indexed text files."""
+"""Getting at the rows of indexed text files.
+
+A file is "plain" if its text can be read as it is stored, and "packed" if it must be decompressed or transcoded.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
 
-from feedline.formats.text.copies import ROW_PLACES, MadeFile, places_key, text_key
-from feedline.formats.text.index import Index, Recipe
+from feedline.formats.text.byte_ops import count_lines
+from feedline.formats.text.derived import (
+    ROW_OFFSETS,
+    DerivedFile,
+    decode_offsets,
+    encode_offsets,
+    offsets_key,
+    text_key,
+)
+from feedline.formats.text.index import Index, Settings
 from feedline.formats.text.stream import cut
-from feedline.formats.text.syntax import BadText, Splitter, Syntax, count_lines
+from feedline.formats.text.syntax import BadText, Splitter, Syntax
 from feedline.formats.text.unpacking import Unpacker
 from feedline.native import Bytes, Ints
 from feedline.order.layout import cumulative, locate
@@ -19,26 +30,26 @@ from feedline.storage.listing import StoredFile
 from feedline.storage.pieces import Pieces
 from feedline.storage.store import Span
 
-_PLACE = ROW_PLACES.itemsize
-_MARK_EVERY = 1 << 17
+_OFFSETS_SIZE = ROW_OFFSETS.itemsize
+_MARK_EVERY = 1 << 17  # bytes between the places in a block whose line numbers are remembered
 
 
 class Texts:
     """The text of each block: part of a plain file, or else an unpacked copy."""
 
     def __init__(
-        self, files: Sequence[StoredFile], indexes: Sequence[Index], recipe: Recipe, cache: Cache | None
+        self, files: Sequence[StoredFile], indexes: Sequence[Index], settings: Settings, cache: Cache | None
     ) -> None:
-        listed = [(block.start, block.stop, block.rows, block.line) for index in indexes for block in index.blocks]
-        starts, stops, self.rows, self._lines = np.array(listed, np.int64).reshape(-1, 4).T
+        fields = [(block.start, block.stop, block.rows, block.line) for index in indexes for block in index.blocks]
+        starts, stops, self.rows, self._lines = np.array(fields, np.int64).reshape(-1, 4).T
         self.file_of = np.repeat(np.arange(len(files)), np.array([len(index.blocks) for index in indexes], np.int64))
         self.row_starts, self.sizes = cumulative(self.rows), stops - starts
         self.is_packed = np.array([index.text_start is None for index in indexes], bool)[self.file_of]
         self._starts = starts + np.array([index.text_start or 0 for index in indexes], np.int64)[self.file_of]
         self._line_marks: dict[int, Ints] = {}
-        unpacker = Unpacker(recipe.encoding)
+        unpacker = Unpacker(settings.encoding)
         unpacked = [
-            MadeFile.of(file, index.blocks[-1].stop, text_key(recipe.key(file)), partial(unpacker.text, file))
+            DerivedFile.of(file, index.blocks[-1].stop, text_key(settings.key(file)), partial(unpacker.text, file))
             for file, index in zip(files, indexes, strict=True)
         ]
         # Each has a piece for every block, which is empty if the other holds that block.
@@ -70,33 +81,29 @@ class Texts:
 
 
 class Blocks:
-    """Where each row is in its block's text. To read-ahead, a block's text and those places are one thing."""
+    """Where each row is in its block's text. Read-ahead fetches a block's text and these offsets together."""
 
     def __init__(
-        self, files: Sequence[StoredFile], indexes: Sequence[Index], recipe: Recipe, cache: Cache | None
+        self, files: Sequence[StoredFile], indexes: Sequence[Index], settings: Settings, cache: Cache | None
     ) -> None:
-        self.texts = texts = Texts(files, indexes, recipe, cache)
+        self.texts = texts = Texts(files, indexes, settings, cache)
         first_rows = texts.row_starts[np.searchsorted(texts.file_of, np.arange(len(files) + 1))]
         self._rows_before = texts.row_starts[:-1] - first_rows[texts.file_of]  # in the block's file
-        tables = [
-            MadeFile.of(
-                file, rows * _PLACE, places_key(recipe.key(file)), partial(_places, texts, file, index.syntax, first)
-            )
-            for file, index, first, rows in zip(
-                files, indexes, first_rows.tolist(), np.diff(first_rows).tolist(), strict=False
-            )
-        ]
-        starts, stops = self._rows_before * _PLACE, (self._rows_before + texts.rows) * _PLACE
-        self._places = Pieces(
+        tables = []
+        for file, index, (first, stop) in zip(files, indexes, pairwise(first_rows.tolist()), strict=True):
+            make = partial(_find_offsets, texts, file, index.syntax, first)
+            tables.append(DerivedFile.of(file, (stop - first) * _OFFSETS_SIZE, offsets_key(settings.key(file)), make))
+        starts, stops = self._rows_before * _OFFSETS_SIZE, (self._rows_before + texts.rows) * _OFFSETS_SIZE
+        self._offsets = Pieces(
             tables, texts.file_of, starts, stops, np.arange(len(starts)), texts.row_starts, cache, "blocks"
         )
 
         sizes = texts.plain.fetched_sizes + texts.packed.fetched_sizes
-        self.fetched_sizes: Ints = sizes + self._places.fetched_sizes * (sizes > 0)
+        self.fetched_sizes: Ints = sizes + self._offsets.fetched_sizes * (sizes > 0)
         self._total = int(self.fetched_sizes.sum())
         self.block_size = self._total // max(int(np.count_nonzero(sizes)), 1)
         self.fetcher, self.is_remote = texts.packed.fetcher, texts.packed.is_remote
-        self._parts = texts.plain, texts.packed, self._places
+        self._parts = texts.plain, texts.packed, self._offsets
 
     def locate(self, rows: Ints) -> tuple[Ints, Ints]:
         """Each row's block, and its number in its file."""
@@ -105,8 +112,8 @@ class Blocks:
 
     def spans(self, blocks: Ints, rows: Ints) -> tuple[Ints, Ints]:
         """The starts and lengths of rows that `locate` has given."""
-        places = self._places.gather(blocks, rows * _PLACE, np.full(len(rows), _PLACE), rows)
-        starts, stops = places.view(ROW_PLACES.base).reshape(-1, 2).T.astype(np.int64, order="C")
+        encoded = self._offsets.gather(blocks, rows * _OFFSETS_SIZE, np.full(len(rows), _OFFSETS_SIZE), rows)
+        starts, stops = decode_offsets(encoded)
         return starts, stops - starts
 
     # What read-ahead needs.
@@ -135,14 +142,14 @@ def _breaks(text: bytes, mark: int) -> int:
     return count_lines(text, len(text)) - count_lines(text, min(mark, 1))
 
 
-def _places(texts: Texts, file: StoredFile, syntax: Syntax, first_row: int, span: Span) -> Iterator[bytes]:
-    """Finds a block's rows again."""
-    block = int(locate(texts.row_starts, np.array([first_row + span[0] // _PLACE]))[0][0])
-    chunks = chain(cut([texts.part(block, 0, texts.sizes[block])]), [b"\r\n"])
+def _find_offsets(texts: Texts, file: StoredFile, syntax: Syntax, first_row: int, span: Span) -> Iterator[bytes]:
+    """Finds a block's rows again. `span` is the block's part of its file's table of offsets."""
+    block = int(locate(texts.row_starts, np.array([first_row + span[0] // _OFFSETS_SIZE]))[0][0])
+    chunks = chain(cut([texts.part(block, 0, texts.sizes[block])]), [b"\r\n"])  # ends the last row, even after a CR
     offset, rows = 0, 0
     try:
         for stretch in Splitter(syntax).stretches(chunks):
-            yield (np.column_stack([stretch.starts, stretch.stops]) + offset).astype(ROW_PLACES.base).tobytes()
+            yield encode_offsets(offset + stretch.starts, offset + stretch.stops)
             offset, rows = offset + stretch.used, rows + len(stretch.starts)
     except BadText as fault:
         raise replaced(file.url) from fault

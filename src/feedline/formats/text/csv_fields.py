@@ -5,23 +5,26 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from feedline.formats.text.syntax import CR, LF, BadText, are_filled, line_ends, shown, whole_lines
+from feedline.formats.text.byte_ops import CR, LF, are_not_blank, finished_size, line_ends
+from feedline.formats.text.syntax import BadText, excerpt
 from feedline.native import Ints
 
 QUOTE, _SPACE = b'" '
-DROPPED = b"\xff"  # never part of UTF-8; put in place of the first of two quotes that stand for one
+# Neither of these bytes is ever part of UTF-8.
+CELL_END = b"\xfe"  # follows each cell, where cells are joined
+ESCAPE = b"\xff"  # replaces the first of two quotes that stand for one, and is dropped when the cell is decoded
 QUOTE_REMEDY = "Write a quote within quotes twice, or pass quoted=False if quotes are ordinary text in this file"
 
 
 class Records(NamedTuple):
-    """Record i has `counts[i]` fields. `cuts` has the end of each field of each record."""
+    """Record i has `counts[i]` fields. `field_ends` has the end of each, for all records in order."""
 
     starts: Ints
     stops: Ints
     counts: Ints
-    cuts: Ints
-    used: int
-    quotes: Ints
+    field_ends: Ints
+    used: int  # the bytes of the text that the records take
+    quotes: Ints  # where those that open and close a field are
 
 
 class Dialect(msgspec.Struct, frozen=True):
@@ -31,26 +34,27 @@ class Dialect(msgspec.Struct, frozen=True):
 
     def records(self, text: bytes) -> Records:
         """The finished records that hold more than delimiters and spaces."""
-        size = whole_lines(text)
+        size = finished_size(text)
         quotes = self._quotes(text, size)
-        if len(quotes) % 2:
+        if len(quotes) % 2:  # the last field is not finished
             size, quotes = int(quotes[-1]), quotes[:-1]
         codes = np.frombuffer(text, np.uint8, size)
-        cuts = np.flatnonzero(line_ends(text, size) | (codes == self.delimiter))
+        field_ends = np.flatnonzero(line_ends(text, size) | (codes == self.delimiter))
         if len(quotes):
-            cuts = cuts[np.searchsorted(quotes, cuts) & 1 == 0]
-        lasts = np.flatnonzero(codes[cuts] != self.delimiter)
-        stops, counts = cuts[lasts], np.diff(lasts, prepend=-1)
-        bounds, cuts = np.r_[0, stops + 1], cuts[: counts.sum()]
+            field_ends = field_ends[np.searchsorted(quotes, field_ends) & 1 == 0]
+        lasts = np.flatnonzero(codes[field_ends] != self.delimiter)  # the fields that end a record
+        stops, counts = field_ends[lasts], np.diff(lasts, prepend=-1)
+        bounds, field_ends = np.r_[0, stops + 1], field_ends[: counts.sum()]
         starts, used = bounds[:-1], int(bounds[-1])
-        filled = are_filled(text, starts, stops, b" \t" + bytes([self.delimiter]))
-        if filled.all():
-            return Records(starts, stops, counts, cuts, used, quotes)
-        return Records(starts[filled], stops[filled], counts[filled], cuts[np.repeat(filled, counts)], used, quotes)
+        filled = are_not_blank(text, starts, stops, b" \t" + bytes([self.delimiter]))
+        if not filled.all():
+            field_ends = field_ends[np.repeat(filled, counts)]
+            starts, stops, counts = starts[filled], stops[filled], counts[filled]
+        return Records(starts, stops, counts, field_ends, used, quotes)
 
-    def spans(self, text: bytes, starts: Ints, cuts: Ints, columns: list[int]) -> tuple[Ints, Ints]:
+    def spans(self, text: bytes, starts: Ints, field_ends: Ints, columns: list[int]) -> tuple[Ints, Ints]:
         """Where the values of some columns start and stop, within their quotes. Column follows column."""
-        codes, by_column = np.frombuffer(text, np.uint8), cuts.T
+        codes, by_column = np.frombuffer(text, np.uint8), field_ends.T
         firsts, stops = by_column[np.array(columns, np.int64) - 1] + 1, by_column[columns].ravel()
         firsts[np.array(columns) == 0] = starts
         firsts = firsts.ravel()
@@ -82,7 +86,7 @@ class Dialect(msgspec.Struct, frozen=True):
         for place in quotes:
             if len(real) % 2:
                 if text[place + 1] not in (*edges, QUOTE):
-                    field = shown(text[opened : place + 10].rstrip())
+                    field = excerpt(text[opened : place + 10].rstrip())
                     raise BadText(opened, f"the quoted field {field} goes on after its closing quote. {QUOTE_REMEDY}")
             elif not real or real[-1] != place - 1:
                 before = place - 1
@@ -95,11 +99,10 @@ class Dialect(msgspec.Struct, frozen=True):
         return real
 
 
-def marked(text: bytes, quotes: Ints) -> bytes | bytearray:
-    """The text with DROPPED in it."""
+def with_escapes_marked(text: bytes, quotes: Ints) -> bytes | bytearray:
     closing = quotes[1:-1:2]
     if not len(doubled := closing[quotes[2::2] == closing + 1]):
         return text
     copy = bytearray(text)
-    np.frombuffer(copy, np.uint8)[doubled] = DROPPED[0]
+    np.frombuffer(copy, np.uint8)[doubled] = ESCAPE[0]
     return copy

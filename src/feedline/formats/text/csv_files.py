@@ -6,22 +6,11 @@ from itertools import pairwise
 import numpy as np
 
 from feedline.formats.columns import Table
+from feedline.formats.text.byte_ops import joined, slabs, slices
 from feedline.formats.text.csv_cells import column_of, kinds_in
-from feedline.formats.text.csv_fields import QUOTE_REMEDY, Dialect, Records, marked
+from feedline.formats.text.csv_fields import CELL_END, QUOTE_REMEDY, Dialect, Records, with_escapes_marked
 from feedline.formats.text.kinds import INT, NUMBERS, TEXT
-from feedline.formats.text.syntax import (
-    BETWEEN,
-    BadText,
-    MovedRow,
-    Stretch,
-    Survey,
-    Syntax,
-    check_utf8,
-    each,
-    joined,
-    shown,
-    slabs,
-)
+from feedline.formats.text.syntax import BadText, MovedRow, Stretch, Survey, Syntax, check_utf8, excerpt
 from feedline.native import Bytes, Ints
 
 _INDEX_NAME = "Unnamed: 0"  # what pandas calls the index that it writes without a name
@@ -46,53 +35,55 @@ class Delimited(Syntax, frozen=True):
 
     def split(self, text: bytes) -> Stretch:
         found = self.dialect.records(text)
-        return Stretch(text, found.starts, found.stops, found.used, self._cuts(text, found))
+        return Stretch(text, found.starts, found.stops, found.used, self._field_ends(text, found))
 
     def check_end(self, rest: bytes) -> None:
         if rest:
-            raise BadText(0, f"a quote opens in {shown(rest.rstrip())} and is never closed. {QUOTE_REMEDY}")
+            raise BadText(0, f"a quote opens in {excerpt(rest.rstrip())} and is never closed. {QUOTE_REMEDY}")
 
     def survey(self) -> Survey:
         return _Survey(self)
 
     def decode(self, text: Bytes, bounds: Ints, types: Mapping[str, str]) -> Table:
         places = {name: place for place, name in enumerate(self.column_names())}
-        columns, size = [places[name] for name in types], max(_SLAB, _SLAB_PER_COLUMN * len(types))
+        columns = [places[name] for name in types]
+        size = max(_SLAB, _SLAB_PER_COLUMN * len(types))
         parts = [self._cells(text, bounds, first, last, columns) for first, last in slabs(bounds, size)]
         by_column = zip(types.items(), zip(*parts, strict=True), strict=True)
         return {name: column_of(name, kind, cells, len(bounds) - 1) for (name, kind), cells in by_column}
 
     def _cells(self, text: Bytes, bounds: Ints, first: int, last: int, columns: list[int]) -> list[bytes]:
-        """For each column, the cells of a range of rows, each with BETWEEN after it."""
+        """For each column, the cells of a range of rows, each with CELL_END after it."""
         data, bounds = joined(text, bounds[first:last], bounds[first + 1 : last + 1], b"\n")
         try:
             found = self.dialect.records(data)
-            cuts = self._cuts(data, found)
+            field_ends = self._field_ends(data, found)
             if not np.array_equal(found.stops + 1, bounds[1:]):
                 raise BadText(0, "its rows have moved")
         except BadText as fault:
             raise MovedRow(first + int(np.searchsorted(bounds, fault.offset, side="right")) - 1, str(fault)) from None
-        cells, ends = joined(marked(data, found.quotes), *self.dialect.spans(data, found.starts, cuts, columns))
-        ends = ends[:: last - first]
-        return each(cells, ends[:-1], ends[1:])
+        spans = self.dialect.spans(data, found.starts, field_ends, columns)
+        cells, cell_bounds = joined(with_escapes_marked(data, found.quotes), *spans, CELL_END)
+        column_bounds = cell_bounds[:: last - first]
+        return slices(cells, column_bounds[:-1], column_bounds[1:])
 
-    def _cuts(self, text: bytes, found: Records) -> Ints:
+    def _field_ends(self, text: bytes, found: Records) -> Ints:
         """By row and column. Delimiters at the end of a row, with nothing between them, add no fields."""
         width, counts = len(self.names), found.counts
         if (counts == width).all():
-            return found.cuts.reshape(len(counts), width)
+            return found.field_ends.reshape(len(counts), width)
         firsts = np.cumsum(counts) - counts
-        ends = found.cuts[firsts + np.minimum(counts, width) - 1]
-        if len(odd := np.flatnonzero((counts < width) | (found.stops - ends > np.maximum(counts - width, 0)))):
+        bytes_left = found.stops - found.field_ends[firsts + np.minimum(counts, width) - 1]  # after the last column
+        if len(odd := np.flatnonzero((counts < width) | (bytes_left > counts - width))):
             start, stop, count = found.starts[odd[0]], found.stops[odd[0]], counts[odd[0]]
+            header = f"the header {excerpt(self.header)}" if self.header else "names="
             raise BadText(
                 start,
-                f"{shown(text[start:stop])} has {count} field{'s' * int(count != 1)}, where "
-                f"{f'the header {shown(self.header)}' if self.header else 'names='} has {width}. Mend the row, "
-                f"and quote any field that holds {chr(self.dialect.delimiter)!r} or a line break. {_HEADER_REMEDY}, "
-                "or delimiter= if fields are separated in another way",
+                f"{excerpt(text[start:stop])} has {count} field{'' if count == 1 else 's'}, where {header} has "
+                f"{width}. Mend the row, and quote any field that holds {chr(self.dialect.delimiter)!r} or a line "
+                f"break. {_HEADER_REMEDY}, or delimiter= if fields are separated in another way",
             )
-        return found.cuts[firsts[:, None] + np.arange(width)]
+        return found.field_ends[firsts[:, None] + np.arange(width)]
 
 
 class _Survey:
@@ -101,23 +92,23 @@ class _Survey:
 
     def add(self, stretch: Stretch) -> None:
         check_utf8(stretch)
-        text, starts, _, _, cuts = stretch
-        if cuts is None or not (rows := len(starts)):
+        text, starts, _, _, field_ends = stretch
+        if field_ends is None or not (rows := len(starts)):
             return
         self._refuse_second_header(stretch)
         if undecided := [column for column, kinds in enumerate(self._kinds) if kinds != TEXT]:
-            cells, ends = joined(text, *self._syntax.dialect.spans(text, starts, cuts, undecided))
-            for column, start, stop in zip(undecided, ends[::rows].tolist(), ends[rows::rows].tolist(), strict=False):
+            cells, bounds = joined(text, *self._syntax.dialect.spans(text, starts, field_ends, undecided), CELL_END)
+            for column, (start, stop) in zip(undecided, pairwise(bounds[::rows].tolist()), strict=True):
                 self._kinds[column] = kinds_in(cells, start, stop, self._kinds[column])
                 if column and self._kinds[column] and not self._syntax.names[column]:
-                    reason = f"column {column + 1} has values, but no name in {shown(self._syntax.header)}"
+                    reason = f"column {column + 1} has values, but no name in {excerpt(self._syntax.header)}"
                     raise BadText(BadText.FIRST_ROW, f"{reason}. {_HEADER_REMEDY}")
 
     def finish(self) -> dict[str, int]:
         if self._syntax.header and self._header_is_data():
             raise BadText(
                 BadText.FIRST_ROW,
-                f"the line before, {shown(self._syntax.header)}, looks like a row rather than a header. "
+                f"the line before, {excerpt(self._syntax.header)}, looks like a row rather than a header. "
                 "Pass names=[...], and also skip_lines=1 if it is a header",
             )
         columns = zip(self._syntax.column_names(), self._syntax.names, self._kinds, strict=True)
@@ -137,7 +128,7 @@ class _Survey:
         """Whether numbers head all columns of numbers, other than rising integers such as years or 0, 1, 2."""
         pairs = zip(self._syntax.names, self._kinds, strict=True)
         names = [name for name, kinds in pairs if name and kinds & NUMBERS]
-        cells = b"".join(name.encode() + BETWEEN for name in names)
+        cells = b"".join(name.encode() + CELL_END for name in names)
         kinds = kinds_in(cells, 0, len(cells))
         if kinds == INT:
             labels = [int(name) for name in self._syntax.names if name.isdecimal() and len(name) <= 4]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.formats.text.syntax import slabs
+from feedline.formats.text.byte_ops import slabs
 from feedline.native import Ints
 from feedline.order.layout import cumulative
 from feedline.storage.recycling import new_array
@@ -43,6 +43,7 @@ class IntLists:
 
     def are_shorter_than_16_digits(self) -> bool:
         digits = self._digits()
+        # A longer number would fill an aligned word with digits, which is quicker to rule out.
         if not (digits[: len(digits) // _WORD * _WORD].view(np.uint64) == _ALL_TRUE).any():
             return True
         return b"\1" * 16 not in digits.tobytes()
@@ -51,10 +52,11 @@ class IntLists:
         """All the numbers, and how many each list has."""
         digits = self._digits()
         edges = np.flatnonzero(digits[1:] != digits[:-1])
-        before, sizes = edges[::2], edges[1::2] - edges[::2]
+        before, sizes = edges[::2], edges[1::2] - edges[::2]  # the byte before each number, and its digits
         lengths = np.diff(np.searchsorted(before, self._bounds - 1))
         if sizes.max(initial=0) > _WORD:
             return np.fromstring(self._text.translate(_AS_SPACES), np.int64, len(sizes), sep=" "), lengths
+        # The 8 bytes from each number's first digit on, as one integer.
         words = np.ndarray((len(self._text) - _WORD,), "<u8", self._text, 1, (1,))[before]
         words <<= (64 - 8 * sizes).view(np.uint64)  # drops what follows the number, and gives it leading zeros
         for mask, factor, shift in _STEPS:

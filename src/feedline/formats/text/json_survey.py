@@ -8,31 +8,37 @@ from typing import Annotated, Any
 
 import msgspec
 
+from feedline.formats.text.byte_ops import slices
 from feedline.formats.text.int_lists import IntLists
-from feedline.formats.text.json_rows import (
-    UNDECODABLE,
+from feedline.formats.text.json_rows import UNDECODABLE, field_of, is_null, parse_object, typed_decoder
+from feedline.formats.text.kinds import (
+    BOOL,
+    FLOAT,
+    HUGE_INT,
+    INT,
+    ITEM_SHIFT,
+    LIST,
+    NUMBERS,
+    OBJECT,
+    TEXT,
+    WIDE_INT,
     Int64,
-    field_of,
-    is_null,
-    parse_object,
-    typed_decoder,
 )
-from feedline.formats.text.kinds import BOOL, FLOAT, HUGE_INT, INT, ITEMS, LIST, NUMBERS, OBJECT, TEXT, WIDE_INT
-from feedline.formats.text.syntax import BadText, Stretch, each
+from feedline.formats.text.syntax import BadText, Stretch
 
 MOST_KEYS = 10_000
 
 _MOST_TYPED_KEYS = 256  # beyond that, rows are likely to be sparse, and a struct mostly empty
-_HOPELESS_AFTER = 100  # rows at the start, of which none is an object
+_MOST_BAD_ROWS = 100  # rows at the start, of which none is an object
 _SAMPLE, _GROUP = 8, 1024
-_EXACT = 2**53
+_EXACT = 2**53  # a float holds every integer up to this
 _ExactInt = Annotated[int, msgspec.Meta(ge=-_EXACT, le=_EXACT)]
 _KINDS = {bool: BOOL, float: FLOAT, str: TEXT, dict: OBJECT, list: LIST}
-_TOKENS = LIST | INT << ITEMS
+_INT_LISTS = LIST | INT << ITEM_SHIFT
 
 
 class JsonSurvey:
-    """Rows are first decoded as the types seen so far, which is quick, and fails only if they bring news."""
+    """Rows are first decoded as the types seen so far, which is quick, and fails only on a new key or kind."""
 
     def __init__(self) -> None:
         self._kinds: dict[str, int] = {}
@@ -40,9 +46,10 @@ class JsonSurvey:
         self._bad_rows, self._first_fault = 0, ""
 
     def add(self, stretch: Stretch) -> None:
-        rows = each(stretch.text, stretch.starts, stretch.stops)
+        rows = slices(stretch.text, stretch.starts, stretch.stops)
         for first in range(0, len(rows), _GROUP):
             group = rows[first : first + _GROUP]
+            # A few rows usually show what is new, which spares the rest the slow way.
             for unknown in (group[:_SAMPLE], group[_SAMPLE:]):
                 if self._are_known(group):
                     break
@@ -56,15 +63,16 @@ class JsonSurvey:
     def _are_known(self, rows: list[bytes]) -> bool:
         if not 0 < len(self._kinds) <= _MOST_TYPED_KEYS:
             return False
-        decode = typed_decoder(tuple((name, _accepting(kinds)) for name, kinds in self._kinds.items()), True)
+        fields = tuple((name, _accepting(kinds)) for name, kinds in self._kinds.items())
+        decode = typed_decoder(fields, refuse_other_keys=True)
         if decode is None:
             return False
         try:
             structs = list(map(decode, rows))
         except UNDECODABLE:
             return False
-        tokens = [number for number, kinds in enumerate(self._kinds.values()) if kinds == _TOKENS]
-        return all(_are_tokens(field_of(structs, number)) for number in tokens)
+        int_lists = [number for number, kinds in enumerate(self._kinds.values()) if kinds == _INT_LISTS]
+        return all(_are_int_lists(field_of(structs, number)) for number in int_lists)
 
     def _learn(self, rows: list[bytes], place: int) -> None:
         by_key: defaultdict[str, list[Any]] = defaultdict(list)
@@ -75,7 +83,7 @@ class JsonSurvey:
                 self._has_objects = True
             except ValueError as error:  # whoever reads this row gets the error
                 self._bad_rows, self._first_fault = self._bad_rows + 1, self._first_fault or str(error)
-                if self._bad_rows >= _HOPELESS_AFTER and not self._has_objects:
+                if self._bad_rows >= _MOST_BAD_ROWS and not self._has_objects:
                     raise self._not_json() from None
         for key, values in by_key.items():
             self._kinds[key] = self._kinds.get(key, 0) | _kinds_of(values)
@@ -92,7 +100,7 @@ def _kinds_of(values: list[Any]) -> int:
     kinds = _own_kinds(values)
     if kinds & LIST:
         items = list(chain.from_iterable(value for value in values if type(value) is list))
-        kinds |= (_own_kinds(items) | OBJECT * (None in items)) << ITEMS
+        kinds |= (_own_kinds(items) | (OBJECT if None in items else 0)) << ITEM_SHIFT
     return kinds
 
 
@@ -102,18 +110,21 @@ def _own_kinds(values: list[Any]) -> int:
     if int in types:
         ints = values if len(types) == 1 else [value for value in values if type(value) is int]
         low, high = min(ints), max(ints)
-        kinds |= INT if max(-low, high) <= _EXACT else WIDE_INT if max(~low, high) < 2**63 else HUGE_INT
+        if low >= -_EXACT and high <= _EXACT:
+            kinds |= INT
+        else:
+            kinds |= WIDE_INT if low >= -(2**63) and high < 2**63 else HUGE_INT
     return kinds
 
 
 @functools.cache
 def _accepting(kinds: int) -> Any:
     """A type for the values that would change nothing about a column of these kinds."""
-    if kinds == _TOKENS:
+    if kinds == _INT_LISTS:
         return msgspec.Raw
     options = [type(None), *_scalar_types(kinds)]
     if kinds & LIST:
-        items = kinds >> ITEMS
+        items = kinds >> ITEM_SHIFT
         item = Any if items & (OBJECT | LIST) else _union(_scalar_types(items))
         options.append(list[item] if items else Annotated[list[Any], msgspec.Meta(max_length=0)])  # type: ignore[valid-type]
     return _union(options)
@@ -130,6 +141,7 @@ def _union(types: list[Any]) -> Any:
     return functools.reduce(operator.or_, types) if types else Any
 
 
-def _are_tokens(raws: list[msgspec.Raw]) -> bool:
+def _are_int_lists(raws: list[msgspec.Raw]) -> bool:
+    """Of integers that are all of the kind INT."""
     lists = IntLists([raw for raw in raws if not is_null(raw)])
     return lists.are_valid() and lists.are_shorter_than_16_digits()

@@ -10,7 +10,7 @@ from feedline.formats.columns import Table, merge
 from feedline.formats.fetched import FetchedBlocks
 from feedline.formats.source import Shape, Source, common_path, spread
 from feedline.formats.text.blocks import Blocks
-from feedline.formats.text.index import Index, Recipe
+from feedline.formats.text.index import Index, Settings
 from feedline.formats.text.syntax import BadRow, MovedRow, Syntax
 from feedline.native import Ints
 from feedline.order.grouping import groups
@@ -29,41 +29,38 @@ class TextSource(Source):
         files: Sequence[StoredFile],
         indexes: Sequence[Index],
         types: Mapping[str, str],
-        recipe: Recipe,
+        settings: Settings,
         cache: Cache | None,
     ) -> None:
-        self.format, self.columns, self._types, self._cache = recipe.format, tuple(types), types, cache
+        self.format, self.columns, self._types, self._cache = settings.format, tuple(types), types, cache
         self.name = common_path(file.url for file in files)
-        self._identity = digest(*map(recipe.key, files), str(sorted(types.items())), size=16)
+        self._identity = digest(*map(settings.key, files), str(sorted(types.items())), size=16)
         files = [file for file, index in zip(files, indexes, strict=True) if index.blocks]
         indexes = [index for index in indexes if index.blocks]
-        self._urls, self._blocks = [file.url for file in files], Blocks(files, indexes, recipe, cache)
+        self._urls, self._blocks = [file.url for file in files], Blocks(files, indexes, settings, cache)
         self._texts = texts = self._blocks.texts
         self.layout = Layout(texts.rows)
         digests = [block.digest for index in indexes for block in index.blocks]
         self._probes = [digests[block] for block in spread(len(digests), _PROBED_BLOCKS)]
         # Rows are decoded together if their files are written alike, and are all plain or all packed.
-        numbers = {syntax: number for number, syntax in enumerate(dict.fromkeys(index.syntax for index in indexes))}
-        self._syntaxes: list[Syntax] = list(numbers)
-        syntax_of = np.array([numbers[index.syntax] for index in indexes], np.int64)
-        self._labels = 2 * syntax_of[texts.file_of] + texts.is_packed
-        self._are_alike = len(set(self._labels.tolist())) == 1
+        numbers: dict[tuple[Syntax, bool], int] = {}
+        of_file = [numbers.setdefault((index.syntax, index.text_start is None), len(numbers)) for index in indexes]
+        self._group_of_block = np.array(of_file, np.int64)[texts.file_of]
+        self._syntax_of_group = [syntax for syntax, _ in numbers]
 
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
         blocks, rows = self._blocks.locate(rows)
-        if self._are_alike:
+        if len(self._syntax_of_group) == 1:
             return self._read_alike(blocks, rows, columns)
-        places = [items for _, items in groups(self._labels[blocks])]
+        places = [items for _, items in groups(self._group_of_block[blocks])]
         return merge([self._read_alike(blocks[items], rows[items], columns) for items in places], places)
 
     def _read_alike(self, blocks: Ints, rows: Ints, columns: Sequence[str]) -> Table:
         if not columns:
             return {}
         starts, lengths = self._blocks.spans(blocks, rows)
-        text, syntax = (
-            self._texts.gather(blocks, starts, lengths, rows),
-            self._syntaxes[int(self._labels[blocks[0]]) // 2],
-        )
+        text = self._texts.gather(blocks, starts, lengths, rows)
+        syntax = self._syntax_of_group[int(self._group_of_block[blocks[0]])]
         try:
             return syntax.decode(text, cumulative(lengths), {name: self._types[name] for name in columns})
         except BadRow as bad:

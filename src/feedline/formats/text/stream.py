@@ -10,7 +10,8 @@ from typing import Any
 
 from feedline.errors import ConfigError
 from feedline.formats.suffixes import LFS_POINTER
-from feedline.formats.text.syntax import ENCODING_REMEDY, count_lines
+from feedline.formats.text.byte_ops import count_lines
+from feedline.formats.text.syntax import ENCODING_REMEDY
 from feedline.storage.errand import pause
 from feedline.storage.faults import FileFault, NoRanges
 from feedline.storage.listing import StoredFile
@@ -18,7 +19,7 @@ from feedline.storage.listing import StoredFile
 CHUNK = 1 << 20  # small enough to stay in a CPU's cache while it is parsed
 
 _LOCAL_READ, _REMOTE_READ = 1 << 20, 16 << 20
-_PACKED_CHUNK = 1 << 18  # decompressors copy what is left of it at each call
+_COMPRESSED_CHUNK = 1 << 18  # decompressors copy what is left of it at each call
 _LARGEST_ZSTD_WINDOW = 31  # as a power of 2, which `zstd --long=31` uses
 _MAGIC = {
     "gzip": re.compile(rb"\x1f\x8b"),
@@ -26,14 +27,21 @@ _MAGIC = {
     "bzip2": re.compile(rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90)"),
     "xz": re.compile(rb"\xfd7zXZ\x00"),
 }
-_MARKS = {  # UTF-32's first, since one of them starts like UTF-16's
+_BYTE_ORDER_MARKS = {  # UTF-32's first, since one of them starts like UTF-16's
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
-_LOOKED_AT = 1 << 12
+_LOOKED_AT = 1 << 12  # bytes at the start that tell the compression and the encoding
+
+Progress = Callable[[int], object]
+"""Is told how many more stored bytes have been read."""
+
+
+def no_progress(size: int) -> None:
+    pass
 
 
 class BadEncoding(FileFault):
@@ -51,15 +59,16 @@ class LfsPointer(FileFault):
 class TextStream:
     """Compression is told by the first bytes, not the name. A byte-order mark overrules `encoding`."""
 
-    def __init__(self, file: StoredFile, encoding: str, on_read: Callable[[int], Any] = int) -> None:
-        path, (head, chunks) = file.url, peek(_stored(file, on_read), _LOOKED_AT)
+    def __init__(self, file: StoredFile, encoding: str, progress: Progress = no_progress) -> None:
+        path = file.url
+        head, chunks = peek(_stored(file, progress), _LOOKED_AT)
         if head.startswith(LFS_POINTER):
             raise LfsPointer(path, "it is a Git LFS pointer")
         codec = next((name for name, magic in _MAGIC.items() if magic.match(head)), None)
         if codec:
             head, chunks = peek(_decompressed(path, codec, chunks), _LOOKED_AT)
-        mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
-        encoding, chunks = _MARKS.get(mark, encoding), after(chunks, len(mark))
+        mark = next((mark for mark in _BYTE_ORDER_MARKS if head.startswith(mark)), b"")
+        encoding, chunks = _BYTE_ORDER_MARKS.get(mark, encoding), after(chunks, len(mark))
         if encoding in ("utf-16", "utf-32") and head:
             raise NotText(path, f"it has no byte-order mark, which encoding={encoding!r} needs")
         if not encoding.startswith(("utf-16", "utf-32")) and _is_binary(head):
@@ -101,7 +110,7 @@ def cut(chunks: Iterable[bytes], size: int = CHUNK) -> Iterator[bytes]:
             yield bytes(chunk[start : start + size])
 
 
-def _stored(file: StoredFile, on_read: Callable[[int], Any]) -> Iterator[bytes]:
+def _stored(file: StoredFile, progress: Progress) -> Iterator[bytes]:
     """By ranges, so that a failed request repeats little, and a paused stream holds no connection."""
     store, form, start = file.location.store, file.contents().forms[0], 0
 
@@ -115,7 +124,7 @@ def _stored(file: StoredFile, on_read: Callable[[int], Any]) -> Iterator[bytes]:
         except NoRanges:
             chunks, stop = after(store.patiently(form.chunks)[1], start), file.size
         for chunk in cut(chunks):
-            on_read(len(chunk))
+            progress(len(chunk))
             yield chunk
         start = stop
 
@@ -128,9 +137,9 @@ def _is_binary(head: bytes) -> bool:
 def _decompressed(path: str, codec: str, chunks: Iterable[bytes]) -> Iterator[bytes]:
     """All members or frames. The standard library's file classes pass over a damaged later one in silence."""
     frame = None
-    for packed in cut(chunks, _PACKED_CHUNK):
-        pieces, size, is_full = [], 0, False
-        while is_full or (packed := packed if frame else packed.lstrip(b"\0")):
+    for packed in cut(chunks, _COMPRESSED_CHUNK):
+        pieces, size, has_more = [], 0, False
+        while has_more or (packed := packed if frame else packed.lstrip(b"\0")):  # zeros may pad between frames
             frame = frame or _new_frame(codec)
             try:
                 pieces.append(frame.decompress(packed, CHUNK))
@@ -138,8 +147,12 @@ def _decompressed(path: str, codec: str, chunks: Iterable[bytes]) -> Iterator[by
                 raise
             except Exception as error:  # each library has errors of its own
                 raise FileFault(path, f"it is not valid {codec} data ({error})") from error
-            size, is_full = size + len(pieces[-1]), len(pieces[-1]) == CHUNK and not frame.eof
-            packed, frame = (frame.unused_data, None) if frame.eof else (getattr(frame, "unconsumed_tail", b""), frame)
+            size += len(pieces[-1])
+            has_more = len(pieces[-1]) == CHUNK and not frame.eof
+            if frame.eof:
+                packed, frame = frame.unused_data, None
+            else:  # zlib hands back the input that it has not used, and the others keep it
+                packed = getattr(frame, "unconsumed_tail", b"")
             if size >= CHUNK:
                 yield b"".join(pieces)
                 pieces, size = [], 0

@@ -1,21 +1,15 @@
 """What each kind of text file provides: where its rows are, what they hold, and their values."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import msgspec
-import numpy as np
 
-from feedline import native
 from feedline.formats.columns import Table
 from feedline.native import Bytes, Ints
-from feedline.order.layout import cumulative
 
 LONGEST_ROW = 128 << 20
 HEAD = 4 << 20  # how much of a file's start is looked at to tell its syntax
-LF, CR = b"\n\r"
-BETWEEN = b"\xfe"  # never part of UTF-8, so it can stand between values
 ENCODING_REMEDY = "Pass the file's encoding, such as encoding='cp1252' for Western European Windows"
 
 
@@ -48,7 +42,7 @@ class Stretch(NamedTuple):
     starts: Ints
     stops: Ints
     used: int
-    cuts: Ints | None = None  # where each field ends, by row and column, if finding the rows has told that
+    field_ends: Ints | None = None  # by row and column, if finding the rows has told that
 
 
 class Survey(Protocol):
@@ -113,58 +107,6 @@ class Splitter:
         self.rest = self.rest[stretch.used :]
 
 
-def whole_lines(text: bytes) -> int:
-    """How far the finished lines reach. A CR at the very end may be half of a CRLF."""
-    last = text.rfind(b"\n")
-    return max(last, text.rfind(b"\r", last + 1, len(text) - 1)) + 1
-
-
-def line_ends(text: bytes, size: int) -> np.ndarray:
-    """A mask of the LFs and CRs among the first `size` bytes."""
-    codes = np.frombuffer(text, np.uint8, size)
-    mask: np.ndarray = codes == LF
-    return mask | (codes == CR) if b"\r" in text else mask
-
-
-def count_lines(text: bytes, stop: int) -> int:
-    """The line breaks before `stop`, as an editor counts them."""
-    codes = np.frombuffer(text, np.uint8, min(stop, len(text)))
-    feeds = codes == LF
-    if b"\r" not in text:
-        return int(np.count_nonzero(feeds))
-    returns = codes == CR
-    return int(np.count_nonzero(feeds | returns) - np.count_nonzero(returns[:-1] & feeds[1:]))
-
-
-def are_filled(text: bytes, starts: Ints, stops: Ints, filler: bytes = b" \t") -> np.ndarray:
-    """Which rows hold anything but filler."""
-    codes, is_filler = np.frombuffer(text, np.uint8), np.zeros(256, bool)
-    is_filler[list(filler)] = True
-    filled: np.ndarray = stops > starts
-    doubtful = np.flatnonzero(filled & is_filler[codes[starts]] & is_filler[codes[stops - 1]])
-    filled[doubtful] = [bool(row.strip(filler)) for row in each(text, starts[doubtful], stops[doubtful])]
-    return filled
-
-
-def each(text: bytes, starts: Ints, stops: Ints) -> list[bytes]:
-    return [text[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
-
-
-def slabs(bounds: Ints, size: int) -> Iterator[tuple[int, int]]:
-    """Ranges of rows that take about `size` bytes. Working on one at a time keeps clear of page faults."""
-    cuts = np.searchsorted(bounds, np.arange(bounds[0], bounds[-1], size))
-    return pairwise(sorted({0, *cuts.tolist(), len(bounds) - 1}))
-
-
-def joined(text: native.Region, starts: Ints, stops: Ints, after: bytes = BETWEEN) -> tuple[bytes, Ints]:
-    """The spans, each with one byte after it, and their bounds in the result."""
-    lengths = stops - starts
-    bounds = cumulative(lengths + 1)
-    out = np.full(bounds[-1], after[0], np.uint8)
-    native.gather((text,), np.zeros_like(starts), starts, lengths, out, bounds[:-1])
-    return out.tobytes(), bounds
-
-
 def check_utf8(stretch: Stretch) -> None:
     try:
         if not stretch.text.isascii():
@@ -177,13 +119,13 @@ def not_utf8(error: UnicodeDecodeError) -> str:
     return f"it is not UTF-8 (it has the byte 0x{error.object[error.start]:02X}). {ENCODING_REMEDY}"
 
 
-def strings(values: list[bytes], first: int = 0) -> list[str]:
+def decoded(values: list[bytes], first: int = 0) -> list[str]:
     try:
         return list(map(bytes.decode, values))
     except UnicodeDecodeError as error:
         raise BadRow(first + values.index(error.object), not_utf8(error)) from None
 
 
-def shown(text: bytes | bytearray) -> str:
+def excerpt(text: bytes | bytearray) -> str:
     """The start of some text, for a message."""
     return repr(text[:60].decode(errors="replace")) + "..." * (len(text) > 60)

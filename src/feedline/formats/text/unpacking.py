@@ -15,7 +15,7 @@ from feedline.storage.listing import StoredFile
 from feedline.storage.store import Span
 
 _MOST_PAUSED = 16
-_NAP = 0.005
+_POLL_SECONDS = 0.005
 
 
 class _Paused(NamedTuple):
@@ -57,7 +57,7 @@ class Unpacker:
             self._wanted.append((file, start))
         try:
             while any(other is file and place < start for other, place in self._wanted.copy()):
-                pause(_NAP)
+                pause(_POLL_SECONDS)
             yield
         finally:
             with self._lock:
