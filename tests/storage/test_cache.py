@@ -256,7 +256,7 @@ def test_locks_that_do_not_work(bucket, tmp_path, monkeypatch, error):
 
     url, options = remote(bucket, tmp_path, 20, limit=10 * SHARD)
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr(flocks, "_patience", 0.2)
+    monkeypatch.setattr(flocks, "_timeout", 0.2)
     with fl.Loader(fl.open(url, **options).shuffle(window=4), 8) as loader:
         assert sorted(checked_ids(loader)) == list(range(400))
     assert disk_use(tmp_path / "cache") <= 11 * SHARD
@@ -276,7 +276,7 @@ def test_with_locks_that_do_not_exclude_eight_processes_read_one_shard(bucket, t
 
 
 def test_a_waiter_stays_while_the_holder_shows_life(tmp_path, monkeypatch):
-    for name, value in (("_HEARTBEAT", 0.02), ("_FULL_PATIENCE", 1.0), ("_patience", 1.0)):
+    for name, value in (("_HEARTBEAT", 0.02), ("_FULL_TIMEOUT", 1.0), ("_timeout", 1.0)):
         monkeypatch.setattr(flocks, name, value)
     events = []
 

@@ -15,12 +15,12 @@ import pytest
 from support import checked_ids, edit_index, even_corpus, finish, order, run_python, start_python
 
 import feedline as fl
-from feedline.storage.remote import patience
+from feedline.storage.remote import retries
 
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(patience, "_FIRST_WAIT", 0.005)
+    monkeypatch.setattr(retries, "_FIRST_WAIT", 0.005)
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_passing_faults_lose_no_row_and_leave_the_order_alone(any_bucket, tmp_pa
 
 def test_the_waits_between_tries_grow(bucket, url, monkeypatch):
     waits = []
-    monkeypatch.setattr(patience, "pause", waits.append)
+    monkeypatch.setattr(retries, "pause", waits.append)
     bucket.proxy.fault = at_first(14, (429, "SlowDown"))
     fl.open(url, storage_options=bucket.options)
     assert len(waits) == 14
@@ -221,7 +221,7 @@ def test_with_a_warm_cache_a_run_goes_on_while_the_store_is_down(bucket, tmp_pat
         with fl.Loader(fl.open(url, storage_options=bucket.options).shuffle(), 6) as loader:
             return checked_ids(loader), loader.state_dict()
 
-    monkeypatch.setattr(patience, "_BRIEF_DEADLINE", 0.05)
+    monkeypatch.setattr(retries, "_BRIEF_DEADLINE", 0.05)
     expected = run()
     bucket.proxy.stop()
     with pytest.warns(UserWarning, match="cannot be reached, so cached copies are used"):
@@ -259,7 +259,7 @@ def test_a_store_that_will_not_answer_does_not_turn_the_fingerprint_off(bucket, 
 @pytest.mark.filterwarnings("ignore:.*cannot be reached")
 @pytest.mark.parametrize(("status", "target"), [(429, "index.json"), (503, "shard.00000.mds")])
 def test_a_spell_of_refusals_does_not_bring_back_replaced_data(bucket, tmp_path, monkeypatch, status, target):
-    monkeypatch.setattr(patience, "_BRIEF_DEADLINE", 0.01)
+    monkeypatch.setattr(retries, "_BRIEF_DEADLINE", 0.01)
     order(fl.open(bucket.upload(even_corpus(tmp_path / "old", 2)), storage_options=bucket.options))
     url = bucket.upload(even_corpus(tmp_path / "new", 3, first_id=100))
     bucket.proxy.fault = at_first(5, (status, "Busy"), lambda request: request.name == target)

@@ -19,7 +19,7 @@ from typing import Any, BinaryIO, Literal
 from feedline._checks import whole
 from feedline.errors import ConfigError
 from feedline.order.keys import digest
-from feedline.storage.flocks import alive, locked
+from feedline.storage import flocks
 from feedline.storage.room import Room
 
 CacheOption = str | os.PathLike[str] | Literal[False] | None
@@ -66,16 +66,18 @@ class Cache:
 
     @property
     def is_failing(self) -> bool:
+        """Whether a write has failed lately."""
         return self._failed_at is not None and time.monotonic() - self._failed_at < _TRY_AGAIN_AFTER
 
     def open(self, key: str) -> Entry | None:
+        """None if the entry is absent or incomplete."""
         try:
             file = open(self._path(key), "rb", _BUFFER)  # noqa: SIM115
         except OSError:
             return None
         with contextlib.suppress(OSError, struct.error, UnicodeError):
-            end = os.fstat(file.fileno()).st_size - _TRAILER.size
-            checked_at, version, size, magic = _TRAILER.unpack(os.pread(file.fileno(), _TRAILER.size, end))
+            end = os.fstat(file.fileno()).st_size - TRAILER_SIZE
+            checked_at, version, size, magic = _TRAILER.unpack(os.pread(file.fileno(), TRAILER_SIZE, end))
             if (size, magic) == (end, _MAGIC):
                 return Entry(file, checked_at, version.decode(), size)
         file.close()
@@ -84,22 +86,26 @@ class Cache:
     @contextlib.contextmanager
     def locked(self, key: str) -> Iterator[None]:
         """Held while an entry is checked or made, so that a node does that once."""
-        with locked(f"{self._path(key)}.lock"):
+        with flocks.locked(f"{self._path(key)}.lock"):
             yield
+
+    def claimed(self, key: str) -> contextlib.AbstractContextManager[bool]:
+        """For sharing out work among processes: it yields False, at once, if another has claimed the key."""
+        return flocks.claimed(os.path.join(self.folder, f"{digest('claim', key, size=16)}.lock"))
 
     def store(self, key: str, size: int, write: Callable[[BinaryIO], str], lease: float | None = None) -> Entry:
         """Makes an entry of about `size` bytes. `write` returns its version. Raises NoRoom or OSError.
 
         With a `lease` it is fetched ahead of need, and may not displace other leased entries.
         """
-        path, began, size = self._path(key), time.time(), size + _TRAILER.size
+        path, began, size = self._path(key), time.time(), size + TRAILER_SIZE
         partial = f"{path}.{os.urandom(6).hex()}.{size}.part"
         with self.room.reserving(size, urgent=lease is None) as overdrawn:
             file = open(partial, "x+b", _BUFFER)  # noqa: SIM115
             with contextlib.suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         try:
-            with alive(file.fileno()):
+            with flocks.alive(file.fileno()):
                 version = version_of(write(file))
                 entry = Entry(file, began, version, file.tell())
                 file.write(_TRAILER.pack(began, version.encode(), entry.size, _MAGIC))
@@ -133,8 +139,9 @@ class Cache:
             os.utime(self._path(key), (time, time))
 
     def release(self, key: str) -> None:
+        """Ends an entry's lease, so that it may be evicted."""
         self.mark(key, time.time())
-        self.room.offer(self._path(key))
+        self.room.note_spare(self._path(key))
 
     def has(self, key: str) -> bool:
         return os.path.exists(self._path(key))
@@ -161,6 +168,7 @@ class Cache:
 
 
 def version_of(text: str) -> str:
+    """A version as an entry's trailer holds it."""
     return digest(text, size=16)
 
 
@@ -175,7 +183,8 @@ def find_cache(folder: CacheOption = None, limit: int | str | None = None) -> Ca
     if "://" in chosen:
         raise ConfigError("cache must be a local folder, not a URL.")
     root = os.path.abspath(os.path.expanduser(chosen or os.path.join(home, "feedline")))
-    limit = os.environ.get("FEEDLINE_CACHE_LIMIT") or None if limit is None else limit
+    if limit is None:
+        limit = os.environ.get("FEEDLINE_CACHE_LIMIT") or None
     return _shared(root, None if limit is None else in_bytes(limit), bool(chosen))
 
 
@@ -189,5 +198,6 @@ def in_bytes(limit: int | str) -> int:
         if not (parts := _SIZE.fullmatch(limit.strip())):
             raise ConfigError(f"cache_limit must be a number of bytes, or a size such as '200GB', not {limit!r}.")
         number, prefix, binary = parts.groups()
-        limit = int(float(number) * (1024 if binary else 1000) ** " kmgtp".index((prefix or " ").lower()))
+        power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
+        limit = int(float(number) * (1024 if binary else 1000) ** power)
     return whole("cache_limit", limit, 1)

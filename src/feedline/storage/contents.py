@@ -20,13 +20,17 @@ HASHES = (  # quickest first
 
 
 class Form(NamedTuple):
-    """One way in which a file may be stored."""
+    """One way in which a file may be stored: as it is, or compressed."""
 
     location: Location
     size: int
     codec: str | None
     hashes: Mapping[str, str]
     tag: str | None = None  # if it is known from a listing
+
+    @property
+    def quickest_hash(self) -> str | None:
+        return next((name for name in HASHES if name in self.hashes), None) if self.hashes else None
 
     def chunks(self, span: Span | None = None) -> tuple[str, Iterator[bytes]]:
         """The stored file's version, and its bytes. Sizes are checked, and on a whole file the hash."""
@@ -35,24 +39,38 @@ class Form(NamedTuple):
             raise replaced(self.location.url)
         if found.size != self.size:
             raise wrong_size(self.location.url, found.size, self.size)
-        return self.version(found), self._checked(chunks, span)
+        chunks = self._counted(chunks, span[1] - span[0] if span else self.size)
+        if not span and (name := self.quickest_hash):
+            chunks = self._hashed(chunks, name)
+        return self.version(found), chunks
 
     def version(self, found: Stat) -> str:
         return f"{self.codec} {found.size} {found.tag}"
 
-    def _checked(self, chunks: Iterator[bytes], span: Span | None) -> Iterator[bytes]:
-        name = None if span else next((name for name in HASHES if name in self.hashes), None)
-        hasher, total = name and new_hasher(name), 0
+    def chunks_from_any_server(self, span: Span | None) -> tuple[str, Iterator[bytes]]:
+        """`chunks`, but from a server that does not serve ranges, it cuts the span out of the whole file."""
+        try:
+            return self.chunks(span)
+        except NoRanges:
+            version, chunks = self.chunks()
+            return version, _within(chunks, span or (0, self.size))
+
+    def _counted(self, chunks: Iterator[bytes], expected: int) -> Iterator[bytes]:
+        total = 0
         for chunk in chunks:
             pause()
             count_fetched(len(chunk))
             total += len(chunk)
-            if hasher:
-                hasher.update(chunk)
             yield chunk
-        if total != (expected := span[1] - span[0] if span else self.size):
+        if total != expected:
             raise Garbled(self.location.url, f"{total:,} bytes of it arrived, not {expected:,}")
-        if name and hasher and hasher.hexdigest() != self.hashes[name].lower():
+
+    def _hashed(self, chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+        hasher = new_hasher(name)
+        for chunk in chunks:
+            hasher.update(chunk)
+            yield chunk
+        if hasher.hexdigest() != self.hashes[name].lower():
             raise Garbled(self.location.url, f"its {name} hash is not the one that the index gives")
 
 
@@ -82,7 +100,7 @@ class File(NamedTuple):
 
     @property
     def is_hashed(self) -> bool:
-        return all(any(name in HASHES for name in form.hashes) for form in self.forms)
+        return all(form.quickest_hash for form in self.forms)
 
     @property
     def key(self) -> str:
@@ -99,11 +117,7 @@ class File(NamedTuple):
         """Writes the contents, in pieces, and returns their version."""
 
         def copy(form: Form) -> str:
-            try:
-                version, pieces = form.chunks(self.span)
-            except NoRanges:
-                version, pieces = form.chunks()
-                pieces = _within(pieces, self.span or (0, form.size))
+            version, pieces = form.chunks_from_any_server(self.span)
             try:
                 for piece in decompress(form.codec, b"".join(pieces), self.size) if form.codec else pieces:
                     write(piece)
@@ -117,10 +131,7 @@ class File(NamedTuple):
         """As much of the contents as the first `length` stored bytes give, up to that many, and their version."""
 
         def start_of(form: Form) -> tuple[bytes, str]:
-            try:
-                version, chunks = form.chunks((0, length) if length < form.size else None)
-            except NoRanges:
-                version, chunks = form.chunks()
+            version, chunks = form.chunks_from_any_server((0, length) if length < form.size else None)
             contents = packed = b"".join(chunks)
             if form.codec:
                 contents = b""

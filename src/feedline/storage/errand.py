@@ -1,4 +1,4 @@
-"""On whose behalf a thread reads: whose bytes to count, and whether they still want the result."""
+"""Reading on several threads, and what each inherits: whose bytes it counts, its deadline, and when to give up."""
 
 import contextvars
 import threading
@@ -68,6 +68,7 @@ def cancel_on(stop: threading.Event) -> None:
 
 
 def pause(seconds: float = 0) -> None:
+    """Sleeps, but raises Cancelled if the result is no longer wanted. With no time given, it only checks that."""
     end = time.monotonic() + seconds
     while not any(stop.is_set() for stop in _stops.get()):
         if (left := end - time.monotonic()) <= 0:
@@ -98,15 +99,15 @@ def in_parallel(action: Callable[[T], R], items: Sequence[T], size: int = 0) -> 
             errors.append(error)
             abandoned.set()
 
-    helpers = [
+    threads = [
         threading.Thread(target=contextvars.copy_context().run, args=(work,), name="feedline-fetch", daemon=True)
         for _ in range(min(len(items), parallel_requests(size)))
     ]
     try:
-        for helper in helpers:
-            helper.start()
-        for helper in helpers:
-            helper.join()
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
     finally:
         abandoned.set()  # after Ctrl-C
     if errors:

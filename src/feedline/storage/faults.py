@@ -55,6 +55,7 @@ def blaming(number: int) -> Iterator[None]:
 
 
 def explained(fault: FileFault, row: int | None = None) -> DataError:
+    """The error that users see."""
     kind = StoreDownError if isinstance(fault, Unreachable) else DataError
     return kind(f"Cannot read {'' if row is None else f'row {row} of '}{fault.path}: {fault}. {fault.remedy}")
 

@@ -8,13 +8,13 @@ from feedline import native
 from feedline.native import Region
 from feedline.storage.cache import Cache, Entry
 from feedline.storage.contents import File
-from feedline.storage.freshness import current_entry, remembered
+from feedline.storage.freshness import current_entry, fetch_once
 from feedline.storage.pool import Budget, file_budget, memory_budget
 from feedline.storage.room import NoRoom
 
 
 class Fetcher:
-    """Fetches for one dataset, which was opened at a time that `since` reflects."""
+    """Fetches for one dataset. A cached copy is checked against its source unless that was done after `since`."""
 
     def __init__(self, cache: Cache | None, since: float) -> None:
         self.cache, self._since = cache, since
@@ -31,7 +31,7 @@ class Fetcher:
     @property
     def capacity(self) -> int:
         """How many bytes can be kept at hand."""
-        return shelf.room.limit if (shelf := self.shelf) else memory_budget().limit
+        return cache.room.limit if (cache := self.shelf) else memory_budget().limit
 
     @property
     def capacity_ahead(self) -> int:
@@ -84,7 +84,7 @@ class Fetcher:
                 return entry.read(length)
         source = file.forms[0].location
         key = f"first {length} of {file.key} at {source.key}"
-        return remembered(self.cache, key, self._since, source, file.version, lambda: file.start(length))[0]
+        return fetch_once(self.cache, key, self._since, source, file.version, lambda: file.start(length))[0]
 
     def _entry(self, cache: Cache, file: File, lease: float | None) -> Entry:
         source = file.forms[0].location

@@ -12,9 +12,9 @@ from feedline.storage.errand import pause
 
 _FLAGS = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
 _HEARTBEAT = 0.5
-_FULL_PATIENCE = 5.0
+_FULL_TIMEOUT = 5.0
 
-_patience = _FULL_PATIENCE  # for a holder that shows no sign of life
+_timeout = _FULL_TIMEOUT  # seconds to wait for a holder that has no heartbeat
 _held: dict[int, float] = {}  # descriptors, and since when
 _beating = False
 _lock = ProcessLock()
@@ -25,6 +25,19 @@ def locked(path: str, remove: bool = True) -> Iterator[int | None]:
     """Waits for as long as a holder keeps touching the lock file. Yields its descriptor, if it could be opened."""
     with holding(fd := _acquire(path), path, remove):
         yield fd
+
+
+@contextlib.contextmanager
+def claimed(path: str) -> Iterator[bool]:
+    """Yields False, at once, if another process holds the lock. Where locks fail, every claim succeeds."""
+    is_ours = True
+    if (fd := _open(path)) is not None:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            is_ours = not isinstance(error, BlockingIOError)
+    with holding(fd, path, remove=is_ours):
+        yield is_ours
 
 
 @contextlib.contextmanager
@@ -59,25 +72,25 @@ def alive(fd: int | None) -> Iterator[None]:
 
 
 def _acquire(path: str) -> int | None:
-    global _patience
-    last_beat, last_change, nap = None, time.monotonic(), 0.001
+    global _timeout
+    last_beat, last_change, wait = None, time.monotonic(), 0.001
     while (fd := _open(path)) is not None:
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if os.fstat(fd).st_nlink:  # else its last holder has removed it, and another may hold its successor
-                _patience = _FULL_PATIENCE
+                _timeout = _FULL_TIMEOUT
                 break
         except BlockingIOError:
             if (beat := os.fstat(fd).st_mtime_ns) != last_beat:
                 last_beat, last_change = beat, time.monotonic()
         except OSError:
             break
-        if time.monotonic() - last_change > _patience:
-            _patience /= 8  # where locks never grant, soon stop waiting for them
+        if time.monotonic() - last_change > _timeout:
+            _timeout /= 8  # where locks never grant, soon stop waiting for them
             break
         os.close(fd)
-        pause(nap)
-        nap = min(2 * nap, 0.05)
+        pause(wait)
+        wait = min(2 * wait, 0.05)
     return fd
 
 
@@ -103,7 +116,7 @@ def _beat() -> None:
                 return
 
 
-def _let_go_in_child() -> None:
+def _release_in_child() -> None:
     """A child shares its parent's locks, and would keep them after the parent's death."""
     global _beating
     _beating = False
@@ -113,4 +126,4 @@ def _let_go_in_child() -> None:
     os.close(null)
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+os.register_at_fork(after_in_child=_release_in_child)

@@ -1,6 +1,7 @@
 """Serving a cached copy only while its source is unchanged, or cannot be asked."""
 
 import contextlib
+import functools
 import os
 import time
 import warnings
@@ -29,6 +30,7 @@ def fresh_since(location: Location) -> float:
 
 
 def _process_start() -> float:
+    """From the 22nd field of /proc/self/stat, in ticks since boot. Without that file, it is now."""
     try:
         with open("/proc/self/stat", "rb") as file:
             ticks = int(file.read().rpartition(b")")[2].split()[19]) + 1
@@ -40,27 +42,29 @@ def _process_start() -> float:
 def current_entry(
     cache: Cache, key: str, since: float, source: Location, version: Callable[[], str], make: Callable[[], Entry]
 ) -> Entry:
-    """The entry under `key` if it is still of the source's `version`, and otherwise one that `make` stores."""
+    """The entry under `key` if it is still of the source's `version`, and otherwise one that `make` stores.
+
+    One that was checked after `since` is not checked again. With a `since` of 0, the key itself names the version.
+    """
 
     def is_fresh(entry: Entry) -> bool:
-        return since <= entry.checked_at <= time.time() or not since
+        return not since or since <= entry.checked_at <= time.time()
 
     if entry := cache.open(key):
         if is_fresh(entry):
             return entry
         entry.file.close()
     with one_deadline(), cache.locked(key):
-        if not (entry := cache.open(key)):
-            return make()
-        with contextlib.ExitStack() as unless_returned:
-            unless_returned.enter_context(entry)
-            if is_fresh(entry) or _still_holds(cache, key, entry, source, version):
-                unless_returned.pop_all()
-                return entry
+        if entry := cache.open(key):
+            with contextlib.ExitStack() as unless_returned:
+                unless_returned.enter_context(entry)
+                if is_fresh(entry) or _is_unchanged(cache, key, entry, source, version):
+                    unless_returned.pop_all()
+                    return entry
         return make()
 
 
-def _still_holds(cache: Cache, key: str, entry: Entry, source: Location, version: Callable[[], str]) -> bool:
+def _is_unchanged(cache: Cache, key: str, entry: Entry, source: Location, version: Callable[[], str]) -> bool:
     began = time.time()
     try:
         current = source.store.patiently(version, briefly=True)
@@ -73,7 +77,7 @@ def _still_holds(cache: Cache, key: str, entry: Entry, source: Location, version
     return True
 
 
-def remembered(
+def fetch_once(
     cache: Cache | None,
     key: str,
     since: float,
@@ -82,13 +86,12 @@ def remembered(
     fetch: Callable[[], tuple[bytes, str]],
 ) -> tuple[bytes, str]:
     """Something small from a store, such as an index, and its version. A node fetches it once."""
-    fetched: list[tuple[bytes, str]] = []
+    fetched = functools.cache(lambda: source.store.patiently(fetch))  # not again if storing it fails
 
     def make() -> Entry:
         assert cache
         began = time.time()
-        fetched.append(source.store.patiently(fetch))
-        data, found = fetched[0]
+        data, found = fetched()
 
         def write(file: BinaryIO) -> str:
             file.write(data)
@@ -104,5 +107,5 @@ def remembered(
                 return entry.read(), entry.version
         except (OSError, NoRoom) as error:
             cache.complain(error)
-    data, found = fetched[0] if fetched else source.store.patiently(fetch)
+    data, found = fetched()
     return data, version_of(found)

@@ -13,8 +13,8 @@ from feedline.storage.cache import Cache
 from feedline.storage.contents import File, Form
 from feedline.storage.errand import in_parallel
 from feedline.storage.faults import FileFault, Missing, explained
-from feedline.storage.freshness import fresh_since, remembered
-from feedline.storage.store import Listing, Location, Span, is_hidden
+from feedline.storage.freshness import fetch_once, fresh_since
+from feedline.storage.store import Listing, Location, Span, is_hidden, with_folders
 
 R = TypeVar("R")
 T = TypeVar("T", str, tuple[str, int, str])
@@ -65,7 +65,7 @@ class StoredFile(NamedTuple):
             return b"".join(chunks), version
 
         try:
-            return remembered(cache, contents.key, 0, self.location, contents.version, fetch)[0]
+            return fetch_once(cache, contents.key, 0, self.location, contents.version, fetch)[0]
         except FileFault as fault:
             raise explained(fault) from fault
 
@@ -91,22 +91,23 @@ def files_under(folder: Location, cache: Cache | None) -> list[StoredFile]:
 
 def files_by_path(folder: Location, cache: Cache | None) -> dict[str, StoredFile]:
     """At any depth, by their sorted paths from the folder, less those that `is_hidden`."""
-    if around := _listing_around(folder):
-        listing, path = around
-        first, end = (bisect_left(listing, path + mark, key=lambda file: file[0]) for mark in "/0")  # "0" follows "/"
+    if above := _listing_above(folder):
+        listing, path = above
+        first, end = _place_in(listing, f"{path}/"), _place_in(listing, f"{path}0")  # "0" follows "/"
         listing = [(name[len(path) + 1 :], size, tag) for name, size, tag in listing[first:end]]
     else:
-        listing = asked("files", folder, cache, lambda: _without_markers(folder.store.files(folder.path)))
+        listing = ask_store("files", folder, cache, lambda: _without_markers(folder.store.files(folder.path)))
     return {name: StoredFile(folder / name, size, tag) for name, size, tag in listing}
 
 
 def unlistable(location: Location) -> str:
     """To add to an error about a folder that showed no files."""
-    return " HTTP cannot list a folder, so name its files." * location.url.startswith(("http://", "https://"))
+    is_http = location.url.startswith(("http://", "https://"))
+    return " HTTP cannot list a folder, so name its files." if is_http else ""
 
 
 def was_listed(folder: Location, cache: Cache | None) -> bool:
-    return bool(_listing_around(folder)) or (cache is not None and cache.has(f"files {folder.key}"))
+    return bool(_listing_above(folder)) or (cache is not None and cache.has(f"files {folder.key}"))
 
 
 def file_at(location: Location, cache: Cache | None) -> StoredFile | None:
@@ -118,8 +119,8 @@ def file_at(location: Location, cache: Cache | None) -> StoredFile | None:
         except Missing:
             return []
 
-    listing, path = _listing_around(location) or (asked("file", location, cache, alone), "")
-    place = bisect_left(listing, path, key=lambda file: file[0])
+    listing, path = _listing_above(location) or (ask_store("file", location, cache, alone), "")
+    place = _place_in(listing, path)
     return StoredFile(location, *listing[place][1:]) if place < len(listing) and listing[place][0] == path else None
 
 
@@ -129,9 +130,8 @@ def each_of(locations: Sequence[Location], look: Callable[[Location], R]) -> lis
     return list(map(look, locations)) if is_local else in_parallel(look, locations)
 
 
-def asked(question: str, location: Location, cache: Cache | None, answer: Callable[[], list[T]]) -> list[T]:
+def ask_store(question: str, location: Location, cache: Cache | None, answer: Callable[[], list[T]]) -> list[T]:
     """A store's answer, sorted. The cache keeps it for the job's other ranks, and for when the store is down."""
-
     key, known = f"{question} {location.key}", _answers.get()
 
     def as_text() -> str:
@@ -142,7 +142,7 @@ def asked(question: str, location: Location, cache: Cache | None, answer: Callab
 
     def kept() -> Any:
         since = fresh_since(location._replace(path=f"{location.path} {question}"))  # each question has its first time
-        return json.loads(remembered(cache, key, since, location, as_text, fetch)[0])
+        return json.loads(fetch_once(cache, key, since, location, as_text, fetch)[0])
 
     try:
         if known is None or (found := known.get(key)) is None:
@@ -154,7 +154,7 @@ def asked(question: str, location: Location, cache: Cache | None, answer: Callab
     return found
 
 
-def _listing_around(location: Location) -> tuple[Listing, str] | None:
+def _listing_above(location: Location) -> tuple[Listing, str] | None:
     """The listing of a folder above, and the path from there. An empty one may only mean that a store cannot list."""
     known, folder, path = _answers.get(), location.path, ""
     while known and folder.strip("/"):
@@ -167,9 +167,13 @@ def _listing_around(location: Location) -> tuple[Listing, str] | None:
     return None
 
 
+def _place_in(listing: Listing, path: str) -> int:
+    return bisect_left(listing, path, key=lambda file: file[0])
+
+
 def _without_markers(listing: Listing) -> Listing:
     """Consoles and Hadoop mark a folder in a bucket with an empty object of its name."""
     if all(size for _, size, _ in listing):
         return listing
-    folders = {name[: slash.start()] for name, _, _ in listing for slash in re.finditer("/", name)}
+    folders = {folder for name, _, _ in listing for folder in with_folders(posixpath.dirname(name))}
     return [file for file in listing if file[1] or not (file[0] in folders or file[0].endswith(HADOOP_MARKER))]

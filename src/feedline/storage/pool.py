@@ -24,14 +24,14 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.spent = 0
-        self._set_aside: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._reserved: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._costs: OrderedDict[tuple[weakref.ref[OpenRegions], int], int] = OrderedDict()
 
     def set_aside(self, owner: object, cost: int) -> bool:
         """Whether this much more can stay open for as long as `owner` lives, beside what others have set aside."""
         with _lock:
-            if fits := sum(self._set_aside.values()) + cost <= self.limit // 2:
-                self._set_aside[owner] = cost
+            if fits := sum(self._reserved.values()) + cost <= self.limit // 2:
+                self._reserved[owner] = cost
         return fits
 
     def refund(self, owner: "OpenRegions", key: int) -> None:

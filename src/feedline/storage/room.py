@@ -25,7 +25,7 @@ _ABANDONED_AFTER = 60.0  # seconds with no heartbeat, where locks cannot tell
 
 
 class NoRoom(Exception):
-    pass
+    """An entry does not fit in the cache."""
 
 
 class _Entry(NamedTuple):
@@ -39,6 +39,7 @@ class Room:
 
     def __init__(self, folder: str, limit: int | None) -> None:
         self._folder, self._given = folder, limit
+        self._ledger_path = os.path.join(folder, _LEDGER)
         self._limit: int | None = None
         self._until_listing = 0  # bytes; the ledger drifts, most of all where locks do not exclude
         # Entries that had no lease at a time, longest unused first.
@@ -49,7 +50,8 @@ class Room:
     @property
     def limit(self) -> int:
         if self._limit is None:
-            self._limit = self._limit_beside(self._list(tidy=False)[1] if self._given is None else 2**62)
+            # A given limit is taken as it is until the first write, which lists the folder anyway.
+            self._limit = self._limit_beside(self.survey()[1]) if self._given is None else self._given
         return self._limit
 
     @contextlib.contextmanager
@@ -58,25 +60,25 @@ class Room:
 
         Yields whether the limit is passed all the same, because downloads in progress alone fill it.
         """
-        with self._lock, locked(os.path.join(self._folder, _LEDGER), remove=False) as ledger:
-            used = int.from_bytes(os.pread(ledger, 8, 0), "little") if ledger is not None else 0
+        with self._lock, locked(self._ledger_path, remove=False) as ledger:
+            used = _read_total(ledger)
             if not used or self._until_listing < size:
                 used = self._relist()
             used = self._evict_for(size, used, urgent)
             refused = used + size > self.limit and not urgent
-            if ledger is not None:
-                os.pwrite(ledger, (used if refused else used + size).to_bytes(8, "little"), 0)
+            _write_total(ledger, used if refused else used + size)
             if refused:
                 raise NoRoom("it is full of files that are needed sooner")
             self._until_listing -= size
             yield used + size > self.limit
 
     def trim(self) -> None:
+        """Brings the folder back within its limit."""
         with contextlib.suppress(OSError), self.reserving(0, urgent=True):
             pass
 
-    def offer(self, path: str) -> None:
-        """An entry that this process no longer wants."""
+    def note_spare(self, path: str) -> None:
+        """Notes an entry that this process no longer wants, which can then be evicted without a listing."""
         self._spare.append((time.time(), path))
 
     def recount(self) -> None:
@@ -95,25 +97,26 @@ class Room:
         if not os.path.isdir(self._folder):
             return []
         removed = []
-        with self._lock, locked(os.path.join(self._folder, _LEDGER), remove=False) as ledger:
+        with self._lock, locked(self._ledger_path, remove=False) as ledger:
             used = self._relist()
-            for entry in sorted(self._list(tidy=False)[0]):
+            for entry in sorted(self.survey()[0]):
                 if entry.mtime <= spare_until and (used > goal or entry.mtime < unused_since):
                     used -= _remove(entry)
-                    removed += [] if os.path.lexists(entry.path) else [entry]
-            if ledger is not None:
-                os.pwrite(ledger, max(used, 0).to_bytes(8, "little"), 0)
+                    if not os.path.lexists(entry.path):
+                        removed.append(entry)
+            _write_total(ledger, max(used, 0))
         return removed
 
     def _evict_for(self, size: int, used: int, urgent: bool) -> int:
+        """Evicts the spare entries known, then those that a listing finds, then leased ones. Returns the bytes used."""
         if size > self.limit:
             raise NoRoom(f"it has room for {self.limit:,} bytes, and one file takes {size:,}")
         used = self._evict_spare(used, self.limit - size)
         if used + size > self.limit and (urgent or time.monotonic() > self._full_until):
             used = self._evict_spare(self._relist(), self.limit - size)
-            self._full_until = time.monotonic() + _FULL_FOR * (used + size > self.limit)
+            self._full_until = time.monotonic() + _FULL_FOR if used + size > self.limit else 0.0
         if urgent and used + size > self.limit:
-            leased = sorted(self._list(tidy=False)[0])
+            leased = sorted(self.survey()[0])
             while leased and used + size > self.limit:
                 used -= _remove(leased.pop())
         return used
@@ -128,8 +131,9 @@ class Room:
         return max(used, 0)
 
     def _relist(self) -> int:
-        locks_exclude = _is_locked(os.path.join(self._folder, _LEDGER))  # we hold it
-        entries, used = self._list(tidy=True, locks_tell=locks_exclude)
+        """Works out the limit and the spare entries again. Returns the bytes used."""
+        locks_exclude = _is_locked(self._ledger_path)  # we hold it
+        entries, used = self._list(tidy=True, locks_exclude=locks_exclude)
         self._limit = self._limit_beside(used)
         self._until_listing = self._limit // (2 if locks_exclude else 16)
         now = time.time()
@@ -145,7 +149,7 @@ class Room:
         space = used + shutil.disk_usage(folder).free
         return space // 2 if self._given is None else min(self._given, space - space // 32)
 
-    def _list(self, tidy: bool, locks_tell: bool = False) -> tuple[list[_Entry], int]:
+    def _list(self, tidy: bool, locks_exclude: bool = False) -> tuple[list[_Entry], int]:
         """The entries, and the bytes taken or reserved. `tidy` removes what killed processes have left."""
         entries, reserved = [], 0
         with contextlib.suppress(OSError), os.scandir(self._folder) as listing:
@@ -156,9 +160,18 @@ class Room:
                     with contextlib.suppress(OSError):
                         status = file.stat(follow_symlinks=False)
                         entries.append(_Entry(status.st_mtime, status.st_size, file.path))
-                elif not (tidy and _remove_if_abandoned(file.path, locks_tell)):
+                elif not (tidy and _remove_if_abandoned(file.path, locks_exclude)):
                     reserved += int(ours["reserved"] or 0)
         return entries, reserved + sum(entry.size for entry in entries)
+
+
+def _read_total(ledger: int | None) -> int:
+    return 0 if ledger is None else int.from_bytes(os.pread(ledger, 8, 0), "little")
+
+
+def _write_total(ledger: int | None, used: int) -> None:
+    if ledger is not None:
+        os.pwrite(ledger, used.to_bytes(8, "little"), 0)
 
 
 def _remove(entry: _Entry) -> int:
@@ -169,10 +182,10 @@ def _remove(entry: _Entry) -> int:
     return entry.size
 
 
-def _remove_if_abandoned(path: str, locks_tell: bool) -> bool:
+def _remove_if_abandoned(path: str, locks_exclude: bool) -> bool:
     """A wrong guess costs its owner an entry, never a row: the owner reads through its own descriptor."""
     with contextlib.suppress(OSError):  # if it is gone, it has become an entry that this listing does not have
-        if (locks_tell and not _is_locked(path)) or time.time() - os.stat(path).st_mtime > _ABANDONED_AFTER:
+        if (locks_exclude and not _is_locked(path)) or time.time() - os.stat(path).st_mtime > _ABANDONED_AFTER:
             os.unlink(path)
             return True
     return False

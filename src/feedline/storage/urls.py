@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from feedline.errors import ConfigError, DataError
 from feedline.storage.cache import Cache
 from feedline.storage.files import LocalStore
-from feedline.storage.listing import HADOOP_MARKER, asked, each_of, file_at, files_by_path, is_note
+from feedline.storage.listing import HADOOP_MARKER, ask_store, each_of, file_at, files_by_path, is_note
 from feedline.storage.store import Location, is_hidden, with_folders
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -118,11 +118,11 @@ def _level_by_level(folder: Location, parts: list[str], cache: Cache | None) -> 
 
 
 def _children(folder: Location, cache: Cache | None) -> list[str]:
-    return asked("children", folder, cache, lambda: folder.store.children(folder.path))
+    return ask_store("children", folder, cache, lambda: folder.store.children(folder.path))
 
 
 def _subfolders(folder: Location, cache: Cache | None) -> list[str]:
-    return asked("folders", folder, cache, lambda: folder.store.folders(folder.path))
+    return ask_store("folders", folder, cache, lambda: folder.store.folders(folder.path))
 
 
 def _fits(names: list[str], parts: list[str]) -> bool:

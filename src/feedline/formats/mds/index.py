@@ -14,7 +14,7 @@ from feedline.native import Bytes, Ints
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
 from feedline.storage.compression import CODECS
-from feedline.storage.freshness import remembered
+from feedline.storage.freshness import fetch_once
 from feedline.storage.store import Location
 
 INDEX_NAME = "index.json"
@@ -113,7 +113,7 @@ def read_index(location: Location, cache: Cache | None, since: float) -> tuple[I
         text, (size, version) = None, location.stat()
     else:
         key = f"index {location.key}"
-        text, version = remembered(cache, key, since, location, lambda: str(location.stat()), download)
+        text, version = fetch_once(cache, key, since, location, lambda: str(location.stat()), download)
         size = len(text)
     identity = f"{location.key} {size} {version}"
     if size < _WORTH_CACHING:

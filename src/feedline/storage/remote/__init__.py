@@ -14,6 +14,6 @@ def connect(url: str, options: Mapping[str, Any]) -> Location:
         from feedline.storage.remote.cloud import connect_cloud
 
         return connect_cloud(url, dict(options))
-    from feedline.storage.remote.other import connect_other
+    from feedline.storage.remote.fsspec_store import connect_fsspec
 
-    return connect_other(url, dict(options))
+    return connect_fsspec(url, dict(options))

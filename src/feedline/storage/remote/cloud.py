@@ -15,7 +15,7 @@ from feedline.order.keys import digest
 from feedline.storage.relay import safely
 from feedline.storage.remote import client
 from feedline.storage.remote.credentials import AwsProfile, Credentials
-from feedline.storage.remote.patience import RemoteStore, seconds
+from feedline.storage.remote.retries import RemoteStore, pop_seconds
 from feedline.storage.remote.secrets import scrubbed
 from feedline.storage.store import Listing, Location, Span, Stat, is_hidden
 
@@ -39,34 +39,46 @@ def connect_cloud(url: str, options: dict[str, Any]) -> Location:
     scheme, _, rest = url.partition("://")
     kind = _KINDS.get(scheme := scheme.lower(), "az")
     require("obstore", "s3" if kind == "s3" else "cloud", f"Reading {scheme}:// URLs")
-    if kind != "http":
-        bucket, _, path = rest.partition("/")
-        if ":" in bucket or (kind != "az" and "@" in bucket) or re.search(r"\?[\w-]+=", rest):
-            raise ConfigError(f"A {scheme}:// URL cannot hold credentials. Pass them in storage_options.")
-        root = f"{'gs' if kind == 'gs' else scheme}://{bucket}"
-        return Location(CloudStore(kind, root, f"{scheme}://{bucket}", options), path.strip("/"))
+    if kind == "http":
+        return _connect_http(url, scheme, options)
+    bucket, _, path = rest.partition("/")
+    if ":" in bucket or (kind != "az" and "@" in bucket) or re.search(r"\?[\w-]+=", rest):
+        raise ConfigError(f"A {scheme}:// URL cannot hold credentials. Pass them in storage_options.")
+    root = f"{'gs' if kind == 'gs' else scheme}://{bucket}"
+    return Location(CloudStore(kind, root, f"{scheme}://{bucket}", options), path.strip("/"))
+
+
+def _connect_http(url: str, scheme: str, options: dict[str, Any]) -> Location:
+    """A login or a query in the URL is sent with every request, and shown in no message."""
     try:
         parts = urlsplit(url)
-        _ = parts.port
+        _ = parts.port  # reading it checks it
     except ValueError:
         raise ConfigError(f"The {scheme}:// URL is not valid. Percent-encode any / in a password.") from None
-    shown, headers = f"{scheme}://{parts.netloc.rpartition('@')[2]}", _section(options, "headers")
+    shown, headers = f"{scheme}://{parts.netloc.rpartition('@')[2]}", _pop_section(options, "headers")
     if parts.username:
         login = unquote(f"{parts.username}:{parts.password or ''}").encode()
         headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
-    options["client_options"] = {"default_headers": headers, **_section(options, "client_options")}
+    options["client_options"] = {"default_headers": headers, **_pop_section(options, "client_options")}
     root = f"{shown}/?{parts.query}" if parts.query else shown
-    return Location(CloudStore(kind, root, shown, options), unquote(parts.path).strip("/"))
+    return Location(CloudStore("http", root, shown, options), unquote(parts.path).strip("/"))
 
 
 class CloudStore(RemoteStore):
+    """`kind` is "s3", "gs", "az" or "http". `root` is the URL for obstore, and `shown` the one for messages."""
+
     def __init__(self, kind: str, root: str, shown: str, options: dict[str, Any]) -> None:
         super().__init__(options)
         self._kind, self._root, self._shown = kind, root, shown
-        stall = f"{round(seconds(options, 'timeout', 30) * 1000) or 1}ms"
-        given = {name: _plain(value) for name, value in _section(options, "client_options").items()}
-        options = {**_section(options, "client_kwargs"), **options}
-        self._config = {_usual(name): _plain(value) for name, value in options.items() if value is not None}
+        stall = f"{round(pop_seconds(options, 'timeout', 30) * 1000) or 1}ms"
+        given = {name: _plain(value) for name, value in _pop_section(options, "client_options").items()}
+        options = {**_pop_section(options, "client_kwargs"), **options}
+        self._config = {_canonical(name): _plain(value) for name, value in options.items() if value is not None}
+        if kind == "s3" and "token" in self._config:
+            self._config["session_token"] = self._config.pop("token")
+        variables = (os.environ.get(name) for name in _ENDPOINT_VARIABLES.get(kind, ()))
+        if default_endpoint := next(filter(None, variables), None):
+            self._config.setdefault("endpoint", default_endpoint)
         self._credentials = self._find_credentials()
         if kind == "gs" and "endpoint" in self._config:
             self._config["base_url"] = self._config.pop("endpoint")
@@ -84,17 +96,13 @@ class CloudStore(RemoteStore):
         self._check()
 
     def _find_credentials(self) -> Credentials | None:
+        """None unless they have to be renewed. A provider's own settings become defaults for ours."""
         config = self._config
         provider, profile = config.pop("credential_provider", None), config.pop("profile", None)
-        if self._kind == "s3" and "token" in config:
-            config["session_token"] = config.pop("token")
-        variables = (os.environ.get(name) for name in _ENDPOINT_VARIABLES.get(self._kind, ()))
-        if endpoint := next(filter(None, variables), None):
-            config.setdefault("endpoint", endpoint)
         unsigned = config.get("skip_signature") or os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true")
-        if self._kind == "s3" and not provider and not unsigned and "access_key_id" not in config:  # noqa: SIM102
-            if profile or AwsProfile.is_configured():
-                provider = AwsProfile(profile)
+        needs_aws_keys = self._kind == "s3" and not (provider or unsigned or "access_key_id" in config)
+        if needs_aws_keys and (profile or AwsProfile.is_configured()):
+            provider = AwsProfile(profile)
         if provider is None:
             return None
         if not callable(provider) or self._kind == "http":
@@ -153,13 +161,13 @@ class CloudStore(RemoteStore):
         return self._credentials is not None and self._credentials.replace_refused()
 
 
-def _section(options: dict[str, Any], name: str) -> dict[str, Any]:
+def _pop_section(options: dict[str, Any], name: str) -> dict[str, Any]:
     if not isinstance(section := options.pop(name, None), Mapping | None):
         raise ConfigError(f"storage_options[{name!r}] must be a dict.")
     return dict(section or {})
 
 
-def _usual(name: str) -> str:
+def _canonical(name: str) -> str:
     """One name for each setting, so that none that tells two stores apart escapes the cache's keys."""
     name = _PREFIX.sub("", str(name).lower())
     return _ALIASES.get(name, name)

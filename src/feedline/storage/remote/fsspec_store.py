@@ -1,4 +1,4 @@
-"""Any other URL, through fsspec."""
+"""URLs that obstore does not read, through fsspec."""
 
 import os
 import posixpath
@@ -11,31 +11,23 @@ from feedline._locks import ProcessLock
 from feedline.errors import ConfigError
 from feedline.order.keys import digest, digest_of_value
 from feedline.storage.faults import Denied, FileFault, Missing, Unreachable
-from feedline.storage.remote.patience import RemoteStore
+from feedline.storage.remote.retries import RemoteStore
 from feedline.storage.remote.secrets import scrubbed
 from feedline.storage.store import Listing, Location, Span, Stat, is_hidden, unversioned
 
 T = TypeVar("T")
 
 _VERSION_FIELDS = (
-    "ETag",
-    "etag",
-    "sha",
-    "blob_id",
-    "CRC",
-    "mtime",
-    "LastModified",
-    "last_modified",
-    "modify",
-    "created",
+    *("ETag", "etag", "sha", "blob_id", "CRC"),
+    *("mtime", "LastModified", "last_modified", "modify", "created"),
 )
 _lock = ProcessLock()  # for all stores, since fsspec shares filesystem objects between them
 
 
-def connect_other(url: str, options: dict[str, Any]) -> Location:
+def connect_fsspec(url: str, options: dict[str, Any]) -> Location:
     require("fsspec", "fsspec", f"Reading {url.partition('://')[0]}:// URLs")
     store = FsspecStore(url, options)
-    return Location(store, store.start)
+    return Location(store, store.path)
 
 
 def _stat(info: dict[str, Any]) -> Stat:
@@ -46,17 +38,19 @@ def _stat(info: dict[str, Any]) -> Stat:
 
 
 class FsspecStore(RemoteStore):
+    """`path` is the place in the filesystem that the URL names. `_pid` is the process that is connected, or 0."""
+
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         super().__init__(options)
         self._url, self._options, self._pid = url, options, 0
         try:
-            self.start = self._connect()
+            self.path = self._connect()
         except Exception as error:
             reason = self._reason(error)
         else:
             first, chained, rest = scrubbed(url).partition("::")
-            self._shown = first.rstrip("/").removesuffix(self.start.strip("/")).rstrip("/"), chained + rest
-            self._identity = digest(url.replace(self.start.strip("/"), "", 1), digest_of_value(options))
+            self._shown = first.rstrip("/").removesuffix(self.path.strip("/")).rstrip("/"), chained + rest
+            self._identity = digest(url.replace(self.path.strip("/"), "", 1), digest_of_value(options))
             return
         raise ConfigError(f"fsspec cannot open {scrubbed(url)}: {reason}")
 

@@ -15,12 +15,12 @@ T = TypeVar("T")
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 10.0
 _BRIEF_DEADLINE = 2.0
 _DOWN_FOR = 60.0
-_DOWNLOADS_OF_GARBLED = 3
+_MOST_TRIES = 3  # when credentials are refused, or a download is garbled
 
 _jitter = random.SystemRandom()  # ranks seed the global generator alike, and would retry in step
 
 
-def seconds(options: dict[str, Any], name: str, default: float) -> float:
+def pop_seconds(options: dict[str, Any], name: str, default: float) -> float:
     value = options.pop(name, default)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 10**8:
         raise ConfigError(f"storage_options[{name!r}] must be a positive number of seconds.")
@@ -29,31 +29,35 @@ def seconds(options: dict[str, Any], name: str, default: float) -> float:
 
 class RemoteStore(Store):
     def __init__(self, options: dict[str, Any]) -> None:
-        self._deadline = seconds(options, "deadline", 300)
+        self._deadline = pop_seconds(options, "deadline", 300)
         self._down_until = 0.0
 
     def patiently(self, attempt: Callable[[], T], briefly: bool = False) -> T:
         if briefly and time.time() < self._down_until:  # do not wait again for every cached file
             raise Unreachable(self.url(""), "it did not answer a moment ago")
         began = time.monotonic() if briefly else waiting_since()
-        tries_owed = 2 if time.monotonic() - began < self._deadline else 1  # a long download may fail just once
-        wait, garbled, denied = _FIRST_WAIT, 0, 0
+        # A long download may outlast the deadline and then fail, and it still gets a second try.
+        fewest_tries = 2 if time.monotonic() - began < self._deadline else 1
+        wait, tries, garbled, denied = _FIRST_WAIT, 0, 0, 0
         while True:
-            tries_owed -= 1
+            tries += 1
             try:
                 result = attempt()
                 self._down_until = 0.0
                 return result
             except Denied:
-                if (denied := denied + 1) > 2 or not self._has_new_credentials():
+                denied += 1
+                if denied == _MOST_TRIES or not self._has_new_credentials():
                     raise
             except Garbled:
-                if (garbled := garbled + 1) == _DOWNLOADS_OF_GARBLED:
+                garbled += 1
+                if garbled == _MOST_TRIES:
                     raise
             except Unreachable as fault:
                 is_brief = briefly and not isinstance(fault, Throttled)
                 deadline = min(self._deadline, _BRIEF_DEADLINE) if is_brief else self._deadline
-                if (spent := time.monotonic() - began) >= deadline and (tries_owed <= 0 or is_brief):
+                spent = time.monotonic() - began
+                if spent >= deadline and (is_brief or tries >= fewest_tries):
                     self._down_until = time.time() + _DOWN_FOR
                     raise Unreachable(fault.path, f"{fault}, still after {spent:.0f} s of retries") from None
                 pause(min(wait * _jitter.uniform(0.5, 1), deadline - spent))
