@@ -53,6 +53,7 @@ def error_for_row(context: str, error: Exception) -> DataError:
     return (RowError if is_bad_row else DataError)(f"{context}: {type(error).__name__}: {error}")
 
 
+# Packages whose errors are about reaching data, and not about its contents.
 _CLIENTS = ("aiohttp", "azure", "botocore", "feedline", "http", "httpx", "obstore", "requests", "urllib", "urllib3")
 
 

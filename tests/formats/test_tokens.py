@@ -47,9 +47,9 @@ def small_blocks(monkeypatch):
 @pytest.fixture
 def scans(monkeypatch):
     """The names of the files that are scanned for EOS."""
-    names, scanned = [], documents_module.scanned
+    names, scanned = [], documents_module.scan_for_eos
     monkeypatch.setattr(
-        documents_module, "scanned", lambda file, *rest: names.append(file.name) or scanned(file, *rest)
+        documents_module, "scan_for_eos", lambda file, *rest: names.append(file.name) or scanned(file, *rest)
     )
     return names
 

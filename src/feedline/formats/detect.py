@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -46,10 +46,12 @@ def open_source(
     options: dict[str, Any],
 ) -> Source:
     def opened(name: str, opener: str, *what: Any) -> Source:
-        return _checked(name, imported_opener(opener), options)(*what, columns, cache, **options)
+        function = imported_opener(opener)
+        _check_options(name, function, options)
+        return function(*what, columns, cache, **options)
 
     def opened_mds(locations: list[Location]) -> Source:
-        with _telling_litdata(locations[0] / (split or ""), cache):
+        with _explaining_litdata(locations[0] / (split or ""), cache):
             return opened("MDS", OPENERS["mds"], locations, split)
 
     if format is not None:
@@ -86,6 +88,7 @@ def is_hub_dataset(path: Any) -> bool:
 
 
 def _is_live(path: Any) -> bool:
+    """Whether it is an object of the `datasets` library, told without importing that."""
     return any(kind.__module__.startswith("datasets.") for kind in type(path).__mro__)
 
 
@@ -93,9 +96,15 @@ def opener_of(format: str) -> Callable[..., Source]:
     return imported_opener(OPENERS[format])
 
 
+def imported_opener(opener: str) -> Callable[..., Source]:
+    module, _, name = opener.rpartition(".")
+    function: Callable[..., Source] = getattr(importlib.import_module(f"feedline.formats.{module}"), name)
+    return function
+
+
 @contextmanager
-def _telling_litdata(folder: Location, cache: Cache | None) -> Iterator[None]:
-    """Its index has the same name as that of MDS."""
+def _explaining_litdata(folder: Location, cache: Cache | None) -> Iterator[None]:
+    """LitData's index has the same name as that of MDS, and would be reported as a damaged one."""
     try:
         yield
     except (ConfigError, DataError) as error:
@@ -119,22 +128,15 @@ def _may_be_remote_mds(location: Location, cache: Cache | None, options: Mapping
     """It is tried before any listing, which is slow for a million shards, and which not every store allows."""
     if location.store.is_local or format_of(location.path) or location.path.endswith(".lance"):
         return False
-    return not was_listed(location, cache) and options.keys() <= set(_options_of(opener_of("mds")))
+    return not was_listed(location, cache) and not _unknown_options(opener_of("mds"), options)
 
 
-def _checked(name: str, function: Callable[..., Source], options: Mapping[str, Any]) -> Callable[..., Source]:
-    known = _options_of(function)
-    takes_any = inspect.getfullargspec(function).varkw
-    if (unknown := sorted(options.keys() - set(known))) and not takes_any:
+def _check_options(name: str, opener: Callable[..., Source], options: Mapping[str, Any]) -> None:
+    if unknown := _unknown_options(opener, options):
+        known = inspect.getfullargspec(opener).kwonlyargs
         raise ConfigError(f"{name} has no option {listed(unknown)}. It has {listed(known) or 'none'}.")
-    return function
 
 
-def imported_opener(opener: str) -> Callable[..., Source]:
-    module, _, name = opener.rpartition(".")
-    function: Callable[..., Source] = getattr(importlib.import_module(f"feedline.formats.{module}"), name)
-    return function
-
-
-def _options_of(opener: Callable[..., Source]) -> Sequence[str]:
-    return inspect.getfullargspec(opener).kwonlyargs
+def _unknown_options(opener: Callable[..., Source], options: Mapping[str, Any]) -> list[str]:
+    parameters = inspect.getfullargspec(opener)
+    return [] if parameters.varkw else sorted(options.keys() - set(parameters.kwonlyargs))

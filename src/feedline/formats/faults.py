@@ -15,7 +15,7 @@ from feedline.native import Ints
 Attempt = Callable[[Ints], str | None]
 """Reads some rows, and says what is wrong if that fails."""
 
-_TRIED_IN_A_RUN = 16
+_TRIED_IN_A_RUN = 16  # if this many rows of a range fail alike, all of it is taken to be bad
 _MOST_FAILED_READS = 4096  # for one block
 _BYTES_PER_READ, _ROWS_PER_READ, _ROWS_OF_UNKNOWN_SIZE = 8 << 20, 1 << 16, 1024
 
@@ -60,12 +60,16 @@ def bad_rows(attempt: Attempt, rows: range, row_bytes: int) -> list[Fault]:
     size = min(_BYTES_PER_READ // row_bytes + 1, _ROWS_PER_READ) if row_bytes else _ROWS_OF_UNKNOWN_SIZE
     faults: list[Fault] = []
     for fault in _Search(attempt).through(rows, size):
-        last = faults[-1] if faults else None
-        if last and last.last_row == (fault.first_row or 0) - 1 and _kind(last.problem) == _kind(fault.problem):
-            faults[-1] = last._replace(last_row=fault.last_row, sampled=last.sampled or fault.sampled)
+        if faults and _continues(faults[-1], fault):
+            faults[-1] = faults[-1]._replace(last_row=fault.last_row, sampled=faults[-1].sampled or fault.sampled)
         else:
             faults.append(fault)
     return faults
+
+
+def _continues(before: Fault, fault: Fault) -> bool:
+    is_next = before.last_row is not None and fault.first_row == before.last_row + 1
+    return is_next and _kind(before.problem) == _kind(fault.problem)
 
 
 class _Search:
@@ -75,6 +79,7 @@ class _Search:
         self._attempt, self._failures = attempt, 0
 
     def through(self, rows: range, size: int) -> Iterator[Fault]:
+        """Reads at most `size` rows at a time."""
         if len(rows) <= size:
             if problem := self._problem(rows):  # rows may fail together, though each can be read alone
                 yield from list(self._narrowed(rows)) or [Fault(None, problem, rows[0], rows[-1])]

@@ -19,7 +19,7 @@ SUPPORTED = "MDS, Hugging Face datasets, Arrow, Lance, Parquet, ArrayRecord, tok
 
 _MDS_SHARD = re.compile(r"\.mds(\.\w+)?$")
 _TAR_SHARD = re.compile(r"\d\.tar$")
-_CALLER_OF_OPEN = 5
+_CALLER_OF_OPEN = 5  # as a warning's stacklevel
 
 
 def folder_format(location: Location, split: str | None, cache: Cache | None) -> str | None:
@@ -27,8 +27,10 @@ def folder_format(location: Location, split: str | None, cache: Cache | None) ->
     name = posixpath.basename(location.path)
     if name.endswith(".lance"):
         return "lance"
-    if name == MDS_MARKER or name in HF_MARKERS:
-        return "mds" if name == MDS_MARKER else "hf"
+    if name == MDS_MARKER:
+        return "mds"
+    if name in HF_MARKERS:
+        return "hf"
     if location.store.is_local:  # the usual cases need no listing
         if any(os.path.exists((location / folder / MDS_MARKER).path) for folder in ("", split or "")):
             return "mds"
@@ -39,7 +41,7 @@ def folder_format(location: Location, split: str | None, cache: Cache | None) ->
     paths = files_by_path(location, cache).keys()
     format, folders = _marked_folders(paths)
     if format and format != "mds" and split is None:
-        _refuse_strays(paths, folders, location)
+        _refuse_files_beside(paths, folders, location)
     return format
 
 
@@ -51,10 +53,10 @@ def _marked_folders(paths: Collection[str]) -> tuple[str | None, set[str]]:
     if any(posixpath.basename(path) == MDS_MARKER or _MDS_SHARD.search(path) for path in paths):
         return "mds", set()
     tables = {posixpath.dirname(posixpath.dirname(path)) for path in paths if path.endswith(".lance")}
-    return "lance" if tables else None, tables
+    return ("lance" if tables else None), tables
 
 
-def _refuse_strays(paths: Collection[str], folders: set[str], location: Location) -> None:
+def _refuse_files_beside(paths: Collection[str], folders: set[str], location: Location) -> None:
     """A saved dataset in a subfolder must not hide the files beside it."""
     inside = tuple(f"{folder}/" if folder else "" for folder in folders)
     for path in paths:
@@ -80,10 +82,12 @@ def data_files(
             files += _chosen_in(location, there, chosen, bool(format), split)
         elif there in wanted:
             files.append(there)
-    _refuse_twins(files)
+    _refuse_duplicates(files)
     # pandas names a Parquet file .gzip for what is within it.
-    if chosen not in (*TEXT_FORMATS, "parquet") and (packed := [f for f in files if without_codec(f.name) != f.name]):
-        raise DataError(f"{packed[0].url} is compressed, and {chosen} files are read in place. Decompress it.")
+    if chosen not in (*TEXT_FORMATS, "parquet"):
+        for file in files:
+            if without_codec(file.name) != file.name:
+                raise DataError(f"{file.url} is compressed, and {chosen} files are read in place. Decompress it.")
     return chosen, files
 
 
@@ -101,6 +105,7 @@ def file_or_folder(location: Location, cache: Cache | None) -> StoredFile | dict
 
 
 def _only_format(named: list[StoredFile], inside: list[StoredFile], first: Location, cache: Cache | None) -> str:
+    """That of the files that the user `named`, or if there are none, of those `inside` the folders."""
     if tar := next((file for file in named or inside if _TAR_SHARD.search(file.name)), None):
         raise DataError(
             f"{tar.url} seems to be a WebDataset shard, and a tar file has no index of its rows. Convert the shards, "
@@ -130,11 +135,11 @@ def _named_of_split(named: list[StoredFile], split: str) -> list[StoredFile]:
 
 
 def _chosen_in(
-    folder: Location, files: dict[str, StoredFile], format: str, is_given: bool, split: str | None
+    folder: Location, files: dict[str, StoredFile], format: str, format_is_given: bool, split: str | None
 ) -> list[StoredFile]:
-    kept = suffixes.of_format(files, format, is_given, folder.url)
+    kept = suffixes.of_format(files, format, format_is_given, folder.url)
     chosen = [files[path] for path in of_split(kept, split, folder.url)]
-    if others := suffixes.overlooked(files, kept, format, is_given):
+    if others := suffixes.overlooked(files, kept, format, format_is_given):
         warnings.warn(
             f"In {folder.url}, {format} files such as {kept[0]!r} are read, and {listed(others, 5)} passed over. "
             "Choose the files with a pattern or a list, which also silences this.",
@@ -143,21 +148,21 @@ def _chosen_in(
     return chosen
 
 
-def _refuse_twins(files: list[StoredFile]) -> None:
+def _refuse_duplicates(files: list[StoredFile]) -> None:
     """Links are only warned of, since a Hub snapshot links equal files to one blob."""
     by_name: dict[str, StoredFile] = {}
-    by_inode: dict[tuple[int, str], StoredFile] = {}
+    by_version: dict[tuple[int, str], StoredFile] = {}
     links = []
     for file in files:
-        if twin := by_name.get(name := without_codec(file.url)):
+        if earlier := by_name.get(name := without_codec(file.url)):
             raise ConfigError(
                 f"The paths overlap: {file.url} is named twice. To repeat data, use ds.repeat."
-                if twin.url == file.url
-                else f"{twin.url} and {file.url} seem to hold the same rows. Choose one kind with a pattern."
+                if earlier.url == file.url
+                else f"{earlier.url} and {file.url} seem to hold the same rows. Choose one kind with a pattern."
             )
         by_name[name] = file
         if file.location.store.is_local and file.size:
-            first = by_inode.setdefault((file.size, file.tag), file)
+            first = by_version.setdefault((file.size, file.tag), file)
             if first is not file and os.path.realpath(first.url) == os.path.realpath(file.url):
                 links.append(f"{first.url} and {file.url}")
     if links:

@@ -35,7 +35,7 @@ class Source(ABC):
     name: str
     layout: Layout
     columns: tuple[str, ...]
-    reads_in_order = False
+    reads_in_order = False  # whether reading keeps state, and so needs one thread
 
     @abstractmethod
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:

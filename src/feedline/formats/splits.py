@@ -22,10 +22,10 @@ def of_split(paths: Collection[str], split: str | None, where: str) -> list[str]
     word = re.compile(rf"(?<![a-z0-9]){re.escape(split.lower())}(?!{goes_on})")
     kept = [path for path in paths if split and word.search(path.lower())]
     if not kept:
-        known = sorted({*_usual_in(paths), *(path.partition("/")[0] for path in paths if "/" in path)})
+        known = sorted({*_splits_named_by_any(paths), *(path.partition("/")[0] for path in paths if "/" in path)})
         advice = f"The splits are {listed(known)}." if known else "It has no splits: leave split= out."
         raise DataError(f"{where} has no split {split!r}. {advice}")
-    examples = {tuple(name for name in _named_in(path) if name != split.lower()): path for path in kept}
+    examples = {tuple(name for name in _splits_named_by(path) if name != split.lower()): path for path in kept}
     if len(examples) > 1:
         raise ConfigError(
             f"In {where}, split={split!r} fits {listed(examples.values(), 4)}, which seem to be of different splits. "
@@ -35,10 +35,10 @@ def of_split(paths: Collection[str], split: str | None, where: str) -> list[str]
 
 
 def _refuse_mixed(paths: Collection[str], where: str) -> None:
-    examples = {tuple(_named_in(path)): path for path in paths}
+    examples = {tuple(_splits_named_by(path)): path for path in paths}  # a path for each combination of splits
     if len(examples) < 2:
         return
-    if len(splits := _usual_in(paths)) > 1:
+    if len(splits := _splits_named_by_any(paths)) > 1:
         raise SplitNeededError(
             f"{where} holds the splits {listed(splits)}. Pass split= with one of them, or a pattern "
             "to read them together.",
@@ -52,10 +52,10 @@ def _refuse_mixed(paths: Collection[str], where: str) -> None:
         )
 
 
-def _named_in(path: str) -> list[str]:
+def _splits_named_by(path: str) -> list[str]:
     return _USUAL.findall(path.lower())
 
 
-def _usual_in(paths: Collection[str]) -> list[str]:
-    found = {name for path in paths for name in _named_in(path)}
+def _splits_named_by_any(paths: Collection[str]) -> list[str]:
+    found = {name for path in paths for name in _splits_named_by(path)}
     return [name for name in USUAL_SPLITS if name in found]

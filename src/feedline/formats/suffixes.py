@@ -29,7 +29,7 @@ _BY_SUFFIX = {suffix: format for format, suffixes in FILE_FORMATS.items() for su
 _SUFFIX = re.compile(r"\.([a-z_-]+?)(?:-\d+-of-\d+)?$")
 _CODEC = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"\x93NUMPY": "tokens"}
-_LARGEST_NOTE = 1 << 20
+_LARGEST_NOTE = 1 << 20  # a larger file may hold rows, however large the others are
 
 
 def format_of(path: str) -> str | None:
@@ -43,6 +43,7 @@ def without_codec(path: str) -> str:
 
 
 def sniffed(file: StoredFile, cache: Cache | None) -> str | None:
+    """The format that its first bytes tell."""
     start = file.read(0, 8, cache)
     return next((format for magic, format in _MAGIC.items() if start.startswith(magic)), None)
 
@@ -57,23 +58,23 @@ def formats_among(files: Collection[StoredFile], cache: Cache | None) -> dict[st
     return dict(binary or lines or known)
 
 
-def of_format(paths: Collection[str], format: str, is_given: bool, where: str) -> list[str]:
+def of_format(paths: Collection[str], format: str, format_is_given: bool, where: str) -> list[str]:
     """If no file has the format's suffix, those with no known suffix, or else all if they have the same one."""
     formats = {path: format_of(path) for path in paths}
     kept = [path for path in paths if formats[path] == format] or [path for path in paths if not formats[path]]
-    if not kept and is_given and len(set(formats.values())) == 1:
+    if not kept and format_is_given and len(set(formats.values())) == 1:
         return list(paths)
     if not kept:
         raise DataError(f"There are no {format} files in {where}, only {listed(paths, 5) or 'notes'}.")
     return [path for path in kept if not _is_plain_json(path)] or kept
 
 
-def overlooked(files: Mapping[str, StoredFile], kept: Collection[str], format: str, is_given: bool) -> list[str]:
+def overlooked(files: Mapping[str, StoredFile], kept: Collection[str], format: str, format_is_given: bool) -> list[str]:
     """Of the files that are passed over, those whose name and size suggest that they hold rows too."""
 
     def may_hold_rows(name: str) -> bool:
         if other := format_of(name):  # beside tokens lie their offsets, and the text that they were made from
-            return other == format or not (is_given or format == "tokens")
+            return other == format or not (format_is_given or format == "tokens")
         suffixes = name.lower().split(".")[1:]
         return not suffixes or any(suffix in FILE_FORMATS[format] for suffix in suffixes)
 

@@ -20,7 +20,7 @@ from feedline.storage.listing import StoredFile
 from feedline.storage.urls import Paths
 
 _LONGEST_ROW = 2**31 - 1
-_CALLER_OF_OPEN = 6
+_CALLER_OF_OPEN = 6  # as a warning's stacklevel
 
 
 def open_tokens(
@@ -49,7 +49,7 @@ def open_tokens(
     if vocab_size:
         check_vocabulary(catalog, vocab_size, cache)
     has_modes = window is None and catalog.all_or_none(catalog.modes_at > 0, "is multimodal")
-    stored = (TOKENS, *[MASK] * bool(mask_files), *[MODE] * has_modes)
+    stored = tuple(name for name, is_stored in ((TOKENS, True), (MASK, mask_files), (MODE, has_modes)) if is_stored)
     chosen = stored if columns is None else columns_among(columns, stored)
 
     rows = _rows(catalog, window, tail == "keep", eos_id, MODE in chosen, cache)
@@ -90,14 +90,12 @@ def _rows(
         widths = np.maximum(catalog.widths, 1)
         return Windows(catalog.tokens, widths, widths, keep_tail)
     offsets = offset_files(catalog.files, cache)
-    lacking = (
-        file for file, size, found in zip(catalog.files, catalog.sizes, offsets, strict=True) if size and not found
-    )
-    if eos_id is None and (file := next(lacking, None)):
-        raise ConfigError(
-            f"{file.url} is one run of tokens, with no .idx or .csv.gz beside it to say where its rows end. "
-            "Pass seq_len= for rows of one length, or eos_id= for a row for each document."
-        )
+    for file, size, found in zip(catalog.files, catalog.sizes, offsets, strict=True):
+        if eos_id is None and size and not found:
+            raise ConfigError(
+                f"{file.url} is one run of tokens, with no .idx or .csv.gz beside it to say where its rows end. "
+                "Pass seq_len= for rows of one length, or eos_id= for a row for each document."
+            )
     return Documents(catalog, offsets, eos_id, cache)
 
 
@@ -113,7 +111,9 @@ def _report_losses(catalog: Catalog, rows: Rows, tail: str | None) -> None:
     left_out = rows.left_out * (rows.counts > 0)
     if tail is None and left_out.any():
         lost = f"{left_out.sum():,} of {catalog.tokens.sum():,} tokens"
-        where = catalog.files[int(left_out.argmax())].url + " and other files" * (int(np.count_nonzero(left_out)) > 1)
+        where = catalog.files[int(left_out.argmax())].url
+        if np.count_nonzero(left_out) > 1:
+            where += " and other files"
         message = (
             f"{lost}, at the end of {where}, do not fill a row and are left out. "
             "Pass tail='drop' if that is fine, or tail='keep' for a shorter last row."

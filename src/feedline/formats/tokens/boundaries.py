@@ -19,19 +19,21 @@ Progress = Callable[[int], object]
 _OFFSETS = re.compile(rb"^(\d{1,18}), ?(\d{1,18})(?![^,\r\n])", re.MULTILINE)
 
 
-def scanned(file: StoredFile, start: int, dtype: np.dtype, eos_id: int, progress: Progress) -> Ints:
+def scan_for_eos(file: StoredFile, start: int, dtype: np.dtype, eos_id: int, progress: Progress) -> Ints:
     """A document ends with its EOS. Whatever follows the last one is a document too."""
-    stops = [np.array([0])]
-    for at in range(start, file.size, CHUNK):
-        chunk = file.read(at, at + CHUNK)
-        stops.append(np.flatnonzero(np.frombuffer(chunk, dtype) == eos_id) + (at - start) // dtype.itemsize + 1)
-        progress(len(chunk))
-    edges, tokens = np.concatenate(stops), (file.size - start) // dtype.itemsize
-    edges = edges if edges[-1] == tokens else np.append(edges, tokens)
+    stops, tokens = [np.array([0])], 0
+    for offset in range(start, file.size, CHUNK):
+        chunk = np.frombuffer(file.read(offset, offset + CHUNK), dtype)
+        stops.append(tokens + np.flatnonzero(chunk == eos_id) + 1)
+        tokens += len(chunk)
+        progress(chunk.nbytes)
+    edges = np.concatenate(stops)
+    if edges[-1] < tokens:
+        edges = np.append(edges, tokens)
     return np.stack([edges[:-1], edges[1:]], axis=1)
 
 
-def listed_in(offsets: StoredFile, file: StoredFile, tokens: int, progress: Progress) -> Ints:
+def read_offsets(offsets: StoredFile, file: StoredFile, tokens: int, progress: Progress) -> Ints:
     """OLMo's .csv.gz has a line for each document, which begins with its start and its stop."""
     parts, lines_read = [np.empty((0, 2), np.int64)], 0
     try:

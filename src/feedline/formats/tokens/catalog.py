@@ -1,6 +1,7 @@
 """The token files of a dataset, and what their headers say."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import numpy as np
 
@@ -18,7 +19,10 @@ _FEW_FILES = 32  # local headers that are as quick to read as to look up
 
 
 class Catalog:
-    """`indexes` and `masks` are empty, or have a file for each of `files`. So has each array a value."""
+    """`indexes` and `masks` are empty, or have a file for each of `files`.
+
+    Each array has a value for each file: the fields of its `Header`, and its size in bytes and tokens after that.
+    """
 
     def __init__(
         self,
@@ -56,7 +60,8 @@ class Catalog:
                 "tokens. Pass the one that it was written with, such as dtype='uint16' or dtype='uint32'."
             )
         if not len(filled := np.flatnonzero(self.sizes)):
-            raise DataError(f"There are no tokens in {self.files[0].url}{' or the others' * (len(self.files) > 1)}.")
+            others = " or the others" if len(self.files) > 1 else ""
+            raise DataError(f"There are no tokens in {self.files[0].url}{others}.")
         dtype: np.dtype = np.dtype(str(dtypes[filled[0]])) if given is None else given
         if len(odd := filled[(dtypes[filled] != dtype.name) & ~self.is_headerless[filled]]):
             found = f"{self.files[odd[0]].url} holds {dtypes[odd[0]]} tokens"
@@ -89,8 +94,7 @@ def _headers(
     """Each file's dtype, and the other fields of its Header, shaped [field, file]. A node reads them once."""
 
     def read() -> list[np.ndarray]:
-        numbers = range(len(files))
-        headers = in_parallel(lambda number: _header(files[number], indexes[number] if indexes else None), numbers)
+        headers = in_parallel(lambda pair: _header(*pair), list(zip_longest(files, indexes)))
         return [np.array([header.dtype for header in headers]), np.array([header[1:] for header in headers]).T]
 
     is_quick = len(files) <= _FEW_FILES and all(file.location.store.is_local for file in files)
@@ -109,8 +113,9 @@ def _index_header(file: StoredFile, index: StoredFile) -> Header:
     """Sequences lie end to end, so the last one tells whether the two files belong together."""
     header, end = parse_index(index.read(0, INDEX_HEADER.size), index.size), 0
     if count := header.sequences:
-        length = _integer(index, INDEX_HEADER.size + 4 * (count - 1), 4)
-        end = _integer(index, INDEX_HEADER.size + 12 * count - 8, 8) + length * np.dtype(header.dtype).itemsize
+        lengths_at, pointers_at = INDEX_HEADER.size, INDEX_HEADER.size + 4 * count
+        length = _integer(index, lengths_at + 4 * (count - 1), 4)
+        end = _integer(index, pointers_at + 8 * (count - 1), 8) + length * np.dtype(header.dtype).itemsize
     if end != file.size:
         raise BadHeader(f"its last sequence ends at byte {end:,}, and {file.url} has {file.size:,} bytes")
     return header

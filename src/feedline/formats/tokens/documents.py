@@ -10,7 +10,7 @@ import numpy as np
 from feedline import native
 from feedline.errors import ConfigError, DataError
 from feedline.formats.cut_files import identity_of
-from feedline.formats.tokens.boundaries import Progress, listed_in, scanned
+from feedline.formats.tokens.boundaries import Progress, read_offsets, scan_for_eos
 from feedline.formats.tokens.catalog import Catalog
 from feedline.formats.tokens.rows import Rows, Wanted
 from feedline.native import Ints, Region
@@ -24,6 +24,7 @@ from feedline.storage.pool import OpenRegions, file_budget
 from feedline.storage.room import NoRoom
 
 _SCAN_MEMORY = 1 << 26  # about what the scan of one file takes
+_SPAN_BYTES = 16
 
 
 class Documents(Rows):
@@ -46,7 +47,7 @@ class Documents(Rows):
         present, which = distinct(wanted.files, len(self.counts))
         if len(present) <= (at_once := file_budget().limit // 2):
             spans = self._looked_up(present, which, wanted.rows)
-        else:
+        else:  # more tables than may be mapped together
             spans = np.empty((len(which), 2), np.int64)
             for turn, items in groups(which // at_once):
                 numbers = present[turn * at_once :][:at_once]
@@ -56,12 +57,13 @@ class Documents(Rows):
     def _looked_up(self, numbers: Ints, which: Ints, rows: Ints) -> Ints:
         spans, tables = np.empty((len(rows), 2), np.int64), tuple(map(self._table, numbers.tolist()))
         try:
-            native.gather(tables, which, 16 * rows, np.full(len(rows), 16), as_bytes(spans))
+            native.gather(tables, which, _SPAN_BYTES * rows, np.full(len(rows), _SPAN_BYTES), as_bytes(spans))
         except native.ReadFault as fault:
             raise self._damaged(int(numbers[which[fault.item]])) from fault
         return spans
 
     def _count(self) -> list[Ints]:
+        """For each file, what `_measure` gives."""
         from tqdm import tqdm
 
         if not hasattr(tqdm, "_lock"):  # its default lock is a named semaphore, in shared memory
@@ -70,12 +72,14 @@ class Documents(Rows):
         total = sum((self._offsets[number] or self._catalog.files[number]).size for number in numbers)
         with tqdm(total=total, desc="Finding documents", unit="B", unit_scale=True, delay=1) as bar:
             found = np.array(in_parallel(lambda number: self._measure(number, bar.update), numbers, _SCAN_MEMORY))
-        if not any(self._offsets) and found[:, 0].max() <= 1 and not any(map(self._ends_with_eos, numbers)):
+        documents, tokens = found.T
+        if not any(self._offsets) and documents.max() <= 1 and not any(map(self._ends_with_eos, numbers)):
+            others = " or the other files" if len(numbers) > 1 else ""
             raise ConfigError(
-                f"eos_id={self._eos_id} does not occur in {self._catalog.files[0].url}"
-                f"{' or the other files' * (len(numbers) > 1)}. Check it against the tokenizer, and check dtype=."
+                f"eos_id={self._eos_id} does not occur in {self._catalog.files[0].url}{others}. Check it against the "
+                "tokenizer, and check dtype=."
             )
-        return [found[:, 0], found[:, 1]]
+        return [documents, tokens]
 
     def _measure(self, number: int, progress: Progress) -> tuple[int, int]:
         """How many documents a file has, and how many tokens they hold."""
@@ -129,14 +133,13 @@ class Documents(Rows):
     def _find(self, number: int, progress: Progress) -> Ints:
         catalog, file = self._catalog, self._catalog.files[number]
         if offsets := self._offsets[number]:
-            return listed_in(offsets, file, int(catalog.tokens[number]), progress)
-        return scanned(file, int(catalog.starts[number]), catalog.dtype, self._eos_id or 0, progress)
+            return read_offsets(offsets, file, int(catalog.tokens[number]), progress)
+        return scan_for_eos(file, int(catalog.starts[number]), catalog.dtype, self._eos_id or 0, progress)
 
     def _key(self, number: int) -> str:
         offsets, file = self._offsets[number], self._catalog.files[number]
-        return (
-            f"documents of {file.identity} as {self._catalog.dtype} by {offsets.identity if offsets else self._eos_id}"
-        )
+        rule = offsets.identity if offsets else self._eos_id
+        return f"documents of {file.identity} as {self._catalog.dtype} by {rule}"
 
     def _damaged(self, number: int) -> DataError:
         self._mapped.close(number)

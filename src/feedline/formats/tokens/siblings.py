@@ -19,9 +19,9 @@ _MEGATRON_ORDER = re.compile(r"[_-](doc|document|sample|shuffle|dataset)_(idx|in
 def with_indexes(files: Sequence[StoredFile], cache: Cache | None) -> tuple[list[StoredFile], list[StoredFile]]:
     """The files of tokens, and the Megatron index of each. Either all have one, or the second list is empty."""
     by_key = {file.location.key: file for file in files}
-    halves = (file for file in files if _is_index(file) or _is_bin(file))
-    wanted = [_beside(file, ".bin" if _is_index(file) else ".idx") for file in halves]
-    for found in filter(None, _files_at([location for location in wanted if location.key not in by_key], cache)):
+    partners = [_beside(file, ".bin") for file in files if _is_index(file)]
+    partners += [_beside(file, ".idx") for file in files if _is_bin(file)]
+    for found in filter(None, _files_at([location for location in partners if location.key not in by_key], cache)):
         by_key[found.location.key] = found
 
     indexes: dict[StoredFile, StoredFile | None] = {}
@@ -52,15 +52,15 @@ def split_off_masks(
 ) -> tuple[Sequence[StoredFile], list[StoredFile]]:
     """The other files, and the masks: those given, or else those among the files that have OLMo's names."""
     by_name = [file for file in files if _MASK_NAME.search(file.name)]
-    masks = by_name if given is None else _named(given, files[0].location, cache)
+    masks = by_name if given is None else _given_masks(given, files[0].location, cache)
     keys = {mask.location.key for mask in (*masks, *by_name)}
     others = [file for file in files if file.location.key not in keys]
     if not others and given is not None:
         raise ConfigError("masks= names the very files that are opened. Open the files of tokens.")
-    return (others, masks) if others else (files, [])
+    return (others, masks) if others else (files, [])  # masks that are opened alone are read as tokens
 
 
-def _named(paths: Any, tokens: Location, cache: Cache | None) -> list[StoredFile]:
+def _given_masks(paths: Any, tokens: Location, cache: Cache | None) -> list[StoredFile]:
     listed = [paths] if isinstance(paths, str | os.PathLike) or not isinstance(paths, Iterable) else list(paths)
     if not listed or not all(isinstance(path, str | os.PathLike) for path in listed):
         raise ConfigError(f"masks must be a path, a pattern or a list of them, not {paths!r}.")

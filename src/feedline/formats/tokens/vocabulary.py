@@ -21,7 +21,7 @@ def check_vocabulary(catalog: Catalog, vocab_size: int, cache: Cache | None) -> 
         tokens = np.frombuffer(file.read(start, start + _SAMPLED_BYTES, cache), dtype)
         if (place := first_outside(tokens, vocab_size)) is not None:
             raise outside(f"Token {place:,} of {file.url} is", tokens[place], vocab_size)
-        if catalog.is_headerless[number] and _are_halves(tokens):
+        if catalog.is_headerless[number] and _look_like_halves_of_wider_tokens(tokens):
             raise DataError(
                 f"Read as {dtype}, every second token at the start of {file.url} is 0, as happens when the tokens are "
                 "of a wider type. Check dtype=, or leave vocab_size= out if they really are like that."
@@ -41,5 +41,5 @@ def outside(where: str, token: np.generic, vocab_size: int) -> DataError:
     )
 
 
-def _are_halves(tokens: np.ndarray) -> bool:
+def _look_like_halves_of_wider_tokens(tokens: np.ndarray) -> bool:
     return not tokens[1::2].any() and int(np.count_nonzero(tokens[::2])) >= _ENOUGH_PAIRS
