@@ -62,6 +62,21 @@ def test_plan_against_a_measured_run(cli, config, store, zipped, tmp_path):
         assert ("over and over" in cli.text("plan", path, "--nodes", 2, "--cache-limit", limit)) == fetches_again
 
 
+@pytest.mark.filterwarnings("ignore:This shuffle has", "ignore:With a global batch")
+def test_plan_against_a_measured_run_with_a_second_pass(cli, config, store, zipped, tmp_path):
+    steps = [{"shuffle": {"window": 16}}]
+    sources = {"a": {"path": store.url, "columns": ["id"]}, "b": {"range": 2400, "block_size": 50}}
+    mixed = {"mix": {name: {**source, "steps": steps} for name, source in sources.items()}, "weights": {"a": 7, "b": 3}}
+    path = config(mixed, loader={"global_batch_size": 32})
+    args = "plan", path, "--nodes", 2, "--ranks-per-node", 2
+    planned = max(cli.json(*args)["nodes"], key=lambda node: node["peak_cache"])
+    for limit, fetches_again in ((planned["bytes_of_blocks"] * 2, False), (planned["peak_cache"] * 21 // 20, True)):
+        names, _ = run_node(path, store, planned["node"], cache=tmp_path / str(limit), cache_limit=limit, prefetch=0)
+        extra = sum((zipped / name).stat().st_size for name in names) - planned["bytes_downloaded"]
+        assert extra > 0 if fetches_again else extra == 0
+        assert ("may be fetched again" in cli.text(*args, "--cache-limit", limit)) == fetches_again
+
+
 @pytest.mark.parametrize("last", ["short", "drop", "pad"])
 def test_a_node_is_its_ranks_together(last):
     loaders = ranks(fl.range(1000, 10).shuffle(0, 28), 6, global_batch_size=[(0, 12), (100, 30)], last=last)

@@ -90,6 +90,7 @@ def _traced(feed: Feed, blocks: Blocks, args: argparse.Namespace) -> tuple[dict[
                     "blocks": demand.total(ones),
                     "blocks_in_play": needs.peak_within_a_pass(ones, blocks.firsts),
                     "bytes_downloaded": demand.total(blocks.downloaded),
+                    "bytes_of_blocks": demand.total(blocks.cached),
                     "peak_cache": demand.peak(blocks.cached),
                     "least_cache": needs.peak_within_a_pass(blocks.cached, blocks.firsts),
                 }
@@ -189,9 +190,18 @@ def _node_lines(report: Report) -> Iterator[str]:
     else:
         copies = sum(node["blocks"] for node in nodes) / len(nodes) * report["node_count"] / report["blocks"]
         yield f"The data is local, or read by range. On average, {copies:.2f} nodes read each of its blocks."
-    room = report["cache_room"]
-    peak, least = max(node["peak_cache"] for node in nodes), max(node["least_cache"] for node in nodes)
-    if room is not None and least > room:
+    if report["cache_room"] is not None:
+        yield from _room_lines(report["cache_room"], nodes)
+
+
+def _room_lines(room: int, nodes: list[Report]) -> Iterator[str]:
+    least, peak, whole = (max(node[key] for node in nodes) for key in ("least_cache", "peak_cache", "bytes_of_blocks"))
+    if least > room:
         yield f"With the {size(room)} of room here, blocks would be fetched over and over. Use a smaller window."
-    elif room is not None and peak > room:
+    elif peak > room:
         yield f"With the {size(room)} of room here, some blocks would be fetched again in a later pass."
+    elif peak > least and whole > room:  # the cache cannot know which blocks the next pass will want
+        yield (
+            f"With the {size(room)} of room here, some blocks may be fetched again in a later pass. "
+            f"All the blocks that a node reads take {size(whole)}."
+        )

@@ -22,7 +22,7 @@ def figure(demands: Mapping[int, Demand], blocks: Blocks) -> Any:
     spans.set(title=f"Node {number}: each block, from first to last use", ylabel="block", xlabel="step")
 
     downloaded = _sizes(arrived, blocks.downloaded, "Downloaded", "Blocks read")
-    cached = _sizes(held, blocks.cached, "Cache to fetch nothing twice", "Blocks to be read again")
+    cached = _sizes(held, blocks.cached, "Cache for blocks to be read again", "Blocks to be read again")
     for number, demand in demands.items():
         for_good = demand._replace(lasts=np.full(len(demand.lasts), demand.lasts.max(initial=0)))
         for axes, (steps, amounts) in ((arrived, for_good.held(downloaded)), (held, demand.held(cached))):
