@@ -1,4 +1,6 @@
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support import FIXTURES, write_mds
 
@@ -108,3 +110,24 @@ def test_the_form_of_a_batch_does_not_depend_on_which_sources_a_read_holds(prefe
 def test_a_row_too_long_is_named_among_sources_padded_in_different_ways():
     with pytest.raises(fl.ConfigError, match="row 3 of arrays.*pad\\(3\\)"):
         fl.mix([VARIABLE.select([0] * 40).pad(3, value=1), VARIABLE.pad(3, value=2)]).take(range(10))
+
+
+SPARSE = [
+    {"tags": ["a"] * (i == 90), "marks": [7] * (i == 90), "unused": [], "tokens": [1] * (i % 3)} for i in range(100)
+]
+
+
+@pytest.mark.parametrize("kind", ["objects", "mapped", "parquet", "mapped parquet"])
+def test_lists_that_are_empty_in_a_whole_read_are_padded_only_if_they_hold_numbers(tmp_path, kind):
+    pq.write_table(pa.Table.from_pylist(SPARSE), tmp_path / "rows.parquet")
+    ds = fl.open(tmp_path / "rows.parquet") if "parquet" in kind else fl.from_source(SPARSE)
+    ds = (ds.map(dict) if "mapped" in kind else ds).pad(4)
+    for position in (0, 1):
+        alone, with_others = ds[position], list(ds)[position]
+        for row in (alone, with_others):
+            assert (row["tags"], row["unused"], row["marks"].tolist()) == ([], [], [0] * 4)
+        assert alone["attention_mask"].tolist() == with_others["attention_mask"].tolist()
+
+
+def test_a_column_of_only_empty_lists_is_padded_if_there_is_no_other():
+    assert fl.from_arrays({"tokens": [[], []]}).pad(2).take([0, 1])["tokens"].tolist() == [[0, 0], [0, 0]]

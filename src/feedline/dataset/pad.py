@@ -1,8 +1,9 @@
 """`ds.pad`."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from feedline.storage.recycling import new_array
 
 MASK, _TOKENS = "attention_mask", "input_ids"
 _LONGEST = 2**28
+_ROWS_SEARCHED, _ROWS_PER_SEARCH = 1024, 32  # for a list that is not empty
 
 
 class Padded(Transformed):
@@ -40,7 +42,7 @@ class Padded(Transformed):
         self._truncate = bool(truncate)
         if truncate and length is None:
             raise ConfigError("truncate=True needs a length: pad(512, truncate=True).")
-        self._fills = Fills(parent, value)
+        self._fills, self._first_rows = Fills(parent, value), _FirstRows(parent)
 
     @property
     def columns(self) -> list[str]:
@@ -49,14 +51,13 @@ class Padded(Transformed):
     def _read(self, request: Request) -> Table:
         if request.columns and MASK not in request.columns:  # a scan may need nothing that is padded
             table = self._parent._read(request)
-            if not any(name in (self._named or ()) or _is_vector(column) for name, column in table.items()):
+            if not any(name in (self._named or ()) or _may_hold_vectors(column) for name, column in table.items()):
                 return table
         table = dict(self._parent._read(request.only(None)))
         names = self._sequences(table)
         if MASK not in table:
-            lead = _TOKENS if _TOKENS in names else min(names, key=lambda name: _is_empty(table[name]))
-            table[MASK] = _Mask(table[lead], self._width, self._truncate, 0)
-        elif MASK not in names and _is_vector(table[MASK]):
+            table[MASK] = _Mask(table[_TOKENS if _TOKENS in names else names[0]], self._width, self._truncate, 0)
+        elif MASK not in names and _may_hold_vectors(table[MASK]):
             names.append(MASK)
         for name in names:
             table[name] = _Padding(table[name], self._width, self._truncate, self._fills.of(name))
@@ -66,41 +67,81 @@ class Padded(Transformed):
         """The named columns, else the vectors of variable length, else all vectors."""
         if self._named:
             return list(self._named)
-        nulls = [name for name, column in table.items() if _is_null(column)]  # which will fail as bad rows
-        vectors = [name for name, column in table.items() if _is_vector(column) or (name in nulls and name == _TOKENS)]
-        if names := [name for name in vectors if name in self._variable_columns] or vectors or nulls[:1]:
+        variable = [name for name in table if name in self._variable_columns]
+        names = (
+            [name for name in variable if self._is_sequence(name, table[name])]
+            or [name for name in table if self._is_sequence(name, table[name])]
+            or [name for name in table if _may_hold_vectors(table[name])]  # only empty lists
+            or [name for name in table if _is_null(table[name])][:1]  # its rows will fail as bad rows
+        )
+        if names:
             return names
         raise ConfigError(
             f"pad found no one-dimensional arrays among the columns {listed(table)}. Name others with "
             "columns=. For tokens stored as bytes, give their type: fl.open(path, dtypes={'tokens': 'int64'})."
         )
 
+    def _is_sequence(self, name: str, column: Column) -> bool:
+        if name == _TOKENS:
+            return _may_hold_vectors(column) or _is_null(column)
+        if _has_only_empty_lists(column):
+            return self._first_rows.hold_vectors(name)
+        return _may_hold_vectors(column)
+
     def _settings(self) -> dict[str, Any]:
         given = {"columns": self._named and ",".join(self._named), "truncate": self._truncate}
         return {"op": "pad", "length": self._width, "value": str(self._fills), **{k: v for k, v in given.items() if v}}
 
 
+class _FirstRows:
+    """Tells whether empty lists stand for numbers or for other things, such as tags, when a read has no other rows."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self._answers: dict[str, bool] = {}
+
+    def hold_vectors(self, name: str) -> bool:
+        if name not in self._answers:
+            self._answers[name] = self._search(name)
+        return self._answers[name]
+
+    def _search(self, name: str) -> bool:
+        stop = min(len(self._dataset), _ROWS_SEARCHED)
+        for start in range(0, stop, _ROWS_PER_SEARCH):
+            request = Request.of(np.arange(start, min(start + _ROWS_PER_SEARCH, stop)), 0, [name])
+            with suppress(RowError):  # a bad row is reported by the read that needs it
+                column = self._dataset._read(request)[name]
+                if not (_is_null(column) or _has_only_empty_lists(column)):
+                    return _may_hold_vectors(column)
+        return False
+
+
+def _unwrapped(column: Column) -> Column:
+    return _unwrapped(column.inner) if isinstance(column, Batched) else column
+
+
+def _is_blank(value: Any) -> bool:
+    """Whether a value says nothing about its column's type."""
+    return value is None or value is ABSENT or (type(value) is list and not value)
+
+
 def _is_null(column: Column) -> bool:
-    if isinstance(column, Batched):
-        return _is_null(column.inner)
+    column = _unwrapped(column)
     return isinstance(column, Values) and all(value is None or value is ABSENT for value in column.values)
 
 
-def _is_empty(column: Column) -> bool:
-    """Such lists may be meant for text as well as for numbers."""
-    if isinstance(column, Batched):
-        return _is_empty(column.inner)
-    return isinstance(column, Values) and all(type(value) is list and not value for value in column.values)
+def _has_only_empty_lists(column: Column) -> bool:
+    """Nulls aside."""
+    column = _unwrapped(column)
+    return isinstance(column, Values) and all(map(_is_blank, column.values)) and not _is_null(column)
 
 
-def _is_vector(column: Column) -> bool:
-    if isinstance(column, Batched):
-        return _is_vector(column.inner)
+def _may_hold_vectors(column: Column) -> bool:
+    column = _unwrapped(column)
     if isinstance(column, Dense):
         return column.values.ndim == 2
-    if isinstance(column, Values):
-        telling = (v for v in column.values if not (v is None or v is ABSENT or (type(v) is list and not v)))
-        array = as_array(next(telling, column.values[0]))
+    if isinstance(column, Values) and not _has_only_empty_lists(column):
+        array = as_array(next(filterfalse(_is_blank, column.values), None))
         return array is not None and array.ndim == 1
     return True
 
