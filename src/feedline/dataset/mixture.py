@@ -67,14 +67,15 @@ class Mixture(Combined):
         for number, (name, dataset) in enumerate(zip(self._names, self._datasets, strict=True)):
             if not len(dataset) and any(shares[number] for _, shares in schedule):
                 raise ConfigError(f"Source {name!r} has a weight but no rows. Give it a weight of 0, or leave it out.")
-        if epoch_size is None:  # the draws run on, so rounding down to whole groups loses no rows
-            epoch_size = max(sum(map(len, self._datasets)) // group_size, 1) * group_size
+        if epoch_size is None:
+            epoch_size = default_epoch_size(self._datasets, group_size)
         self._length, self._redraw = whole("epoch_size", epoch_size, 1), redraw
         if uneven := [rows for rows in (self._length, *dict(schedule)) if rows % group_size]:
             raise ConfigError(
                 f"epoch_size and each first_row must be a multiple of group_size={group_size}; {uneven[0]:,} is not."
             )
-        self._sources = self._datasets
+        self._given_schedule = schedule
+        self._sources = self._datasets  # as given: without `redraw`, `_datasets` become subsets of them
         if not redraw:
             schedule = self._fix_subsets(schedule, group_size)
         self._mixing = Mixing(Recipe(self._length, schedule, seed, self._lanes or 1, group_size))
@@ -164,6 +165,11 @@ class Mixture(Combined):
             (f"{name} [{_shares(shares, len(self) / max(len(source), 1))}] ", source)
             for name, source, shares in zip(self._names, self._sources, by_source, strict=True)
         ]
+
+
+def default_epoch_size(sources: Sequence[Dataset], group_size: int) -> int:
+    """The draws run on into the next epoch, so rounding down to whole groups loses no rows."""
+    return max(sum(map(len, sources)) // group_size, 1) * group_size
 
 
 def _shares(shares: list[float], passes_if_alone: float) -> str:

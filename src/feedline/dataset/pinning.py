@@ -1,15 +1,16 @@
-"""Taking a pipeline back to the versions of its data that a state was saved on.
+"""Rebuilding a pipeline over the versions of its tables that a state was saved on.
 
-The code that built it ran on the latest version, so the sizes that it worked out from `len(ds)` differ too. A stage
-takes the saved size only if that follows from the earlier length as its own follows from the later one.
+The user's code ran on the latest version, so any size that it worked out from `len(ds)` has changed too. A stage
+takes its saved size only if one simple formula gives both sizes (see `_same_formula`). A wrong guess cannot change a
+run's order: the caller compares the rebuilt pipeline with the saved one, and refuses the state if they differ.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline.dataset.base import Dataset
 from feedline.dataset.combined import Concatenated
-from feedline.dataset.mixture import Mixture
+from feedline.dataset.mixture import Mixture, default_epoch_size
 from feedline.dataset.packing.packed import Packed
 from feedline.dataset.resized import Resized
 from feedline.dataset.sampled import Sampled
@@ -20,9 +21,16 @@ from feedline.dataset.views import Transformed
 from feedline.errors import ConfigError, DataError, StateError, StoreDownError
 from feedline.formats.versioned import Versioned
 from feedline.order.keys import digest
-from feedline.order.shares import apportion
+from feedline.order.shares import apportion, whole_weights
 
 Settings = Mapping[str, Any]
+
+
+class _Lengths(NamedTuple):
+    """Of a stage's input."""
+
+    saved: int
+    latest: int
 
 
 class Pinning:
@@ -54,7 +62,7 @@ class Pinning:
         if all(before is after for before, after in zip(old, new, strict=True)):
             return dataset
         try:
-            return _rebuilt(dataset, old, new, settings)
+            return _rebuilt(dataset, new, settings)
         except (ConfigError, LookupError, TypeError, ValueError) as error:
             op = dataset._label().partition("(")[0]
             raise StateError(f"{op} cannot be taken back to the data that the state was saved for.") from error
@@ -79,81 +87,79 @@ def _saved_settings(dataset: Dataset, saved: Any) -> Settings:
     return found if isinstance(found, dict) and found.get("op") == stages[-1]["op"] else {}
 
 
-def _rebuilt(stage: Dataset, old: list[Dataset], new: list[Dataset], saved: Settings) -> Dataset:
-    """The stage over other inputs. If its settings then differ from the saved ones, the caller will find that."""
+def _rebuilt(stage: Dataset, new: list[Dataset], saved: Settings) -> Dataset:
+    """The stage over `new`, the earlier versions of its inputs."""
     parent = new[0]
     match stage:
         case Mixture():
-            return _mixture(stage, old, new, saved)
+            return _mixture(stage, new, saved)
         case Concatenated():
             return Concatenated(new)
         case Transformed():
-            view = stage._over(parent)
-            assert isinstance(view, Transformed)
-            Transformed.__init__(view, parent)
-            vars(view).pop("_variable_columns", None)
-            return view
+            return stage._over(parent)
         case Packed():
             return Packed(parent, *stage._arguments)
         case Sampled():
-            return parent.sample(stage._sampler)
+            return parent.sample(stage._unbound_sampler)
         case Sliced():
             return _slice(stage, parent, saved)
         case Selected():  # rows are appended, so a filter mostly kept the same ones among the earlier rows
             rows = stage._listed[stage._listed < len(parent)]
             return Selected(parent, rows, stage._op, digest(rows), stage._rising)
         case SplitPart():
-            return _part(stage, parent)
+            return _split_part(stage, parent)
         case Resized():
-            follows = _follows(saved["rows"], len(stage), len(parent), len(stage._parent))
-            return parent.resize(saved["rows"] if follows else len(stage), stage._redraw)
+            is_same = _same_formula(saved["rows"], len(stage), _Lengths(len(parent), len(stage._parent)))
+            return parent.resize(saved["rows"] if is_same else len(stage), stage._redraw)
     raise ConfigError(f"A {type(stage).__name__} cannot be built again.")
 
 
-def _follows(saved: int, current: int, then: int, now: int, slack: int = 1) -> bool:
-    """Whether two sizes are equal, as far from the lengths `then` and `now`, or the same share of them."""
-    is_in_proportion = abs(saved * now - current * then) <= slack * max(then, now)
-    return saved == current or abs((then - saved) - (now - current)) < slack or is_in_proportion
+def _same_formula(saved: int, latest: int, lengths: _Lengths, rounding: int = 1) -> bool:
+    """Whether both sizes can be one constant, `len(ds) - constant` or `share * len(ds)`, rounded to `rounding` rows."""
+    is_from_end = abs((lengths.saved - saved) - (lengths.latest - latest)) < rounding
+    is_share = abs(saved * lengths.latest - latest * lengths.saved) <= rounding * max(lengths)
+    return saved == latest or is_from_end or is_share
 
 
-def _slice(stage: Sliced, parent: Dataset, saved: Settings) -> Dataset:
-    current, lengths = stage._range, (len(parent), len(stage._parent))
-    rows = range(saved["start"], saved["start"] + saved["rows"] * saved["step"], saved["step"])
-    was_cut_short = rows.stop >= len(parent) and current.stop >= len(parent)
-    stop = current.start + len(current) * current.step
-    ends_alike = was_cut_short or _follows(rows.stop, stop, *lengths, abs(current.step))
-    is_alike = rows.step == current.step and _follows(rows.start, current.start, *lengths) and ends_alike
-    return parent.select(rows if is_alike else current)
+def _slice(stage: Sliced, parent: Dataset, settings: Settings) -> Dataset:
+    latest, lengths = stage._range, _Lengths(len(parent), len(stage._parent))
+    saved = range(settings["start"], settings["start"] + settings["rows"] * settings["step"], settings["step"])
+    latest_stop = latest.start + len(latest) * latest.step
+    both_reach_end = saved.stop >= len(parent) and latest.stop >= len(parent)
+    same_stop = both_reach_end or _same_formula(saved.stop, latest_stop, lengths, abs(latest.step))
+    is_same = saved.step == latest.step and _same_formula(saved.start, latest.start, lengths) and same_stop
+    return parent.select(saved if is_same else latest)
 
 
-def _part(stage: SplitPart, parent: Dataset) -> Dataset:
-    """Of shares in rows, the largest is taken to be what the others left."""
+def _split_part(stage: SplitPart, parent: Dataset) -> Dataset:
+    """Where the shares are counts of rows, the largest is taken to be what the others left."""
     shares = dict(stage._shares)
     if sum(shares.values()) == len(stage._parent):
         shares[max(shares, key=shares.__getitem__)] += len(parent) - len(stage._parent)
     return parent.split(shares, stage._seed)[stage._part_name]
 
 
-def _mixture(stage: Mixture, old: list[Dataset], new: list[Dataset], saved: Settings) -> Dataset:
-    recipe, then, now = stage._mixing.recipe, list(map(len, new)), list(map(len, old))
-    size: int | None = recipe.epoch_size
-    lengths = [(sum(then), sum(now)), *zip(then, now, strict=True)]
-    if any(_follows(saved["epoch_size"], recipe.epoch_size, *pair, recipe.group_size) for pair in lengths):
-        size = saved["epoch_size"]
-    elif size == max(sum(now) // recipe.group_size, 1) * recipe.group_size:
-        size = None
-    weights: Any = [(row, dict(zip(stage._names, shares, strict=True))) for row, shares in recipe.schedule]
-    shares, (_, saved_shares) = recipe.schedule[0][1], saved["weights"][0]
-    if len(weights) == 1 and shares != saved_shares:
-        if shares == apportion(sum(shares), now) and (not stage._redraw or _are_in_proportion(shares, now)):
-            weights = None  # they were the sizes
-        if not stage._redraw and len(shares) == len(saved_shares):  # they are rows of an epoch, and were rounded
-            pairs = zip(saved_shares, shares, strict=True)
-            if all(_follows(*pair, sum(saved_shares), sum(shares), 2) for pair in pairs):
-                weights = dict(zip(stage._names, saved_shares, strict=True))
-    sources = dict(zip(stage._names, new, strict=True))
-    return Mixture(sources, weights, size, recipe.seed, stage._redraw, recipe.group_size)
+def _mixture(stage: Mixture, new: list[Dataset], saved: Settings) -> Dataset:
+    recipe, sources = stage._mixing.recipe, dict(zip(stage._names, new, strict=True))
+    weights = [(row, dict(zip(stage._names, shares, strict=True))) for row, shares in stage._given_schedule]
+    is_by_size = _is_weighted_by_size(stage, saved["weights"][0][1])
+    epoch_size = _epoch_size(stage, new, saved["epoch_size"])
+    return Mixture(sources, None if is_by_size else weights, epoch_size, recipe.seed, stage._redraw, recipe.group_size)
 
 
-def _are_in_proportion(shares: list[int], sizes: list[int]) -> bool:
-    return all(share * sum(sizes) == size * sum(shares) for share, size in zip(shares, sizes, strict=True))
+def _epoch_size(stage: Mixture, new: list[Dataset], saved: int) -> int | None:
+    """None for the default. The user's formula may take the length of one source, or of all."""
+    group_size = stage._mixing.recipe.group_size
+    each = [_Lengths(len(earlier), len(latest)) for earlier, latest in zip(new, stage._sources, strict=True)]
+    total = _Lengths(sum(map(len, new)), sum(map(len, stage._sources)))
+    if any(_same_formula(saved, len(stage), lengths, group_size) for lengths in [total, *each]):
+        return saved
+    return None if len(stage) == default_epoch_size(stage._sources, group_size) else len(stage)
+
+
+def _is_weighted_by_size(stage: Mixture, saved: list[int]) -> bool:
+    """Whether the weights are the sources' latest sizes, and not just by chance: the state has others."""
+    by_size = whole_weights(dict(enumerate(map(len, stage._sources))))
+    if stage._given_schedule != [(0, by_size)]:
+        return False
+    return saved != (by_size if stage._redraw else apportion(sum(saved), by_size))  # fixed subsets are saved as counts

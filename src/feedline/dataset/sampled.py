@@ -27,7 +27,8 @@ class Sampled(Reordered):
     def __init__(self, parent: Dataset, sampler: Sampler) -> None:
         if not isinstance(sampler, Sampler):
             raise ConfigError(f"sample takes an instance of fl.samplers.Sampler, not {sampler!r}.")
-        self._parent, self._sampler = parent, sampler._bound(Scanner(parent))
+        self._parent, self._unbound_sampler = parent, sampler
+        self._sampler = sampler._bound(Scanner(parent))
         sampler, name = self._sampler, self._sampler._op
         self._source = parent._by_block() if sampler._sees == "blocks in any order" else parent
         self._given = Layout.even(len(parent)) if sampler._sees == "rows" else self._source._layout

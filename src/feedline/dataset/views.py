@@ -36,13 +36,17 @@ class View(Dataset):
         return [("", self._parent)]
 
     def _over(self, parent: Dataset) -> Dataset:
-        """This stage over another input of the same length."""
+        """This stage over another input, which must be equally long unless the stage is `Transformed`."""
         if parent is self._parent:
             return self
         view = copy.copy(self)
-        view._parent = parent
-        vars(view).pop("_layout", None)
+        view._set_parent(parent)
+        for cached in ("_layout", "_variable_columns"):
+            vars(view).pop(cached, None)
         return view
+
+    def _set_parent(self, parent: Dataset) -> None:
+        self._parent = parent
 
 
 class Reordered(View):
@@ -67,6 +71,9 @@ class Transformed(View):
     """Keeps every row in its place."""
 
     def __init__(self, parent: Dataset) -> None:
+        self._set_parent(parent)
+
+    def _set_parent(self, parent: Dataset) -> None:
         self._parent, self._length = parent, len(parent)
         self._lanes, self._varies = parent._lanes, parent._varies
 
