@@ -16,6 +16,8 @@ IGNORED_LABEL = -100
 
 
 class Fills:
+    """The fill of each column, from a user's `value=`. Its text is part of a state's fingerprint."""
+
     def __init__(self, dataset: Dataset, value: FillValue, tokens: str = "input_ids") -> None:
         named = value if isinstance(value, Mapping) else {}
         if isinstance(value, Mapping):
@@ -27,14 +29,17 @@ class Fills:
             self._named[tokens] = pad_id
 
     def of(self, column: str) -> float:
-        usual = IGNORED_LABEL if column == "labels" else 0 if column.endswith(("mask", "type_ids")) else self._default
-        return self._named.get(column, usual)
+        if column in self._named:
+            return self._named[column]
+        if column == "labels":
+            return IGNORED_LABEL
+        return 0 if column.endswith(("mask", "type_ids")) else self._default
 
     def __str__(self) -> str:
         return str(dict(sorted(self._named.items())) or self._default)
 
 
-def holding(dtype: np.dtype, fill: float) -> np.dtype:
+def widened_for(dtype: np.dtype, fill: float) -> np.dtype:
     """The dtype, widened if the fill would not fit: unsigned labels cannot hold -100."""
     if dtype.kind in "fc" or fill in (0, 1):
         return dtype

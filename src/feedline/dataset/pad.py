@@ -11,7 +11,7 @@ import numpy as np
 from feedline import native
 from feedline._checks import columns_among, listed, whole
 from feedline.dataset.base import Dataset
-from feedline.dataset.fills import Fills, FillValue, holding
+from feedline.dataset.fills import Fills, FillValue, widened_for
 from feedline.dataset.request import Request
 from feedline.dataset.views import Transformed
 from feedline.errors import ConfigError, RowError
@@ -148,7 +148,9 @@ def _may_hold_vectors(column: Column) -> bool:
 
 @dataclass(eq=False)
 class _Padding(Batched):
-    width: int | None
+    """A column that is padded as it is cut into batches."""
+
+    width: int | None  # None for each batch's longest
     truncate: bool
     fill: float
 
@@ -167,17 +169,18 @@ class _Padding(Batched):
 
     def _padded(self, values: np.ndarray, starts: Ints, first_row: int) -> np.ndarray:
         lengths, width = self._fitted(np.diff(starts), first_row)
-        dtype = holding(values.dtype, self.fill)
+        dtype = widened_for(values.dtype, self.fill)
         if dtype != values.dtype:
             values, starts = values[starts[0] : starts[-1]].astype(dtype), starts - starts[0]
         out = new_array((len(lengths), width, *values.shape[1:]), dtype)
         out.fill(self.fill)
-        item, rows = out[0, :1].nbytes, np.arange(len(lengths))
-        spans = np.zeros_like(rows), starts[:-1] * item, lengths * item
-        native.gather((as_bytes(values),), *spans, as_bytes(out), targets=rows * (width * item))
+        item_bytes, rows = out[0, :1].nbytes, np.arange(len(lengths))
+        spans = np.zeros_like(rows), starts[:-1] * item_bytes, lengths * item_bytes
+        native.gather((as_bytes(values),), *spans, as_bytes(out), targets=rows * (width * item_bytes))
         return out
 
     def _fitted(self, lengths: Ints, first_row: int) -> tuple[Ints, int]:
+        """The lengths after truncation, and the width of their batch."""
         longest = int(lengths.max())
         if self.width is None or longest <= self.width:
             return lengths, self.width or longest
@@ -192,6 +195,8 @@ class _Padding(Batched):
 
 
 class _Mask(_Padding):
+    """1 where the inner column has a value, and 0 where it is padded."""
+
     def _padded(self, values: np.ndarray, starts: Ints, first_row: int) -> np.ndarray:
         lengths, width = self._fitted(np.diff(starts), first_row)
         mask = new_array((len(lengths), width), np.int64)
@@ -200,6 +205,7 @@ class _Mask(_Padding):
 
 
 def _end_to_end(rows: list[Any], first_row: int) -> tuple[np.ndarray, Ints]:
+    """The rows as one array, and where each starts in it."""
     for row, value in enumerate(rows, start=first_row):
         if value is None or value is ABSENT:
             raise RowProblem(row, "it is null, and cannot be padded. Filter such rows out", RowError)

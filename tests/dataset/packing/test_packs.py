@@ -6,7 +6,8 @@ import pytest
 from support import write_mds
 
 import feedline as fl
-from feedline.dataset.packing import packed, reading
+from feedline.dataset.packing import documents as pack_documents
+from feedline.dataset.packing import packed
 from feedline.errors import RowError
 from feedline.order.keys import digest
 
@@ -46,8 +47,8 @@ def test_tokens_in_equal_tokens_out_and_no_segment_crosses_documents(seed, monke
     lengths = np.append(rng.geometric(1 / rng.choice([2, length, 3 * length]), rng.integers(0, 60)) - 1, 3)
     longest, method = int(rng.choice([length, rng.integers(1, length + 1)])), ("best_fit", "concatenate")[seed % 2]
     overlong = "truncate" if seed % 3 == 0 else "split"
-    monkeypatch.setattr(reading, "_TOKENS_PER_READ", int(rng.choice([5, 10**6])))
-    monkeypatch.setattr(reading, "_SHORTEST_HELD", int(rng.choice([1, 10**6])))
+    monkeypatch.setattr(pack_documents, "_TOKENS_PER_READ", int(rng.choice([5, 10**6])))
+    monkeypatch.setattr(pack_documents, "_SHORTEST_HELD", int(rng.choice([1, 10**6])))
     ds = documents(lengths).pack(
         length, seed, method=method, max_document_length=longest, overlong=overlong, group_size=rng.integers(1, 70)
     )
@@ -216,7 +217,7 @@ def test_a_long_document_is_read_once_for_all_its_packs(monkeypatch):
     calls.clear()
     found = [segment for batch in fl.Loader(ds.shuffle(), 4, prefetch=0) for segment in segments_of(batch)]
     assert (sorted(calls), sum(size for _, _, size in found)) == ([0, 1, 2], 90_003)
-    monkeypatch.setattr(reading, "HELD_BYTES", 1)
+    monkeypatch.setattr(pack_documents, "HELD_BYTES", 1)
     monkeypatch.setattr(packed, "HELD_BYTES", 1)
     ds = documents([40_000, 50_000]).pack(512)
     assert sum(size for _, _, size in segments_of(whole(ds))) == 90_000

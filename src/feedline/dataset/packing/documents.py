@@ -1,24 +1,80 @@
-"""Reading the documents that go into packs."""
+"""Reading the documents that go into packs. A segment needs its whole document, which may be far longer than a row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from feedline._checks import listed
+from feedline._locks import ProcessLock
 from feedline.dataset.base import Dataset
-from feedline.dataset.pad import MASK
 from feedline.dataset.request import Request
-from feedline.errors import ConfigError, RowError
+from feedline.errors import DataError, RowError
 from feedline.formats.columns import Column, Dense, Vectors, with_numpy_rows
 from feedline.formats.stacking import ABSENT, RowProblem, as_array, as_arrays
 from feedline.native import Ints
+from feedline.order.layout import cumulative
 
-TOKENS = "input_ids"
-POSITIONS, SEGMENTS = "position_ids", "segment_ids"
-BOUNDS, LONGEST = "cu_seqlens", "max_seqlen"
+HELD_BYTES = 1 << 27
 
-_PROBED = 16
-_MOST_PROBED = 1 << 16
+_TOKENS_PER_READ = 1 << 22
+_SHORTEST_HELD, _FEWEST_SEGMENTS = 1 << 15, 8
+
+_Read = dict[str, Vectors]
+_Key = tuple[int, tuple[str, ...]]  # a document, and its columns
+
+
+class Documents:
+    """Reads documents, and holds the long ones that were used last, since many packs need each of them."""
+
+    def __init__(self, dataset: Dataset, column: str, longest_segment: int) -> None:
+        self.dataset, self.column = dataset, column
+        self._long = max(_SHORTEST_HELD, _FEWEST_SEGMENTS * longest_segment)
+        self._held: dict[_Key, _Read] = {}
+        self._bytes, self._lock = 0, ProcessLock()
+
+    def read(self, documents: Ints, lengths: Ints, others: Sequence[str], remedy: str) -> Iterator[tuple[Ints, _Read]]:
+        """Some of the documents at a time, as their indices and their columns, which have the planned lengths."""
+        columns, is_missing = tuple(dict.fromkeys([self.column, *others])), np.ones(len(documents), bool)
+        for index in np.flatnonzero(lengths >= self._long):
+            if table := self._recall((int(documents[index]), columns)):
+                is_missing[index] = False
+                yield np.array([index]), table
+        missing = np.flatnonzero(is_missing)
+        cuts = np.flatnonzero(np.diff(cumulative(lengths[missing])[:-1] // _TOKENS_PER_READ, prepend=-1)).tolist()
+        for start, stop in pairwise([*cuts, len(missing)]):
+            some = missing[start:stop]
+            table = read_documents(self.dataset, documents[some], columns)
+            self._check(table, documents[some], lengths[some], remedy)
+            for row in np.flatnonzero(lengths[some] >= self._long).tolist():
+                self._hold((int(documents[some[row]]), columns), {name: _row(table[name], row) for name in columns})
+            yield some, table
+
+    def _check(self, table: _Read, documents: Ints, lengths: Ints, remedy: str) -> None:
+        for name, vectors in table.items():
+            if len(odd := np.flatnonzero(vectors.lengths != lengths)):
+                place = f"Column {name!r} of {where(self.dataset, documents[odd[0]])}"
+                found = f"{place} has {vectors.lengths[odd[0]]:,} values"
+                if name != self.column:
+                    raise RowError(f"{found}, for {lengths[odd[0]]:,} tokens. pack needs one for each token.")
+                raise DataError(f"{found}, but had {lengths[odd[0]]:,} when the packs were planned. {remedy}")
+
+    def _recall(self, key: _Key) -> _Read | None:
+        with self._lock:
+            if table := self._held.pop(key, None):
+                self._held[key] = table
+            return table
+
+    def _hold(self, key: _Key, table: _Read) -> None:
+        """Evicts the least recently used. The newest is kept even if it is over the limit by itself."""
+        with self._lock:
+            if self._held.setdefault(key, table) is table:
+                self._bytes += _size(table)
+            while self._bytes > HELD_BYTES and len(self._held) > 1:
+                self._bytes -= _size(self._held.pop(next(iter(self._held))))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_held": {}, "_bytes": 0}
 
 
 def read_documents(dataset: Dataset, positions: Ints, columns: Sequence[str]) -> dict[str, Vectors]:
@@ -26,7 +82,7 @@ def read_documents(dataset: Dataset, positions: Ints, columns: Sequence[str]) ->
     table, vectors = dataset._read(request), {}
     for name in columns:
         try:
-            vectors[name] = _as_vectors(table[name])
+            vectors[name] = as_vectors(table[name])
         except RowProblem as problem:
             raise dataset._explained(problem, name, request) from None
     return vectors
@@ -36,51 +92,7 @@ def where(dataset: Dataset, position: int) -> str:
     return dataset._where(Request.of(np.array([position]), 0), 0)
 
 
-def per_token_columns(dataset: Dataset, column: str, named: Sequence[str] | None) -> dict[str, str]:
-    """The columns to carry along with `column`, and the dtypes of their packs, judging by the first documents."""
-    others = [name for name in (dataset.columns if named is None else named) if name != column]
-    if made := [name for name in others if name in (TOKENS, POSITIONS, SEGMENTS, BOUNDS, LONGEST)]:
-        raise ConfigError(f"pack makes {listed(made)} itself. Name the other columns to carry along with columns=.")
-    carried = {}
-    if others and len(positions := _first_documents(dataset, column)):
-        table = dataset._read(Request.of(positions, 0, [column, *others]))
-        lengths = _as_vectors(table[column]).lengths.tolist()
-        for name in others:
-            arrays = [as_array(value) for value in with_numpy_rows(table[name]).rows()]
-            shaped = [(a, n) for a, n in zip(arrays, lengths, strict=True) if a is not None and a.ndim and a.size]
-            if name == MASK and named is None:  # a model would take it to allow attention across documents
-                _check_unpadded(dataset, positions, arrays)
-            elif shaped and 2 * sum(array.shape == (length,) for array, length in shaped) >= len(shaped):
-                dtype = np.result_type(*{array.dtype for array, _ in shaped})
-                carried[name] = "int64" if dtype.kind in "iu" else dtype.name
-            elif shaped or named is not None:
-                raise ConfigError(
-                    f"Column {name!r} does not have one number for each token of {column!r}, so it cannot be packed. "
-                    "Name only the per-token columns with columns=, which may be []."
-                )
-    return carried
-
-
-def _check_unpadded(dataset: Dataset, positions: Ints, masks: list[np.ndarray | None]) -> None:
-    for position, mask in zip(positions.tolist(), masks, strict=True):
-        if mask is not None and not mask.all():
-            raise ConfigError(
-                f"The {MASK} of {where(dataset, position)} shows padding, which pack would take for tokens. "
-                "Cut it off first, with ds.map."
-            )
-
-
-def _first_documents(dataset: Dataset, column: str) -> Ints:
-    """A few that are not empty."""
-    start, found = 0, np.empty(0, np.int64)
-    while start < len(dataset) and not len(found):
-        positions = np.arange(start, min(start + min(start + _PROBED, _MOST_PROBED), len(dataset)))
-        found = positions[read_documents(dataset, positions, [column])[column].lengths > 0]
-        start += len(positions)
-    return found[:_PROBED]
-
-
-def _as_vectors(column: Column) -> Vectors:
+def as_vectors(column: Column) -> Vectors:
     if isinstance(column, Vectors):
         return column
     if isinstance(column, Dense) and column.values.ndim == 2:
@@ -95,6 +107,16 @@ def _as_vectors(column: Column) -> Vectors:
     if arrays is None:
         raise RowProblem(0, "no one dtype holds its values and those of the rows read with it")
     return Vectors(np.concatenate(arrays), np.fromiter(map(len, arrays), np.int64, len(arrays)))
+
+
+def _row(vectors: Vectors, row: int) -> Vectors:
+    if len(vectors.lengths) == 1:
+        return vectors
+    return Vectors(vectors.values[vectors.starts[row] : vectors.starts[row + 1]].copy(), vectors.lengths[[row]])
+
+
+def _size(table: _Read) -> int:
+    return sum(vectors.values.nbytes for vectors in table.values())
 
 
 def _hint(value: object) -> str:

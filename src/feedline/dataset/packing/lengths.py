@@ -32,7 +32,7 @@ class Lengths:
         self._key = f"lengths {key} {self._size}"
         self._held: dict[int, np.ndarray] = {}  # the parts that the cache would not take
         self._per_read = _FIRST_READ
-        self._is_stored = all(isinstance(s, Stored | Reordered | Combined | Ragged) for s in dataset._stages())
+        self._rows_are_as_stored = all(isinstance(s, Stored | Reordered | Combined | Ragged) for s in dataset._stages())
 
     def scan(self) -> None:
         """Measures the parts that nobody has, and waits for those that others are measuring."""
@@ -42,7 +42,7 @@ class Lengths:
             missing = missing[first:] + missing[:first]
         done = len(self._dataset) - sum(len(self._rows(part)) for part in missing)
         with progress_bar("Measuring documents", len(self._dataset), done) as progress:
-            elsewhere = [part for part in missing if not self._try(part, progress.update)]
+            elsewhere = [part for part in missing if not self._try_to_claim(part, progress.update)]
             for part in elsewhere:
                 self._part(part, progress.update)
 
@@ -59,7 +59,8 @@ class Lengths:
         if count:
             yield np.concatenate(waiting)
 
-    def _try(self, part: int, advance: Callable[[int], object]) -> bool:
+    def _try_to_claim(self, part: int, advance: Callable[[int], object]) -> bool:
+        """Measures a part, unless another process is measuring it."""
         if self._cache is None:
             self._part(part, advance)
             return True
@@ -69,6 +70,7 @@ class Lengths:
         return is_ours
 
     def _part(self, part: int, advance: Callable[[int], object]) -> np.ndarray:
+        """A part's lengths: held, from the cache, or else measured now."""
         if part in self._held:
             return self._held[part]
         measured = []
@@ -105,7 +107,7 @@ class Lengths:
 
     def _as_stored(self, positions: Ints) -> Ints | None:
         """The lengths by the formats' own indexes, if they have them and no stage changes rows."""
-        if not self._is_stored:
+        if not self._rows_are_as_stored:
             return None
         lengths = np.empty_like(positions)
         for source, _, items, rows in self._dataset._resolve(positions, 0):

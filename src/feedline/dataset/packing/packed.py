@@ -8,11 +8,11 @@ import numpy as np
 from feedline._checks import columns_among, listed, one_of, seed_of, whole
 from feedline._lazy import cached_property
 from feedline.dataset.base import Dataset
-from feedline.dataset.fills import Fills, FillValue, holding
-from feedline.dataset.packing.documents import BOUNDS, LONGEST, POSITIONS, SEGMENTS, TOKENS
+from feedline.dataset.fills import Fills, FillValue, widened_for
+from feedline.dataset.packing.columns import BOUNDS, LONGEST, POSITIONS, SEGMENTS, TOKENS
+from feedline.dataset.packing.documents import HELD_BYTES, Documents
 from feedline.dataset.packing.plan import Plan
 from feedline.dataset.packing.planner import Planner
-from feedline.dataset.packing.reading import HELD_BYTES, Documents
 from feedline.dataset.packing.rows import Rows
 from feedline.dataset.pad import Padded
 from feedline.dataset.request import Epochs, Request, Resolved
@@ -53,19 +53,19 @@ class Packed(View):
         self._block_size = usual_block_size(packer.length) if block_size is None else whole("block_size", block_size, 1)
         if columns is not None:
             columns = columns_among([column, *([columns] if isinstance(columns, str) else columns)], parent.columns)
-        self._arguments = packer, column, columns, value, cu_seqlens, block_size, cache, cache_key
+        self._arguments = packer, column, columns, value, cu_seqlens, block_size, cache, cache_key  # for pinning.py
         fills = Fills(parent, value, column)
         self._planner = Planner(parent, packer, column, columns, cache, cache_key)
         self._plan = self._planner.plan()
         self._summary, self._length = self._plan.summary, int(self._plan.group_starts[-1])
         self._fills = {
-            name: holding(np.dtype(dtype), fills.of(name)).type(fills.of(name))
+            name: widened_for(np.dtype(dtype), fills.of(name)).type(fills.of(name))
             for name, dtype in {column: "int64", **self._summary.carried}.items()
         }
 
     @cached_property
     def _plan(self) -> Plan:
-        """A pickled copy maps it again."""
+        """Set by `__init__`. A mapped plan is left out of a pickle, and the copy finds it again here."""
         if (plan := self._planner.plan()).summary != self._summary:
             raise DataError("The documents' lengths have changed since this packed dataset was made. Make it again.")
         return plan
@@ -75,7 +75,8 @@ class Packed(View):
 
     @property
     def columns(self) -> list[str]:
-        return [TOKENS, POSITIONS, SEGMENTS, *self._summary.carried, *[BOUNDS, LONGEST] * self._has_bounds]
+        bounds = [BOUNDS, LONGEST] if self._has_bounds else []
+        return [TOKENS, POSITIONS, SEGMENTS, *self._summary.carried, *bounds]
 
     @cached_property
     def _layout(self) -> Layout:
@@ -111,7 +112,8 @@ class Packed(View):
         found, which = list(self._parent._resolve(members.segments.documents, 0)), np.empty_like(items)
         for number, stored in enumerate(found):
             which[stored.items] = number
-        # A pack may pass from one source to another and back, so each change begins a later turn.
+        # A pack may pass from one source to another and back. To keep its segments in order, those that follow its
+        # n-th change of source are yielded in turn n.
         changes = np.cumsum(np.diff(which, prepend=0) != 0)
         turns = changes - np.repeat(changes[cumulative(members.counts)[:-1]], members.counts)
         for turn in range(turns.max(initial=0) + 1):
@@ -142,7 +144,8 @@ class Packed(View):
             "group_size": (group_size, usual_group_size(length)),
             "block_size": (self._block_size, usual_block_size(length)),
         }
-        return {"length": length, "seed": seed, **{name: a for name, (a, usual) in options.items() if a != usual}}
+        unusual = {name: given for name, (given, usual) in options.items() if given != usual}
+        return {"length": length, "seed": seed, **unusual}
 
     def _settings(self) -> dict[str, Any]:
         return {"op": "pack", **self._options(), "document_lengths": self._summary.digest}

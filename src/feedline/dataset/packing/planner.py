@@ -13,7 +13,8 @@ import numpy as np
 
 from feedline import native
 from feedline.dataset.base import Dataset
-from feedline.dataset.packing.documents import per_token_columns, where
+from feedline.dataset.packing.columns import per_token_columns
+from feedline.dataset.packing.documents import where
 from feedline.dataset.packing.lengths import Lengths
 from feedline.dataset.packing.plan import BYTES_PER_SEGMENT, Plan, write_plan
 from feedline.dataset.scan import progress_bar
@@ -132,4 +133,5 @@ def _edition(source: Source, cache: Cache) -> str | None:
 
 
 def _remembered(cache: Cache, key: str, first: Callable[[], str]) -> str:
+    """The text kept under `key`, which is what `first` gave the first time."""
     return str(kept_arrays(cache, key, lambda: [np.array(first())])[0])

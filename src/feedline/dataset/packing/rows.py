@@ -8,9 +8,9 @@ import numpy as np
 
 from feedline import native
 from feedline.dataset.base import Dataset
-from feedline.dataset.packing.documents import BOUNDS, LONGEST, POSITIONS, SEGMENTS, where
+from feedline.dataset.packing.columns import BOUNDS, LONGEST, POSITIONS, SEGMENTS
+from feedline.dataset.packing.documents import Documents, where
 from feedline.dataset.packing.plan import Members
-from feedline.dataset.packing.reading import Documents
 from feedline.dataset.results import OfBatch
 from feedline.errors import RowError
 from feedline.formats.columns import Dense, Table, Vectors
@@ -26,6 +26,7 @@ class Rows:
     def __init__(self, members: Members, length: int) -> None:
         self._members, self._shape = members, (len(members.counts), length)
         firsts, sizes = cumulative(members.counts), members.segments.sizes
+        # The runs are numbered across all the packs. These two hold the numbers of each kind.
         self._paddings = firsts[1:] + np.arange(len(members.counts))
         self._segments = np.arange(len(sizes)) + np.repeat(np.arange(len(members.counts)), members.counts)
         self._sizes = np.empty(len(sizes) + len(members.counts), np.int64)
@@ -34,6 +35,7 @@ class Rows:
         self._starts = cumulative(self._sizes)
 
     def numbering(self) -> Table:
+        """The position and segment of each token."""
         counts = self._members.counts
         numbers = np.arange(1, len(self._sizes) + 1) - np.repeat(self._paddings - counts, counts + 1)
         numbers[self._paddings] = 0
@@ -42,6 +44,7 @@ class Rows:
         return {POSITIONS: Dense(positions), SEGMENTS: Dense(segments)}
 
     def bounds(self) -> Table:
+        """The columns that variable-length attention takes, which describe a whole batch."""
         runs = Vectors(self._sizes[self._sizes > 0], self._members.counts + (self._sizes[self._paddings] > 0))
         return {BOUNDS: _Bounds(runs), LONGEST: _Longest(runs)}
 
@@ -62,6 +65,7 @@ class Rows:
         return {name: Dense(out) for name, out in arrays.items()}
 
     def _blank(self, fill: np.generic) -> np.ndarray:
+        """Rows in which only the padding is written."""
         out = new_array(self._shape, fill.dtype)
         self._copy(np.full(self._sizes[self._paddings].max(), fill), np.zeros_like(self._paddings), self._paddings, out)
         return out
