@@ -10,6 +10,7 @@ import numpy as np
 from feedline._checks import positions_in, whole
 from feedline.dataset.request import Batch, Request
 from feedline.dataset.stage import Stage
+from feedline.dataset.tree import tree_lines
 from feedline.errors import ConfigError, PositionError
 from feedline.order.sampler import Sampler
 from feedline.order.sequential import ReservoirShuffle
@@ -193,10 +194,11 @@ class Dataset(Stage):
         return MappedBatches(self, fn, seed)
 
     def __repr__(self) -> str:
-        from feedline.dataset.tree import draw
-
-        return draw(self)
+        return "\n".join([*tree_lines(self, ""), f"columns: {', '.join(map(str, self.columns))}"])
 
     def _by_block(self) -> "Dataset":
-        """The same rows with those of each block together, for a stage that will reorder them anyway."""
+        """The same rows with those of each block together, for a stage that will reorder them anyway.
+
+        It differs from the dataset itself only after a `select` of rows that are out of order.
+        """
         return self

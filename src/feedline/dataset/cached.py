@@ -33,7 +33,7 @@ class Cached(Sampler):
             raise ConfigError("Cached takes an instance of fl.samplers.Sampler, and a string or None as cache_key.")
         self._sampler, self._cache_key = sampler, cache_key
         self.varies_by_epoch, self._sees, self._scatters = sampler.varies_by_epoch, sampler._sees, sampler._scatters
-        self._data: Data | None = None
+        self._data: Data | None = None  # None keeps the ids in memory only
         self._key = ""
         self._epochs: Recent[Ints] = Recent()
 
@@ -60,7 +60,8 @@ class Cached(Sampler):
             return [rows.astype(np.uint32) if layout.rows <= 2**32 else rows]
 
         def load() -> np.ndarray:
-            return (self._data.kept(f"ids {self._key} {epoch}", build, True) if self._data else build())[0]
+            (rows,) = self._data.kept(f"ids {self._key} {epoch}", build, trust_key=True) if self._data else build()
+            return rows
 
         return self._epochs.get((layout, epoch), load)[positions]
 
@@ -85,11 +86,15 @@ class Cached(Sampler):
 
 
 def code_of(value: Any) -> Iterator[Any]:
-    """What the classes of a sampler, and of those that it holds, say, as plain data. Globals are out of sight."""
+    """The bytecode of a function, or of a sampler's methods and of the samplers that it holds, as plain data.
+
+    The globals that the code uses are not included.
+    """
     if isinstance(value, Sampler):
         for setting in value.settings().values():
             for held in setting if isinstance(setting, list | tuple) else [setting]:
-                yield from code_of(held) if isinstance(held, Sampler) else ()
+                if isinstance(held, Sampler):
+                    yield from code_of(held)
         for base in takewhile(lambda base: base is not Sampler, type(value).__mro__):
             yield base.__qualname__
             for name, member in vars(base).items():

@@ -35,12 +35,13 @@ class Combined(Dataset):
             if not isinstance(dataset, Dataset):
                 raise ConfigError(f"Source {name!r} of {op} is a {type(dataset).__name__}, not a feedline dataset.")
         self._names, self._datasets = list(inputs), list(inputs.values())
-        (first, model), *others = [pair for pair in inputs.items() if len(pair[1])] or inputs.items()
-        self._columns = model.columns
+        with_rows = [(name, dataset) for name, dataset in inputs.items() if len(dataset)]  # others may lack columns
+        (first_name, first), *others = with_rows or inputs.items()
+        self._columns = first.columns
         for name, dataset in others:
             if set(dataset.columns) != set(self._columns):
                 raise ConfigError(
-                    f"The sources of {op} must have the same columns, but {first!r} has {listed(self._columns)} "
+                    f"The sources of {op} must have the same columns, but {first_name!r} has {listed(self._columns)} "
                     f"and {name!r} has {listed(dataset.columns)}. Choose the shared ones with columns=."
                 )
         self._is_ragged = any(map(_is_ragged, self._datasets))
@@ -52,7 +53,8 @@ class Combined(Dataset):
         return list(self._columns)
 
     @abstractmethod
-    def _routes(self, positions: Ints, epochs: Epochs) -> Iterator[Route]: ...
+    def _routes(self, positions: Ints, epochs: Epochs) -> Iterator[Route]:
+        """Which input serves each item. An input may come more than once."""
 
     def _read(self, request: Request) -> Table:
         request = request.only(request.columns or self._columns)
@@ -65,7 +67,7 @@ class Combined(Dataset):
             table = merge(tables, [items for _, items, _, _ in routes])
         except RowProblem:  # met while sources padded in different ways were brought together row by row
             for dataset, part in reads:
-                dataset._rows(part)
+                dataset._rows(part)  # raises it again, with its file and row
             raise
         return as_lists(table, self._variable_columns) if self._is_ragged else table
 
@@ -86,12 +88,9 @@ class Combined(Dataset):
 
 
 def _is_ragged(dataset: Dataset) -> bool:
-    """Not after a stage that decides the form of its batches anew."""
-    if (
-        dataset._joins_rows
-        or isinstance(dataset, MappedBatches)
-        or (isinstance(dataset, Padded) and not dataset._named)
-    ):
+    """Whether it has a `ragged` that no later stage undoes."""
+    pads_all = isinstance(dataset, Padded) and not dataset._named
+    if pads_all or dataset._joins_rows or isinstance(dataset, MappedBatches):
         return False
     return isinstance(dataset, Ragged) or any(_is_ragged(each) for _, each in dataset._inputs())
 

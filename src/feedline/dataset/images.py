@@ -38,14 +38,12 @@ class DecodeImages(ReadyMade):
         from PIL import Image, ImageOps, UnidentifiedImageError
 
         value = value.get("bytes") if isinstance(value, Mapping) else value  # Hugging Face's undecoded images
-        if value is not None and not isinstance(value, bytes | bytearray | np.ndarray | Image.Image):
+        if value is None:
+            raise RowProblem(row, "its image does not decode (it is null)", RowError)
+        if not isinstance(value, bytes | bytearray | np.ndarray | Image.Image):
             raise RowProblem(row, f"column {self._column!r} holds a {type(value).__name__}, not an image file's bytes")
         try:
-            image: Any = (
-                value
-                if isinstance(value, Image.Image)
-                else Image.open(io.BytesIO(bytes(b"" if value is None else value)))
-            )
+            image: Any = value if isinstance(value, Image.Image) else Image.open(io.BytesIO(bytes(value)))
             if self._size:
                 image.draft(self._mode, (max(self._size),) * 2)  # a JPEG can skip detail that scaling would lose
             image.load()
@@ -58,5 +56,4 @@ class DecodeImages(ReadyMade):
         except Exception as error:  # Pillow's decoders raise many kinds
             is_unknown = isinstance(error, UnidentifiedImageError)  # whose text is an address in memory
             reason = "it is in no known format" if is_unknown else f"{type(error).__name__}: {error}"
-            reason = "it is null" if value is None else reason
             raise RowProblem(row, f"its image does not decode ({reason})", RowError) from error

@@ -17,30 +17,31 @@ from feedline.native import Ints, permute
 from feedline.order.grouping import groups
 from feedline.order.shuffles import Shuffle, shuffle_key
 
-_key = lru_cache(1 << 14)(shuffle_key)
+_cached_key = lru_cache(1 << 14)(shuffle_key)
 
 
 class JointSources:
     def __init__(self, datasets: Sequence[Dataset], reader: JointReader) -> None:
         self._datasets, self._reader = datasets, reader
         self.lengths = np.array([len(dataset) for dataset in datasets])
-        self._seeds = [seed for dataset in datasets if (seed := _full_shuffles_seed(dataset)) is not None]
+        self._seeds = [seed for dataset in datasets if (seed := _seed_of_full_shuffle(dataset)) is not None]
 
     def read(self, sources: Ints, positions: Ints, passes: Ints, columns: Sequence[str]) -> Table | None:
         """None if the sources must be read one by one after all."""
-        rows = self._shuffled if len(self._seeds) == len(self._datasets) else self._routed
-        return self._reader.read(sources, rows(sources, positions, passes), columns)
+        stored_rows = self._shuffled if len(self._seeds) == len(self._datasets) else self._routed
+        return self._reader.read(sources, stored_rows(sources, positions, passes), columns)
 
     def _shuffled(self, sources: Ints, positions: Ints, passes: Ints) -> Ints:
-        """One call permutes them all, since size and key may vary by item."""
+        """Where each input is a full shuffle of a source. One call permutes them all, each item by its own key."""
         usual = np.zeros(len(self._seeds), np.int64)  # the pass of one item of each source, and mostly of all
         usual[sources] = passes
-        keys = np.array(list(map(_key, self._seeds, usual.tolist())), np.uint64)[sources]
+        keys = np.array(list(map(_cached_key, self._seeds, usual.tolist())), np.uint64)[sources]
         odd = np.flatnonzero(passes != usual[sources])
-        keys[odd] = list(map(_key, map(self._seeds.__getitem__, sources[odd].tolist()), passes[odd].tolist()))
+        keys[odd] = list(map(_cached_key, map(self._seeds.__getitem__, sources[odd].tolist()), passes[odd].tolist()))
         return permute(positions, self.lengths[sources], keys)
 
     def _routed(self, sources: Ints, positions: Ints, passes: Ints) -> Ints:
+        """In any other case, source by source."""
         rows = np.empty_like(positions)
         for source, items in groups(sources):
             places, epochs = positions[items], _as_one(passes[items])
@@ -60,12 +61,13 @@ def joint_sources(datasets: Sequence[Dataset]) -> JointSources | None:
 
 
 def _chain(dataset: Dataset) -> Iterator[Dataset]:
+    """The stages from `dataset` down, as far as the first that does more than route positions."""
     yield dataset
     if isinstance(dataset, Reordered) and not isinstance(dataset, Buffered):
         yield from _chain(dataset._routed_to)
 
 
-def _full_shuffles_seed(dataset: Dataset) -> int | None:
+def _seed_of_full_shuffle(dataset: Dataset) -> int | None:
     if isinstance(dataset, Sampled) and isinstance(dataset._routed_to, Stored) and type(dataset._sampler) is Shuffle:
         return dataset._sampler.seed
     return None

@@ -83,9 +83,8 @@ class MaskedLM(ReadyMade):
         self._special_ids = np.array([whole("A special id", id) for id in specials], np.int64)
         self._chosen_below = round(_share("probability", probability) * _DRAWS)
         self._masked_below = _share("mask_share", mask_share)
-        self._random_below = _share(
-            "mask_share + random_share", round(mask_share + _share("random_share", random_share), 9)
-        )
+        both_shares = round(mask_share + _share("random_share", random_share), 9)
+        self._random_below = _share("mask_share + random_share", both_shares)
 
     def __call__(self, batch: Batch, keys: Words) -> Batch:
         tokens = _matrix(batch, "input_ids")
@@ -104,9 +103,10 @@ class MaskedLM(ReadyMade):
         fits = np.iinfo(tokens.dtype).max >= max(self._mask_id, self._vocab_size - 1)
         hidden = tokens.astype(tokens.dtype if fits else np.int64, order="C")
         rows, columns = np.divmod(places, max(tokens.shape[1], 1))
-        fates, picks = mix(subkeys(~keys[rows], columns)).view("<u4").reshape(-1, 2).T
-        masked, replaced = fates < self._masked_below * 2.0**32, fates < self._random_below * 2.0**32
-        randoms = picks.astype(np.uint64) * np.uint64(self._vocab_size) >> np.uint64(32)
+        # Of each place's hash, one half decides what happens to it, and the other picks a random token.
+        action_bits, token_bits = mix(subkeys(~keys[rows], columns)).view("<u4").reshape(-1, 2).T
+        masked, replaced = action_bits < self._masked_below * 2.0**32, action_bits < self._random_below * 2.0**32
+        randoms = token_bits.astype(np.uint64) * np.uint64(self._vocab_size) >> np.uint64(32)
         hidden.reshape(-1)[places[replaced]] = np.where(masked, np.uint64(self._mask_id), randoms)[replaced]
         return hidden
 

@@ -31,20 +31,23 @@ class ReadyMade:
 
 class Mapped(Transformed):
     _op: str
+    _salt: tuple[int, int]
 
     def __init__(self, parent: Dataset, fn: Callable[..., Any], seed: int | None) -> None:
         super().__init__(parent)
         if not callable(fn):
             raise ConfigError(f"{self._op} takes a function, not {fn!r}.")
         self._fn, self._seed = fn, None if seed is None else seed_of(seed)
-        self._runs_users_code, self._reads_in_order = True, not isinstance(fn, ReadyMade)
-        self._turns: AbstractContextManager[None] = ProcessLock() if self._reads_in_order else nullcontext()
-        self._takes_keys = seed is not None or isinstance(fn, ReadyMade)
+        self._is_ready_made = isinstance(fn, ReadyMade)
+        self._runs_users_code, self._reads_in_order = True, not self._is_ready_made
+        self._fn_lock: AbstractContextManager[None] = nullcontext() if self._is_ready_made else ProcessLock()
+        self._takes_keys = seed is not None or self._is_ready_made
+        self._copies_input = not self._is_ready_made and lends_values(parent)
         # Two maps with one seed must not draw the same numbers, and a map that draws none must change nothing.
         earlier = [stage for stage in parent._stages() if isinstance(stage, Mapped)]
-        self._salt = self._seed or 0, sum(s._takes_keys and (s._seed or 0) == (self._seed or 0) for s in earlier)
-        self._globals_salt = self._seed or 0, len(earlier)
-        self._copies = not isinstance(fn, ReadyMade) and lends_values(parent)
+        own_seed = self._seed or 0
+        self._salt = own_seed, sum(stage._takes_keys and stage._salt[0] == own_seed for stage in earlier)
+        self._globals_salt = own_seed, len(earlier)
 
     @property
     def columns(self) -> list[str]:
@@ -69,7 +72,8 @@ class Mapped(Transformed):
         return {name: table[name] for name in request.columns or table}
 
     @abstractmethod
-    def _apply(self, request: Request) -> Table: ...
+    def _apply(self, request: Request) -> Table:
+        """All the columns that the function returns."""
 
     def _keys(self, request: Request) -> np.ndarray | None:
         return row_keys(request, "map", *self._salt) if self._takes_keys else None
@@ -77,32 +81,31 @@ class Mapped(Transformed):
     def _call(self, request: Request, item: int, rows: int, *args: Any) -> Mapping[str, Any]:
         """The function's result for `rows` items from `item` on."""
         try:
-            with self._turns:
+            with self._fn_lock:
                 result = self._fn(*args)
         except RowProblem as problem:
             raise problem.error(
                 f"{self._label()} failed on {self._where(request, item + problem.row)}: {problem}."
             ) from None
         except Exception as error:
-            if isinstance(self._fn, ReadyMade):
+            if self._is_ready_made:
                 raise
-            place = (
-                self._where(request, item) if rows == 1 else f"the batch that begins with {self._where(request, item)}"
-            )
+            place = ("" if rows == 1 else "the batch that begins with ") + self._where(request, item)
             raise error_for_row(f"{self._label()} failed on {place}", error) from error
         if not isinstance(result, Mapping) or not result:
             raise ConfigError(f"The function of {self._label()} must return a dict of columns, not {result!r:.60}.")
         return dict(result)  # the function may fill the same dict again
 
-    def _keeps(self, column: Column, given: list[Any], returned: list[Any]) -> bool:
-        """Whether an unchanged column can go on as it is, with its own way of forming batches."""
+    def _is_unchanged(self, column: Column, given: list[Any], returned: list[Any]) -> bool:
+        """Whether the column that was read can stand for what was returned, and keep its way of forming batches."""
         pairs = zip(given, returned, strict=True)
         if isinstance(column, OfBatch):
             return all(type(a) is type(b) and np.array_equal(a, b) for a, b in pairs)
         is_plain = isinstance(column, Dense | Values | Listed)  # padding must stay as wide as the new columns
-        return isinstance(self._fn, ReadyMade) and is_plain and all(a is b for a, b in pairs)
+        return self._is_ready_made and is_plain and all(a is b for a, b in pairs)
 
     def _by_column(self, request: Request, results: Sequence[Mapping[str, Any]], items: Sequence[int]) -> Batch:
+        """For each column, its value in each result. `items` are the results' first items, for errors."""
         names = results[0].keys()
         for item, result in zip(items, results, strict=True):
             if result.keys() != names:
@@ -134,7 +137,9 @@ class MappedRows(Mapped):
     def _apply(self, request: Request) -> Table:
         table, keys = self._parent._read(request), self._keys(request)
         seeds, results = global_seeds(request, *self._globals_salt), []
-        given = {name: self._rows_of(name, column, request) for name, column in table.items()}
+        given = {name: self._values_of(column, name, request) for name, column in table.items()}
+        if self._copies_input:
+            given = {name: list(map(copied, values)) for name, values in given.items()}
         for item in range(len(request.positions)):
             if seeds:
                 seed_globals(seeds[item])
@@ -142,16 +147,11 @@ class MappedRows(Mapped):
             args = (row,) if keys is None else (row, np.random.default_rng(int(keys[item])))
             results.append(self._call(request, item, 1, *args))
         made = self._by_column(request, results, range(len(results)))
-        kept = {
-            name: table[name] for name in made if name in table and self._keeps(table[name], given[name], made[name])
-        }
-        return _still_ragged({name: Values(values) for name, values in made.items()}, table) | kept
-
-    def _rows_of(self, name: str, column: Column, request: Request) -> list[Any]:
-        try:
-            return list(map(copied, column.rows())) if self._copies else column.rows()
-        except RowProblem as problem:
-            raise self._explained(problem, name, request) from None
+        columns = _still_ragged({name: Values(values) for name, values in made.items()}, table)
+        for name in made.keys() & table.keys():
+            if self._is_unchanged(table[name], given[name], made[name]):
+                columns[name] = table[name]
+        return columns
 
 
 class MappedBatches(Mapped):
@@ -165,7 +165,7 @@ class MappedBatches(Mapped):
         results = list(self._results(request, batches))
         columns = {}
         for name, parts in self._by_column(request, results, bounds[:-1]).items():
-            if name in table and self._keeps(table[name], [batch[name] for batch in batches], parts):
+            if name in table and self._is_unchanged(table[name], [batch[name] for batch in batches], parts):
                 columns[name] = table[name]
             elif all(isinstance(part, np.ndarray) for part in parts):
                 columns[name] = column_of(parts, bounds)
@@ -174,13 +174,13 @@ class MappedBatches(Mapped):
         return columns
 
     def _results(self, request: Request, batches: list[Batch]) -> Iterator[Mapping[str, Any]]:
-        is_ours, keys = isinstance(self._fn, ReadyMade), self._keys(request)
-        seeds = None if is_ours else global_seeds(request, *self._globals_salt)
+        keys = self._keys(request)
+        seeds = None if self._is_ready_made else global_seeds(request, *self._globals_salt)
         for batch, (start, stop) in zip(batches, pairwise(request.bounds), strict=True):
             if seeds:
                 seed_globals(seeds[start])
-            batch = {name: copied(v) if self._copies and type(v) is list else v for name, v in batch.items()}
-            if is_ours and request.valid is not None:
+            batch = {name: copied(v) if self._copies_input and type(v) is list else v for name, v in batch.items()}
+            if self._is_ready_made and request.valid is not None:
                 batch[VALID] = request.valid[start:stop]
             args = (batch,) if keys is None else (batch, keys[start:stop])
             result = self._call(request, start, stop - start, *args)
@@ -189,7 +189,7 @@ class MappedBatches(Mapped):
                     f"{self._label()} was given {stop - start} rows, and must return as many. To drop rows use "
                     "ds.filter, and to reshape a batch use the loader's collate=."
                 )
-            if is_ours:
+            if self._is_ready_made:
                 yield {name: values for name, values in result.items() if name != VALID}
             else:
                 yield copied(result)  # the function may fill the same arrays again for the next batch
@@ -202,6 +202,6 @@ def lends_values(dataset: Dataset) -> bool:
 
 
 def _still_ragged(made: Table, given: Table) -> Table:
-    """Ragged columns stay so, and beside them so are new ones."""
+    """Columns that were ragged stay ragged. If there are any, new columns become ragged too."""
     ragged = {name for name, column in given.items() if isinstance(column, Listed)}
     return as_lists(made, ragged | (made.keys() - given.keys())) if ragged else made

@@ -51,7 +51,8 @@ def mix(
 
 
 class Mixture(Combined):
-    _varies = _is_named = True
+    _varies = True
+    _is_named = True
 
     def __init__(
         self,
@@ -162,7 +163,7 @@ class Mixture(Combined):
         weights = np.array([shares for _, shares in self._mixing.recipe.schedule], np.float64)
         by_source = (weights / weights.sum(axis=1, keepdims=True)).T.tolist()
         return [
-            (f"{name} [{_shares(shares, len(self) / max(len(source), 1))}] ", source)
+            (f"{name} [{_caption(shares, len(self) / max(len(source), 1))}] ", source)
             for name, source, shares in zip(self._names, self._sources, by_source, strict=True)
         ]
 
@@ -172,7 +173,7 @@ def default_epoch_size(sources: Sequence[Dataset], group_size: int) -> int:
     return max(sum(map(len, sources)) // group_size, 1) * group_size
 
 
-def _shares(shares: list[float], passes_if_alone: float) -> str:
+def _caption(shares: list[float], passes_if_alone: float) -> str:
     percents = _first_few([f"{100 * share:.3g}%" for share in shares], " > ")
     return f"{percents}, {_first_few([f'{share * passes_if_alone:.3g}' for share in shares], ' > ')} passes per epoch"
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from feedline._checks import whole
 from feedline.dataset.base import Dataset
-from feedline.dataset.indexed import Indexed
-from feedline.dataset.stored import Stored
+from feedline.dataset.stored import Stored, UsersObject
 from feedline.formats.memory import ArraySource, ObjectSource, RangeSource
 from feedline.storage.cache import CacheOption, find_cache
 from feedline.storage.urls import Paths
@@ -52,7 +51,7 @@ def from_source(source: Any, block_size: int | None = None) -> Dataset:
     A dict's keys are the columns. A tuple gives the columns "0", "1", ..., and any other row "value".
     `block_size` is how many neighbouring rows are cheap to read together. By default, all of them are.
     """
-    return Indexed(ObjectSource(source, _block_size(block_size)))
+    return UsersObject(ObjectSource(source, _block_size(block_size)))
 
 
 def _block_size(given: int | None) -> int | None:

@@ -30,6 +30,8 @@ def as_lists(table: Table, names: Container[str]) -> Table:
 
 
 class Listed(Batched):
+    """A column whose batches are lists of arrays. A batch with no arrays in it is formed as usual."""
+
     def batches(self, bounds: Sequence[int]) -> list[Any]:
         rows = self.inner.rows()
         if isinstance(self.inner, Vectors | Dense):

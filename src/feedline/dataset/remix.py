@@ -17,11 +17,11 @@ from feedline.order.shuffles import MOST_LANES
 
 
 class Handover(NamedTuple):
-    """A run's latest remix."""
+    """Where a run's latest remix took place, and how far each source had been read by then."""
 
     epoch: int
     position: int
-    row: int
+    row: int  # of the run
     draws: dict[str, Draws]  # of every source ever used
     retired: dict[str, Description]  # the sources no longer in the mixture, in case they return
 
@@ -60,16 +60,24 @@ def saved_mixing(saved: Description, handover: Handover | None) -> tuple[list[st
         names = sorted(msgspec.convert(stage["sources"], dict[str, Description]))
         fields = [stage["weights" if field == "schedule" else field] for field in Recipe._fields]
         recipe = msgspec.convert(fields, Recipe)
-        rows = [row for row, _ in recipe.schedule]
-        sound = rows[0] == 0 and rows == sorted(set(rows)) and 0 < recipe.lanes <= MOST_LANES
-        sound &= 0 < recipe.group_size <= recipe.epoch_size <= MAX_ROWS
-        sound &= not any(row % recipe.group_size for row in (recipe.epoch_size, *rows))
-        sound &= all(len(w) == len(names) and min(w) >= 0 < sum(w) for _, w in recipe.schedule)
-    except (LookupError, ValueError, ZeroDivisionError, msgspec.ValidationError):
-        sound = False
-    if not sound:
+        is_sound = _is_sound(recipe, len(names))
+    except (LookupError, ValueError, msgspec.ValidationError):
+        is_sound = False
+    if not is_sound:
         raise StateError("The state's description of its mixture is damaged. Pass what a loader saved, unchanged.")
     return names, Mixing(recipe, handover and handover.start(names))
+
+
+def _is_sound(recipe: Recipe, sources: int) -> bool:
+    rows = [row for row, _ in recipe.schedule]
+    return (
+        rows[:1] == [0]
+        and rows == sorted(set(rows))
+        and 0 < recipe.lanes <= MOST_LANES
+        and 0 < recipe.group_size <= recipe.epoch_size <= MAX_ROWS
+        and all(row % recipe.group_size == 0 for row in (recipe.epoch_size, *rows))
+        and all(len(weights) == sources and sum(weights) > 0 and min(weights) >= 0 for _, weights in recipe.schedule)
+    )
 
 
 def remix(saved: Description, previous: Handover | None, epoch: int, position: int, dataset: Dataset) -> Handover:
@@ -82,9 +90,9 @@ def remix(saved: Description, previous: Handover | None, epoch: int, position: i
             "remix=True needs redraw=True, since new weights would change a fixed subset halfway through it. "
             "To fix a source's subset and still remix, use source.resize(rows, redraw=False)."
         )
-    known: dict[str, Any] = {**(previous.retired if previous else {}), **saved[0]["sources"]}
+    retired: dict[str, Any] = {**(previous.retired if previous else {}), **saved[0]["sources"]}
     for name, description in current[0]["sources"].items():
-        if name in known and (found := difference(known.pop(name), description)):
+        if name in retired and (found := difference(retired.pop(name), description)):
             raise StateError(
                 f"Source {name!r} is not the one that the run has read: {found}. "
                 "Restore it, or give it a new name to start it from its beginning."
@@ -101,4 +109,4 @@ def remix(saved: Description, previous: Handover | None, epoch: int, position: i
             f"The state is at position {position:,} (row {row:,} of the run), which is inside a group of "
             f"group_size={group_size}. Remix from a state saved at a multiple of it."
         )
-    return Handover(epoch, position, row, draws, known)
+    return Handover(epoch, position, row, draws, retired)

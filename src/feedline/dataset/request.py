@@ -1,7 +1,7 @@
 """What passes between the stages of a pipeline."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,15 +23,15 @@ Description = list[dict[str, Any]]
 
 
 class Request(NamedTuple):
-    """At least one row of a stage, at valid positions. Each row asked for is an item."""
+    """At least one row of a stage, at valid positions. An item is an index into `positions`."""
 
     positions: Ints
     epochs: Epochs
     columns: Sequence[str] | None  # None for all, which after a `map` are known only by calling it
-    # The rest is as the caller of the last stage sees the items.
-    final_positions: Ints
+    # Stages pass the rest on unchanged. It tells what the caller of the last stage asked for.
+    final_positions: Ints  # with `final_epochs`, they key each row's randomness
     final_epochs: Epochs
-    bounds: Sequence[int]  # of its batches
+    bounds: Sequence[int]  # batch i is the items from bounds[i] up to bounds[i + 1]
     valid: NDArray[np.bool_] | None  # False for filler
 
     @classmethod
@@ -51,12 +51,14 @@ class Request(NamedTuple):
         return self._replace(positions=positions, epochs=epochs)
 
     def only(self, columns: Sequence[str] | None) -> "Request":
+        """The same items, in other columns."""
         return self._replace(columns=columns)
 
     def part(self, items: Ints) -> "Request":
         """Some of the items, which rise. Its batches may be empty."""
         epochs, final_epochs = (e if isinstance(e, int) else e[items] for e in (self.epochs, self.final_epochs))
-        bounds, valid = np.searchsorted(items, self.bounds).tolist(), None if self.valid is None else self.valid[items]
+        bounds = np.searchsorted(items, self.bounds).tolist()
+        valid = None if self.valid is None else self.valid[items]
         return Request(
             self.positions[items], epochs, self.columns, self.final_positions[items], final_epochs, bounds, valid
         )
@@ -69,6 +71,23 @@ class Origin(NamedTuple):
     file: str | None
     row: int  # in the file
     row_in_source: int
+
+
+class PackOrigin(Origin):
+    """The origin of a pack's first document, and in `documents` those of all, one for each segment."""
+
+    documents: list[Origin]
+
+    def __new__(cls, documents: list[Origin]) -> Self:
+        origin = super().__new__(cls, *documents[0])
+        origin.documents = documents
+        return origin
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return (self.documents,)
+
+    def __repr__(self) -> str:
+        return f"PackOrigin(documents={self.documents})"
 
 
 class Resolved(NamedTuple):

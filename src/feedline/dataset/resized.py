@@ -21,15 +21,16 @@ class Resized(Reordered):
         if self._length and not len(parent):
             raise ConfigError(f"A dataset with no rows cannot be resized to {self._length:,}.")
         self._lanes = parent._lanes
-        self._varies = parent._varies or (self._redraw and self._length % max(len(parent), 1) != 0)
+        self._has_part_pass = self._length % max(len(parent), 1) != 0
+        self._varies = parent._varies or (self._redraw and self._has_part_pass)
 
     @cached_property
     def _layout(self) -> Layout:
         return self._parent._layout.repeated(len(self))
 
     def _by_block(self) -> Dataset:
-        # Part of a pass is a set of rows only in the order given.
-        return self._over(self._parent._by_block()) if len(self) % max(len(self._parent), 1) == 0 else self
+        """Not with a part pass, whose rows would be others if the parent were regrouped."""
+        return self if self._has_part_pass else self._over(self._parent._by_block())
 
     def _route(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
         if isinstance(epochs, int):
@@ -42,9 +43,11 @@ class Resized(Reordered):
     def _route_in(self, epoch: int, positions: Ints) -> tuple[Ints, Epochs]:
         parent = self._parent
         if not parent._varies:  # its passes are alike, so there is no need to tell them apart
-            return (epoch * len(self) * self._redraw % len(parent) + positions) % len(parent), 0
+            first = epoch * len(self) % len(parent) if self._redraw else 0
+            return (first + positions) % len(parent), 0
         if self._redraw:
             return Draws(epoch * len(self)).upcoming(positions, len(parent))
+        # Whole passes, each in a new order, and then a fixed subset: the first rows of the parent's epoch 0.
         whole_passes, rest = divmod(len(self), len(parent))
         passes, rows = np.divmod(positions, len(parent))
         in_subset = passes == whole_passes

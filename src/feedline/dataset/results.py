@@ -15,7 +15,7 @@ _IMMUTABLE = {int, float, bool, str, bytes, type(None)}
 
 
 def copied(value: Any) -> Any:
-    """Lists, dicts, arrays and tensors that can be changed in place. `copy.deepcopy` takes far longer."""
+    """A copy of the lists, dicts, arrays and tensors in a value. `copy.deepcopy` takes far longer."""
     if type(value) is list:
         return value.copy() if set(map(type, value)) <= _IMMUTABLE else list(map(copied, value))
     if type(value) is dict:
@@ -30,11 +30,10 @@ def has_rows(values: Any, rows: int) -> bool:
 
 
 def column_of(parts: list[Any], bounds: Sequence[int]) -> Column:
-    """From a column's values in each batch."""
+    """One column, from what a function returned for it in each batch."""
     if not all(has_rows(part, stop - start) for part, (start, stop) in zip(parts, pairwise(bounds), strict=True)):
         return _PerBatch(parts, list(bounds))
-    kinds = {(part.dtype, part.shape[1:]) if isinstance(part, np.ndarray) else None for part in parts}
-    if len(kinds) == 1 and None not in kinds and parts[0].dtype.kind in "biufcmM" and not any(map(has_nulls, parts)):
+    if all(map(_is_numeric, parts)) and len({(part.dtype, part.shape[1:]) for part in parts}) == 1:
         return Dense(np.concatenate(parts) if len(parts) > 1 else np.ascontiguousarray(parts[0]))
     if all(isinstance(part, np.ndarray | list | tuple) for part in parts):
         return Values([value for part in parts for value in (part.tolist() if _is_text(part) else part)])
@@ -44,6 +43,10 @@ def column_of(parts: list[Any], bounds: Sequence[int]) -> Column:
 def mergeable(column: Column) -> Column:
     """A column that gives the same batches whether or not other sources' rows are merged with it."""
     return Values(column.rows()) if isinstance(column, _Tensors) else column
+
+
+def _is_numeric(part: Any) -> bool:
+    return isinstance(part, np.ndarray) and part.dtype.kind in "biufcmM" and not has_nulls(part)
 
 
 def _is_text(part: Any) -> bool:

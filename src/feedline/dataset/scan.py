@@ -30,6 +30,8 @@ def progress_bar(doing: str, rows: int, done: int = 0) -> Any:
 
 
 class Scanner:
+    """Passes over a dataset, for filters and for the built-in samplers, which know it as `Data`."""
+
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
 
@@ -64,14 +66,18 @@ class Scanner:
             parts = [_plain(name, rows, batch[name]) for rows, batch in self.batches(columns, f"Reading {name}")]
             return [np.concatenate(parts) if parts else np.empty(0)]
 
-        return self.kept(f"column {name}", scan, in_memory_too=False)[0]
+        return self.kept(f"column {name}", scan, trust_key=False)[0]
 
-    def kept(self, key: str, compute: Callable[[], Sequence[np.ndarray]], in_memory_too: bool) -> Sequence[np.ndarray]:
-        """Arrays derived from the dataset. For a user's own source or `map`, `key` must vouch."""
+    def kept(self, key: str, compute: Callable[[], Sequence[np.ndarray]], trust_key: bool) -> Sequence[np.ndarray]:
+        """Arrays derived from the dataset, from the cache if they are there.
+
+        Nothing tells when a `map` or a user's own source has changed, so with those, and with data in memory, the
+        cache is used only if `trust_key` is set.
+        """
         sources = self._dataset._sources_read()
         identities = [source.identity() for source in sources]
         is_opaque = None in identities or any(stage._runs_users_code for stage in self._dataset._stages())
-        if is_opaque and not in_memory_too:
+        if is_opaque and not trust_key:
             return compute()
         identities = [known or source.contents_digest() for known, source in zip(identities, sources, strict=True)]
         cache = next(filter(None, (source.cache() for source in sources)), None)

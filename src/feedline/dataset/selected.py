@@ -18,18 +18,21 @@ from feedline.order.layout import Layout
 
 
 class Sliced(Reordered):
+    """Evenly spaced rows."""
+
     def __init__(self, parent: Dataset, rows: range) -> None:
         self._parent, self._length = parent, len(rows)
         self._range = rows if len(rows) > 1 else range(rows.start, rows.start + len(rows))
 
     @cached_property
     def _layout(self) -> Layout:
-        rising = self._range if self._range.step > 0 else self._range[::-1]
-        before = np.clip(-((rising.start - self._parent._layout.starts) // rising.step), 0, len(self))
-        return Layout(np.diff(before)[:: 1 if self._range.step > 0 else -1])
+        direction = 1 if self._range.step > 0 else -1
+        rising = self._range[::direction]
+        rows_before_block = np.clip(-((rising.start - self._parent._layout.starts) // rising.step), 0, len(self))
+        return Layout(np.diff(rows_before_block)[::direction])
 
     def _by_block(self) -> Dataset:
-        return self if self._parent._by_block() is self._parent else _spelt_out(self)
+        return self if self._parent._by_block() is self._parent else _sorted_selection(self)
 
     def _route(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
         return self._range.start + positions * self._range.step, epochs
@@ -52,7 +55,7 @@ class Selected(Reordered):
         return Layout(np.diff(np.searchsorted(self._listed, self._parent._layout.starts)))
 
     def _by_block(self) -> Dataset:
-        return self if self._rising and self._parent._by_block() is self._parent else _spelt_out(self)
+        return self if self._rising and self._parent._by_block() is self._parent else _sorted_selection(self)
 
     def _route(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
         return self._listed[positions], epochs
@@ -61,7 +64,7 @@ class Selected(Reordered):
         return {"op": self._op, "rows": len(self), "digest": self._fingerprint}
 
 
-def _spelt_out(view: Sliced | Selected) -> Dataset:
+def _sorted_selection(view: Sliced | Selected) -> Dataset:
     """A chain of selections as one rising list of rows."""
     rows, parent = np.arange(len(view)), view
     while isinstance(parent, Sliced | Selected):
@@ -102,7 +105,8 @@ def filter_rows(
         kept = np.concatenate([np.empty(0, np.int64), *found])
         return [kept, np.array(digest(kept))]
 
-    kept, fingerprint = scan() if cache_key is None else scanner.kept(f"filter {names} {cache_key}", scan, True)
+    key = f"filter {names} {cache_key}"
+    kept, fingerprint = scan() if cache_key is None else scanner.kept(key, scan, trust_key=True)
     return Selected(parent, kept, "filter", str(fingerprint), rising=True)
 
 

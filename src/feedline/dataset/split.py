@@ -23,20 +23,16 @@ class SplitPart(Reordered):
     def __init__(
         self, parent: Dataset, by_block: Dataset, part: splitting.Part, name: str, shares: dict[str, float], seed: int
     ) -> None:
-        self._parent, self._source, self._part = parent, by_block, part
+        self._parent, self._regrouped, self._part = parent, by_block, part
         self._part_name, self._shares, self._seed = name, shares, seed
         self._length = int(part.starts[-1])
-
-    @property
-    def _routed_to(self) -> Dataset:
-        return self._source
 
     @cached_property
     def _layout(self) -> Layout:
         return Layout(np.diff(self._part.starts))
 
     def _route(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
-        return self._part.rows(self._source._layout, positions), epochs
+        return self._part.rows(self._routed_to._layout, positions), epochs
 
     def _settings(self) -> dict[str, Any]:
         part = f"{sorted(self._shares).index(self._part_name)}: {self._part_name}"

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from feedline.dataset.base import Dataset
+from feedline.dataset.randomness import global_seeds, seed_globals
 from feedline.dataset.request import Description, Epochs, Request, Resolved
-from feedline.formats.columns import Table
-from feedline.formats.source import UNFETCHED, Source
+from feedline.formats.columns import Table, merge
+from feedline.formats.source import UNFETCHED, Shape, Source
 from feedline.formats.versioned import Versioned
 from feedline.native import Ints
 from feedline.order.keys import digest
@@ -39,7 +40,11 @@ class Stored(Dataset):
     def _sources_read(self) -> list[Source]:
         return [self._source]
 
+    def _shapes(self) -> set[Shape]:
+        return self._source.shapes()
+
     def _describe(self) -> Description:
+        """It reads a few rows, so it is kept, unless their store would not answer."""
         if self._description is None or UNFETCHED in self._description[0]["probes"]:
             self._description = self._fingerprint()
         return self._description
@@ -63,3 +68,16 @@ class Stored(Dataset):
 
     def _name(self) -> str:
         return self._source.name
+
+
+class UsersObject(Stored):
+    """`fl.from_source`. The object may augment its rows at random, so a worker seeds the global generators for each."""
+
+    def _read(self, request: Request) -> Table:
+        if not (seeds := global_seeds(request, -1)):
+            return super()._read(request)
+        tables, columns = [], request.columns or self._source.columns
+        for seed, position in zip(seeds, request.positions[:, None], strict=True):
+            seed_globals(seed)
+            tables.append(self._source.read(position, columns))
+        return merge(tables, list(np.arange(len(seeds))[:, None]))

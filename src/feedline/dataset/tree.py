@@ -1,17 +1,13 @@
-"""`print(ds)`."""
+"""A pipeline drawn as a tree, for `print(ds)`."""
 
 from collections.abc import Iterator
 
-from feedline.dataset.base import Dataset
+from feedline.dataset.stage import Stage
 
 _MOST_INPUTS = 20
 
 
-def draw(dataset: Dataset) -> str:
-    return "\n".join([*tree_lines(dataset, ""), f"columns: {', '.join(map(str, dataset.columns))}"])
-
-
-def tree_lines(dataset: Dataset, caption: str) -> Iterator[str]:
+def tree_lines(dataset: Stage, caption: str) -> Iterator[str]:
     yield f"{caption}{dataset._label()}: {len(dataset):,} rows"
     inputs = dataset._inputs()
     for number, (name, child) in enumerate(inputs[:_MOST_INPUTS], start=1):

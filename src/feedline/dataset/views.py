@@ -13,6 +13,8 @@ from feedline.order.layout import Layout
 
 
 class View(Dataset):
+    """A stage with one input."""
+
     _parent: Dataset
 
     @property
@@ -50,15 +52,17 @@ class View(Dataset):
 
 
 class Reordered(View):
-    """Maps its positions to its parent's."""
+    """Maps its positions to its parent's, and leaves the rows unchanged."""
+
+    _regrouped: Dataset | None = None  # set to `parent._by_block()` by a stage that routes to that instead
 
     @property
     def _routed_to(self) -> Dataset:
-        """The parent, or the same rows regrouped by block."""
-        return self._parent
+        return self._parent if self._regrouped is None else self._regrouped
 
     @abstractmethod
-    def _route(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]: ...
+    def _route(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
+        """The positions and epochs at which `_routed_to` has these rows."""
 
     def _read(self, request: Request) -> Table:
         return self._routed_to._read(request.at(*self._route(request.positions, request.epochs)))
@@ -68,7 +72,7 @@ class Reordered(View):
 
 
 class Transformed(View):
-    """Keeps every row in its place."""
+    """Changes the rows' columns, and keeps every row in its place."""
 
     def __init__(self, parent: Dataset) -> None:
         self._set_parent(parent)

@@ -20,9 +20,7 @@ class Data(Protocol):
 
     def column(self, name: str) -> np.ndarray: ...
 
-    def kept(
-        self, key: str, compute: Callable[[], Sequence[np.ndarray]], in_memory_too: bool
-    ) -> Sequence[np.ndarray]: ...
+    def kept(self, key: str, compute: Callable[[], Sequence[np.ndarray]], trust_key: bool) -> Sequence[np.ndarray]: ...
 
 
 class Sampler(ABC):
@@ -34,7 +32,8 @@ class Sampler(ABC):
     varies_by_epoch: bool = True
     """Set it to False if `rows` ignores the epoch. Views such as `select` may then follow the sampler."""
 
-    # "rows" spares the input from working out its blocks. "blocks in any order" lets it regroup its rows.
+    # What `rows` needs of its layout. With "rows" it gets a single block, and the input need not work out its own.
+    # With "blocks in any order", the input may first regroup its rows by block.
     _sees: Literal["rows", "blocks", "blocks in any order"] = "blocks"
 
     _scatters = False  # whether neighbouring positions are known to read from all over the input
@@ -66,10 +65,11 @@ class Sampler(ABC):
 
     @property
     def _op(self) -> str:
+        """Its name in a state and in the printed tree."""
         return type(self).__name__
 
     def _bound(self, data: Data) -> Self:
-        """The sampler to use on this data."""
+        """The sampler to use on this data: a copy, if it needs anything from the data."""
         return self
 
     def _warning(self, layout: Layout, world_size: int) -> str | None:
@@ -79,9 +79,9 @@ class Sampler(ABC):
 
 def checked_rows(sampler: Sampler, layout: Layout, epoch: int, positions: Ints) -> Ints:
     """A sampler's rows, which must be integers in range, one for each position."""
-    lent = positions.view()
-    lent.flags.writeable = False
-    rows, name = np.asarray(sampler.rows(layout, epoch, lent)), type(sampler).__name__
+    read_only = positions.view()
+    read_only.flags.writeable = False
+    rows, name = np.asarray(sampler.rows(layout, epoch, read_only)), type(sampler).__name__
     if rows.shape != positions.shape or rows.dtype.kind not in "iu":
         raise ConfigError(
             f"{name}.rows must give one integer for each position, but for {len(positions)} positions "
