@@ -46,17 +46,17 @@ class Chat:
         if self._is_marked:
             return _unmarked(text)
         turns = (turn for turn, message in enumerate(messages) if message["role"] == "assistant")
-        return text, [self._appended(messages, turn, tools, text) for turn in turns]
+        return text, [self._span_by_appending(messages, turn, tools, text) for turn in turns]
 
-    def _appended(self, messages: list[Message], turn: int, tools: Any, text: str) -> Span:
+    def _span_by_appending(self, messages: list[Message], turn: int, tools: Any, text: str) -> Span:
         """A response is what its turn adds to the prompt for it, if the template only ever appends."""
         prompt = self._text(messages[:turn], tools, prompts=True) if turn else None
         so_far = text if turn == len(messages) - 1 else self._text(messages[: turn + 1], tools)
         if prompt is not None and so_far.startswith(prompt) and text.startswith(so_far):
             return len(prompt), len(so_far)
-        return self._replaced(messages, turn, tools, text)
+        return self._span_by_replacing(messages, turn, tools, text)
 
-    def _replaced(self, messages: list[Message], turn: int, tools: Any, text: str) -> Span:
+    def _span_by_replacing(self, messages: list[Message], turn: int, tools: Any, text: str) -> Span:
         """Otherwise it is what changes along with the message, and then whatever always closes its turn."""
         changed = [*messages[:turn], {"role": "assistant", "content": _STAND_IN}, *messages[turn + 1 :]]
         before, found, after = self._text(changed, tools).partition(_STAND_IN)
@@ -66,9 +66,9 @@ class Chat:
                 "Put them between {% generation %} and {% endgeneration %} in the template"
             )
         closing = self._text(changed[: turn + 1], tools).partition(_STAND_IN)[2]
-        start = _shared(before, text)
-        unchanged = _shared(after[::-1], text[start:][::-1])
-        return start, len(text) - unchanged + max(_shared(after, closing) - (len(after) - unchanged), 0)
+        start = _common_prefix(before, text)
+        unchanged = _common_prefix(after[::-1], text[start:][::-1])
+        return start, len(text) - unchanged + max(_common_prefix(after, closing) - (len(after) - unchanged), 0)
 
     def _text(self, messages: list[Message], tools: Any, prompts: bool = False) -> str:
         variables = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": prompts}
@@ -116,6 +116,7 @@ def _as_filter(tag: re.Match[str]) -> str:
 
 
 def _unmarked(text: str) -> tuple[str, list[Span]]:
+    """The text without the marks that `as_response` put in, and the spans that they enclosed."""
     parts = re.split(f"([{_OPEN}{_CLOSE}])", text)
     if parts[1::2] != [_OPEN, _CLOSE] * (len(parts) // 4):
         raise BadConversation("it holds the noncharacter U+10FFFE or U+10FFFF, or the template nests its marks")
@@ -127,8 +128,8 @@ def _unmarked(text: str) -> tuple[str, list[Span]]:
     return "".join(parts[::2]), spans
 
 
-def _shared(first: str, second: str) -> int:
-    """The length of their common start."""
+def _common_prefix(first: str, second: str) -> int:
+    """Its length."""
     return bisect.bisect(range(len(first)), False, key=lambda at: not second.startswith(first[: at + 1]))
 
 

@@ -49,15 +49,18 @@ class Tokenized(Transformed):
         self._special_tokens, self._truncate = bool(special_tokens) and not chat, bool(truncate)
         self._pad_id = own.id_for("pad_token")
         self._eos = _eos_id(own, eos)
-        added = own.encode([("", "")] if len(self._texts) == 2 else [""], self._special_tokens)[0].values.tolist()
-        if added and own.encode(["a"], True)[0].values[-1] == self._eos:
+        is_pair = len(self._texts) == 2
+        specials = len(own.encode([("", "")] if is_pair else [""], self._special_tokens)[0].values)
+        if specials and own.encode(["a"], True)[0].values[-1] == self._eos:
             self._eos = None  # the tokenizer adds it already
         if self._max_length:
-            whole("max_length, which counts special tokens,", max_length, len(added) + (self._eos is not None) + 1)
+            eos_tokens = int(self._eos is not None)
+            whole("max_length, which counts special tokens,", max_length, specials + eos_tokens + 1)
             if truncate:
-                own.truncate_to(self._max_length - (self._eos is not None))
-        self._made = [_IDS, _LABELS] if chat else [_IDS, _TYPES][: len(self._texts)]
-        self._used = [*self._texts, *[_TOOLS] * (bool(chat) and _TOOLS in parent.columns)]
+                own.truncate_to(self._max_length - eos_tokens)
+        # The columns that this stage makes, and those that it uses up.
+        self._made = [_IDS, _LABELS] if chat else [_IDS, _TYPES] if is_pair else [_IDS]
+        self._used = [*self._texts, _TOOLS] if chat and _TOOLS in parent.columns else list(self._texts)
 
     @property
     def columns(self) -> list[str]:
@@ -78,7 +81,7 @@ class Tokenized(Transformed):
         try:
             made = self._conversations(table, self._chat) if self._chat else self._plain(table, request)
             if self._eos is not None:
-                made = self._ended(made, self._eos)
+                made = self._with_eos(made, self._eos)
             self._check_lengths(made[0].lengths)
         except RowProblem as problem:
             raise self._explained(problem, self._texts[0], request) from None
@@ -108,7 +111,7 @@ class Tokenized(Transformed):
         assert isinstance(self._tokenizer, RustTokenizer)
         conversations = table[self._texts[0]].rows()
         tools = table[_TOOLS].rows() if _TOOLS in self._used else [None] * len(conversations)
-        texts, edges, firsts, at = [], [], [], 0
+        texts, edges, firsts, at = [], [], [], 0  # edges of responses, and first characters, in all texts end to end
         for row, (messages, offered) in enumerate(zip(conversations, tools, strict=True)):
             try:
                 text, spans = chat.render(_present(messages), _present(offered) or None)
@@ -125,7 +128,7 @@ class Tokenized(Transformed):
         inside = np.searchsorted(np.sort(edges), ends + np.repeat(firsts, ids.lengths)) % 2 == 1
         return [ids, Vectors(np.where(inside, ids.values, IGNORED_LABEL), ids.lengths)]
 
-    def _ended(self, made: list[Vectors], eos: int) -> list[Vectors]:
+    def _with_eos(self, made: list[Vectors], eos: int) -> list[Vectors]:
         """The end token has the type of the token before it, and is a label if that one is."""
         ends, lengths = made[0].starts[1:], made[0].lengths
         ended = []

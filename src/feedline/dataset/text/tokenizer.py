@@ -3,9 +3,9 @@
 import copy
 import json
 import os
-import struct
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -21,13 +21,13 @@ from feedline.order.keys import digest
 Texts = Sequence[str] | Sequence[tuple[str, str]]
 
 # A bare tokenizer does not say which token has which role, and older models leave that to their class.
-_USUAL = {
+_USUAL_TOKENS = {
     "pad_token": ("[PAD]", "<pad>", "<|pad|>", "<|padding|>"),
     "eos_token": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]"),
     "mask_token": ("[MASK]", "<mask>", "<|mask|>"),
 }
 _TEXTS_PER_CALL = 32 * max(os.cpu_count() or 1, 4)  # an encoding takes about 100 bytes a token, so few are kept
-_WITHOUT_BEARING = ("version", "truncation", "padding", "decoder", "trim_offsets")  # on the ids
+_NO_EFFECT_ON_IDS = ("version", "truncation", "padding", "decoder", "trim_offsets")
 
 
 class Tokenizer(ABC):
@@ -49,7 +49,8 @@ class Tokenizer(ABC):
         """The special tokens are kept, and counted."""
 
     @abstractmethod
-    def _contents(self) -> Any: ...
+    def _contents(self) -> Any:
+        """All that decides the ids, as JSON values."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -60,6 +61,8 @@ class Tokenizer(ABC):
 
 
 class RustTokenizer(Tokenizer):
+    """One of the tokenizers library, from the text of its tokenizer.json."""
+
     def __init__(self, definition: str, settings: Mapping[str, Any], guesses_roles: bool) -> None:
         import tokenizers
 
@@ -81,7 +84,7 @@ class RustTokenizer(Tokenizer):
         added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
         if (padding := self._backend.padding) and self.id_of(padding["pad_token"]) == padding["pad_id"]:
             self.special.setdefault("pad_token", padding["pad_token"])
-        for role, usual in _USUAL.items():
+        for role, usual in _USUAL_TOKENS.items():
             if found := [token for token in usual if token in added]:
                 self.special.setdefault(role, found[0])
 
@@ -96,17 +99,18 @@ class RustTokenizer(Tokenizer):
     def encode(self, texts: Texts, special_tokens: bool, with_types: bool = False) -> list[Vectors]:
         # The fast call leaves every type at 0, unless a post-processor sets them.
         encode = self._backend.encode_batch if with_types else self._backend.encode_batch_fast
-        fields: dict[str, list[Vectors]] = {name: [] for name in ("ids", "type_ids")[: 1 + with_types]}
-        for start in range(0, max(len(texts), 1), _TEXTS_PER_CALL):
+        ids, types = _Rows(), _Rows()
+        for start in range(0, len(texts), _TEXTS_PER_CALL):
             encodings = encode(texts[start : start + _TEXTS_PER_CALL], add_special_tokens=special_tokens)
-            for name, parts in fields.items():
-                parts.append(_joined([getattr(encoding, name) for encoding in encodings]))
-        return list(map(_concatenated, fields.values()))
+            ids.extend(encoding.ids for encoding in encodings)
+            if with_types:
+                types.extend(encoding.type_ids for encoding in encodings)
+        return [ids.column(), types.column()] if with_types else [ids.column()]
 
     def encode_with_ends(self, texts: Sequence[str]) -> tuple[Vectors, np.ndarray]:
         """The ids, with no special token added, and the character of its text before which each ends."""
         encodings = self._backend.encode_batch(texts, add_special_tokens=False)
-        ids = _joined([encoding.ids for encoding in encodings])
+        ids = _Rows(encoding.ids for encoding in encodings).column()
         offsets = chain.from_iterable(chain.from_iterable(encoding.offsets for encoding in encodings))
         return ids, np.fromiter(offsets, np.int64, 2 * len(ids.values))[1::2]
 
@@ -117,7 +121,7 @@ class RustTokenizer(Tokenizer):
         definition = json.loads(self._backend.to_str())
         model = definition["model"]
         tables = model.pop("vocab", None), model.pop("merges", None)
-        return [tables, _bearing(definition), self._splits_special, self._direction]
+        return [tables, _effective(definition), self._splits_special, self._direction]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -128,7 +132,8 @@ class PythonTokenizer(Tokenizer):
     """One of transformers that has no Rust backend."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._options = copy.deepcopy(tokenizer), {"truncation": False, "verbose": False}
+        self._tokenizer = copy.deepcopy(tokenizer)
+        self._options: dict[str, Any] = {"truncation": False, "verbose": False}
         self.special, self.chat_template = _special_tokens(tokenizer.special_tokens_map), None
 
     def id_of(self, token: str) -> int | None:
@@ -141,10 +146,11 @@ class PythonTokenizer(Tokenizer):
     def encode(self, texts: Texts, special_tokens: bool, with_types: bool = False) -> list[Vectors]:
         options = {"add_special_tokens": special_tokens, "return_token_type_ids": with_types, **self._options}
         encoded = self._tokenizer(list(texts), padding=False, return_attention_mask=False, **options)
-        return [_joined(encoded[name]) for name in ("input_ids", "token_type_ids")[: 1 + with_types]]
+        names = ["input_ids", "token_type_ids"] if with_types else ["input_ids"]
+        return [_Rows(encoded[name]).column() for name in names]
 
     def truncate_to(self, length: int) -> None:
-        self._options = {**self._options, "truncation": True, "max_length": length}  # type: ignore[dict-item]
+        self._options = {**self._options, "truncation": True, "max_length": length}
 
     def _contents(self) -> Any:
         tokenizer = self._tokenizer
@@ -195,22 +201,29 @@ def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
     return {role: token for role, token in tokens.items() if role.endswith("_token") and isinstance(token, str)}
 
 
-def _bearing(value: Any) -> Any:
-    """Without settings that are off, so that a release of tokenizers that adds one changes no fingerprint."""
+def _effective(value: Any) -> Any:
+    """The settings that affect the ids. Those that are off are left out, as a release of tokenizers may add one."""
     if isinstance(value, dict):
-        kept = ((key, item) for key, item in value.items() if key not in _WITHOUT_BEARING)
-        return {key: _bearing(item) for key, item in kept if item not in (None, False, "")}
-    return list(map(_bearing, value)) if isinstance(value, list) else value
+        kept = ((key, item) for key, item in value.items() if key not in _NO_EFFECT_ON_IDS)
+        return {key: _effective(item) for key, item in kept if item not in (None, False, "")}
+    return list(map(_effective, value)) if isinstance(value, list) else value
 
 
-def _joined(rows: list[list[int]]) -> Vectors:
-    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    packed = bytearray().join([struct.pack(f"{len(row)}q", *row) for row in rows])  # twice as quick as np.fromiter
-    return Vectors(np.frombuffer(packed, np.int64), lengths)
+class _Rows:
+    """Collects lists of ids end to end. `array.fromlist` takes half the time of `struct.pack` or NumPy, or less."""
 
+    def __init__(self, rows: Iterable[list[int]] = ()) -> None:
+        self._values = array("Q")  # the signed codes take a slow path
+        self._lengths: list[int] = []
+        self.extend(rows)
 
-def _concatenated(parts: list[Vectors]) -> Vectors:
-    return Vectors(np.concatenate([part.values for part in parts]), np.concatenate([part.lengths for part in parts]))
+    def extend(self, rows: Iterable[list[int]]) -> None:
+        for row in rows:
+            self._values.fromlist(row)
+            self._lengths.append(len(row))
+
+    def column(self) -> Vectors:
+        return Vectors(np.frombuffer(self._values, np.int64), np.array(self._lengths, np.int64))
 
 
 def _go_serial() -> None:
