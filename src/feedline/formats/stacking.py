@@ -100,6 +100,7 @@ def size_of(value: Any) -> int:
 
 
 def _numbers(values: list[Any]) -> np.ndarray | None:
+    """None unless all are numbers, and one dtype holds them exactly."""
     types = set(map(type, values))
     if not all(issubclass(kind, _NUMBERS) for kind in types):
         return None

@@ -21,7 +21,7 @@ class Layout:
 
     def __init__(self, sizes: Sequence[int] | Ints) -> None:
         sizes = np.asarray(sizes, np.int64)
-        self._listed: Ints | None = sizes[sizes > 0]
+        self._listed: Ints | None = sizes[sizes > 0]  # None for `even`, which has a `_block_size` instead
         self._block_size = 0
         self._orders: Recent[tuple[Ints, Ints]] = Recent()
         self.rows = int(self._listed.sum())

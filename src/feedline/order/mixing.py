@@ -42,7 +42,7 @@ class Start(NamedTuple):
 
 
 class _Segment(NamedTuple):
-    position: int
+    position: int  # its first, in the epoch
     starts: Ints  # running totals of its groups, by source
     key: int
     draws: list[Draws]  # before it
@@ -50,6 +50,8 @@ class _Segment(NamedTuple):
 
 
 class Mixing:
+    """The order of a recipe, from the start of the run or from a remix."""
+
     def __init__(self, recipe: Recipe, start: Start | None = None) -> None:
         self.recipe = recipe
         self.start = start or Start(0, 0, 0, [Draws()] * len(recipe.schedule[0][1]))
@@ -64,7 +66,7 @@ class Mixing:
         return self.start.row + (epoch - self.start.epoch) * self.recipe.epoch_size + position - self.start.position
 
     def route(self, epoch: int, positions: Ints) -> Iterator[tuple[int, Ints, Draws, Ints]]:
-        """(source, the items that it serves, its draws before their segment, their numbers among the next)."""
+        """Each source, the items that it serves, its draws before their segment, and their numbers among its next."""
         size, cuts = self.recipe.group_size, self._cuts(epoch)
         if len(cuts) == 2:
             by_segment = iter([(0, np.arange(len(positions)))])
@@ -81,7 +83,10 @@ class Mixing:
                 yield source, items[served], segment.draws[source], numbers[served]
 
     def route_all(self, epoch: int, positions: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints] | None:
-        """Each item's source, and its position and pass there, with no work by source. None in the rarer cases."""
+        """Each item's source, and its position and pass there, in a time that does not grow with the sources.
+
+        None where only `route` can tell: with groups, with gaps in the draws, or across segments.
+        """
         cuts = self._cuts(epoch)
         number = bisect_right(cuts, int(positions.min())) - 1
         segment = self._segment(epoch, cuts[number], cuts[number + 1])
@@ -152,6 +157,7 @@ class Mixing:
         return draws
 
     def _after(self, draws: Sequence[Draws], phase: int, row: int) -> list[Draws]:
+        """The draws at a row of a phase, from those at its start."""
         size = self.recipe.group_size
         counts = apportion((row - self._first_rows[phase]) // size, self._weights[phase])
         return [before.then(Draws(count * size)) for before, count in zip(draws, counts, strict=True)]

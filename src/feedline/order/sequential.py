@@ -1,4 +1,4 @@
-"""Samplers that keep reads sequential, for storage on which a seek is dear."""
+"""Samplers that keep reads sequential, for storage on which a seek is slow."""
 
 from typing import Any
 
@@ -107,21 +107,21 @@ class ReservoirShuffle(_InLanes):
     def _runs_at(self, layout: Layout, epoch: int, positions: Ints) -> tuple[Ints, Ints]:
         """Each position's run, numbered across the lanes in turn, and its offset in that run.
 
-        A lane's t-th `run` positions take an equal share from each of its runs t..t+held-1, wrapping round
-        at the lane's end. A last, short run is shuffled on its own.
+        A lane's positions come in periods of `run`. Period t takes an equal share from each of the lane's runs
+        t..t+held-1, wrapping round at the lane's end. A last, short run is shuffled on its own.
         """
         lanes = self.lane_count
         turns, lane = np.divmod(positions, lanes)
-        ticks, offsets = np.divmod(turns, self.run)
+        periods, offsets = np.divmod(turns, self.run)
         whole_runs, rest = np.divmod(self._lane_lengths(layout, lane), self.run)
-        full = ticks < whole_runs
+        full = periods < whole_runs
         sizes = np.where(full, self.run, rest)
-        slots = permute(offsets, sizes, subkeys(derive_key("slots", self.seed, epoch), ticks * lanes + lane))
-        runs = np.where(full, (ticks + slots % self.held) % np.maximum(whole_runs, 1), ticks) * lanes + lane
+        slots = permute(offsets, sizes, subkeys(derive_key("slots", self.seed, epoch), periods * lanes + lane))
+        runs = np.where(full, (periods + slots % self.held) % np.maximum(whole_runs, 1), periods) * lanes + lane
         return runs, permute(slots, sizes, subkeys(derive_key("rows", self.seed, epoch), runs))
 
     def _ahead(self, layout: Layout, position: int, runs: Ints) -> Ints:
-        """How far round its lane each run lies from a position. Those below `held` are in play."""
+        """How many runs of its lane each run lies ahead of a position. Those below `held` are being drawn from."""
         numbers, lane = np.divmod(runs, self.lane_count)
         whole_runs = np.maximum(self._lane_lengths(layout, lane) // self.run, 1)
         ahead: Ints = (numbers - position // self.lane_count // self.run) % whole_runs

@@ -24,18 +24,18 @@ class _Cut(NamedTuple):
     def place(self, blocks: Ints, numbers: Ints, is_taken: bool) -> Ints:
         """Where the numbered rows of one side lie among the rows of their blocks."""
         rows, taken = self.rows[blocks], self.taken[blocks]
-        marks = np.minimum(taken, rows - taken)
-        is_marked, stretches = (taken == marks) == is_taken, np.maximum(marks, 1)
+        minority = np.minimum(taken, rows - taken)
+        is_minority, stretches = (taken == minority) == is_taken, np.maximum(minority, 1)
         keys = mix(subkeys(self.key, blocks))
         phase = (keys % stretches.astype(np.uint64)).astype(np.int64)
-        wide = np.int64 if int(rows.max()) < 2**31 else object
+        wide = np.int64 if int(rows.max()) < 2**31 else object  # products of two sizes must not overflow
 
-        unmarked_in = ((numbers + 1).astype(wide) * stretches - phase - 1) // np.maximum(rows - marks, 1)
-        stretch = np.where(is_marked, numbers, np.maximum(unmarked_in, 0)).astype(np.int64)
+        majority_stretch = ((numbers + 1).astype(wide) * stretches - phase - 1) // np.maximum(rows - minority, 1)
+        stretch = np.where(is_minority, numbers, np.maximum(majority_stretch, 0)).astype(np.int64)
         start, stop = ((((stretch + end).astype(wide) * rows + phase) // stretches).astype(np.int64) for end in (0, 1))
-        mark = start + (mix(subkeys(keys, stretch)) % (stop - start).astype(np.uint64)).astype(np.int64)
-        unmarked = numbers + stretch + (numbers + stretch >= mark)
-        return np.where(marks == 0, numbers, np.where(is_marked, mark, unmarked))
+        minority_row = start + (mix(subkeys(keys, stretch)) % (stop - start).astype(np.uint64)).astype(np.int64)
+        majority_row = numbers + stretch + (numbers + stretch >= minority_row)
+        return np.where(minority == 0, numbers, np.where(is_minority, minority_row, majority_row))
 
 
 class Part(NamedTuple):

@@ -29,9 +29,9 @@ class _PerRow(Sampler):
         self._length = None if length is None else whole("length", length, 1)
         self._replacement, self._seed = bool(replacement), seed_of(seed)
         if self._column is None:
-            self._set(array_of(f"The values for {type(self).__name__}", values).copy())
+            self._set_values(array_of(f"The values for {type(self).__name__}", values).copy())
 
-    def _set(self, values: np.ndarray) -> None:
+    def _set_values(self, values: np.ndarray) -> None:
         if values.ndim != 1 or not len(values):
             raise ConfigError(f"{type(self).__name__} takes one value for each row, not shape {values.shape}.")
         self._values = values
@@ -41,7 +41,7 @@ class _PerRow(Sampler):
         if self._column is None:
             return self
         bound = copy.copy(self)
-        bound._set(data.column(self._column))
+        bound._set_values(data.column(self._column))
         return bound
 
     def _require_rows(self, layout: Layout) -> None:
@@ -66,8 +66,8 @@ class Weighted(_PerRow):
     ) -> None:
         super().__init__(weights, length, replacement, seed)
 
-    def _set(self, values: np.ndarray) -> None:
-        super()._set(values)
+    def _set_values(self, values: np.ndarray) -> None:
+        super()._set_values(values)
         if values.dtype.kind not in "biuf":
             raise ConfigError(f"Weights must be numbers, not {values.dtype} values.")
         if not (usable := (values >= 0) & np.isfinite(values)).all():
@@ -86,7 +86,7 @@ class Weighted(_PerRow):
     def rows(self, layout: Layout, epoch: int, positions: Ints) -> Ints:
         key = derive_key("weighted", self._seed, epoch)
         if not self._replacement:
-            return self._epochs.get(epoch, lambda: self._race(key)[: self._length].copy())[positions]
+            return self._epochs.get(epoch, lambda: self._by_waiting_time(key)[: self._length].copy())[positions]
         totals = self._running_totals
         points = np.minimum(_uniform(key, positions) * totals[-1], np.nextafter(totals[-1], 0))
         rows: Ints = np.searchsorted(totals, points, side="right")
@@ -96,7 +96,7 @@ class Weighted(_PerRow):
     def _running_totals(self) -> np.ndarray:
         return np.cumsum(self._values.astype(np.float64) / float(self._values.max()))
 
-    def _race(self, key: int) -> Ints:
+    def _by_waiting_time(self, key: int) -> Ints:
         """Rows by exponential waiting times, which is the same as drawing them one by one by weight."""
         rows = np.flatnonzero(self._values)
         waits = _log(-_log(_uniform(key, rows))) - _log(self._values[rows].astype(np.float64))
@@ -125,8 +125,8 @@ class LabelWeighted(_PerRow):
         self._given = None if weights is None else dict(weights)
         super().__init__(labels, length, replacement, seed)
 
-    def _set(self, values: np.ndarray) -> None:
-        super()._set(values)
+    def _set_values(self, values: np.ndarray) -> None:
+        super()._set_values(values)
         if values.dtype.kind not in "biufUS" or (values != values).any():
             raise ConfigError("Labels must be all numbers or all strings, with no nulls or NaN.")
         names, self._sizes = np.unique(values, return_counts=True)
@@ -167,9 +167,9 @@ class LabelWeighted(_PerRow):
         """Rounding moves on from epoch to epoch, so that a tiny share is served, unless a label could run out."""
         before, after = (apportion(length * end, self._weights) for end in (epoch, epoch + 1))
         counts = np.array([late - early for early, late in zip(before, after, strict=True)])
-        return (
-            counts if self._replacement or (counts <= self._sizes).all() else np.array(apportion(length, self._weights))
-        )
+        if self._replacement or (counts <= self._sizes).all():
+            return counts
+        return np.array(apportion(length, self._weights))
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "weights": self._weights}
