@@ -117,6 +117,13 @@ def test_batches_are_what_a_scan_gives(tmp_path, stable, filter, columns):
     assert pa.Table.from_batches(batches).to_pylist() == ds.to_table(**options).to_pylist()
 
 
+def test_a_pass_has_the_rows_of_the_datasets_present_version(tmp_path):
+    ds, sampler = lance.write_dataset(pa.table({"id": range(10)}), tmp_path / "data.lance"), FullScanSampler()
+    assert len(pa.Table.from_batches(sampler(ds))) == 10
+    ds.insert(pa.table({"id": range(10, 15)}))  # this changes the object in place
+    assert pa.Table.from_batches(sampler(ds))["id"].to_pylist() == list(range(15))
+
+
 def test_a_state_moves_with_its_data_and_refuses_other_rows(path, tmp_path):
     (ds,) = ranks(path, ShardedBatchSampler, 1, 4)
     expected, state = ids(ds), ds.sampler.state_dict(2)

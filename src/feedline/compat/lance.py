@@ -79,7 +79,7 @@ class _Resumable(Sampler):  # type: ignore[misc]
             raise ConfigError(f"{type(self).__name__} has no use for the arguments {[*args, *kwargs]}.")
         self._check_sharding()
         batch_size, readahead = whole("batch_size", batch_size, 1), whole("batch_readahead", batch_readahead)
-        if self._rows is None or self._rows.dataset is not dataset or str(self._rows.filter) != str(filter):
+        if self._rows is None or not self._rows.is_for(dataset, filter):
             self._rows = LanceRows(dataset, filter)
         rows, layout = self._rows, self._rows.layout
         start = self._passes.begin(lambda upcoming: self._plan(upcoming, rows, batch_size))

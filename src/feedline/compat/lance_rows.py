@@ -19,7 +19,7 @@ class LanceRows:
     """A filter costs one scan of the columns that it names, and 8 bytes for each row that passes."""
 
     def __init__(self, dataset: Any, filter: Any) -> None:
-        self.dataset, self.filter = dataset, filter
+        self._dataset, self._version, self._filter = dataset, dataset.version, str(filter)
         self._ids: np.ndarray | None = None
         fragments = dataset.get_fragments()
         self._files = [file.path for fragment in fragments for file in fragment.metadata.files[:1]]
@@ -30,6 +30,10 @@ class LanceRows:
         addresses = found["_rowaddr"].to_numpy()
         self._ids = found["_rowid"].to_numpy()[np.argsort(addresses, kind="stable")]  # an index may change the order
         self.layout = Layout(np.unique(addresses >> np.uint64(32), return_counts=True)[1])
+
+    def is_for(self, dataset: Any, filter: Any) -> bool:
+        """A write through a Lance dataset moves that same object to a new version."""
+        return dataset is self._dataset and (dataset.version, str(filter)) == (self._version, self._filter)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -49,19 +53,24 @@ class LanceRows:
             while coming:
                 table = coming.result()
                 done += len(table)
-                fitting = min(_BYTES_PER_READ * len(table) // max(table.nbytes, 1), _ROWS_PER_READ) // batch_size
-                grown = min(fitting, 4 * len(table) // batch_size)  # by degrees, in case later rows are larger
-                coming = thread.submit(read, done, max(grown, readahead, 1)) if done < count else None
+                batches = max(_rows_to_read_after(table) // batch_size, readahead, 1)
+                coming = thread.submit(read, done, batches) if done < count else None
                 yield from _cut(table, batch_size)
 
     def _take(self, rows: Ints, columns: Any) -> Any:
         if self._ids is None:
-            return self.dataset.take(rows.tolist(), columns)
-        return self.dataset._take_rows(self._ids[rows].tolist(), columns)
+            return self._dataset.take(rows.tolist(), columns)
+        return self._dataset._take_rows(self._ids[rows].tolist(), columns)
+
+
+def _rows_to_read_after(table: Any) -> int:
+    """Reads grow by degrees, in case later rows are larger."""
+    fitting: int = _BYTES_PER_READ * len(table) // max(table.nbytes, 1)
+    return min(fitting, _ROWS_PER_READ, 4 * len(table))
 
 
 def _cut(table: Any, batch_size: int) -> list[Any]:
-    starts, (first, *others) = range(0, len(table), batch_size), table.to_batches()
-    if not others:
-        return [first.slice(start, batch_size) for start in starts]
+    starts, chunks = range(0, len(table), batch_size), table.to_batches()
+    if len(chunks) == 1:
+        return [chunks[0].slice(start, batch_size) for start in starts]
     return [batch for start in starts for batch in table.slice(start, batch_size).combine_chunks().to_batches()]
