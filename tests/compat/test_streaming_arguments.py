@@ -13,7 +13,7 @@ from support import FIXTURES, ROOT, even_corpus, flat, run_python, snapshot, str
 import feedline as fl
 from feedline import compat
 from feedline.compat import Stream, StreamingDataset
-from feedline.compat.streaming.stream import bytes_in, rows_in
+from feedline.config.streaming import bytes_in, rows_in
 from feedline.order.keys import digest
 from feedline.storage import remote
 
@@ -210,7 +210,7 @@ def test_a_remote_is_cached_in_local_within_the_limit(data, bucket, tmp_path, mo
     assert epoch(ds) == epoch(ds) == [*range(200), *range(1000, 1060)]
     assert len(bucket.shards_fetched()) == 16
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
-    assert {stream._sources_read()[0].cache().room.limit for stream in ds._pipeline.stored} == {2**20}
+    assert {stream._sources_read()[0].cache().room.limit for stream in ds._stored} == {2**20}
 
 
 def test_a_remote_that_is_a_folder_is_copied_to_local(data, tmp_path):
@@ -265,7 +265,7 @@ def test_refusals(data):
 def test_a_name_imports_only_its_own_peer():
     code = """
         import json, sys
-        import feedline.compat.streaming.pipeline
+        import feedline.compat.streaming.order
         from feedline import compat
         seen = []
         for name in sys.argv[1:]:

@@ -6,6 +6,8 @@ The names here are public, and the modules are not. Each name imports only its o
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from feedline._checks import require
+
 if TYPE_CHECKING:
     from feedline.compat.composer import ComposerDataLoader as ComposerDataLoader
     from feedline.compat.grain import DataSource as DataSource
@@ -17,34 +19,32 @@ if TYPE_CHECKING:
     from feedline.compat.modernbert import build_text_dataloader as build_text_dataloader
     from feedline.compat.streaming.dataloader import StreamingDataLoader as StreamingDataLoader
     from feedline.compat.streaming.dataset import StreamingDataset as StreamingDataset
-    from feedline.compat.streaming.stream import Stream as Stream
+    from feedline.config.streaming import Stream as Stream
 
-# Each name's module, and the library and extra that it needs.
-_HOMES: dict[str, tuple[str, tuple[str, str] | None]] = {
-    "ComposerDataLoader": ("composer", ("torch", "torch")),
-    "DataSource": ("grain", ("grain", "grain")),
-    "FullScanSampler": ("lance", ("lance", "lance")),
-    "IndexSampler": ("grain", ("grain", "grain")),
-    "NoStreamingDataset": ("modernbert", ("torch", "torch")),
-    "ShardedBatchSampler": ("lance", ("lance", "lance")),
-    "ShardedFragmentSampler": ("lance", ("lance", "lance")),
-    "Stream": ("streaming.stream", None),
-    "StreamingDataLoader": ("streaming.dataloader", ("torch", "torch")),
-    "StreamingDataset": ("streaming.dataset", ("torch", "torch")),
-    "build_text_dataloader": ("modernbert", ("torch", "torch")),
+# Each name's module, and the library that it needs, which is also the name of its extra.
+_NAMES = {
+    "ComposerDataLoader": ("compat.composer", "torch"),
+    "DataSource": ("compat.grain", "grain"),
+    "FullScanSampler": ("compat.lance", "lance"),
+    "IndexSampler": ("compat.grain", "grain"),
+    "NoStreamingDataset": ("compat.modernbert", "torch"),
+    "ShardedBatchSampler": ("compat.lance", "lance"),
+    "ShardedFragmentSampler": ("compat.lance", "lance"),
+    "Stream": ("config.streaming", None),
+    "StreamingDataLoader": ("compat.streaming.dataloader", "torch"),
+    "StreamingDataset": ("compat.streaming.dataset", "torch"),
+    "build_text_dataloader": ("compat.modernbert", "torch"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    from feedline._checks import require
-
-    if name not in _HOMES:
+    if name not in _NAMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module, needs = _HOMES[name]
-    if needs:
-        require(*needs, f"{__name__}.{name}")
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    module, library = _NAMES[name]
+    if library:
+        require(library, library, f"{__name__}.{name}")
+    return getattr(importlib.import_module(f"feedline.{module}"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted(_HOMES)
+    return sorted(_NAMES)

@@ -22,7 +22,7 @@ class ComposerDataLoader(DataLoader[Any]):
                 "A fl.EvalLoader has no position to save: give it to Composer as it is."
             )
         super().__init__(CheckpointedBatches(loader), batch_size=None, collate_fn=_unchanged)
-        # Composer's default micro-batch. Given to torch, it would batch the batches.
+        # Composer reads this for its default micro-batch. Passed to torch, it would batch the batches.
         feed = loader._feed
         vars(self)["batch_size"] = feed.dealer.batch_size or max(feed.timeline.sizes) // loader.world_size
         self.loader = loader
@@ -50,7 +50,8 @@ class CheckpointedBatches(IterableDataset[Any]):
     def state_dict(self, num_samples: int = 0, from_beginning: bool = True) -> dict[str, Any]:
         # After an epoch's last batch the loader is in the next epoch, but Composer is not until it finds no more.
         state = self.loader.state_dict()
-        is_open = bool(num_samples and from_beginning and not (state["position"] or state["micro_batches"]))
+        at_epoch_start = not (state["position"] or state["micro_batches"])
+        is_open = bool(num_samples and from_beginning and at_epoch_start)
         return {**state, _EPOCH_IS_OPEN: is_open}
 
     def load_state_dict(self, obj: Mapping[str, Any]) -> None:

@@ -36,19 +36,19 @@ class DataSource:
             raise ConfigError(f"DataSource takes a feedline dataset, not a {type(ds).__name__}. Make one with fl.open.")
         self._dataset = ds
         keeps_state = any(stage._reads_in_order for stage in ds._stages())
-        self._turns: AbstractContextManager[None] = ProcessLock() if keeps_state else nullcontext()
+        self._lock: AbstractContextManager[None] = ProcessLock() if keeps_state else nullcontext()
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        with self._turns:
+        with self._lock:
             return self._dataset[index]
 
     def _getitems(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """Grain's protocol for batched reads."""
         positions = positions_in(indices, len(self), "indices")
-        with self._turns:
+        with self._lock:
             return self._dataset._rows(Request.of(positions, 0)) if len(positions) else []
 
     def __repr__(self) -> str:
@@ -93,7 +93,8 @@ class IndexSampler:
     def __getitem__(self, index: int) -> RecordMetadata:
         if not 0 <= index < len(self):
             raise PositionError(f"There is no index {index:,} in a sampler of {len(self):,}.")
-        epoch, key = divmod(index := int(index), self._epoch_size)
+        index = int(index)
+        epoch, key = divmod(index, self._epoch_size)
         if self._shuffle:
             chunk, place = divmod(key, _KEYS_AT_A_TIME)
             key = int(_shuffled_keys(self._num_records, self._seed, epoch, chunk)[place])

@@ -10,7 +10,7 @@ from feedline._checks import seed_of, whole
 from feedline.compat.lance_rows import LanceRows
 from feedline.compat.passes import Passes, Start, this_worker
 from feedline.compat.share import Share, refuse_second_sharding
-from feedline.compat.states import KEY, malformed, number_in, sealed, unsealed
+from feedline.compat.states import KEY, decode_fields, encode_fields, malformed, number_in
 from feedline.errors import ConfigError, StateError
 from feedline.loader.ranks import find_coordinates, process_group
 from feedline.native import Ints
@@ -20,7 +20,11 @@ from feedline.order.shuffles import along_lanes
 
 
 class _Resumable(Sampler):  # type: ignore[misc]
-    """An epoch's order has one `stride`, which the job's shape sets. A state keeps it until that epoch is over."""
+    """What the three samplers share.
+
+    An epoch's order depends on one number, its `stride`: the batch size, or for fragments the world size, with which
+    the epoch began. A state keeps it until that epoch is over, so the order survives a change of either.
+    """
 
     _kind: str
 
@@ -41,27 +45,28 @@ class _Resumable(Sampler):  # type: ignore[misc]
 
         Only the loop can count them, as `LanceDataset` and a DataLoader both read ahead.
         """
-        (current, upcoming), batches = self._passes.starts(), whole("batches", batches)
-        start = dict(current or upcoming)
-        if batches and (current is None or (batches - 1) * start["step_size"] >= start["rows"] - start["position"]):
-            raise ConfigError(
-                f"The latest iterator has not given {batches:,} batches. Count from 0 with each new iterator, and "
-                "take the state before calling set_epoch."
-            )
+        batches = whole("batches", batches)
+        current, upcoming = self._passes.starts()
+        start = current or upcoming
         if batches:
-            start["position"] += batches * start["step_size"]
-            start = start if start["position"] < start["rows"] else _start_of(start["epoch"] + 1)
-        facts = sealed(order=self._order(), stride=start["stride"], data=start["data"])
-        return {"epoch": start["epoch"], "position": start["position"], KEY: facts}
+            if current is None or start["position"] + (batches - 1) * start["step_size"] >= start["rows"]:
+                raise ConfigError(
+                    f"The latest iterator has not given {batches:,} batches. Count from 0 with each new iterator, and "
+                    "take the state before calling set_epoch."
+                )
+            position = start["position"] + batches * start["step_size"]
+            start = {**start, "position": position} if position < start["rows"] else _start_of(start["epoch"] + 1)
+        fields = encode_fields(order=self._order(), stride=start["stride"], data=start["data"])
+        return {"epoch": start["epoch"], "position": start["position"], KEY: fields}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass resume from any rank's state, saved at any world size and batch size."""
-        facts = unsealed(state)
-        if facts.get("order") != self._order():
-            raise StateError(f"The state is for {facts.get('order')}, and this is {self._order()}. Use the same.")
+        fields = decode_fields(state)
+        if fields.get("order") != self._order():
+            raise StateError(f"The state is for {fields.get('order')}, and this is {self._order()}. Use the same.")
         start = _start_of(number_in(state, "epoch"))
         if position := number_in(state, "position"):
-            start.update(position=position, stride=number_in(facts, "stride", 1), data=str(facts.get("data")))
+            start.update(position=position, stride=number_in(fields, "stride", 1), data=str(fields.get("data")))
         self._passes.move(start)
 
     def __call__(
@@ -83,8 +88,8 @@ class _Resumable(Sampler):  # type: ignore[misc]
             self._rows = LanceRows(dataset, filter)
         rows, layout = self._rows, self._rows.layout
         start = self._passes.begin(lambda upcoming: self._plan(upcoming, rows, batch_size))
-        lanes = self._lanes(start["stride"])
-        share = Share(start["position"], layout.rows, batch_size, self._coordinates, this_worker(), lanes, False)
+        lanes, worker = self._lanes(start["stride"]), this_worker()
+        share = Share(start["position"], layout.rows, batch_size, self._coordinates, worker, lanes, equal_rows=False)
 
         def rows_at(items: Ints) -> Ints:
             return self._rows_at(layout, start["epoch"], start["stride"], share.positions(items))
@@ -102,6 +107,7 @@ class _Resumable(Sampler):  # type: ignore[misc]
         refuse_second_sharding(self._coordinates, "use FullScanSampler")
 
     def _plan(self, upcoming: Start, rows: LanceRows, batch_size: int) -> tuple[Start, Start]:
+        """The start of this pass, with what only a call can tell, and that of the next: the same epoch again."""
         if upcoming["data"] not in (None, rows.fingerprint):
             raise StateError(
                 "The state was saved in the middle of an epoch over other rows. Open the dataset at the same version, "
@@ -109,13 +115,14 @@ class _Resumable(Sampler):  # type: ignore[misc]
             )
         if upcoming["position"] > rows.layout.rows:
             raise malformed(f"its position lies past the {rows.layout.rows:,} rows")
-        learnt = {
+        current = {
+            **upcoming,
             "stride": upcoming["stride"] or self._stride(batch_size),
             "data": rows.fingerprint,
             "rows": rows.layout.rows,
             "step_size": batch_size * self._coordinates.world_size,
         }
-        return {**upcoming, **learnt}, _start_of(upcoming["epoch"])
+        return current, _start_of(upcoming["epoch"])
 
     def _order(self) -> str:
         return f"{self._kind} " + (f"randomized with seed {self._seed}" if self._randomize else "not randomized")
@@ -178,4 +185,5 @@ class ShardedBatchSampler(_Sharded):
 
 
 def _start_of(epoch: int) -> Start:
+    """`stride` and `data`, the rows' fingerprint, are open until a pass begins."""
     return {"epoch": epoch, "position": 0, "stride": None, "data": None}

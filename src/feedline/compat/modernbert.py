@@ -12,7 +12,7 @@ from feedline._checks import positions_in, whole
 from feedline.compat.composer import CheckpointedBatches, ComposerDataLoader
 from feedline.config import from_config
 from feedline.config.modernbert import is_for_evaluation
-from feedline.config.modernbert.data import Chosen, token_column
+from feedline.config.modernbert.data import ModelColumns, token_column
 from feedline.config.pipeline import key_of
 from feedline.dataset import opening
 from feedline.dataset.request import Request
@@ -85,7 +85,7 @@ class NoStreamingDataset(Dataset[Any]):
             raise ConfigError(f"{stored._name()} holds text, so pass a tokenizer of transformers as tokenizer=.")
         if self._is_text and pad_sequences and tokenizer.pad_token_id is None:
             raise ConfigError("The tokenizer has no pad token. Give it one, or pass pad_sequences=False.")
-        self._stored = Chosen(stored, ["text"] if self._is_text else stored.columns)
+        self._stored = ModelColumns(stored, ["text"] if self._is_text else stored.columns)
 
     def __len__(self) -> int:
         return len(self._stored)

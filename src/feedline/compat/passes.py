@@ -20,13 +20,13 @@ from feedline._locks import ProcessLock
 Start = dict[str, Any]
 """Where a pass starts, as JSON values."""
 
-_MOST_AWAITED = 64  # a worker that is killed at birth never joins its pass
+_MOST_PENDING = 64  # passes that lack a worker, which may have been killed before it could join
 
 
 class Worker(NamedTuple):
     number: int
     total: int
-    crew: int | None  # equal among the workers of one iterator; None outside a worker
+    base_seed: int | None  # equal among the workers of one iterator; None outside a worker
 
 
 def this_worker() -> Worker:
@@ -36,14 +36,14 @@ def this_worker() -> Worker:
 
 
 class Passes:
-    """Shared with child processes. Any other copy, by pickle or deepcopy, goes its own way."""
+    """Shared with child processes. Any other copy, by pickle or deepcopy, is independent."""
 
     def __init__(self, upcoming: Start, current: Start | None = None) -> None:
         self._adopt(_nameless_file())
-        self._write({"upcoming": upcoming, "current": current, "awaited": []})
+        self._write({"upcoming": upcoming, "current": current, "pending": []})
 
     def starts(self) -> tuple[Start | None, Start]:
-        """That of the latest pass, unless there has been a move since, and that of the next."""
+        """The start of the latest pass, or None after a `move`, and the start of the next pass."""
         with self._record() as record:
             return record["current"], record["upcoming"]
 
@@ -52,24 +52,30 @@ class Passes:
             record.update(upcoming=upcoming, current=None)
 
     def begin(self, plan: Callable[[Start], tuple[Start, Start]]) -> Start:
-        """The start of this worker's pass. The first to arrive has `plan` give it, and the one after it."""
+        """The start of this worker's pass.
+
+        The first worker to arrive calls `plan` with the upcoming start, for the starts of this pass and the next.
+        The pass is then pending until all the others have joined it.
+        """
         worker = this_worker()
-        self._begun += worker.crew is not None  # persistent workers keep their seed from pass to pass
-        ticket = [worker.crew, worker.total, self._begun]
+        if worker.base_seed is not None:
+            self._begun += 1  # persistent workers keep their seed from pass to pass
+        key = [worker.base_seed, worker.total, self._begun]
         with self._record() as record:
-            awaited = record["awaited"]
-            ours = next((p for p in reversed(awaited) if p["ticket"] == ticket and worker.number in p["absent"]), None)
+            pending = record["pending"]
+            ours = next((p for p in reversed(pending) if p["key"] == key and worker.number in p["absent"]), None)
             if ours is None:
                 record["current"], record["upcoming"] = plan(record["upcoming"])
-                ours = {"ticket": ticket, "start": record["current"], "absent": list(range(worker.total))}
-                awaited.append(ours)
+                ours = {"key": key, "start": record["current"], "absent": list(range(worker.total))}
+                pending.append(ours)
             ours["absent"].remove(worker.number)
-            record["awaited"] = [each for each in awaited if each["absent"]][-_MOST_AWAITED:]
+            record["pending"] = [each for each in pending if each["absent"]][-_MOST_PENDING:]
             return dict(ours["start"])
 
     @contextlib.contextmanager
     def _record(self) -> Iterator[dict[str, Any]]:
-        with self._threads:
+        """Locked, and written back on leaving. It is the file's first line, so a shorter one needs no truncation."""
+        with self._thread_lock:
             fcntl.lockf(self._file, fcntl.LOCK_EX)  # a process that dies lets go of it
             try:
                 line = os.pread(self._file, os.fstat(self._file).st_size, 0).partition(b"\n")[0]
@@ -82,7 +88,7 @@ class Passes:
         os.pwrite(self._file, json.dumps(record).encode() + b"\n", 0)
 
     def _adopt(self, file: int) -> None:
-        self._file, self._threads, self._begun = file, ProcessLock(), 0
+        self._file, self._thread_lock, self._begun = file, ProcessLock(), 0
         weakref.finalize(self, os.close, file).atexit = False  # an exit handler may still save a state
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -12,15 +12,15 @@ KEY = "feedline"
 _VERSIONS = {"state_version": 1, "order_version": ORDER_VERSION}
 
 
-def sealed(**facts: Any) -> str:
-    """One string, because torch's distributed checkpoint needs the same keys in every state."""
-    return json.dumps({**_VERSIONS, **facts}, sort_keys=True, separators=(",", ":"))
+def encode_fields(**fields: Any) -> str:
+    """The value for `KEY`. One string, because torch's distributed checkpoint needs the same keys in every state."""
+    return json.dumps({**_VERSIONS, **fields}, sort_keys=True, separators=(",", ":"))
 
 
-def unsealed(state: Any) -> dict[str, Any]:
+def decode_fields(state: Any) -> dict[str, Any]:
     try:
-        facts = json.loads(state[KEY])
-        versions = {name: facts[name] for name in _VERSIONS}
+        fields = json.loads(state[KEY])
+        versions = {name: fields[name] for name in _VERSIONS}
     except (KeyError, IndexError, TypeError, ValueError, RecursionError):
         raise malformed(f"its {KEY!r} entry is missing or damaged") from None
     if versions != _VERSIONS:
@@ -28,7 +28,7 @@ def unsealed(state: Any) -> dict[str, Any]:
             f"The state has {versions}, and this release of feedline reads {_VERSIONS}. "
             "Load it with the release that saved it, or a later one."
         )
-    return dict(facts)
+    return dict(fields)
 
 
 def number_in(state: Mapping[str, Any], key: str, low: int = 0) -> int:

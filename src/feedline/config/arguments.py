@@ -41,7 +41,7 @@ def typed(value: Any, annotation: Any, place: Place) -> Any:
     """The value as the annotation has it: 1e6 for an int, `no` for a bool. What a container holds is left open."""
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     kinds = typing.get_args(annotation) if is_union else (annotation,)
-    if not isinstance(value, str | int | float | list | dict | None):
+    if not is_plain(value):
         return value  # an object from Python, for the function itself to judge
     if isinstance(value, float) and value.is_integer() and int in kinds:
         return int(value)
@@ -52,6 +52,11 @@ def typed(value: Any, annotation: Any, place: Place) -> Any:
     wanted = " or ".join(dict.fromkeys(filter(None, map(_in_words, kinds))))
     hint = " Put it in quotes." if str in kinds and isinstance(value, int | float) else ""
     raise place.error(f"this must be {wanted}, not {place.quote(value)}.{hint}")
+
+
+def is_plain(value: Any) -> bool:
+    """Whether YAML could have given it."""
+    return isinstance(value, str | int | float | list | dict | None)
 
 
 def _fits(value: Any, kind: Any) -> bool:

@@ -22,7 +22,7 @@ _PATHS = ("path", "masks")
 _STAND_IN_ROWS = 2**40
 
 
-class Beside(NamedTuple):
+class Context(NamedTuple):
     """What the caller passed beside the config, and a list to which each source adds itself."""
 
     tokenizers: Tokenizers
@@ -31,7 +31,7 @@ class Beside(NamedTuple):
     sources: list[dict[str, Any]]
 
 
-def parse_dataset(block: Any, place: Place, beside: Beside) -> Opener:
+def parse_dataset(block: Any, place: Place, context: Context) -> Opener:
     if isinstance(block, Dataset):
         return lambda: block
     given = {"path": block} if isinstance(block, str) else place.mapping(block)
@@ -42,8 +42,8 @@ def parse_dataset(block: Any, place: Place, beside: Beside) -> Opener:
         place.require_known(given, {**_KINDS, **parameters_of(opening.open), **parameters_of(mix, but=["datasets"])})
     if len(kinds) != 1:
         raise place.error(f"a dataset needs exactly one of the keys {listed(_KINDS)}.")
-    start = _KINDS[kinds[0]](given, place, beside)
-    parsed = parse_steps(steps, place / "steps", beside.tokenizers)
+    start = _KINDS[kinds[0]](given, place, context)
+    parsed = parse_steps(steps, place / "steps", context.tokenizers)
 
     def open_data() -> Dataset:
         ds = start()
@@ -56,22 +56,24 @@ def parse_dataset(block: Any, place: Place, beside: Beside) -> Opener:
 
 def _refuse_misplaced(given: dict[Any, Any], place: Place) -> None:
     """Keys that other loaders take beside the path. Here `split` is both a step and an argument of `fl.open`."""
-    homes = {
-        name: f"a step. List it under 'steps', as in 'steps: [{name}]'" for name in step_names() if name != "split"
-    }
-    homes |= dict.fromkeys(("batch_size", "global_batch_size", "workers"), "a key of 'loader', at the top level")
-    homes["weight"] = "given beside 'mix', as in 'weights: {web: 0.7, code: 0.3}'"
     for key in given:
-        if key in homes:
-            raise (place / key).error(f"{key} is {homes[key]}.")
+        if key in step_names() and key != "split":
+            advice = f"a step. List it under 'steps', as in 'steps: [{key}]'"
+        elif key in ("batch_size", "global_batch_size", "workers"):
+            advice = "a key of 'loader', at the top level"
+        elif key == "weight":
+            advice = "given beside 'mix', as in 'weights: {web: 0.7, code: 0.3}'"
+        else:
+            continue
+        raise (place / key).error(f"{key} is {advice}.")
 
 
-def _path(given: dict[Any, Any], place: Place, beside: Beside) -> Opener:
+def _path(given: dict[Any, Any], place: Place, context: Context) -> Opener:
     arguments = open_arguments(given, place)
     if isinstance(arguments["path"], str) and not arguments["path"]:
         raise (place / "path").error("it is empty. Name a file, a folder or a URL.")
     for key in _RUN_CODE:
-        if arguments.get(key) and not beside.allow_pickle:
+        if arguments.get(key) and not context.allow_pickle:
             raise (place / key).error(
                 "this lets the data run code, which a config alone cannot allow. If you trust both, also pass "
                 "allow_pickle=True to from_config, or --allow-pickle to the command."
@@ -80,15 +82,20 @@ def _path(given: dict[Any, Any], place: Place, beside: Beside) -> Opener:
         path = arguments[key]
         arguments[key] = list(map(place.pattern, path)) if isinstance(path, list) else place.pattern(path)
     arguments["cache"] = place.path(arguments.get("cache"))
-    secrets = {**(arguments.get("storage_options") or {}), **beside.for_sources.get("storage_options", {})}
-    arguments.update(beside.for_sources, storage_options=secrets or None)
+    merged = {**(arguments.get("storage_options") or {}), **context.for_sources.get("storage_options", {})}
+    arguments.update(context.for_sources, storage_options=merged or None)
     with place.blamed():
-        find_cache(arguments["cache"], arguments.get("cache_limit"))
-    beside.sources.append(arguments)
-    return _blamed(lambda: opening.open(**arguments), place)
+        find_cache(arguments["cache"], arguments.get("cache_limit"))  # to check them
+    context.sources.append(arguments)
+
+    def open_data() -> Dataset:
+        with place.blamed():
+            return opening.open(**arguments)
+
+    return open_data
 
 
-def _range(given: dict[Any, Any], place: Place, beside: Beside) -> Opener:
+def _range(given: dict[Any, Any], place: Place, context: Context) -> Opener:
     parameters = parameters_of(opening.range)
     parameters["range"] = parameters.pop("n")
     arguments = checked(parameters, given, place, also=["steps"])
@@ -97,34 +104,39 @@ def _range(given: dict[Any, Any], place: Place, beside: Beside) -> Opener:
     return lambda: ds
 
 
-def _concat(given: dict[Any, Any], place: Place, beside: Beside) -> Opener:
+def _concat(given: dict[Any, Any], place: Place, context: Context) -> Opener:
     place.require_known(given, ["concat", "steps"])
     if not isinstance(given["concat"], list) or not given["concat"]:
         raise (place / "concat").error("this must be a list of datasets.")
-    parts = [parse_dataset(block, place / "concat" / number, beside) for number, block in enumerate(given["concat"])]
+    parts = [parse_dataset(block, place / "concat" / number, context) for number, block in enumerate(given["concat"])]
 
     def open_data() -> Dataset:
         datasets = [part() for part in parts]
-        return _blamed(lambda: concat(datasets), place)()
+        with place.blamed():
+            return concat(datasets)
 
     return open_data
 
 
-def _mix(given: dict[Any, Any], place: Place, beside: Beside) -> Opener:
+def _mix(given: dict[Any, Any], place: Place, context: Context) -> Opener:
     blocks = (place / "mix").mapping(given.pop("mix"))
     if unnamed := [name for name in blocks if not isinstance(name, str)]:
         raise (place / "mix").error(f"a source's name must be text. Put {unnamed[0]} in quotes.")
-    sources = {name: parse_dataset(block, place / "mix" / name, beside) for name, block in blocks.items()}
-    given = {key: schedule(value) if key == "weights" else value for key, value in given.items()}
+    sources = {name: parse_dataset(block, place / "mix" / name, context) for name, block in blocks.items()}
+    if "weights" in given:
+        given["weights"] = schedule(given["weights"])
     arguments = checked(parameters_of(mix, but=["datasets"]), given, place, also=["mix", "steps"])
     _check_names(arguments.get("weights"), list(sources), place / "weights")
-    with place.blamed():  # a rehearsal on stand-ins finds what is wrong with the weights before any data is opened
-        rehearsed = arguments if arguments.get("weights") else {**arguments, "redraw": True}
-        mix(dict.fromkeys(sources, opening.range(_STAND_IN_ROWS)), **rehearsed)
+    # Mixing stand-ins finds what is wrong with the weights before any data is opened. Default weights come from the
+    # sizes, so the stand-ins' say nothing of whether fixed subsets would fit.
+    trial = arguments if arguments.get("weights") else {**arguments, "redraw": True}
+    with place.blamed():
+        mix(dict.fromkeys(sources, opening.range(_STAND_IN_ROWS)), **trial)
 
     def open_data() -> Dataset:
         datasets = {name: source() for name, source in sources.items()}
-        return _blamed(lambda: mix(datasets, **arguments), place)()
+        with place.blamed():
+            return mix(datasets, **arguments)
 
     return open_data
 
@@ -142,15 +154,7 @@ def _check_names(weights: Any, names: list[str], place: Place) -> None:
             place.require_known(phase[-1], names, "source")
 
 
-def _blamed(opener: Opener, place: Place) -> Opener:
-    def open_data() -> Dataset:
-        with place.blamed():
-            return opener()
-
-    return open_data
-
-
-_KINDS: dict[str, Callable[[dict[Any, Any], Place, Beside], Opener]] = {
+_KINDS: dict[str, Callable[[dict[Any, Any], Place, Context], Opener]] = {
     "path": _path,
     "mix": _mix,
     "concat": _concat,

@@ -65,6 +65,8 @@ def _compose(place: Place) -> yaml.Node | None:
 
 
 class _Walk:
+    """One pass over a config, which limits its depth and size, and notes the line of each value of a file."""
+
     def __init__(self) -> None:
         self.lines: dict[Keys, int] = {}
         self._count = 0
@@ -79,6 +81,7 @@ class _Walk:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     def value(self, node: yaml.Node, place: Place, depth: int = 0) -> Any:
+        """Of a YAML node. A quoted or block scalar, which has a `style`, is always text."""
         self._visit(place, depth)
         if node.tag:
             raise place.error("YAML tags are not allowed. Put quotes round a text that begins with '!'.")

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from feedline.config.arguments import checked, parameters_of, typed
-from feedline.config.datasets import Beside, Opener, parse_dataset, schedule
+from feedline.config.datasets import Context, Opener, parse_dataset, schedule
 from feedline.config.document import load
-from feedline.config.place import Place
+from feedline.config.place import KEYWORDS, Place
 from feedline.config.steps import Tokenizers, tokenizer_at
 from feedline.dataset.base import Dataset
 from feedline.loader.evaluation import EvalLoader
@@ -17,6 +17,8 @@ _FOR_SOURCES = ("cache", "cache_limit", "storage_options")
 
 
 class Pipeline(NamedTuple):
+    """What is needed to open the data and make its loader."""
+
     dataset: Opener
     sources: list[dict[str, Any]]  # the arguments of each `fl.open`
     kind: type[Loader] | type[EvalLoader]
@@ -40,7 +42,7 @@ def parse(config: Any, keywords: Mapping[str, Any]) -> Pipeline:
     document, place = load(config)
     given = {key: value for key, value in keywords.items() if value is not None}
     if not _is_modernberts(document):
-        return _own(document, place, given)
+        return _parse_own(document, place, given)
     from feedline.config import modernbert  # it builds on this module
 
     return modernbert.parse(document, place, given, key_of(config))
@@ -59,17 +61,17 @@ def _is_modernberts(document: dict[Any, Any]) -> bool:
     return document.get("name") == "text" or (isinstance(data, dict) and "max_seq_len" in data)
 
 
-def _own(document: dict[Any, Any], place: Place, keywords: dict[str, Any]) -> Pipeline:
+def _parse_own(document: dict[Any, Any], place: Place, keywords: dict[str, Any]) -> Pipeline:
     place.require_known(document, ["dataset", "loader", "tokenizer"])
     if "dataset" not in document:
         raise place.error("it lacks 'dataset'.")
     tokenizers = Tokenizers(keywords.pop("tokenizer", None), tokenizer_at(document.get("tokenizer"), place))
     for_sources = {key: keywords.pop(key) for key in _FOR_SOURCES if key in keywords}
-    beside = Beside(tokenizers, keywords.pop("allow_pickle", False) is True, for_sources, [])
-    dataset = parse_dataset(document["dataset"], place / "dataset", beside)
+    context = Context(tokenizers, keywords.pop("allow_pickle", False) is True, for_sources, [])
+    dataset = parse_dataset(document["dataset"], place / "dataset", context)
     kind, options = _loader(document.get("loader"), place / "loader", keywords)
     tokenizer = tokenizers.shared if tokenizers.given is None else tokenizers.given
-    return Pipeline(dataset, beside.sources, kind, options, tokenizer, place / "loader")
+    return Pipeline(dataset, context.sources, kind, options, tokenizer, place / "loader")
 
 
 def _loader(block: Any, place: Place, keywords: dict[str, Any]) -> tuple[type[Loader | EvalLoader], dict[str, Any]]:
@@ -78,5 +80,4 @@ def _loader(block: Any, place: Place, keywords: dict[str, Any]) -> tuple[type[Lo
     parameters = parameters_of(kind, but=["ds"])
     if "global_batch_size" in given:
         given["global_batch_size"] = schedule(given["global_batch_size"])
-    beside = Place("from_config's keywords", {})
-    return kind, {**checked(parameters, given, place, also=["eval"]), **checked(parameters, keywords, beside)}
+    return kind, {**checked(parameters, given, place, also=["eval"]), **checked(parameters, keywords, KEYWORDS)}

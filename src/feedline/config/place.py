@@ -17,19 +17,23 @@ _LONGEST_QUOTE = 80
 
 
 class Place(NamedTuple):
+    """`place / key` is the place of a value within this one."""
+
     file: str | None  # None for a dict
-    lines: Mapping[Keys, int]
-    keys: Keys = ()
+    lines: Mapping[Keys, int]  # of every value in the file
+    keys: Keys = ()  # from the top of the config to this value
 
     def __truediv__(self, key: Any) -> "Place":
         return self._replace(keys=(*self.keys, key))
 
     def __str__(self) -> str:
-        line = next(filter(None, (self.lines.get(self.keys[:end]) for end in range(len(self.keys), 0, -1))), None)
-        path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.keys).removeprefix(".")
-        return ", ".join(
-            filter(None, [self.file or "The config", f"line {line}" if line else "", path and f"at {path}"])
-        )
+        parts = [self.file or "The config"]
+        enclosing = (self.keys[:end] for end in range(len(self.keys), 0, -1))  # from the innermost
+        if line := next((self.lines[keys] for keys in enclosing if keys in self.lines), None):
+            parts.append(f"line {line}")
+        if path := "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.keys).removeprefix("."):
+            parts.append(f"at {path}")
+        return ", ".join(parts)
 
     def error(self, message: str) -> ConfigError:
         return ConfigError(_without_secrets(f"{self}: {message}"))
@@ -77,6 +81,9 @@ class Place(NamedTuple):
             if self.file or self.keys:
                 error.args = (f"{self}: {error}",)
             raise
+
+
+KEYWORDS = Place("from_config's keywords", {})
 
 
 def _without_secrets(text: str) -> str:

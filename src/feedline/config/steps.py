@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from feedline.config.arguments import Parameters, by_name, checked, parameters_of, typed
+from feedline.config.arguments import Parameters, by_name, checked, is_plain, parameters_of, typed
 from feedline.config.place import Place
 from feedline.dataset.base import Dataset
 
@@ -25,17 +25,20 @@ class Tokenizers(NamedTuple):
     shared: Any  # at the top of the config
 
     def fill(self, parameters: Parameters, arguments: dict[Any, Any], place: Place) -> dict[Any, Any]:
-        own = tokenizer_at(arguments.get("tokenizer"), place)
-        tokenizer = next((each for each in (self.given, own, self.shared) if each is not None), None)
-        return (
-            {**arguments, "tokenizer": tokenizer} if "tokenizer" in parameters and tokenizer is not None else arguments
-        )
+        """The arguments, with the first tokenizer there is of: the given one, their own, and the shared one."""
+        if "tokenizer" in parameters:
+            for tokenizer in (self.given, tokenizer_at(arguments.get("tokenizer"), place), self.shared):
+                if tokenizer is not None:
+                    return {**arguments, "tokenizer": tokenizer}
+        return arguments
 
 
 def tokenizer_at(name: Any, place: Place) -> Any:
     """A file or folder beside the config comes before a model of that name."""
-    is_path = isinstance(name, str) and (name.startswith(".") or name.endswith(".json"))
-    return place.path(name) if is_path or (isinstance(name, str) and os.path.exists(place.path(name))) else name
+    if not isinstance(name, str):
+        return name
+    is_path = name.startswith(".") or name.endswith(".json") or os.path.exists(place.path(name))
+    return place.path(name) if is_path else name
 
 
 def step_names() -> list[str]:
@@ -62,8 +65,8 @@ def _step(step: Any, place: Place, tokenizers: Tokenizers) -> Step:
     if name in _READY_MADE:
         arguments = _with_object(_READY_MADE[name], value, parameters, place, tokenizers)
     else:
-        value = _rows(value, place) if name == "select" else value
-        arguments = checked(parameters, tokenizers.fill(parameters, by_name(parameters, value, place), place), place)
+        given = by_name(parameters, _rows(value, place) if name == "select" else value, place)
+        arguments = checked(parameters, tokenizers.fill(parameters, given, place), place)
     if "cache" in arguments:
         arguments["cache"] = place.path(arguments["cache"])
 
@@ -85,6 +88,7 @@ def _named(value: Any, place: Place, what: str) -> tuple[Any, Any]:
 
 
 def _rows(value: Any, place: Place) -> Any:
+    """The argument of `select`, where a mapping of start, stop and step is a slice."""
     if not isinstance(value, dict) or "rows" in value:
         return value
     place.require_known(value, [*_SLICE, "rows"])
@@ -112,8 +116,8 @@ def _with_object(
     """The arguments of a step such as `sample: {BlockShuffle: {lanes: 8}}`. The class's name stands for the first."""
     first, *others = parameters
     given = {value: None} if isinstance(value, str) else by_name(parameters, value, place)
-    if not isinstance(given.get(first), str | int | float | list | dict | None):
-        return checked(parameters, given, place)  # a dict may hold the object itself
+    if not is_plain(given.get(first)):
+        return checked(parameters, given, place)  # a config that is a dict may hold the object itself
     rest = {name: given.pop(name) for name in others if name in given}
     place.require_known(given, [*_classes(module), *others], "name")
     return checked(parameters, {first: _object(module, given, place, tokenizers), **rest}, place)

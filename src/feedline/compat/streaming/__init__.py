@@ -1,1 +1,1 @@
-"""MosaicML Streaming's interface. Only `dataset` and `dataloader` import torch."""
+"""MosaicML Streaming's interface. `Stream` is in `config/streaming.py`, as ModernBERT's blocks use it too."""

@@ -38,12 +38,14 @@ class StreamingDataLoader(DataLoader[Any]):
         """The position after the last batch delivered. After an epoch's last, it is the next epoch's start."""
         if not isinstance(dataset := self.dataset, StreamingDataset):
             return None
-        ranks = dataset._coordinates.world_size
-        consumed, (current, upcoming) = self.num_samples_yielded * ranks, dataset._passes.starts()
+        current, upcoming = dataset._passes.starts()
         if current is None or not self._has_begun:
-            return state_at(dataset._pipeline.dataset, upcoming["epoch"], upcoming["position"])
+            return state_at(dataset._dataset, upcoming["epoch"], upcoming["position"])
+        ranks = dataset._coordinates.world_size
+        consumed = self.num_samples_yielded * ranks
         left_per_rank = -(-(dataset.epoch_size - current["position"] - consumed) // ranks)
-        if left_per_rank < (self.batch_size or 1 if self.drop_last else 1):
+        smallest_batch = (self.batch_size or 1) if self.drop_last else 1
+        if left_per_rank < smallest_batch:
             return dataset.state_dict(0, True)
         return dataset.state_dict(consumed, False)
 

@@ -13,13 +13,14 @@ from torch.utils.data import IterableDataset
 from feedline._checks import one_of, whole
 from feedline.compat.passes import Passes, Start, this_worker
 from feedline.compat.share import Share, refuse_second_sharding
-from feedline.compat.streaming.pipeline import pipeline_of
-from feedline.compat.streaming.reading import poor_fits, rows_of, sample_ids_of
+from feedline.compat.streaming.order import Order, default_window
+from feedline.compat.streaming.reading import WorkersRows, poor_fits, rows_of, sample_ids_of
 from feedline.compat.streaming.state import place_in, state_at
-from feedline.compat.streaming.stream import Path, Stream
-from feedline.compat.streaming.views import WorkersRows
+from feedline.compat.streaming.streams import open_streams, streams_of
+from feedline.config.streaming import Path, Stream, check_weights, rows_in, weigh
 from feedline.errors import ConfigError, PositionError
 from feedline.loader.ranks import Coordinates, find_coordinates, process_group
+from feedline.order.shares import whole_weights
 
 
 class StreamingDataset(IterableDataset[Any]):
@@ -66,39 +67,47 @@ class StreamingDataset(IterableDataset[Any]):
                 "have. Pass streams=[Stream(...)], and storage_options= for a store's settings."
             )
         one_of("partition_algo", partition_algo, ("relaxed", "orig"))
+        one_of("sampling_method", sampling_method, ("balanced", "fixed"))
+        one_of("shuffle_algo", shuffle_algo, ("py1e", "py1br", "py1s", "py2s", "naive"))
+        one_of("batching_method", batching_method, ("random", "stratified", "per_stream", "device_per_stream"))
         self.batch_size = None if batch_size is None else whole("batch_size", batch_size, 1)
-        self.replication, self.shuffle, self.shuffle_seed = replication, shuffle, shuffle_seed
+        self.replication, self.shuffle = replication, shuffle
+        self.shuffle_seed = whole("shuffle_seed", shuffle_seed)
         self._process = find_coordinates(None, None)
         self._coordinates = _replicated(self._process, replication)
-        self._pipeline = pipeline_of(
-            streams=streams,
-            remote=remote,
-            local=local,
-            split=split,
-            download_timeout=download_timeout,
-            epoch_size=epoch_size,
-            cache_limit=cache_limit,
-            sampling_method=sampling_method,
-            num_canonical_nodes=num_canonical_nodes,
-            batch_size=self.batch_size,
-            shuffle=shuffle,
-            shuffle_algo=shuffle_algo,
-            shuffle_seed=shuffle_seed,
-            shuffle_block_size=shuffle_block_size,
-            batching_method=batching_method,
-            allow_unsafe_types=allow_unsafe_types,
-            window=window,
-            storage_options=storage_options,
-            world_size=self._coordinates.world_size,
+
+        self.streams = streams_of(streams, remote, local, split, download_timeout)
+        epoch_size = rows_in("epoch_size", epoch_size or 0)
+        check_weights(self.streams, epoch_size)
+        self._stored = open_streams(self.streams, cache_limit, storage_options, allow_unsafe_types)
+        sizes = [len(ds) for ds in self._stored]
+        self.num_streams, self.samples_per_stream, self.num_samples = len(sizes), np.array(sizes), sum(sizes)
+        self._first_ids = list(accumulate(sizes[:-1], initial=0))
+
+        weights, epoch_size = weigh(self.streams, sizes, epoch_size)
+        if window is None:
+            window = default_window(self._stored, shuffle_algo, num_canonical_nodes, shuffle_block_size)
+        order = Order(
+            self._stored,
+            whole_weights(dict(enumerate(weights))),
+            epoch_size,
+            bool(shuffle),
+            window,
+            self.shuffle_seed,
+            redraw=sampling_method == "balanced",
         )
-        self.streams, self.num_streams = self._pipeline.streams, len(self._pipeline.streams)
-        self.samples_per_stream = np.array([len(stream) for stream in self._pipeline.stored])
-        self._first_ids = list(accumulate(map(len, self._pipeline.stored), initial=0))
-        self.num_samples, self.epoch_size = self._first_ids[-1], len(self._pipeline.dataset)
+        if batching_method == "random" or self.num_streams == 1:
+            self._dataset, locality = order.by_row(), True
+        else:
+            self._dataset = order.by_batch(batching_method, self.batch_size, self._coordinates.world_size)
+            locality = batching_method != "device_per_stream"  # sorting a step by lane would mix its batches
+        self.epoch_size, self._lanes = len(self._dataset), self._dataset._lanes if locality else None
+
         self._passes = Passes(_start(0, 0))
-        self._at_hand: dict[int, dict[str, Any]] = {}
-        for message in poor_fits(self._pipeline, self.batch_size, self._coordinates) if self.batch_size else ():
-            warnings.warn(message, stacklevel=2)
+        self._already_read: dict[int, dict[str, Any]] = {}
+        if self.batch_size:
+            for message in poor_fits(self._dataset, self.batch_size, self._coordinates, locality):
+                warnings.warn(message, stacklevel=2)
 
     @property
     def size(self) -> int:
@@ -121,12 +130,12 @@ class StreamingDataset(IterableDataset[Any]):
 
     def get_item(self, sample_id: int, retry: int = 7) -> Any:
         """A stored row, counting through the streams in turn. `retry` is no longer needed."""
-        if (row := self._at_hand.pop(sample_id, None)) is not None:
+        if (row := self._already_read.pop(sample_id, None)) is not None:
             return row
         if not 0 <= sample_id < self.num_samples:
             raise PositionError(f"There is no sample {sample_id:,} among the {self.num_samples:,} stored.")
         stream = bisect_right(self._first_ids, sample_id) - 1
-        return self._pipeline.stored[stream][sample_id - self._first_ids[stream]]
+        return self._stored[stream][sample_id - self._first_ids[stream]]
 
     def __getitem__(self, at: Any) -> Any:
         """A stored row, or a list of them for a slice, a list or an array."""
@@ -144,13 +153,19 @@ class StreamingDataset(IterableDataset[Any]):
         self._check_ranks()
         start = self._passes.begin(lambda upcoming: (upcoming, _start(upcoming["epoch"] + 1, 0)))
         share = Share(
-            start["position"], self.epoch_size, self.batch_size, self._coordinates, this_worker(), self._lanes, True
+            start["position"],
+            self.epoch_size,
+            self.batch_size,
+            self._coordinates,
+            this_worker(),
+            self._lanes,
+            equal_rows=True,
         )
-        view = WorkersRows(self._pipeline.dataset, share)
+        view = WorkersRows(self._dataset, share)
         rows = rows_of(view, start["epoch"], self.batch_size)
-        if type(self).__getitem__ is StreamingDataset.__getitem__ and _is_ours(self.get_item):
+        if not self._is_overridden():
             return rows
-        return self._through_overrides(sample_ids_of(view, start["epoch"], self._pipeline.stored), rows)
+        return self._through_overrides(sample_ids_of(view, start["epoch"], self._stored, self._first_ids), rows)
 
     def state_dict(self, num_samples: int, from_beginning: bool) -> dict[str, Any]:
         """The state once all ranks together have consumed `num_samples` rows.
@@ -163,24 +178,25 @@ class StreamingDataset(IterableDataset[Any]):
         start = upcoming if current is None or (from_beginning and not num_samples) else current
         position = num_samples + (0 if from_beginning else start["position"])
         self._check_count(start["position"], position)
-        return state_at(self._pipeline.dataset, start["epoch"], min(position, self.epoch_size))
+        return state_at(self._dataset, start["epoch"], min(position, self.epoch_size))
 
     def load_state_dict(self, obj: Mapping[str, Any]) -> None:
         """Makes the next iterator resume from any rank's state, saved at any world size."""
-        self._passes.move(_start(*place_in(obj, self._pipeline.dataset)))
+        self._passes.move(_start(*place_in(obj, self._dataset)))
 
     def __getstate__(self) -> dict[str, Any]:
         self._check_ranks()  # a spawned worker has no group or caller to look at
         return vars(self)
 
-    @property
-    def _lanes(self) -> int | None:
-        return self._pipeline.dataset._lanes if self._pipeline.locality else None
+    def _is_overridden(self) -> bool:
+        """Whether a subclass transforms rows, or `get_item` has been replaced on this object."""
+        own_get_item = getattr(self.get_item, "__func__", None) is StreamingDataset.get_item
+        return not own_get_item or type(self).__getitem__ is not StreamingDataset.__getitem__
 
     def _through_overrides(self, ids: Iterator[int], rows: Iterator[dict[str, Any]]) -> Iterator[Any]:
         """An override asks `get_item` for the row, which has been read already."""
         for sample_id, row in zip(ids, rows, strict=True):
-            self._at_hand = {sample_id: row}
+            self._already_read = {sample_id: row}
             yield self[sample_id]
 
     def _check_count(self, first: int, position: int) -> None:
@@ -203,10 +219,6 @@ class StreamingDataset(IterableDataset[Any]):
                 f"group now has this process as rank {group.rank} of {group.world_size}. Make it after the group."
             )
         refuse_second_sharding(self._coordinates, f"pass replication={self._process.world_size} to let it do all of it")
-
-
-def _is_ours(get_item: Any) -> bool:
-    return getattr(get_item, "__func__", None) is StreamingDataset.get_item
 
 
 def _start(epoch: int, position: int) -> Start:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from feedline.compat.states import KEY, malformed, number_in, sealed, unsealed
+from feedline.compat.states import KEY, decode_fields, encode_fields, malformed, number_in
 from feedline.dataset.base import Dataset
 from feedline.dataset.difference import difference
 from feedline.errors import StateError
@@ -15,7 +15,7 @@ _LEAVE_IT_OUT = (
 
 
 def state_at(dataset: Dataset, epoch: int, position: int) -> dict[str, Any]:
-    return {"epoch": epoch, "sample_in_epoch": position, KEY: sealed(pipeline=dataset._describe())}
+    return {"epoch": epoch, "sample_in_epoch": position, KEY: encode_fields(pipeline=dataset._describe())}
 
 
 def place_in(state: Any, dataset: Dataset) -> tuple[int, int]:
@@ -26,7 +26,7 @@ def place_in(state: Any, dataset: Dataset) -> tuple[int, int]:
         raise malformed(f"it is a {type(state).__name__}, not a dict")
     if KEY not in state and "num_canonical_nodes" in state:
         return _place_in_theirs(state, len(dataset))
-    if found := difference(unsealed(state).get("pipeline"), dataset._describe()):
+    if found := difference(decode_fields(state).get("pipeline"), dataset._describe()):
         raise StateError(
             f"The state is for other data or other arguments: {found}. Resume with the streams, weights and shuffle "
             "settings that it was saved with, or leave the state out to start afresh."

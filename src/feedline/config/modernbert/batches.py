@@ -20,7 +20,7 @@ AnyLoader = TypeVar("AnyLoader", bound=BaseLoader)
 
 @dataclass(frozen=True)
 class Labels(ReadyMade):
-    """Adds `labels`, and whatever must be judged by the tokens before they are hidden."""
+    """Adds `labels`, and the columns that depend on the tokens as they are before masking."""
 
     masking: MaskedLM | None
     pad_id: int
@@ -36,7 +36,8 @@ class Labels(ReadyMade):
         elif self.bos_id is not None:
             batch["sequence_id"] = np.cumsum(tokens == self.bos_id, axis=1)
         elif self.eos_id is not None:
-            batch["sequence_id"] = np.cumsum(ends := tokens == self.eos_id, axis=1) - ends
+            is_end = tokens == self.eos_id
+            batch["sequence_id"] = np.cumsum(is_end, axis=1) - is_end
         if self.masking:
             return self.masking(batch, keys)
         is_real = (batch["attention_mask"] != 0) & (tokens != self.pad_id)
@@ -44,7 +45,7 @@ class Labels(ReadyMade):
 
 
 @dataclass(frozen=True)
-class Finish:
+class BatchForm:
     """Lays each `microbatch` packs end to end, and leaves no column that the model would not know."""
 
     microbatch: int | None  # None without packing
@@ -58,32 +59,28 @@ class Finish:
         """The padding of a row's packs moves to its end, where it is one more sequence."""
         is_real = batch["segment_ids"] != 0
         packs, length = is_real.shape
-        width, firsts = microbatch * length, np.arange(0, packs, microbatch)
-        counts = np.add.reduceat(is_real.sum(axis=1), firsts)
+        width = microbatch * length
+        counts = np.add.reduceat(is_real.sum(axis=1), np.arange(0, packs, microbatch))  # of each row's real tokens
         targets = np.arange(width) < counts[:, None]
+        fills = {"input_ids": self.pad_id, "labels": IGNORED_LABEL, "attention_mask": 0, "position_ids": 1}
         joined: Batch = {}
-        for name, fill in {
-            "input_ids": self.pad_id,
-            "labels": IGNORED_LABEL,
-            "attention_mask": 0,
-            "position_ids": 1,
-        }.items():
+        for name, fill in fills.items():
             joined[name] = np.full(targets.shape, fill, np.int64)
             joined[name][targets] = batch[name][is_real]
-        starts = joined.pop("position_ids") == 0
+        is_start = joined.pop("position_ids") == 0
         bounds = [
-            np.append(np.flatnonzero(row), [count, width][count == width :]).astype(np.int32)
-            for row, count in zip(starts, counts.tolist(), strict=True)
+            np.append(np.flatnonzero(row), [count, width] if count < width else [width]).astype(np.int32)
+            for row, count in zip(is_start, counts.tolist(), strict=True)
         ]
         return {**joined, "cu_seqlens": bounds, "max_seqlen": [int(np.diff(row).max()) for row in bounds]}
 
 
 @dataclass(frozen=True)
-class _FinishingBatcher(Batcher):
-    finish: Finish = field(kw_only=True)
+class _FormingBatcher(Batcher):
+    form: BatchForm = field(kw_only=True)
 
     def _batches(self, dataset: Dataset, hand: Hand, epoch: int) -> list[Any]:
-        return list(map(self.finish, super()._batches(dataset, hand, epoch)))
+        return list(map(self.form, super()._batches(dataset, hand, epoch)))
 
 
 class _EvenDealer(Dealer):
@@ -95,10 +92,10 @@ class _EvenDealer(Dealer):
         return (share, 0) if len(share) else (positions[[self.rank % rows]], 1)
 
 
-def finishing(loader: AnyLoader, finish: Finish) -> AnyLoader:
-    """A new loader, with `finish` run where its batches are made. No stage of a dataset may change their rows."""
+def with_form(loader: AnyLoader, form: BatchForm) -> AnyLoader:
+    """Changes a fresh loader. `form` is no stage of its dataset, as it changes a batch's number of rows."""
     plain = loader._feed.batcher
-    batcher = _FinishingBatcher(plain.convert, plain.collate, plain.masks, finish=finish)
+    batcher = _FormingBatcher(plain.convert, plain.collate, plain.masks, form=form)
     loader._feed = loader._feed._replace(batcher=batcher, dealer=_EvenDealer(**vars(loader._feed.dealer)))
     for reader in loader._readers():
         reader.feed = loader._feed

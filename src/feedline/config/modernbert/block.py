@@ -7,11 +7,14 @@ from typing import Any, Literal
 from feedline._checks import whole
 from feedline.config.arguments import checked, parameters_of
 from feedline.config.place import Place
+from feedline.config.streaming import Stream
 from feedline.storage.cache import CacheOption
 
 
 @dataclass(frozen=True)
 class Block:
+    """A `train_loader` or an `eval_loader`."""
+
     dataset: dict[str, Any]
     name: Literal["text"] = "text"
     drop_last: bool = False
@@ -30,6 +33,8 @@ class Block:
 
 @dataclass(frozen=True)
 class Data:
+    """A block's `dataset`."""
+
     max_seq_len: int
     streaming: bool = True
     local: str | None = None
@@ -58,22 +63,9 @@ class Data:
 
 
 @dataclass(frozen=True)
-class StreamKeys:
-    local: str | None = None
-    remote: str | None = None
-    split: str | None = None
-    proportion: float | None = None
-    repeat: float | None = None
-    choose: int | None = None
-    download_timeout: float | None = None
-    # No longer needed.
-    download_retry: int | None = None
-    validate_hash: str | None = None
-    keep_zip: bool | None = None
+class Keywords:
+    """What `from_config` takes beside the block, other than the loader's own arguments."""
 
-
-@dataclass(frozen=True)
-class Beside:
     tokenizer: Any = None
     device_batch_size: int | None = None
     global_batch_size: int | None = None
@@ -90,9 +82,9 @@ def parse_block(document: dict[Any, Any], place: Place) -> tuple[Block, Data]:
         raise place.error(
             "this is a whole ModernBERT config. Load it with OmegaConf, and pass its train_loader or eval_loader."
         )
-    block = Block(**arguments_of(Block, document, place))
+    block = Block(**_arguments_of(Block, document, place))
     place /= "dataset"
-    data = Data(**arguments_of(Data, block.dataset, place))
+    data = Data(**_arguments_of(Data, block.dataset, place))
     if data.group_method is not None:
         raise (place / "group_method").error("ModernBERT has removed this key. Use sequence_packing: true.")
     if data.eos_token_id is not None and data.bos_token_id is not None:
@@ -106,8 +98,28 @@ def parse_block(document: dict[Any, Any], place: Place) -> tuple[Block, Data]:
     return block, data
 
 
-def arguments_of(kind: type, value: Any, place: Place) -> dict[str, Any]:
+def parse_streams(data: Data, place: Place) -> dict[str, Stream]:
+    """Sorted by name. A block without `streams` is one stream."""
+    if not data.streams:
+        return {"": _stream({}, data, place)}
+    blocks = {str(name): block for name, block in data.streams.items()}
+    return {name: _stream(blocks[name], data, place / "streams" / name) for name in sorted(blocks)}
+
+
+def _stream(block: Any, data: Data, place: Place) -> Stream:
+    """The dataset's own keys are the defaults of a stream's."""
+    keys = _arguments_of(Stream, block, place)
+    for key in ("local", "remote", "split", "download_timeout"):
+        keys[key] = keys.get(key) or getattr(data, key) or None
+    keys.update(local=place.path(keys["local"]), remote=place.path(keys["remote"]) if data.streaming else None)
+    if not (keys["local"] or keys["remote"]):
+        raise place.error("it needs 'local', or 'remote' with streaming: true.")
+    with place.blamed():
+        return Stream(**keys)
+
+
+def _arguments_of(kind: type, block: Any, place: Place) -> dict[str, Any]:
     """A key that is left blank has its default."""
-    parameters, given = parameters_of(kind), place.mapping(value)
+    parameters, given = parameters_of(kind), place.mapping(block)
     place.require_known(given, parameters)
     return checked(parameters, {key: value for key, value in given.items() if value is not None}, place)

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from feedline._checks import whole
-from feedline.config.modernbert.block import Beside, Block
+from feedline.config.modernbert.block import Block, Keywords
 from feedline.errors import ConfigError
 from feedline.loader.sizes import step_sizes
 
@@ -18,34 +18,35 @@ _MOST_PHASES = 1 << 16
 class Sizes(NamedTuple):
     final: int
     microbatch: int | None  # of one rank
-    warm_up: range  # the sizes before the final one
-    warm_up_tokens: int
+    warm_up: range = range(0)  # the sizes before the final one
+    warm_up_tokens: int = 0
 
     def schedule(self, tokens_per_row: Fraction) -> int | list[tuple[int, int]]:
         """Each size of the warm-up lasts equally many steps, so its share of the tokens grows with it."""
         if not self.warm_up:
             return self.final
-        rows_per_unit = self.warm_up_tokens / tokens_per_row / sum(self.warm_up)
-        first_rows = (math.ceil(rows_per_unit * before) for before in accumulate(self.warm_up, initial=0))
+        steps_per_size = self.warm_up_tokens / tokens_per_row / sum(self.warm_up)
+        first_rows = (math.ceil(steps_per_size * before) for before in accumulate(self.warm_up, initial=0))
         return list(dict(zip(first_rows, [*self.warm_up, self.final], strict=True)).items())
 
 
-def sizes_of(block: Block, beside: Beside, world_size: int) -> Sizes | None:
+def sizes_of(block: Block, keywords: Keywords, world_size: int) -> Sizes | None:
     """None if no batch size was passed, which the commands that only look at data do not need."""
-    if beside.device_batch_size is None and beside.global_batch_size is None:
+    per_device, per_step = keywords.device_batch_size, keywords.global_batch_size
+    if per_device is None and per_step is None:
         return None
-    if beside.device_batch_size is not None and beside.global_batch_size is not None:
+    if per_device is not None and per_step is not None:
         raise ConfigError("Pass device_batch_size or global_batch_size, not both.")
-    given = None if beside.device_batch_size is None else whole("device_batch_size", beside.device_batch_size, 1)
-    ((_, final),) = step_sizes(given, beside.global_batch_size, world_size)
+    per_device = None if per_device is None else whole("device_batch_size", per_device, 1)
+    ((_, final),) = step_sizes(per_device, per_step, world_size)
     least, tokens = block.batch_size_warmup_min_size, block.batch_size_warmup_tokens
     if (least is None) != (tokens is None):
         raise ConfigError("A warm-up needs both batch_size_warmup_min_size and batch_size_warmup_tokens.")
     if least is None and not block.sequence_packing:
-        return Sizes(final, None, range(0), 0)
-    micro = _microbatch(beside.device_microbatch_size, final // world_size)
+        return Sizes(final, None)
+    micro = _microbatch(keywords.device_microbatch_size, final // world_size)
     if least is None or tokens is None:
-        return Sizes(final, micro, range(0), 0)
+        return Sizes(final, micro)
     if least % micro or not 0 < least <= final // world_size:
         raise ConfigError(
             f"batch_size_warmup_min_size={least} must be a multiple of device_microbatch_size={micro}, "
@@ -53,7 +54,8 @@ def sizes_of(block: Block, beside: Beside, world_size: int) -> Sizes | None:
         )
     warm_up = range(least * world_size, final, micro * world_size)
     whole("The number of batch sizes in a warm-up", len(warm_up), 0, _MOST_PHASES)
-    return Sizes(final, micro, warm_up if _tokens(tokens) else range(0), _tokens(tokens))
+    count = _tokens(tokens)
+    return Sizes(final, micro, warm_up, count) if count else Sizes(final, micro)
 
 
 def _microbatch(given: int | str | None, device_batch_size: int) -> int:
