@@ -51,9 +51,11 @@ class EvaluationBatches:
     remainder = 0  # or accelerate would trim as well
 
     def __init__(self, loader: EvalLoader, adapt: Adapt, accelerator: Any) -> None:
-        self.loader, self.dataset, self._adapt, self._accelerator = loader, loader._feed.dataset, adapt, accelerator
+        self.loader, self.dataset = loader, loader._feed.dataset
+        self._adapt, self._accelerator = adapt, accelerator
         self.end_of_dataloader = False
         (self._size,) = loader._feed.timeline.sizes
+        self._share = self._size // loader.world_size  # of each rank
         self._real_rows = self._size  # in the present step, over all ranks
 
     @property
@@ -76,14 +78,14 @@ class EvaluationBatches:
 
     def gather(self, values: Any) -> Any:
         """One entry for each real row of the step, in the dataset's order."""
-        share, ranks = self._size // self.loader.world_size, self.loader.world_size
+        share, ranks = self._share, self.loader.world_size
 
         def gathered(tensor: Any) -> Any:
             tensor = tensor if tensor.ndim else tensor[None]
             if self.is_short and len(tensor) == self._own_rows():
                 tensor = torch.cat([tensor, tensor[:1].expand(share - len(tensor), *tensor.shape[1:])])
             everyone = self._accelerator.gather(tensor.contiguous())
-            if len(tensor) != share:  # not by row
+            if len(tensor) != share:  # it has no entry for each row
                 return everyone
             by_rank = everyone.unflatten(0, (ranks, -1))[:, :share]  # model-parallel peers have the same rows
             return by_rank.flatten(0, 1)[: self._real_rows]
@@ -91,10 +93,11 @@ class EvaluationBatches:
         return recursively_apply(gathered, values)
 
     def _own_rows(self) -> int:
-        share = self._size // self.loader.world_size
-        return min(max(self._real_rows - self.loader.rank * share, 1), share)
+        """This rank's real rows in the present step, or its one row of filler."""
+        return min(max(self._real_rows - self.loader.rank * self._share, 1), self._share)
 
     def _without_filler(self, start: int) -> Any:
+        """It is read again, since what a collator has made cannot be cut by row."""
         feed, rows = self.loader._feed, self._own_rows()
         positions = feed.dealer.deal(start, len(self.dataset), self._size).positions[:rows]
         batches, error = feed.batches(Hand(positions, [0, rows], None), 0)

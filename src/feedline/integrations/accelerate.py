@@ -63,9 +63,9 @@ class PreparedLoader:
         self.end_of_dataloader = False
         accelerator.gradient_state._add_dataloader(self)
         try:
-            for batch, real_rows in self._batches():
-                self.end_of_dataloader = real_rows is not None
-                self.remainder = (real_rows or 0) % feed.timeline.sizes[0] if self._trims else 0
+            for batch, rows_left in self._batches():
+                self.end_of_dataloader = rows_left is not None
+                self.remainder = (rows_left or 0) % feed.timeline.sizes[0] if self._trims else 0
                 yield send_to_device(batch, accelerator.device) if accelerator.device_placement else batch
         finally:
             accelerator.gradient_state._remove_dataloader(self)
@@ -85,9 +85,10 @@ class PreparedLoader:
         loader, rows = self.loader, self.loader._feed.timeline.rows
         if isinstance(loader, EvalLoader):
             last = len(loader) - 1
-            yield from ((batch, rows if number == last else None) for number, batch in enumerate(loader))
+            for number, batch in enumerate(loader):
+                yield batch, (rows if number == last else None)
             return
         before = loader._reader.cursor
         for batch in loader:
-            yield batch, rows - before.position if loader.epoch > before.epoch else None
+            yield batch, (rows - before.position if loader.epoch > before.epoch else None)
             before = loader._reader.cursor

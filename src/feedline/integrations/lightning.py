@@ -37,33 +37,34 @@ class ExactResume(_package().Callback):  # type: ignore[misc]
 
     def __init__(self, *, on_new_data: OnNewData = "error") -> None:
         self._on_new_data = checked_policy(on_new_data)
-        self._to_load: list[Any] | None = None
-        self._after_last_step: list[Any] = []
+        self._states_to_load: list[Any] | None = None
+        self._states_after_last_step: list[Any] = []
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit" or not (loop := checkpoint.get("loops", {}).get("fit_loop")):
             return
-        self._to_load = loop["state_dict"].pop("combined_loader", [])
+        self._states_to_load = loop["state_dict"].pop("combined_loader", [])
         batches = loop["epoch_loop.batch_progress"]
         if batches["is_last_batch"] and batches["current"]["processed"] == batches["current"]["ready"]:
             _finish_epoch(loop)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        states, self._to_load = self._to_load, None
+        states, self._states_to_load = self._states_to_load, None
         if states is not None:
             self._load(trainer, states)
-        self._after_last_step = _states(trainer)
+        self._states_after_last_step = _states(trainer)
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if not trainer.fit_loop._should_accumulate():
-            self._after_last_step = _states(trainer)
+            self._states_after_last_step = _states(trainer)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """A checkpoint holds no gradients, so a step that is under way must start again."""
-        loop, batches = checkpoint.get("loops", {}).get("fit_loop"), trainer.fit_loop.epoch_loop.batch_progress.current
+        loop = checkpoint.get("loops", {}).get("fit_loop")
+        batches = trainer.fit_loop.epoch_loop.batch_progress.current
         under_way = batches.processed < batches.ready or trainer.fit_loop._should_accumulate()
-        if loop and self._after_last_step and under_way:
-            loop["state_dict"]["combined_loader"] = self._after_last_step
+        if loop and self._states_after_last_step and under_way:
+            loop["state_dict"]["combined_loader"] = self._states_after_last_step
 
     def _load(self, trainer: Any, states: list[Any]) -> None:
         fit_loop, loaders = trainer.fit_loop, _stateful(trainer)
@@ -75,15 +76,15 @@ class ExactResume(_package().Callback):  # type: ignore[misc]
                 )
             states = _states(trainer)
         for loader, state in zip(loaders, states, strict=True):
-            if (cursor := _cursor_of(loader)) is not None:
-                resume(cursor, state, self._on_new_data)
+            if (ours := _our_loader(loader)) is not None:
+                resume(ours, state, self._on_new_data)
             else:
                 loader.load_state_dict(state)
-        iter(fit_loop._data_fetcher)
+        iter(fit_loop._data_fetcher)  # torchdata's loaders apply a state only to a new iterator
         # With limit_train_batches or several loaders, Lightning's epochs are not a loader's.
-        cursor = _cursor_of(loaders[0]) if len(loaders) == 1 else None
-        if cursor is not None and trainer.num_training_batches == len(cursor):
-            _count_from(fit_loop.epoch_loop.batch_progress, batches_done(cursor))
+        ours = _our_loader(loaders[0]) if len(loaders) == 1 else None
+        if ours is not None and trainer.num_training_batches == len(ours):
+            _count_from(fit_loop.epoch_loop.batch_progress, batches_done(ours))
 
 
 def log_mean(module: Any, name: str, values: torch.Tensor, batch: Mapping[str, Any], **options: Any) -> None:
@@ -109,7 +110,7 @@ def _states(trainer: Any) -> list[Any]:
     return [loader.state_dict() for loader in _stateful(trainer)]
 
 
-def _cursor_of(loader: Any) -> Loader | None:
+def _our_loader(loader: Any) -> Loader | None:
     inner = loader._loader if isinstance(loader, TrackedLoader) else loader
     return inner if isinstance(inner, Loader) else None
 

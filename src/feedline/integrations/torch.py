@@ -46,7 +46,8 @@ class MapDataset(data.Dataset[dict[str, Any]]):
         epochs, positions = np.divmod(positions_in(indices, MAX_ROWS, "indices"), len(self))
         if not len(positions):
             return []
-        return self._ds._rows(Request.of(positions, int(epochs[0]) if (epochs == epochs[0]).all() else epochs))
+        in_one_epoch = (epochs == epochs[0]).all()
+        return self._ds._rows(Request.of(positions, int(epochs[0]) if in_one_epoch else epochs))
 
 
 class BatchSampler(data.Sampler[list[int]]):
@@ -169,12 +170,14 @@ class TrackedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         self._loader._check_rank()
-        reader, self._sampler._tracking = self._loader._reader, True
+        reader = self._loader._reader
+        self._sampler._tracking = True  # the DataLoader takes the sampler's iterator as it makes its own
         try:
             batches = iter(self._dataloader)
         finally:
             self._sampler._tracking = False
-        for batch, (_, cursor) in zip(batches, self._sampler._rest_of_epoch(reader.cursor, False), strict=True):
+        cursors = self._sampler._rest_of_epoch(reader.cursor, with_indices=False)
+        for batch, (_, cursor) in zip(batches, cursors, strict=True):
             reader.move(cursor)
             yield batch
             if reader.cursor != cursor:  # a state was loaded, so what the workers have read ahead is stale

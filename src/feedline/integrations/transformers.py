@@ -59,6 +59,7 @@ class TrainerMixin:
 
     @property
     def _base(self) -> Any:
+        """The Trainer class after this mixin, of which a type checker knows nothing."""
         return super()
 
     def train(self, *args: Any, **options: Any) -> Any:
@@ -105,7 +106,8 @@ class TrainerMixin:
     def evaluation_loop(self: Any, dataloader: Any, *args: Any, **options: Any) -> Any:
         if not isinstance(dataloader, EvaluationBatches):
             return self._base.evaluation_loop(dataloader, *args, **options)
-        gather, self.gather_function, self._evaluating = self.gather_function, dataloader.gather, dataloader
+        gather = self.gather_function
+        self.gather_function, self._evaluating = dataloader.gather, dataloader
         try:
             with dataloader.loader:
                 return self._base.evaluation_loop(dataloader, *args, **options)
@@ -201,6 +203,7 @@ class TrainerMixin:
         return self.data_collator is transformers.default_data_collator or (pads and is_packed)
 
     def _adapter(self: Any, ds: Dataset) -> Adapt:
+        """What turns a loader's batch into the one that the collator would have made."""
         if not self._stacks(ds):
             return lambda batch: batch
         self._set_signature_columns_if_needed()
