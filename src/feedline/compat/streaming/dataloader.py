@@ -40,7 +40,7 @@ class StreamingDataLoader(DataLoader[Any]):
             return None
         current, upcoming = dataset._passes.starts()
         if current is None or not self._has_begun:
-            return state_at(dataset._dataset, upcoming["epoch"], upcoming["position"])
+            return state_at(dataset._ordered, upcoming["epoch"], upcoming["position"])
         ranks = dataset._coordinates.world_size
         consumed = self.num_samples_yielded * ranks
         left_per_rank = -(-(dataset.epoch_size - current["position"] - consumed) // ranks)

@@ -97,16 +97,16 @@ class StreamingDataset(IterableDataset[Any]):
             redraw=sampling_method == "balanced",
         )
         if batching_method == "random" or self.num_streams == 1:
-            self._dataset, locality = order.by_row(), True
+            self._ordered, locality = order.by_row(), True
         else:
-            self._dataset = order.by_batch(batching_method, self.batch_size, self._coordinates.world_size)
+            self._ordered = order.by_batch(batching_method, self.batch_size, self._coordinates.world_size)
             locality = batching_method != "device_per_stream"  # sorting a step by lane would mix its batches
-        self.epoch_size, self._lanes = len(self._dataset), self._dataset._lanes if locality else None
+        self.epoch_size, self._lanes = len(self._ordered), self._ordered._lanes if locality else None
 
         self._passes = Passes(_start(0, 0))
         self._already_read: dict[int, dict[str, Any]] = {}
         if self.batch_size:
-            for message in poor_fits(self._dataset, self.batch_size, self._coordinates, locality):
+            for message in poor_fits(self._ordered, self.batch_size, self._coordinates, locality):
                 warnings.warn(message, stacklevel=2)
 
     @property
@@ -161,7 +161,7 @@ class StreamingDataset(IterableDataset[Any]):
             self._lanes,
             equal_rows=True,
         )
-        view = WorkersRows(self._dataset, share)
+        view = WorkersRows(self._ordered, share)
         rows = rows_of(view, start["epoch"], self.batch_size)
         if not self._is_overridden():
             return rows
@@ -178,11 +178,11 @@ class StreamingDataset(IterableDataset[Any]):
         start = upcoming if current is None or (from_beginning and not num_samples) else current
         position = num_samples + (0 if from_beginning else start["position"])
         self._check_count(start["position"], position)
-        return state_at(self._dataset, start["epoch"], min(position, self.epoch_size))
+        return state_at(self._ordered, start["epoch"], min(position, self.epoch_size))
 
     def load_state_dict(self, obj: Mapping[str, Any]) -> None:
         """Makes the next iterator resume from any rank's state, saved at any world size."""
-        self._passes.move(_start(*place_in(obj, self._dataset)))
+        self._passes.move(_start(*place_in(obj, self._ordered)))
 
     def __getstate__(self) -> dict[str, Any]:
         self._check_ranks()  # a spawned worker has no group or caller to look at
