@@ -193,7 +193,7 @@ def test_opening_reads_headers_only_and_only_once(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "pread", lambda fd, size, at: sizes.append(size) or pread(fd, size, at))
     assert len(fl.open(path)) == 2000
     assert 100 < sum(sizes) < path.stat().st_size / 50
-    monkeypatch.setattr(index, "_scan", None)
+    monkeypatch.setattr(index, "_scan_file", None)
     assert fl.open(path)[1999]["id"] == 1999
 
 
@@ -224,12 +224,35 @@ def test_in_an_object_store(tmp_path, bucket, fetch):
     assert ds._describe() == fl.open(tmp_path)._describe()
 
 
+def test_a_state_is_not_accepted_unchecked_while_the_store_refuses_its_rows(tmp_path, bucket):
+    state = fl.Loader(fl.open(write(tmp_path / "a.arrow", tokens(0, 30))), 2).state_dict()
+    write(tmp_path / "a.arrow", tokens(1, 31))
+    ds = fl.open(bucket.upload(tmp_path), storage_options=bucket.options, cache=False)
+    bucket.proxy.fault = lambda request: (403, "AccessDenied")
+    with pytest.warns(UserWarning, match="cannot be fingerprinted"), pytest.raises(fl.DataError, match="be checked"):
+        fl.Loader(ds, 2).load_state_dict(state)
+    bucket.proxy.fault = lambda request: None
+    with pytest.raises(fl.StateError, match="other rows"):
+        fl.Loader(ds, 2).load_state_dict(state)
+
+
 def test_schemas_may_differ_in_storage_and_in_order(tmp_path):
     write(tmp_path / "a.arrow", pa.table({"n": [1], "text": ["a"]}))
     write(tmp_path / "b.arrow", pa.table({"text": pa.array(["b"], pa.large_string()), "n": [2]}))
     write(tmp_path / "c.arrow", pa.table({"n": [3], "text": [None]}))
     batch = fl.open(tmp_path).take([2, 0, 1])
     assert (batch["n"].tolist(), batch["text"]) == ([3, 1, 2], [None, "a", "b"])
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "zstd"}], ids=str)
+def test_a_file_of_nulls_does_not_change_the_batches_that_are_read_with_it(tmp_path, options):
+    typed = pa.table({"n": pa.array(range(4), pa.int8()), "v": pa.array([[1]] * 4, pa.list_(pa.int16()))})
+    write(tmp_path / "a.arrow", typed, **options)
+    write(tmp_path / "b.arrow", pa.table({"n": [None] * 2, "v": [[], []]}), **options)
+    for name, dtype, last in (("n", np.int8, [None, None]), ("v", np.int16, [[], []])):
+        column = fl.open(tmp_path, columns=[name])._source.read(np.arange(6), [name])[name]
+        assert [getattr(batch, "dtype", list) for batch in column.batches([0, 2, 4])] == [dtype] * 2
+        assert column.rows() == typed[name].to_pylist() + last
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,9 @@ import pytest
 
 from feedline.dataset.pad import _Padding
 from feedline.dataset.ragged import as_lists
-from feedline.formats.arrow.convert import BadValue, describe_schema, digest_of_rows, shapes_of, to_column
+from feedline.formats.arrow.base import digest_of_rows
+from feedline.formats.arrow.convert import BadValue, to_column, to_table
+from feedline.formats.arrow.schemas import describe_schema, shapes_of
 from feedline.formats.columns import Dense, Vectors, merge
 from feedline.formats.stacking import RowProblem
 
@@ -99,5 +101,5 @@ def test_fingerprints_are_pinned_and_blind_to_storage():
     for schema in (small, large.set(1, pa.field("text", pa.large_string()))):
         assert describe_schema(schema) == ["ids: list<int8>", "raw: binary", "text: string", "vec: list<float32>[1]"]
         assert shapes_of(schema) == {("ids", None), ("vec", (1,))}
-        assert digest_of_rows(pa.table(columns, schema)) == "a78a1b5c"
-    assert digest_of_rows(pa.table({**columns, "raw": [b"y", b""]})) != "a78a1b5c"
+        assert digest_of_rows(to_table(pa.table(columns, schema))) == "a78a1b5c"
+    assert digest_of_rows(to_table(pa.table({**columns, "raw": [b"y", b""]}))) != "a78a1b5c"

@@ -39,7 +39,8 @@ def huge(tmp_path, monkeypatch):
     monkeypatch.setattr(groups, "LARGEST_WHOLE", 4 * BLOCK)
     monkeypatch.setattr(groups, "LARGEST_PART", BLOCK)
     monkeypatch.setattr(groups, "_BYTES_AT_A_TIME", BLOCK // 3)
-    return write_parquet(tmp_path / "data", 1, 2000, None, 64), counted(monkeypatch, decoding.Decoding, "next_rows")
+    steps = counted(monkeypatch, decoding.RowGroupDecoder, "next_rows")
+    return write_parquet(tmp_path / "data", 1, 2000, None, 64), steps
 
 
 def held_bytes(ds):

@@ -122,8 +122,9 @@ def test_splits(tmp_path):
     assert fl.open(tmp_path / "all", split="none").columns == ["id", "text", "v"]
     assert len(fl.open(tmp_path / "one")) == 3
     assert [row["id"] for row in fl.open([tmp_path / "all/test", tmp_path / "one"])] == [10, 11, 0, 1, 2]
-    with pytest.raises(fl.ConfigError, match="has the splits 'train', 'test', 'none'. Pass split="):
+    with pytest.raises(fl.ConfigError, match="has the splits 'train', 'test', 'none'. Pass split=") as caught:
         fl.open(tmp_path / "all")
+    assert caught.value.splits == ["train", "test", "none"]
     with pytest.raises(fl.ConfigError, match="no split 'dev' in .*The splits are 'train', 'test', 'none'"):
         fl.open(tmp_path / "all", split="dev")
     with pytest.raises(fl.ConfigError, match="no split 'dev' in .*leave split= out"):

@@ -137,8 +137,9 @@ def test_several_tables_and_splits(tmp_path):
     both = fl.open(tmp_path / "*.lance", where="id % 2 = 0")
     assert both.take([24, 0, 15])["id"].tolist() == [48, 0, 30]
     assert checked_ids(one_epoch(both)) == list(range(0, 50, 2))
-    with pytest.raises(fl.ConfigError, match=r"'test', 'train'\. Pass split="):
+    with pytest.raises(fl.ConfigError, match=r"'test', 'train'\. Pass split=") as caught:
         fl.open(tmp_path)
+    assert caught.value.splits == ["test", "train"]
     with pytest.raises(fl.DataError, match=r"no split 'val'.*'test', 'train'"):
         fl.open(tmp_path, split="val")
 

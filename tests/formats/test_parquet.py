@@ -93,7 +93,7 @@ def test_what_writers_do_differently_is_no_conflict(tmp_path):
     ("other", "complaint"),
     [
         ({"x": ["a"]}, "'x' is int64 in .*0.parquet, and string in .*2.parquet"),
-        ({}, "0.parquet has .*2.parquet does not"),
+        ({}, "0.parquet has .*2.parquet has none"),
     ],
 )
 def test_a_conflict_names_both_files(tmp_path, other, complaint):
@@ -101,6 +101,14 @@ def test_a_conflict_names_both_files(tmp_path, other, complaint):
     with pytest.raises(fl.DataError, match=complaint):
         fl.open(tmp_path)
     assert order(fl.open(tmp_path, columns=["id"])) == [0, 1, 2]
+
+
+def test_a_struct_with_two_fields_of_one_name_fails_only_when_it_is_read(tmp_path):
+    twice = pa.StructArray.from_arrays([pa.array(["a"]).dictionary_encode(), pa.array([1])], ["k", "k"])
+    ds = fl.open(write_each(tmp_path, {"id": [7], "twice": twice}))
+    assert len(ds.filter(lambda batch: batch["id"] == 7, columns=["id"])) == 1
+    with pytest.raises(fl.DataError, match=r"0\.parquet.*'twice'"):
+        ds[0]
 
 
 def test_pandas_index_and_categories(tmp_path):
@@ -169,7 +177,7 @@ def test_damaged_pages_stop_the_run_at_their_batch(tmp_path):
 
 def test_a_value_that_does_not_decode_is_a_row_error(tmp_path):
     write_each(tmp_path, {"text": ["a"]}, {"text": pa.array([b"b", b"\xff"]).view(pa.string())})
-    with pytest.raises(RowError, match=r"'text' of row 1 of .*1\.parquet"):
+    with pytest.raises(RowError, match=r"row 1 of .*1\.parquet: column 'text' does not decode"):
         fl.open(tmp_path).take([2, 0, 1])
 
 

@@ -1,7 +1,6 @@
-"""Arrow arrays as columns, and what else a source with Arrow types needs. Importing this imports pyarrow."""
+"""Arrow arrays as columns. It avoids pyarrow's own conversions to and from NumPy, which import pandas."""
 
-import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -10,15 +9,12 @@ import pyarrow as pa
 
 from feedline.errors import DataError, RowError
 from feedline.formats.arrow.features import Decoder
-from feedline.formats.columns import Column, Dense, Table, Values, Vectors
-from feedline.formats.source import Shape
+from feedline.formats.arrow.schemas import LIST_TYPES, cast, describe_type, numbers_in
+from feedline.formats.columns import Column, Dense, Table, Values, Vectors, pick
 from feedline.native import Ints
-from feedline.order.keys import digest
+from feedline.order.grouping import groups
 from feedline.order.layout import cumulative
 from feedline.storage.recycling import new_array
-
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
-_TYPE_NAMES = {"halffloat": "float16", "float": "float32", "double": "float64"}
 
 
 class BadValue(RowError):
@@ -29,15 +25,9 @@ class BadValue(RowError):
         self.item = item
 
 
-def to_table(table: pa.Table | pa.RecordBatch, decoders: Mapping[str, Decoder] | None = None) -> Table:
-    """Every column of `table`. `decoders` come from `features.decoders_of(schema)`. Raises BadValue."""
-    columns = {}
-    for name, array in zip(table.schema.names, table.columns, strict=True):
-        try:
-            columns[name] = to_column(array, decoders.get(name) if decoders else None)
-        except BadValue as error:
-            raise BadValue(f"column {name!r} does not decode: {error}", error.item) from error
-    return columns
+def to_table(table: pa.Table) -> Table:
+    """Raises BadValue."""
+    return {name: to_column(table[name]) for name in table.column_names}
 
 
 def to_column(array: pa.Array | pa.ChunkedArray, decode: Decoder | None = None) -> Column:
@@ -45,125 +35,130 @@ def to_column(array: pa.Array | pa.ChunkedArray, decode: Decoder | None = None) 
 
     Nulls and uneven shapes are kept row by row, so that they affect only the batches that hold them.
     """
-    chunks = [_plain(chunk) for chunk in (array.chunks if isinstance(array, pa.ChunkedArray) else [array])]
+    chunks = [plain_array(chunk) for chunk in (array.chunks if isinstance(array, pa.ChunkedArray) else [array])]
     numeric = numbers_in(array.type)
     if decode or not numeric:
         values = _objects(chunks)
-        return Values(_each(decode, values) if decode else values, stackable=False)
+        return Values(_decode_each(decode, values) if decode else values, stackable=False)
     dtype, shape = numeric
-    if not any(map(_has_nulls, chunks)):
+    if not any(map(has_nulls, chunks)):
         if not shape:
             return Dense(_joined(chunks, dtype), python_numbers=True)
         if len(shape) == 1:
-            lengths = np.concatenate([np.empty(0, np.int64), *map(_lengths, chunks)])
-            return Vectors(_joined(map(_items, chunks), dtype), lengths, python_numbers=True)
+            return Vectors(_joined(map(_items, chunks), dtype), _joined_lengths(chunks), python_numbers=True)
         if (common := _common_shape(chunks, len(shape))) is not None:
-            return Dense(_joined(map(_leaves, chunks), dtype).reshape(len(array), *common), python_numbers=True)
+            return Dense(_joined(map(leaves, chunks), dtype).reshape(len(array), *common), python_numbers=True)
     return Values([row for chunk in chunks for row in _rows(chunk, dtype, len(shape))], python_numbers=True)
 
 
-def shapes_of(schema: pa.Schema) -> set[Shape]:
-    """For `Source.shapes`."""
-    numeric = {field.name: numbers_in(field.type) for field in schema}
-    return {(name, None if -1 in found[1] else found[1]) for name, found in numeric.items() if found}
+def take_column(
+    array_of: Callable[[int], pa.Array],
+    which: Ints,
+    rows: Ints,
+    decode: Decoder | None,
+    cast_to: pa.DataType | None = None,
+) -> Column:
+    """Row `rows[i]` of `array_of(which[i])`, for any type. Raises BadValue.
+
+    It takes from one array at a time, since `take` on a chunked array would first join the whole of all its chunks.
+    """
+    chunks, items_by_array = [], []
+    for number, items in groups(which):
+        array = array_of(number)
+        try:
+            chunks.append(array.take(int64_array(rows[items])))
+        except pa.ArrowNotImplementedError:  # views, for one
+            chunks += [array.slice(row, 1) for row in rows[items].tolist()]
+        items_by_array.append(items)
+    if cast_to is not None:
+        chunks = [cast(chunk, cast_to) for chunk in chunks]
+    order = np.concatenate(items_by_array)
+    try:
+        column = to_column(pa.chunked_array(chunks), decode)
+    except BadValue as error:
+        raise BadValue(str(error), int(order[error.item])) from error
+    return column if len(items_by_array) == 1 else pick([column], np.zeros_like(order), np.argsort(order))
 
 
-def describe_schema(schema: pa.Schema) -> list[str]:
-    """For `Source.schema`. Part of a state's fingerprint, so it must never change for the same data."""
-    return sorted(f"{field.name}: {describe_type(field.type)}" for field in schema)
+def int64_array(numbers: Ints) -> pa.Array:
+    data = pa.py_buffer(np.ascontiguousarray(numbers, np.int64))
+    return pa.Array.from_buffers(pa.int64(), len(numbers), [None, data])
 
 
-def describe_type(kind: pa.DataType) -> str:
-    """Equal for types that differ only in storage: offset width, dictionary, view, or the name of a list's item."""
-    kind = plain_type(kind)
-    if isinstance(kind, pa.MapType):
-        return f"map<{describe_type(kind.key_type)}, {describe_type(kind.item_type)}>"
-    if isinstance(kind, _LISTS):
-        size = f"[{kind.list_size}]" if isinstance(kind, pa.FixedSizeListType) else ""
-        return f"list<{describe_type(kind.value_type)}>{size}"
-    if isinstance(kind, pa.StructType):
-        return f"struct<{', '.join(f'{field.name}: {describe_type(field.type)}' for field in kind)}>"
-    return _TYPE_NAMES.get(str(kind), str(kind).removeprefix("large_").removesuffix("_view"))
-
-
-def digest_of_rows(table: pa.Table | pa.RecordBatch) -> str:
-    """For `Source.probe`: a digest of the values alone, whatever their layout in memory. Raises BadValue."""
-    names = sorted(table.schema.names)
-    rows = [to_column(table.column(name)).rows() for name in names]
-    return digest(json.dumps(rows, default=_as_text), size=4)
-
-
-def plain_type(kind: pa.DataType) -> pa.DataType:
-    """The type of the values that an extension or a dictionary stands for."""
-    if isinstance(kind, pa.BaseExtensionType):
-        return plain_type(kind.storage_type)
-    return plain_type(kind.value_type) if isinstance(kind, pa.DictionaryType) else kind
-
-
-def numbers_in(kind: pa.DataType) -> tuple[np.dtype, tuple[int, ...]] | None:
-    """The dtype and shape (-1 where it may vary) of numbers, or of lists of them. None for other types."""
-    kind = plain_type(kind)
-    if isinstance(kind, _LISTS) and not isinstance(kind, pa.MapType):
-        inner = numbers_in(kind.value_type)
-        return inner and (inner[0], (getattr(kind, "list_size", -1), *inner[1]))
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        return np.dtype(describe_type(kind)), ()
-    return None
-
-
-def _plain(array: pa.Array) -> pa.Array:
-    if isinstance(array, pa.ExtensionArray) and array.type.extension_name != "arrow.uuid":
-        return _plain(array.storage)
-    return _plain(array.dictionary_decode()) if isinstance(array, pa.DictionaryArray) else array
-
-
-def _items(lists: pa.Array) -> pa.Array:
-    """The items of all lists that are not null."""
-    if isinstance(lists, pa.ListArray | pa.LargeListArray) and len(lists) and not lists.null_count:
-        offsets = lists.offsets  # `flatten` would import pyarrow.compute, which is slow
-        return _plain(lists.values[offsets[0].as_py() : offsets[-1].as_py()])
-    return _plain(lists.flatten())
-
-
-def _leaves(array: pa.Array) -> pa.Array:
-    return _leaves(_items(array)) if isinstance(array.type, _LISTS) else array
-
-
-def _lengths(lists: pa.Array) -> Ints:
-    """0 for a null."""
-    if isinstance(lists, pa.ListArray | pa.LargeListArray) and len(lists) and not lists.null_count:
-        return np.diff(_view(lists.offsets)).astype(np.int64)
-    if isinstance(lists, pa.FixedSizeListArray) and not lists.null_count:
-        return np.full(len(lists), lists.type.list_size)
-    return np.where(_view(lists.is_null()), 0, _view(lists.value_lengths())).astype(np.int64)
-
-
-def _has_nulls(array: pa.Array) -> bool:
-    return bool(array.null_count) or (isinstance(array.type, _LISTS) and _has_nulls(_items(array)))
-
-
-def _view(numbers: pa.Array) -> np.ndarray:
-    """The stored numbers, with anything at all where there are nulls. `to_numpy` may import pandas."""
+def to_numpy(numbers: pa.Array) -> np.ndarray:
+    """The stored numbers, with anything at all where there are nulls. Only booleans are copied."""
     dtype, data = np.dtype(describe_type(numbers.type)), numbers.buffers()[1]
     if not len(numbers):
         return np.empty(0, dtype)
-    if dtype.kind != "b":
-        return np.frombuffer(data, dtype, len(numbers), numbers.offset * dtype.itemsize)
-    bits = np.frombuffer(data, np.uint8)[numbers.offset // 8 :]
-    skipped = numbers.offset % 8
-    return np.unpackbits(bits, count=skipped + len(numbers), bitorder="little")[skipped:].view(bool)
+    if dtype.kind == "b":
+        return _unpacked(data, numbers.offset, len(numbers))
+    return np.frombuffer(data, dtype, len(numbers), numbers.offset * dtype.itemsize)
+
+
+def validity(array: pa.Array) -> np.ndarray:
+    """Whether each row is not null, from the array's bitmap."""
+    if not array.null_count:
+        return np.ones(len(array), bool)
+    return _unpacked(array.buffers()[0], array.offset, len(array))
+
+
+def plain_array(array: pa.Array) -> pa.Array:
+    """The values that an extension or a dictionary stands for. UUIDs stay, since pyarrow gives them as objects."""
+    if isinstance(array, pa.ExtensionArray) and array.type.extension_name != "arrow.uuid":
+        return plain_array(array.storage)
+    return plain_array(array.dictionary_decode()) if isinstance(array, pa.DictionaryArray) else array
+
+
+def leaves(array: pa.Array) -> pa.Array:
+    """The innermost values of lists of any depth."""
+    return leaves(_items(array)) if isinstance(array.type, LIST_TYPES) else array
+
+
+def list_lengths(lists: pa.Array) -> Ints:
+    """0 for a null."""
+    if isinstance(lists, pa.ListArray | pa.LargeListArray) and len(lists) and not lists.null_count:
+        return np.diff(to_numpy(lists.offsets)).astype(np.int64)
+    if isinstance(lists, pa.FixedSizeListArray) and not lists.null_count:
+        return np.full(len(lists), lists.type.list_size)
+    return np.where(validity(lists), to_numpy(lists.value_lengths()), 0).astype(np.int64)
+
+
+def has_nulls(array: pa.Array) -> bool:
+    """At any depth of lists."""
+    return bool(array.null_count) or (isinstance(array.type, LIST_TYPES) and has_nulls(_items(array)))
+
+
+def _items(lists: pa.Array) -> pa.Array:
+    """The items of all lists that are not null. `flatten` comes last, as it imports pyarrow.compute, which is slow."""
+    if isinstance(lists, pa.ListArray | pa.LargeListArray) and len(lists) and not lists.null_count:
+        offsets = lists.offsets
+        return plain_array(lists.values[offsets[0].as_py() : offsets[-1].as_py()])
+    if isinstance(lists, pa.FixedSizeListArray) and not lists.null_count:
+        size = lists.type.list_size
+        return plain_array(lists.values.slice(lists.offset * size, len(lists) * size))
+    return plain_array(lists.flatten())
+
+
+def _unpacked(bitmap: pa.Buffer, start: int, count: int) -> np.ndarray:
+    first_byte, skipped = divmod(start, 8)
+    packed = np.frombuffer(bitmap, np.uint8)[first_byte:]
+    return np.unpackbits(packed, count=skipped + count, bitorder="little")[skipped:].view(bool)
 
 
 def _joined(chunks: Iterable[pa.Array], dtype: np.dtype) -> np.ndarray:
-    views = [_view(chunk) for chunk in chunks]
+    views = [to_numpy(chunk) for chunk in chunks]
     joined = new_array((sum(map(len, views)),), dtype)
     return np.concatenate(views, out=joined) if views else joined
+
+
+def _joined_lengths(chunks: list[pa.Array]) -> Ints:
+    return np.concatenate([np.empty(0, np.int64), *map(list_lengths, chunks)])
 
 
 def _common_shape(chunks: list[pa.Array], depth: int) -> list[int] | None:
     shape = []
     for _ in range(depth):
-        lengths = np.concatenate([np.empty(0, np.int64), *map(_lengths, chunks)])
+        lengths = _joined_lengths(chunks)
         shape.append(int(lengths[0]) if len(lengths) else 0)
         if (lengths != shape[-1]).any():
             return None
@@ -174,17 +169,17 @@ def _common_shape(chunks: list[pa.Array], depth: int) -> list[int] | None:
 def _rows(array: pa.Array, dtype: np.dtype, depth: int) -> list[Any]:
     """Each row as NumPy holds it, or as a list if it is uneven or has a null in it."""
     if not depth:
-        rows = list(_view(array).copy())
+        rows = list(to_numpy(array).copy())
     else:
-        items, bounds = _items(array), pairwise(cumulative(_lengths(array)).tolist())
+        items, bounds = _items(array), pairwise(cumulative(list_lengths(array)).tolist())
         if depth == 1 and not items.null_count:
-            values = _view(items).copy()
+            values = to_numpy(items).copy()
             rows = [values[start:stop] for start, stop in bounds]
         else:
             inner = _rows(items, dtype, depth - 1)
             rows = [_stacked(inner[start:stop], dtype, depth) for start, stop in bounds]
     if array.null_count:
-        for row in np.flatnonzero(_view(array.is_null())).tolist():
+        for row in np.flatnonzero(~validity(array)).tolist():
             rows[row] = None
     return rows
 
@@ -202,26 +197,16 @@ def _objects(chunks: list[pa.Array]) -> list[Any]:
     try:
         return [value for chunk in chunks for value in chunk.to_pylist()]
     except (ValueError, OverflowError):  # again, one by one, to find the value at fault
-        return _each(lambda value: value.as_py(), [value for chunk in chunks for value in chunk])
+        return _decode_each(lambda value: value.as_py(), [value for chunk in chunks for value in chunk])
 
 
-def _each(decode: Decoder, values: list[Any]) -> list[Any]:
+def _decode_each(decode: Decoder, values: list[Any]) -> list[Any]:
     decoded = []
     try:
         for value in values:
             decoded.append(decode(value))
-    except (ImportError, MemoryError):
+    except (ImportError, MemoryError, DataError):  # no fault of the row
         raise
     except Exception as error:
-        if isinstance(error, DataError):  # an I/O failure, and no fault of the row
-            raise
         raise BadValue(f"{type(error).__name__}: {error}", len(decoded)) from error
     return decoded
-
-
-def _as_text(value: Any) -> Any:
-    if isinstance(value, bytes):
-        return digest(value)
-    if hasattr(value, "total_seconds"):  # pandas prints durations in a way of its own
-        return value.total_seconds()
-    return value.item() if isinstance(value, np.generic) else str(value)

@@ -13,7 +13,7 @@ Decoder = Callable[[Any], Any]
 """From a row's value as pyarrow gives it, to its value as `datasets` gives it."""
 
 
-def decoders_of(schema: Any, features: Mapping[str, Any] | None = None) -> dict[str, Decoder]:
+def decoders_of(schema: Any, features: Mapping[str, Any] | None) -> dict[str, Decoder]:
     """Picklable decoders for those of a schema's columns that need one. Features default to its metadata's."""
     features = features_of(schema) if features is None else features
     found = {name: _decoder(features.get(name), name) for name in schema.names}
@@ -37,8 +37,7 @@ def _decoder(feature: Any, column: str) -> Decoder | None:
         fields = {name: decoder for name, inner in feature.items() if (decoder := _decoder(inner, column))}
         return partial(_nested, partial(_fields, fields)) if fields else None
     if "feature" in feature:
-        inner = _decoder(feature["feature"], column)
-        return inner and partial(_nested, inner)
+        return _decoder(feature["feature"], column)  # every decoder looks into lists
     if kind == "Image" and feature.get("decode", True):
         require("PIL.Image", "images", f"Reading the image column {column!r}")
         return partial(_nested, partial(_image, feature.get("mode")))

@@ -5,22 +5,23 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
-from feedline.formats.arrow.convert import numbers_in, to_column
+from feedline.formats.arrow.convert import to_column
 from feedline.formats.arrow.features import Decoder
 from feedline.formats.arrow.nodes import LENGTH, TEXT, TEXT_SIZE, VALIDITY, VALUES, Node
+from feedline.formats.arrow.schemas import numbers_in
 from feedline.formats.columns import Column, Dense, Vectors
 from feedline.native import Bytes, Ints
 from feedline.order.layout import cumulative, locate
 
 Fetch = Callable[[Ints, Ints], Bytes]
-"""The bytes at these starts and lengths, one span for each row, end to end."""
+"""The bytes at these starts and lengths, end to end. `Gather` asks for one span for each row."""
 
 ListLengths = dict[int, Ints]
 """By node and record batch, the length that all lists share, or else _UNEVEN or _UNCHECKED. Reads fill it in."""
 
 _UNEVEN, _UNCHECKED = -1, -2
-_CHECKED_PER_READ = 1 << 18  # offsets
-_WORTH_CHECKING = 64  # rows in a read
+_CHECKED_PER_READ = 1 << 18  # the most offsets that one read checks
+_WORTH_CHECKING = 64  # the fewest rows in a read that checks any
 
 
 class BadOffsets(Exception):
@@ -41,36 +42,38 @@ class RecordBatches:
     def locate(self, rows: Ints) -> tuple[Ints, Ints]:
         stops = self.starts[1:]
         batches = self._guesses.take(rows >> self._shift)
-        batches += rows >= stops.take(batches)
-        if (short := rows >= stops.take(batches)).any():
-            batches[short] = locate(self.starts, rows[short])[0]
+        batches += rows >= stops.take(batches)  # a guess is mostly right, or one too low
+        if (is_too_low := rows >= stops.take(batches)).any():
+            batches[is_too_low] = locate(self.starts, rows[is_too_low])[0]
         return batches, rows - self.starts.take(batches)
 
 
 class Gather:
-    """Row `rows[i]` of record batch `batches[i]`. At any depth, the values of a row are one run of a node's."""
+    """Row `rows[i]` of record batch `batches[i]`.
 
-    def __init__(self, places: Ints, batches: Ints, rows: Ints, fetch: Fetch, known: ListLengths) -> None:
-        self._places, self._batches, self._rows, self._fetch = places, batches, rows, fetch
+    At any depth of nesting, a row's values are consecutive in a node. So the methods pass down `starts` and `counts`,
+    each with one item for each row.
+    """
+
+    def __init__(self, node_table: Ints, batches: Ints, rows: Ints, fetch: Fetch, known: ListLengths) -> None:
+        self._node_table, self._batches, self._rows, self._fetch = node_table, batches, rows, fetch
         self._known, self._ones = known, np.ones(len(rows), np.int64)
 
     def column(self, node: Node, decode: Decoder | None) -> Column:
-        """As `to_column(self.array(node))`, but with no second copy of numbers and lists of them."""
-        leaf = node.children[0] if node.layout in ("list", "repeated") else node
-        numbers = leaf.layout == "fixed" and not decode and numbers_in(leaf.type)
-        if not numbers or self._may_be_null(node) or (leaf is not node and self._may_be_null(leaf)):
-            return to_column(self.array(node), decode)
+        """Numbers and flat lists of them are copied once, straight into NumPy. All else goes by an Arrow array."""
+        leaf = node.children[0] if node.layout in ("list", "fixed_list") else node
+        numeric = numbers_in(leaf.type) if leaf.layout == "fixed" and not decode else None
+        if not numeric or self._may_be_null(node) or (leaf is not node and self._may_be_null(leaf)):
+            return to_column(self._array(node, self._rows, self._ones), decode)
+        dtype, _ = numeric
         if leaf is node:
-            return Dense(self._fixed(node, self._rows, self._ones).view(numbers[0]), python_numbers=True)
+            return Dense(self._fixed(node, self._rows, self._ones).view(dtype), python_numbers=True)
         counts = self._shared_lengths(node) if node.layout == "list" else self._ones * node.width
         if counts is None:
-            _, starts, counts = self._runs(node, self._rows, self._ones)
+            _, starts, counts = self._children(node, self._rows, self._ones)
         else:
             starts = self._rows * counts
-        return Vectors(self._fixed(leaf, starts, counts).view(numbers[0]), counts, python_numbers=True)
-
-    def array(self, node: Node) -> pa.Array:
-        return self._array(node, self._rows, self._ones)
+        return Vectors(self._fixed(leaf, starts, counts).view(dtype), counts, python_numbers=True)
 
     def _array(self, node: Node, starts: Ints, counts: Ints) -> pa.Array:
         """Offsets become 64 bits wide, since a read may hold more than any one record batch."""
@@ -80,18 +83,18 @@ class Gather:
         buffers: list[np.ndarray | None] = [self._validity(node, starts, counts)]
         if node.layout == "fixed":
             buffers.append(self._fixed(node, starts, counts))
-        elif node.layout == "bits":
+        elif node.layout == "boolean":
             buffers.append(np.packbits(self._bits(self._field(node, VALUES), starts, counts), bitorder="little"))
         elif node.layout == "text":
-            lengths, starts, counts = self._runs(node, starts, counts)
+            lengths, starts, counts = self._children(node, starts, counts)
             buffers += [cumulative(lengths), self._fetch(self._field(node, TEXT) + starts, counts)]
             kind = pa.large_string() if kind in (pa.string(), pa.large_string()) else pa.large_binary()
         elif node.layout == "list":
-            lengths, starts, counts = self._runs(node, starts, counts)
+            lengths, starts, counts = self._children(node, starts, counts)
             buffers.append(cumulative(lengths))
             children = [self._array(node.children[0], starts, counts)]
             kind = pa.large_list(children[0].type)
-        elif node.layout == "repeated":
+        elif node.layout == "fixed_list":
             children = [self._array(node.children[0], starts * node.width, counts * node.width)]
             kind = pa.list_(children[0].type, node.width)
         else:
@@ -103,7 +106,7 @@ class Gather:
     def _shared_lengths(self, node: Node) -> Ints | None:
         """Token rows often have one length. Once a record batch's offsets have shown that, they are not read again."""
         if (known := self._known.get(node.number)) is None:
-            rows, items = self._places[[node.number, node.children[0].number], LENGTH]
+            rows, items = self._node_table[[node.number, node.children[0].number], LENGTH]
             may_be_even = (items % np.maximum(rows, 1) == 0) & (rows <= _CHECKED_PER_READ)
             known = self._known.setdefault(node.number, np.where(may_be_even, _UNCHECKED, _UNEVEN))
         lengths: Ints = known.take(self._batches)
@@ -114,13 +117,14 @@ class Gather:
         return None
 
     def _check_lengths(self, node: Node, known: Ints) -> None:
+        """Reads all the offsets of some unchecked record batches, each in place of its first row in this read."""
         batches, items = np.unique(self._batches, return_index=True)
-        sizes = self._places[node.number, LENGTH, batches] * (known[batches] == _UNCHECKED)
+        sizes = self._node_table[node.number, LENGTH, batches] * (known[batches] == _UNCHECKED)
         chosen = (sizes > 0) & (np.cumsum(sizes) <= _CHECKED_PER_READ)
         items, counts = np.sort(items[chosen]), np.zeros_like(self._rows)
         counts[items] = self._field(node, LENGTH)[items]
         try:
-            lengths, firsts, _ = self._runs(node, np.zeros_like(counts), counts)
+            lengths, firsts, _ = self._children(node, np.zeros_like(counts), counts)
         except BadOffsets as error:  # only the rows that they belong to must fail
             known[self._batches[error.item]] = _UNEVEN
             return
@@ -129,7 +133,7 @@ class Gather:
         known[self._batches[items]] = np.where((shortest == longest) & (firsts[items] == 0), longest, _UNEVEN)
 
     def _field(self, node: Node, field: int) -> Ints:
-        values: Ints = self._places[node.number, field].take(self._batches)
+        values: Ints = self._node_table[node.number, field].take(self._batches)
         return values
 
     def _may_be_null(self, node: Node) -> bool:
@@ -138,24 +142,29 @@ class Gather:
     def _fixed(self, node: Node, starts: Ints, counts: Ints) -> Bytes:
         return self._fetch(self._field(node, VALUES) + starts * node.width, counts * node.width)
 
-    def _runs(self, node: Node, starts: Ints, counts: Ints) -> tuple[Ints, Ints, Ints]:
-        """The length of each list or text, and then the start and count of each row's items."""
-        filled = counts > 0  # an empty array may have no offsets at all
-        offsets = self._fixed(node, starts, counts + filled).view(f"<i{node.width}")
-        if counts is self._ones:
+    def _children(self, node: Node, starts: Ints, counts: Ints) -> tuple[Ints, Ints, Ints]:
+        """For lists or text: the length of each, and then the start and count of each row's items or bytes."""
+        is_filled = counts > 0  # an empty array may have no offsets at all
+        offset_counts = counts + is_filled
+        offsets = self._fixed(node, starts, offset_counts).view(f"<i{node.width}")
+        if counts is self._ones:  # the top of a column, and the usual case
             firsts, lasts = offsets.reshape(-1, 2).T.astype(np.int64, order="C")
-            lengths, is_bad = lasts - firsts, lasts < firsts
+            lengths = item_counts = lasts - firsts
+            is_bad = lasts < firsts
         else:
-            bounds = cumulative(counts + filled)
-            ends, (firsts, lasts) = bounds[1:][filled] - 1, np.zeros((2, len(counts)), np.int64)
-            firsts[filled], lasts[filled] = offsets[bounds[:-1][filled]], offsets[ends]
-            lengths, is_bad = np.delete(np.diff(offsets.astype(np.int64)), ends[:-1]), lasts < firsts
+            bounds = cumulative(offset_counts)
+            first_at, last_at = bounds[:-1][is_filled], bounds[1:][is_filled] - 1
+            firsts, lasts = np.zeros((2, len(counts)), np.int64)
+            firsts[is_filled], lasts[is_filled] = offsets[first_at], offsets[last_at]
+            lengths = np.delete(np.diff(offsets.astype(np.int64)), last_at[:-1])  # less the steps between rows
+            item_counts, is_bad = lasts - firsts, lasts < firsts
             if len(lengths) and lengths.min() < 0:
                 is_bad[np.repeat(np.arange(len(counts)), counts)[lengths < 0]] = True
         limits = self._field(node, TEXT_SIZE) if node.layout == "text" else self._field(node.children[0], LENGTH)
-        if (is_bad := is_bad | (firsts < 0) | (lasts > limits)).any():
+        is_bad |= (firsts < 0) | (lasts > limits)
+        if is_bad.any():
             raise BadOffsets(int(is_bad.argmax()))
-        return lengths, firsts, lengths if counts is self._ones else lasts - firsts
+        return lengths, firsts, item_counts
 
     def _validity(self, node: Node, starts: Ints, counts: Ints) -> Bytes | None:
         bitmaps = self._field(node, VALIDITY)
@@ -166,6 +175,7 @@ class Gather:
         return np.packbits(valid, bitorder="little")
 
     def _bits(self, bitmaps: Ints, starts: Ints, counts: Ints) -> Bytes:
+        """A byte for each bit."""
         firsts, skipped = np.divmod(bitmaps + starts, 8)
         sizes = (skipped + counts + 7) // 8 * (counts > 0)
         bits = np.unpackbits(self._fetch(firsts, sizes), bitorder="little")

@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.errors import DataError
-from feedline.formats.arrow.convert import describe_schema
 from feedline.formats.arrow.features import features_of
-from feedline.formats.arrow.messages import DICTIONARY, RECORD_BATCH, Read, read_messages
-from feedline.formats.arrow.nodes import FIELDS, Headers, nodes_of
+from feedline.formats.arrow.headers import Headers
+from feedline.formats.arrow.messages import DictionaryHeader, Read, read_headers
+from feedline.formats.arrow.nodes import FIELDS, nodes_of
+from feedline.formats.arrow.schemas import describe_schema
 from feedline.native import Ints
 from feedline.order.keys import digest
 from feedline.order.layout import cumulative
@@ -25,10 +26,9 @@ from feedline.storage.faults import FileFault, explained
 from feedline.storage.files import opened
 from feedline.storage.listing import StoredFile
 
-# Of `Index.batches`. Its dictionaries are those of its file that come before number DICTIONARIES.
+# The fields of `Index.batches`. DICTIONARIES is how many of its file's dictionary messages precede a record batch.
 FILE, START, DICTIONARIES, ROWS, BODY, STOP, COMPRESSED = range(7)
 
-_MOST_ROWS = 1 << 40  # in a record batch
 _SMALLEST_REQUEST, _LARGEST_REQUEST = 1 << 12, 1 << 23
 _WORTH_SKIPPING = 1 << 19  # a gap that costs more to download than another request would
 
@@ -37,8 +37,8 @@ class Index(NamedTuple):
     """Record batches without rows are left out."""
 
     batches: Ints  # [field, record batch]
-    places: Ints  # [node, field, record batch]; see nodes.py
-    extents: Ints  # [column, start or stop, record batch]
+    node_table: Ints  # [node, field, record batch]; see nodes.py
+    column_spans: Ints  # [column, start or stop, record batch]
     dictionaries: Ints  # [message, (file, start, stop, id, is a delta)]
     schema_of: Ints  # by file
     schema_sizes: Ints
@@ -47,32 +47,39 @@ class Index(NamedTuple):
     def schemas(self) -> list[bytes]:
         return [part.tobytes() for part in np.split(self.schema_bytes, np.cumsum(self.schema_sizes)[:-1])]
 
+    def schemas_in_use(self) -> dict[int, pa.Schema]:
+        """Each distinct schema, by the first file that has it. Files without rows count only if all are so."""
+        serialised, first_files = self.schemas(), dict[int, int]()
+        for file in np.unique(self.batches[FILE]).tolist() or [0]:
+            first_files.setdefault(int(self.schema_of[file]), file)
+        return {file: pa.ipc.read_schema(pa.py_buffer(serialised[number])) for number, file in first_files.items()}
 
-class _Scanned(NamedTuple):
+
+class _FileIndex(NamedTuple):
     schema: bytes
     batches: Ints
-    places: Ints
-    extents: Ints
+    node_table: Ints
+    column_spans: Ints
     dictionaries: list[tuple[int, ...]]
 
 
 def index_of(files: Sequence[StoredFile], cache: Cache | None) -> Index:
     key = f"arrow index 1 {digest(*(file.identity for file in files), size=16)}"
-    return Index(*kept_arrays(cache, key, lambda: _joined(in_parallel(_scan, list(enumerate(files))))))
+    return Index(*kept_arrays(cache, key, lambda: _joined(in_parallel(_scan_file, list(enumerate(files))))))
 
 
-def _joined(scans: list[_Scanned]) -> Index:
+def _joined(scans: list[_FileIndex]) -> Index:
     schemas = {schema: number for number, schema in enumerate(dict.fromkeys(scan.schema for scan in scans))}
     bounds = cumulative(np.array([scan.batches.shape[1] for scan in scans]))
-    places = np.zeros((max(len(scan.places) for scan in scans), FIELDS, bounds[-1]), np.int64)
-    extents = np.zeros((max(len(scan.extents) for scan in scans), 2, bounds[-1]), np.int64)
+    node_table = np.zeros((max(len(scan.node_table) for scan in scans), FIELDS, bounds[-1]), np.int64)
+    column_spans = np.zeros((max(len(scan.column_spans) for scan in scans), 2, bounds[-1]), np.int64)
     for scan, start, stop in zip(scans, bounds, bounds[1:], strict=False):
-        places[: len(scan.places), :, start:stop] = scan.places
-        extents[: len(scan.extents), :, start:stop] = scan.extents
+        node_table[: len(scan.node_table), :, start:stop] = scan.node_table
+        column_spans[: len(scan.column_spans), :, start:stop] = scan.column_spans
     return Index(
         np.concatenate([scan.batches for scan in scans], axis=1),
-        places,
-        extents,
+        node_table,
+        column_spans,
         np.array([message for scan in scans for message in scan.dictionaries], np.int64).reshape(-1, 5),
         np.array([schemas[scan.schema] for scan in scans]),
         np.array([len(schema) for schema in schemas]),
@@ -80,11 +87,11 @@ def _joined(scans: list[_Scanned]) -> Index:
     )
 
 
-def _scan(numbered: tuple[int, StoredFile]) -> _Scanned:
+def _scan_file(numbered: tuple[int, StoredFile]) -> _FileIndex:
     number, file = numbered
     try:
         with _reading(file) as read:
-            return _scanned(number, read, file.size)
+            return _scan_messages(number, read, file.size)
     except FileFault as fault:
         raise explained(fault) from fault
     except (ValueError, struct.error, pa.ArrowException, OSError) as error:
@@ -92,24 +99,22 @@ def _scan(numbered: tuple[int, StoredFile]) -> _Scanned:
         raise DataError(f"Cannot read {file.url} as Arrow: {reason}. {FileFault.remedy}") from error
 
 
-def _scanned(file: int, read: Read, size: int) -> _Scanned:
-    schema, messages = read_messages(read, size)
-    batches, vectors = [], []
+def _scan_messages(file: int, read: Read, size: int) -> _FileIndex:
+    schema, messages = read_headers(read, size)
+    headers, batches = [], []
     dictionaries: list[tuple[int, ...]] = []
-    for kind, header, start, body, stop in messages:
-        if kind == DICTIONARY:
-            dictionaries.append((file, start, stop, header.number(0), header.flag(2)))
-        elif kind != RECORD_BATCH or not 0 <= (rows := header.number(0)) < _MOST_ROWS:
-            raise ValueError(f"the message at byte {start:,} is not a record batch")
-        elif rows:
-            batches.append((file, start, len(dictionaries), rows, body, stop, header.has(3)))
-            vectors.append((header.vector(1, 16), header.vector(2, 16), header.vector(4, 8)))
-    table = np.array(batches, np.int64).reshape(-1, COMPRESSED + 1).T
+    for each in messages:
+        if isinstance(each, DictionaryHeader):
+            dictionaries.append((file, *each))
+        elif each.rows:
+            headers.append(each)
+            batches.append((file, each.start, len(dictionaries), each.rows, each.body, each.stop, each.is_compressed))
     if not (batches and len(schema)):
-        none = np.empty((0, FIELDS, 0), np.int64)
-        return _Scanned(_serialised(schema), table[:, :0], none, none[:, :2], [])
-    headers = Headers(nodes_of(schema.types), table[ROWS:], vectors)
-    return _Scanned(_serialised(schema), table, headers.places, headers.extents, dictionaries)
+        shapes = (COMPRESSED + 1, 0), (0, FIELDS, 0), (0, 2, 0)
+        no_batches, no_nodes, no_spans = (np.empty(shape, np.int64) for shape in shapes)
+        return _FileIndex(_serialised(schema), no_batches, no_nodes, no_spans, [])
+    checked, table = Headers(nodes_of(schema.types), headers), np.array(batches, np.int64).T
+    return _FileIndex(_serialised(schema), table, checked.node_table(), checked.column_spans(), dictionaries)
 
 
 def _serialised(schema: pa.Schema) -> bytes:

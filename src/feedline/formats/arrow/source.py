@@ -1,25 +1,24 @@
 """Arrow IPC streams and files as a source."""
 
-import posixpath
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from feedline._checks import columns_among
-from feedline.errors import DataError, RowError, StoreDownError
-from feedline.formats.arrow.convert import BadValue, describe_schema, describe_type, digest_of_rows, shapes_of
-from feedline.formats.arrow.decoded import DecodedArrays, Taken
-from feedline.formats.arrow.features import decoders_of, features_of
+from feedline.formats.arrow.base import ArrowTypedSource
+from feedline.formats.arrow.convert import BadValue, take_column
+from feedline.formats.arrow.fallback import DecodedArrays
+from feedline.formats.arrow.features import Decoder
 from feedline.formats.arrow.gather import BadOffsets, Gather, ListLengths, RecordBatches
 from feedline.formats.arrow.index import BODY, COMPRESSED, FILE, ROWS, START, STOP, index_of
-from feedline.formats.arrow.nodes import nodes_of
-from feedline.formats.columns import Column, Table, merge
+from feedline.formats.arrow.nodes import Node, nodes_of
+from feedline.formats.arrow.schemas import describe_type, joint_schema, names_in
+from feedline.formats.columns import Table, merge
 from feedline.formats.fetched import FetchedBlocks
-from feedline.formats.source import UNFETCHED, Shape, Source
+from feedline.formats.source import common_path
 from feedline.native import Bytes, Ints
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
@@ -32,10 +31,19 @@ from feedline.storage.pieces import Pieces
 
 BLOCK_BYTES = 1 << 26  # shapes the order, so it may never change
 
-_Access = Callable[[Ints, Ints, Ints, Ints], Bytes]
+_FetchSpans = Callable[[Ints, Ints, Ints, Ints], Bytes]
+"""`Pieces.gather` or `Pieces.peek`."""
 
 
-class ArrowSource(Source):
+class _StoredColumn(NamedTuple):
+    """A selected column, as the files of one schema store it."""
+
+    number: int
+    node: Node
+    cast_to: pa.DataType | None  # the joint type, if that differs in more than storage, as it does from null
+
+
+class ArrowSource(ArrowTypedSource):
     def __init__(
         self,
         files: Sequence[StoredFile],
@@ -45,146 +53,120 @@ class ArrowSource(Source):
         format: str = "arrow",
         features: Mapping[str, Any] | None = None,
     ) -> None:
-        self.format, self._files, self._cache = format, files, cache
-        self.name = (
-            files[0].url if len(files) == 1 else posixpath.dirname(posixpath.commonprefix([f.url for f in files]))
-        )
+        self.format, self.name, self._files = format, common_path(file.url for file in files), files
         self._index = index = index_of(files, cache)
-        self._choose_columns(columns, features)
+        in_use = index.schemas_in_use()
+        by_url = {files[file].url: schema for file, schema in in_use.items()}
+        names = names_in(by_url) if columns is None else columns_among(columns, names_in(by_url))
+        super().__init__(joint_schema(by_url, names), cache, features or None)
+        self._stored = {index.schema_of[file]: _stored_columns(schema, self._schema) for file, schema in in_use.items()}
+
         batches = index.batches
         self._batches = RecordBatches(batches[ROWS])
-        starts = self._batches.starts
-        self._rows_before = starts[:-1] - starts[np.searchsorted(batches[FILE], batches[FILE])]
-        self._kinds = 2 * index.schema_of[batches[FILE]] + batches[COMPRESSED]  # alike record batches are read together
-        self._is_alike = bool((self._kinds == self._kinds[:1]).all())
+        self._first_row_in_file = _totals_within_files(batches[ROWS], batches[FILE])
+        # Record batches of one encoding, which is their schema and whether they are compressed, are read together.
+        self._encodings = 2 * index.schema_of[batches[FILE]] + batches[COMPRESSED]
+        self._has_one_encoding = bool((self._encodings == self._encodings[:1]).all())
+
         opens_block = _opens_block(batches)
         self._block_of, firsts = np.cumsum(opens_block) - 1, np.flatnonzero(opens_block)
         self.layout = Layout(np.add.reduceat(batches[ROWS], firsts))
-        spans = np.minimum.reduceat(batches[START], firsts), np.maximum.reduceat(batches[STOP], firsts)
+        starts, stops = np.minimum.reduceat(batches[START], firsts), np.maximum.reduceat(batches[STOP], firsts)
         self._pieces = Pieces(
-            files, batches[FILE, firsts], *spans, np.arange(len(firsts)), self.layout.starts, cache, fetch
+            files, batches[FILE, firsts], starts, stops, np.arange(len(firsts)), self.layout.starts, cache, fetch
         )
         self._decoded = DecodedArrays(files, index, cache)
         self._lengths: ListLengths = {}
 
-    def _choose_columns(self, columns: str | Iterable[str] | None, features: Mapping[str, Any] | None) -> None:
-        index = self._index
-        schemas = [pa.ipc.read_schema(pa.py_buffer(data)) for data in index.schemas()]
-        filled = np.unique(index.batches[FILE]).tolist() or [0]  # a file without rows has no say
-        examples = {int(index.schema_of[file]): self._files[file].url for file in filled[::-1]}
-        in_use = {number: schemas[number] for number in dict.fromkeys(index.schema_of[filled].tolist())}
-        stored = tuple(dict.fromkeys(name for schema in in_use.values() for name in schema.names))
-        self.columns = stored if columns is None else columns_among(columns, stored)
-        by_url = {examples[number]: schema for number, schema in in_use.items()}
-        self._schema = pa.schema([_common_field(name, by_url) for name in self.columns])
-        self._decoders = decoders_of(self._schema, features or features_of(next(iter(in_use.values()))))
-        self._nodes = {
-            number: dict(zip(schema.names, enumerate(nodes_of(schema.types)), strict=True))
-            for number, schema in in_use.items()
-        }
-
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
-        batches, offsets = self._batches.locate(rows)
-        if self._is_alike:
-            return self._read_alike(batches, offsets, columns)
-        places = [items for _, items in groups(self._kinds[batches])]
-        return merge([self._read_alike(batches[items], offsets[items], columns) for items in places], places)
+        if self._has_one_encoding:
+            return self._read_alike(rows, columns, self._pieces.gather, self._decoders)
+        places = [items for _, items in groups(self._encodings[self._batches.locate(rows)[0]])]
+        tables = [self._read_alike(rows[items], columns, self._pieces.gather, self._decoders) for items in places]
+        return merge(tables, places)
 
-    def _read_alike(self, batches: Ints, offsets: Ints, columns: Sequence[str]) -> Table:
-        gather, table = self._gather(batches, offsets, self._pieces.gather), {}
+    def _read_alike(
+        self, rows: Ints, columns: Sequence[str], fetch: _FetchSpans, decoders: Mapping[str, Decoder]
+    ) -> Table:
+        """Rows whose record batches have one encoding."""
+        batches, offsets = self._batches.locate(rows)
+        schema, is_compressed = divmod(int(self._encodings[batches[0]]), 2)
+        blocks, rows_in_file = self._block_of[batches], self._first_row_in_file[batches] + offsets
+
+        def fetch_for_rows(starts: Ints, sizes: Ints) -> Bytes:
+            return fetch(blocks, starts, sizes, rows_in_file)
+
+        gather, table = Gather(self._index.node_table, batches, offsets, fetch_for_rows, self._lengths), {}
         for name in columns:
+            number, node, cast_to = self._stored[schema][name]
             try:
-                table[name] = self._column(name, gather, batches, offsets)
-            except (BadOffsets, BadValue) as error:
-                url, row = self._origin(batches[error.item], offsets[error.item])
-                if isinstance(error, BadOffsets):
-                    raise explained(FileFault(url, f"in column {name!r}, {error}"), row) from error
-                raise RowError(
-                    f"Cannot read row {row} of {url}: column {name!r} does not decode ({error}). "
-                    "Mend the row, or leave the column out with columns=."
-                ) from error
+                if node.can_gather and not is_compressed and cast_to is None:
+                    table[name] = gather.column(node, decoders.get(name))
+                else:
+                    array_of = partial(self._decoded_array, fetch, number)
+                    table[name] = take_column(array_of, batches, offsets, decoders.get(name), cast_to)
+            except BadValue as error:
+                raise self._row_error(error, rows, name) from error
+            except BadOffsets as error:
+                url, row = self._origin(rows, error.item)
+                raise explained(FileFault(url, f"in column {name!r}, {error}"), row) from error
         return table
 
-    def _column(self, name: str, gather: Gather, batches: Ints, offsets: Ints) -> Column:
-        number, node = self._nodes[self._kinds[batches[0]] // 2][name]
-        if node.can_gather and not self._kinds[batches[0]] % 2:
-            return gather.column(node, self._decoders.get(name))
-        arrays = partial(self._decoded_array, number, self._pieces.gather)
-        return Taken(arrays, batches, offsets).column(self._decoders.get(name))
-
-    def _gather(self, batches: Ints, offsets: Ints, access: _Access) -> Gather:
-        pieces, rows = self._block_of[batches], self._rows_before[batches] + offsets
-        return Gather(
-            self._index.places,
-            batches,
-            offsets,
-            lambda starts, sizes: access(pieces, starts, sizes, rows),
-            self._lengths,
-        )
-
-    def _decoded_array(self, column: int, access: _Access, batch: int) -> pa.Array:
-        def fetch(starts: Ints, sizes: Ints) -> Bytes:
-            return access(self._block_of[[batch, batch]], starts, sizes, self._rows_before[[batch, batch]])
+    def _decoded_array(self, fetch: _FetchSpans, column: int, batch: int) -> pa.Array:
+        def fetch_for_batch(starts: Ints, sizes: Ints) -> Bytes:
+            batches = np.full(len(starts), batch)
+            return fetch(self._block_of[batches], starts, sizes, self._first_row_in_file[batches])
 
         try:
-            return self._decoded.get(batch, column, fetch)
+            return self._decoded.get(batch, column, fetch_for_batch)
         except (pa.ArrowException, OSError, StopIteration) as error:
-            url, row = self._origin(batch, 0)
+            url, row = self._origin(self._batches.starts, batch)
             reason = f"the record batch that starts there does not decode ({error})"
             raise explained(FileFault(url, reason), row) from error
-
-    def _origin(self, batch: int, offset: int) -> tuple[str, int]:
-        return self._files[self._index.batches[FILE, batch]].url, int(self._rows_before[batch] + offset)
 
     def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
         batches, offsets = self._batches.locate(rows)
         files = self._index.batches[FILE, batches].tolist()
         urls = {file: self._files[file].url for file in set(files)}
-        return [urls[file] for file in files], self._rows_before[batches] + offsets
+        return [urls[file] for file in files], self._first_row_in_file[batches] + offsets
 
     def probe(self) -> list[str | None]:
+        def digest_of(rows: Ints) -> str | None:
+            return self._digest(self._read_alike, rows, self.columns, self._pieces.peek, {})
+
         wanted = self.rows_to_probe()
-        return in_parallel(self._digest, wanted) if self._pieces.is_remote else list(map(self._digest, wanted))
-
-    def _digest(self, rows: Ints) -> str | None:
-        batches, offsets = self._batches.locate(rows)
-        gather, kind, arrays = self._gather(batches, offsets, self._pieces.peek), self._kinds[batches[0]], {}
-        try:
-            for name in self.columns:
-                number, node = self._nodes[kind // 2][name]
-                decoded = partial(self._decoded_array, number, self._pieces.peek)
-                in_place = node.can_gather and not kind % 2
-                arrays[name] = gather.array(node) if in_place else Taken(decoded, batches, offsets).array
-            return digest_of_rows(pa.Table.from_arrays(list(arrays.values()), list(arrays)))
-        except StoreDownError as error:
-            warnings.warn(f"{self.name} cannot be fingerprinted for now. {error}", stacklevel=2)
-            return UNFETCHED
-        except (DataError, BadOffsets):
-            return None  # whoever reads these rows gets the error
-
-    def shapes(self) -> set[Shape]:
-        return shapes_of(self._schema)
-
-    def schema(self) -> Any:
-        return describe_schema(self._schema)
+        return in_parallel(digest_of, wanted) if self._pieces.is_remote else list(map(digest_of, wanted))
 
     def identity(self) -> str:
         return digest(*(file.identity for file in self._files), size=16)
-
-    def cache(self) -> Cache | None:
-        return self._cache
 
     def fetched_blocks(self) -> FetchedBlocks | None:
         return self._pieces.fetched_blocks()
 
     def largest_rows(self) -> int:
-        """The mean row of the record batches with the largest, passing over one in a thousand as an outlier."""
+        """The mean row size in the record batch where it is largest, ignoring the top thousandth as outliers."""
         if not self.layout.rows:
             return 0
-        extents = self._index.extents[[self._nodes[self._kinds[0] // 2][name][0] for name in self.columns]]
-        means = (extents[:, 1] - extents[:, 0]).sum(axis=0) // self._index.batches[ROWS]
-        place = len(means) - 1 - len(means) // 1000
-        return int(np.partition(means, place)[place])
+        first_schema = next(iter(self._stored.values()))
+        spans = self._index.column_spans[[column.number for column in first_schema.values()]]
+        means = (spans[:, 1] - spans[:, 0]).sum(axis=0) // self._index.batches[ROWS]
+        rank = len(means) - 1 - len(means) // 1000
+        return int(np.partition(means, rank)[rank])
+
+
+def _stored_columns(stored: pa.Schema, joint: pa.Schema) -> dict[str, _StoredColumn]:
+    nodes, columns = nodes_of(stored.types), {}
+    for field in joint:
+        number = stored.get_field_index(field.name)
+        is_same_type = describe_type(stored.field(number).type) == describe_type(field.type)
+        columns[field.name] = _StoredColumn(number, nodes[number], None if is_same_type else field.type)
+    return columns
+
+
+def _totals_within_files(sizes: Ints, files: Ints) -> Ints:
+    """For each record batch, the sum of the sizes of those before it in its file."""
+    before = cumulative(sizes)[:-1]
+    return before - before[np.searchsorted(files, files)]
 
 
 def _opens_block(batches: Ints) -> np.ndarray:
@@ -192,26 +174,7 @@ def _opens_block(batches: Ints) -> np.ndarray:
 
     A compressed record batch is decoded whole, so it is a block by itself.
     """
-    before = cumulative(batches[STOP] - batches[BODY])[:-1]
-    stretches = (before - before[np.searchsorted(batches[FILE], batches[FILE])]) // BLOCK_BYTES
+    stretches = _totals_within_files(batches[STOP] - batches[BODY], batches[FILE]) // BLOCK_BYTES
     labels = np.stack([batches[FILE], stretches, batches[COMPRESSED]])
     opens: np.ndarray = np.diff(labels, prepend=-1).any(axis=0) | (batches[COMPRESSED] > 0)
     return opens
-
-
-def _common_field(name: str, schemas: Mapping[str, pa.Schema]) -> pa.Field:
-    """A column that is null throughout a file has no type of its own there."""
-    remedy = "Write the files with one schema, open them separately, or leave the column out with columns=."
-    types: dict[str, tuple[str, pa.Field]] = {}
-    for url, schema in schemas.items():
-        if schema.names.count(name) > 1:
-            raise DataError(f"{url} has several columns named {name!r}. Rename them, or leave them out with columns=.")
-        if name not in schema.names:
-            other = next(url for url, schema in schemas.items() if name in schema.names)
-            raise DataError(f"The schemas conflict: {other} has a column {name!r}, and {url} has none. {remedy}")
-        types.setdefault(describe_type(schema.field(name).type), (url, schema.field(name)))
-    telling = [kind for kind in types if kind != "null"] or ["null"]
-    if len(telling) > 1:
-        found = ", and ".join(f"{kind} in {types[kind][0]}" for kind in telling[:2])
-        raise DataError(f"The schemas conflict: column {name!r} is {found}. {remedy}")
-    return types[telling[0]][1]

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 
 from feedline.storage.errand import Cancelled
 
-_PATIENCE = 10.0  # for a call that waits on a store, and is then left behind
+_LONGEST_WAIT = 10.0  # seconds, for a call that is stuck on a store and is then left behind
 
 _calls: set[object] = set()
-_ending_in: list[int] = []  # the thread that runs the exit handlers, which may still read
+_exiting_thread: int | None = None  # it runs the exit handlers, which may still read
 
 
 @contextmanager
@@ -20,7 +20,7 @@ def library_call() -> Iterator[None]:
     """The interpreter does not end during this. Once it is ending, background threads are cancelled instead."""
     _calls.add(call := object())
     try:
-        if _ending_in and threading.get_ident() not in _ending_in:
+        if _exiting_thread not in (None, threading.get_ident()):
             raise Cancelled
         yield
     finally:
@@ -29,8 +29,9 @@ def library_call() -> Iterator[None]:
 
 @atexit.register
 def _wait_for_calls() -> None:
-    _ending_in.append(threading.get_ident())
-    deadline = time.monotonic() + _PATIENCE
+    global _exiting_thread
+    _exiting_thread = threading.get_ident()
+    deadline = time.monotonic() + _LONGEST_WAIT
     while _calls and time.monotonic() < deadline:
         time.sleep(0.005)
 

@@ -1,40 +1,29 @@
 """What Parquet and Lance share as sources."""
 
-import warnings
-from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 
-from feedline.errors import DataError, RowError
-from feedline.formats.arrow.convert import BadValue, describe_schema, digest_of_rows, shapes_of
-from feedline.formats.arrow.features import decoders_of
-from feedline.formats.columns import Column, Table, merge
-from feedline.formats.decoded.blocks import Block, BlockReader, KeptBlocks
+from feedline.formats.arrow.base import ArrowTypedSource
+from feedline.formats.arrow.convert import BadValue
+from feedline.formats.columns import Table, merge
+from feedline.formats.decoded.blocks import Block, KeptBlocks
 from feedline.formats.decoded.exits import library_call
 from feedline.formats.decoded.picking import pick_rows
+from feedline.formats.decoded.reader import BlockReader
 from feedline.formats.fetched import FetchedBlocks
-from feedline.formats.source import UNFETCHED, Shape, Source, common_path
+from feedline.formats.source import common_path
 from feedline.native import Ints
 from feedline.order.grouping import distinct, groups
 from feedline.storage.cache import Cache
-from feedline.storage.faults import Denied, Unreachable
 from feedline.storage.pool import file_budget
 
 
-class DecodedSource(Source):
+class DecodedSource(ArrowTypedSource):
     def __init__(self, reader: BlockReader, urls: Sequence[str], cache: Cache | None) -> None:
-        self._schema, self._identity, self._cache = reader.schema, reader.identity, cache
-        self._types = dict(zip(reader.schema.names, reader.schema.types, strict=True))
-        self._decoders = decoders_of(reader.schema)
+        super().__init__(reader.schema, cache)
+        self.name, self.layout, self._identity = common_path(urls), reader.layout, reader.identity
         self._kept = KeptBlocks(reader, cache)
-        self.layout, self.columns = reader.layout, tuple(reader.schema.names)
-        self.name = common_path(urls)
-
-    @abstractmethod
-    def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]: ...
 
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
         if not columns:
@@ -42,60 +31,42 @@ class DecodedSource(Source):
         blocks, offsets = self.layout.locate(rows)
         present, which = distinct(blocks, self.layout.blocks)
         if (rounds := self._rounds(present)) is None:
-            return self._picked(self._kept.loaded(present.tolist(), columns), which, offsets, rows, columns)
-        places = [items for _, items in groups(rounds[which])]
-        tables = []
+            return self._pick(self._kept.load(present.tolist(), columns), which, offsets, rows, columns)
+        places, tables = [items for _, items in groups(rounds[which])], []
         for items in places:
-            held, among = np.unique(blocks[items], return_inverse=True)
-            parts = self._kept.loaded(held.tolist(), columns)
-            tables.append(self._picked(parts, among, offsets[items], rows[items], columns))
-            del parts
+            present, which = np.unique(blocks[items], return_inverse=True)
+            parts = self._kept.load(present.tolist(), columns)
+            tables.append(self._pick(parts, which, offsets[items], rows[items], columns))
+            del parts  # before the next round's are loaded
         return merge(tables, places)
 
     def _rounds(self, blocks: Ints) -> Ints | None:
-        """For distinct blocks too large to have at hand at once, the round in which to read each."""
-        sizes, room = self._kept.fetched_sizes[blocks], max(self._kept.fetcher.capacity_ahead, 1)
-        if sizes.sum() <= room and len(blocks) <= file_budget().limit // 2:
+        """For distinct blocks too large or too many to have open at once, the round in which to read each."""
+        sizes, fetcher = self._kept.fetched_sizes[blocks], self._kept.fetcher
+        most_bytes, most_files = max(fetcher.capacity_ahead, 1), max(file_budget().limit // 2, 1)
+        if sizes.sum() <= most_bytes and len(blocks) <= most_files:
             return None
-        missing = np.array([held is None for held in self._kept.at_hand(blocks.tolist(), ())])
-        by_count = np.cumsum(missing) // max(file_budget().limit // 2, 1) * self._kept.fetcher.on_disk
-        # Those at hand go first, before others displace them.
-        rounds: Ints = (1 + np.cumsum(sizes * missing) // room + by_count) * missing
+        is_missing = np.array([found is None for found in self._kept.get_open(blocks.tolist(), ())])
+        rounds: Ints = 1 + np.cumsum(sizes * is_missing) // most_bytes
+        if fetcher.on_disk:
+            rounds += np.cumsum(is_missing) // most_files
+        rounds[~is_missing] = 0  # open blocks go first, before others displace them
         return rounds if rounds.any() else None
 
-    def _picked(self, parts: list[Block], which: Ints, offsets: Ints, rows: Ints, columns: Sequence[str]) -> Table:
-        def column(name: str) -> Column:
-            held = [part[name] for part in parts]
-            try:
-                return pick_rows(held, which, offsets, self._types[name], self._decoders.get(name))
-            except BadValue as error:
-                (file,), (row,) = self.origins(rows[error.item : error.item + 1])
-                raise RowError(f"Column {name!r} of row {row} of {file} does not decode: {error}.") from error
-
+    def _pick(self, parts: list[Block], which: Ints, offsets: Ints, rows: Ints, columns: Sequence[str]) -> Table:
+        """Row `offsets[i]` of `parts[which[i]]`. An error calls it `rows[i]`."""
+        table = {}
         with library_call():
-            return {name: column(name) for name in columns}
-
-    def _digest(self, read: Callable[[], pa.Table]) -> str | None:
-        """One of a probe's digests."""
-        try:
-            return digest_of_rows(read())
-        except DataError as error:
-            if not isinstance(error.__cause__, Unreachable | Denied):
-                return None  # whoever reads these rows gets the error
-            warnings.warn(f"{self.name} cannot be fingerprinted for now: {error}", stacklevel=2)
-            return UNFETCHED
-
-    def shapes(self) -> set[Shape]:
-        return shapes_of(self._schema)
-
-    def schema(self) -> Any:
-        return describe_schema(self._schema)
+            for name in columns:
+                kind, decode = self._kept.types[name], self._decoders.get(name)
+                try:
+                    table[name] = pick_rows([part[name] for part in parts], which, offsets, kind, decode)
+                except BadValue as error:
+                    raise self._row_error(error, rows, name) from error
+        return table
 
     def identity(self) -> str:
         return self._identity
-
-    def cache(self) -> Cache | None:
-        return self._cache
 
     def fetched_blocks(self) -> FetchedBlocks | None:
         return self._kept if self.layout.blocks else None

@@ -10,10 +10,10 @@ from feedline.formats.decoded.exits import library_call
 from feedline.storage.cache import Cache, Entry
 from feedline.storage.room import NoRoom
 
-_HEADERS = 1 << 12
+_HEADERS = 1 << 12  # about how many bytes a stream adds to its table
 
 
-def spilt(cache: Cache, key: str, lease: float | None) -> pa.Table | None:
+def load_spilled(cache: Cache, key: str, lease: float | None) -> pa.Table | None:
     """None if the entry is absent or damaged."""
     entry = cache.open(key)
     if entry is None:
@@ -35,7 +35,7 @@ def spill(cache: Cache, key: str, table: pa.Table, lease: float | None) -> pa.Ta
     try:
         return _mapped(cache.store(key, table.nbytes + _HEADERS, write, lease))
     except (OSError, NoRoom) as error:
-        if lease is None or not isinstance(error, NoRoom):
+        if lease is None or not isinstance(error, NoRoom):  # read-ahead is expected to run out of room
             cache.complain(error)
         return None
 

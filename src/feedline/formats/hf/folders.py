@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from feedline._checks import listed
-from feedline.errors import ConfigError, DataError
+from feedline.errors import ConfigError, DataError, SplitNeededError
 from feedline.formats.splits import USUAL_SPLITS
 from feedline.formats.suffixes import HF_MARKERS
 from feedline.storage.cache import Cache
@@ -28,7 +28,8 @@ def chosen_split(split: str | None, names: Collection[str], where: str) -> str:
     if split is None and len(names) == 1:
         return next(iter(names))
     if split is None:
-        raise ConfigError(f"{where} has the splits {listed(names) or 'none'}. Pass split= with one of them.")
+        message = f"{where} has the splits {listed(names) or 'none'}. Pass split= with one of them."
+        raise SplitNeededError(message, names)
     if split not in names:
         advice = f"The splits are {listed(names)}." if names else "It has no splits: leave split= out."
         slices = " For a part of a split, use ds.select." if "[" in split else ""

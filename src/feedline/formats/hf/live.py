@@ -10,14 +10,13 @@ import pyarrow as pa
 from feedline import native
 from feedline._checks import columns_among
 from feedline._lazy import cached_property
-from feedline.errors import DataError, RowError
-from feedline.formats.arrow.convert import BadValue, describe_schema, digest_of_rows, shapes_of
-from feedline.formats.arrow.decoded import Taken
-from feedline.formats.arrow.features import Decoder, decoders_of
+from feedline.errors import DataError
+from feedline.formats.arrow.base import ArrowTypedSource
+from feedline.formats.arrow.convert import BadValue, take_column, to_table
+from feedline.formats.arrow.features import Decoder
 from feedline.formats.arrow.gather import BadOffsets, Gather, ListLengths, RecordBatches
 from feedline.formats.arrow.nodes import Node, nodes_of
 from feedline.formats.columns import Column, Dense, Table
-from feedline.formats.source import Shape, Source
 from feedline.native import Bytes, Ints, ReadFault
 from feedline.order.layout import Layout
 from feedline.storage.cache import Cache
@@ -26,17 +25,17 @@ from feedline.storage.recycling import new_array
 BLOCK_ROWS = 1 << 16  # shapes the order, so it may never change
 
 
-class LiveSource(Source):
+class LiveSource(ArrowTypedSource):
     format = "hf"
 
     def __init__(self, dataset: Any, columns: str | Iterable[str] | None, cache: Cache | None) -> None:
-        self._dataset, self._cache = copy.copy(dataset), cache  # its tables are immutable, and pickle as their paths
+        if columns is None:
+            formatted = None if dataset.format["output_all_columns"] else dataset.format["columns"]
+            columns = formatted or dataset.column_names
+        schema = pa.schema([dataset.data.schema.field(name) for name in columns_among(columns, dataset.column_names)])
+        super().__init__(schema, cache, dataset.features.to_dict())
+        self._dataset = copy.copy(dataset)  # its tables are immutable, and pickle as their paths
         self.name = dataset.info.dataset_name or "Dataset"
-        shown = None if dataset.format["output_all_columns"] else dataset.format["columns"]
-        names = dataset.column_names
-        self.columns = columns_among(shown or names if columns is None else columns, names)
-        self._schema = pa.schema([dataset.data.schema.field(name) for name in self.columns])
-        self._decoders = decoders_of(self._schema, dataset.features.to_dict())
         self.layout = Layout.even(len(dataset), BLOCK_ROWS)
 
     @cached_property
@@ -45,51 +44,42 @@ class LiveSource(Source):
 
     @cached_property
     def _indices(self) -> "_Chunks | None":
-        """What `select`, `shuffle` and `filter` leave: each row's place in the table."""
+        """What `select`, `shuffle` and `filter` leave: each row's number in the table."""
         indices = self._dataset._indices
         return None if indices is None else _Chunks(indices.column(0))
 
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
-        places, table = self._places(rows), {}
+        in_table, table = self._rows_in_table(rows), {}
         for name in columns:
             try:
-                table[name] = self._chunks[name].column(places, self._decoders.get(name))
-            except (BadValue, BadOffsets, ReadFault) as error:
-                raise (RowError if isinstance(error, BadValue) else DataError)(
+                table[name] = self._chunks[name].column(in_table, self._decoders.get(name))
+            except BadValue as error:
+                raise self._row_error(error, rows, name) from error
+            except (BadOffsets, ReadFault) as error:
+                raise DataError(
                     f"Cannot read column {name!r} in row {rows[error.item]} of {self.name}: {error}. "
                     "Make the dataset again, or leave the column out with columns=."
                 ) from error
         return table
 
-    def _places(self, rows: Ints) -> Ints:
+    def _rows_in_table(self, rows: Ints) -> Ints:
         if self._indices is None:
             return rows
-        places = self._indices.column(rows, None)
-        if not isinstance(places, Dense) or places.values.min() < 0 or places.values.max() >= len(self._dataset.data):
+        found = self._indices.column(rows, None)
+        if not isinstance(found, Dense) or found.values.min() < 0 or found.values.max() >= len(self._dataset.data):
             raise DataError(f"The indices of {self.name} point outside its table. Make the dataset again.")
-        return places.values.astype(np.int64)
+        return found.values.astype(np.int64)
 
     def probe(self) -> list[str | None]:
-        return [self._digest(rows) for rows in self.rows_to_probe()]
+        return [self._digest(self._sliced, rows) for rows in self.rows_to_probe()]
 
-    def _digest(self, rows: Ints) -> str | None:
+    def _sliced(self, rows: Ints) -> Table:
+        """A few rows, without the pass over all chunks that the first `read` makes."""
         table = self._dataset.data.table.select(list(self.columns))
-        try:
-            return digest_of_rows(pa.concat_tables(table.slice(place, 1) for place in self._places(rows).tolist()))
-        except DataError:
-            return None
-
-    def shapes(self) -> set[Shape]:
-        return shapes_of(self._schema)
-
-    def schema(self) -> Any:
-        return describe_schema(self._schema)
+        return to_table(pa.concat_tables(table.slice(row, 1) for row in self._rows_in_table(rows).tolist()))
 
     def contents_digest(self) -> str:
         return f"datasets {self._dataset._fingerprint}"
-
-    def cache(self) -> Cache | None:
-        return self._cache
 
     def largest_rows(self) -> int:
         table = self._dataset.data
@@ -113,14 +103,14 @@ class _Chunks:
             self._low = min(buffer.address for buffer in buffers)
             size = max(buffer.address + buffer.size for buffer in buffers) - self._low
             self._region = pa.foreign_buffer(self._low, size, base=column)
-            places = np.array([list(_places(self._node, chunk)) for chunk in self._arrays], np.int64)
-            self._places = np.ascontiguousarray(places.transpose(1, 2, 0))
+            by_chunk = np.array([list(_node_fields(self._node, chunk)) for chunk in self._arrays], np.int64)
+            self._node_table = np.ascontiguousarray(by_chunk.transpose(1, 2, 0))
 
     def column(self, rows: Ints, decode: Decoder | None) -> Column:
         chunks, offsets = self._batches.locate(rows)
         if not self._in_place:
-            return Taken(self._arrays.__getitem__, chunks, offsets).column(decode)
-        return Gather(self._places, chunks, offsets, self._fetch, self._lengths).column(self._node, decode)
+            return take_column(self._arrays.__getitem__, chunks, offsets, decode)
+        return Gather(self._node_table, chunks, offsets, self._fetch, self._lengths).column(self._node, decode)
 
     def _fetch(self, addresses: Ints, sizes: Ints) -> Bytes:
         out = new_array((int(sizes.sum()),), np.uint8)
@@ -128,8 +118,8 @@ class _Chunks:
         return out
 
 
-def _places(node: Node, array: pa.Array) -> Iterator[tuple[int, ...]]:
-    """The fields of nodes.py, for an array that may be a slice of its buffers."""
+def _node_fields(node: Node, array: pa.Array) -> Iterator[tuple[int, ...]]:
+    """A node table's fields for this node and those below it. The array may be a slice of its buffers."""
     while isinstance(array, pa.ExtensionArray):
         array = array.storage
     buffers, skipped = [*array.buffers()[: node.buffers], None, None, None], array.offset
@@ -137,14 +127,14 @@ def _places(node: Node, array: pa.Array) -> Iterator[tuple[int, ...]]:
     yield (
         len(array),
         8 * validity + skipped if array.null_count and validity else -1,
-        8 * values + skipped if node.layout == "bits" else values + skipped * node.width,
+        8 * values + skipped if node.layout == "boolean" else values + skipped * node.width,
         text,
         0 if buffers[2] is None else buffers[2].size,
     )
-    for number, child in enumerate(node.children):
-        if node.layout == "struct":
-            yield from _places(child, array.field(number))
-        else:
-            yield from _places(
-                child, array.values[skipped * node.width :] if node.layout == "repeated" else array.values
-            )
+    if node.layout == "struct":
+        for number, child in enumerate(node.children):
+            yield from _node_fields(child, array.field(number))
+    elif node.layout == "fixed_list":
+        yield from _node_fields(node.children[0], array.values[skipped * node.width :])
+    elif node.layout == "list":
+        yield from _node_fields(node.children[0], array.values)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from feedline._checks import listed, require
-from feedline.errors import ConfigError, DataError
+from feedline.errors import ConfigError, DataError, SplitNeededError
 from feedline.formats.source import Source
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault, Missing, explained
@@ -45,13 +45,18 @@ def _table_in(path: Location, split: str | None) -> Location:
         names = []
     except FileFault as fault:
         raise explained(fault) from fault
-    if "_versions" in names or not names:
-        if split is not None and names:
+    if not names:
+        return path  # opening it will say that there is no table
+    if "_versions" in names:
+        if split is not None:
             raise DataError(f"{path.url} is one Lance table, and has no splits: leave split= out.")
         return path
     splits = {name.removesuffix(_SUFFIX): name for name in names if not name.startswith((".", "_"))}
-    if split in splits or (split is None and len(splits) == 1):
-        return path / splits[split or next(iter(splits))]
     if split is None:
-        raise ConfigError(f"{path.url} holds {listed(splits)}. Pass split= with one of them, or a pattern for several.")
-    raise DataError(f"{path.url} has no split {split!r}. The splits are {listed(splits)}.")
+        if len(splits) != 1:
+            message = f"{path.url} holds {listed(splits)}. Pass split= with one of them, or a pattern for several."
+            raise SplitNeededError(message, splits)
+        (split,) = splits
+    if split not in splits:
+        raise DataError(f"{path.url} has no split {split!r}. The splits are {listed(splits)}.")
+    return path / splits[split]

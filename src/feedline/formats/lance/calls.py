@@ -1,4 +1,4 @@
-"""The calls into Lance. They take and return what pickles, so that `relay.py` can make them elsewhere."""
+"""The calls into Lance. They take and return what pickles, so that a forked child can have them made elsewhere."""
 
 import json
 import re
@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.errors import ConfigError
+from feedline.formats.arrow.convert import to_numpy
 from feedline.formats.decoded.exits import library_call
 from feedline.native import Ints
 from feedline.order.keys import digest
@@ -21,40 +22,42 @@ from feedline.storage.remote.secrets import scrubbed
 _METADATA_CACHE = 256 << 20  # Lance's default is a gigabyte for each table
 _SOURCE_LINES = re.compile(r",? (location: )?/\S+\.rs:\d+:\d+")
 
-handles: dict[str, tuple["Address", Any]] = {}
-"""The open tables, by `Address.token`."""
+open_tables: dict[str, tuple["Address", Any]] = {}
+"""By `Address.handle`."""
 
 
 class Address(NamedTuple):
+    """All that is needed to open a table, in whichever process makes the call."""
+
     uri: str
-    shown: str
+    url: str  # for people to read
     settings: str  # the storage options as JSON, with secrets
     version: int | str | None
-    mark: str | None  # tells a table from one written later in its place, whose versions count from 1 again
-    token: str  # new for each opening
+    table_id: str | None  # tells a table from one written later in its place, whose versions count from 1 again
+    handle: str  # new for each opening
 
     def __repr__(self) -> str:
-        return self.shown
+        return self.url
 
 
 class Manifest(NamedTuple):
     version: int
-    mark: str
+    table_id: str
     contents: str  # a digest of the names of its files
     schema: pa.Schema
     fragments: Ints  # shaped [fragment, 4]: id, live rows, rows as written, bytes (0 if not recorded)
     files: list[str]  # by fragment, its first data file
 
 
-def call(verb: Callable[..., Any], address: Address, *args: Any) -> Iterator[Any]:
-    """Yields the one result, or raises a FileFault or a ConfigError."""
+def call(function: Callable[..., Any], address: Address, *args: Any) -> Iterator[Any]:
+    """Yields just `function(table, *args)`, or raises a FileFault or a ConfigError."""
     try:
         with library_call():
-            return iter([verb(_table(address), *args)])
+            return iter([function(_table(address), *args)])
     except (FileFault, ConfigError, MemoryError):
         raise
     except BaseException as error:
-        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # from Rust
             raise
         fault = _fault(error, address)
     raise fault  # out here it has no context: Lance's own error quotes URLs and response bodies
@@ -71,7 +74,7 @@ def manifest(table: Any) -> Manifest:
         names.append(f"{[file.path for file in found.files]} {found.deletion_file}")
     fields = [field.with_type(pa.large_binary()) if _is_blob(field) else field for field in table.schema]
     schema, numbers = pa.schema(fields, table.schema.metadata), np.array(fragments, np.int64).reshape(-1, 4)
-    return Manifest(table.version, _mark(table), digest("\n".join(names), size=16), schema, numbers, files)
+    return Manifest(table.version, _table_id(table), digest("\n".join(names), size=16), schema, numbers, files)
 
 
 def read_range(table: Any, fragment: int, start: int, rows: int, names: Sequence[str]) -> pa.Table:
@@ -98,20 +101,20 @@ def matching(table: Any, fragments: list[int], where: str) -> Ints:
             raise
         reason = _tidy(error).replace("Invalid user input: ", "")
         raise ConfigError(f"where={where!r} cannot be used: {reason}.") from None
-    parts = [part for part in found["_rowoffset"].chunks if len(part)]
-    views = (np.frombuffer(part.buffers()[1], np.int64, len(part), 8 * part.offset) for part in parts)
-    return np.sort(np.concatenate([np.empty(0, np.int64), *views]))
+    positions = [to_numpy(chunk).view(np.int64) for chunk in found["_rowoffset"].chunks]
+    return np.sort(np.concatenate([np.empty(0, np.int64), *positions]))
 
 
 def _table(address: Address) -> Any:
     """It is opened again when the credentials have been renewed."""
-    known, table = handles.get(address.token, (None, None))
-    if known != address:
+    opened_at, table = open_tables.get(address.handle, (None, None))
+    if opened_at != address:
         options = {"storage_options": json.loads(address.settings), "metadata_cache_size_bytes": _METADATA_CACHE}
         table = _lance().dataset(address.uri, version=address.version, **options)
-        if address.mark not in (None, mark := _mark(table)):
-            raise replaced(address.shown)
-        handles[address.token] = address._replace(version=table.version, mark=mark), table
+        table_id = _table_id(table)
+        if address.table_id not in (None, table_id):
+            raise replaced(address.url)
+        open_tables[address.handle] = address._replace(version=table.version, table_id=table_id), table
     return table
 
 
@@ -123,7 +126,8 @@ def _lance() -> Any:
     return lance
 
 
-def _mark(table: Any) -> str:
+def _table_id(table: Any) -> str:
+    """Lance names its data files at random."""
     return digest(*(file.path for fragment in table.get_fragments()[:1] for file in fragment.metadata.files))
 
 
@@ -140,8 +144,8 @@ def _fault(error: BaseException, address: Address) -> FileFault:
     secrets = [value for name, value in json.loads(address.settings).items() if _may_be_secret(name, value)]
     text = scrubbed(_tidy(error), secrets)
     if isinstance(error, Exception) and ("status code: " in text or "HTTP error: " in text):
-        return client._fault(error, address.shown, json.dumps([None, None, secrets]))
-    return (Missing if "not found" in text.lower() else FileFault)(address.shown, text)
+        return client._fault(error, address.url, json.dumps([None, None, secrets]))
+    return (Missing if "not found" in text.lower() else FileFault)(address.url, text)
 
 
 def _may_be_secret(name: str, value: str) -> bool:

@@ -30,19 +30,20 @@ class Snapshot:
     """It holds no object of Lance's, so it pickles, and a forked child has none to touch."""
 
     def __init__(self, location: Location, version: int | str | None) -> None:
-        self.location, self._version = location, version
-        self._mark: str | None = None
-        self._new_token()
+        self.location = location
+        self.version = version  # a number, once the manifest has been read
+        self._table_id: str | None = None
+        self._new_handle()
         try:
-            found: calls.Manifest = self._attempts(calls.manifest)
+            found: calls.Manifest = self._call_with_retries(calls.manifest)
         except Missing as fault:
-            raise DataError(_not_there(location, version, fault)) from fault
+            raise DataError(_why_missing(location, version, fault)) from fault
         except FileFault as fault:
             raise explained(fault) from fault
-        self._version, self._mark = found.version, found.mark
-        self.version, self.schema, self.contents = found.version, found.schema, found.contents
-        self.fragments, self.live, self.written, self.sizes = found.fragments.T
-        self._files, self._starts = found.files, cumulative(self.live)
+        self.version, self._table_id = found.version, found.table_id
+        self.schema, self.contents = found.schema, found.contents
+        self.fragment_ids, self.live_rows, self.written_rows, self.sizes = found.fragments.T
+        self._files, self._starts = found.files, cumulative(self.live_rows)
         self.identity = f"{location.key} {found.version} {found.contents}"
 
     def file_of(self, fragment: int) -> str:
@@ -50,17 +51,17 @@ class Snapshot:
         return f"{self.location.url}/data/{self._files[fragment]}"
 
     def read_range(self, fragment: int, start: int, rows: int, names: Sequence[str]) -> pa.Table:
-        args = int(self.fragments[fragment]), start, rows, names
-        return self._checked(self._call(calls.read_range, *args, blamed=self.file_of(fragment)), rows)
+        args = int(self.fragment_ids[fragment]), start, rows, names
+        return self._checked(self._call(calls.read_range, *args, data_file=self.file_of(fragment)), rows)
 
     def take(self, rows: Ints, names: Sequence[str]) -> pa.Table:
         """Rows at distinct, rising positions."""
         fragments = locate(self._starts, rows)[0]
-        blamed = self.file_of(fragments[0]) if fragments[0] == fragments[-1] else None
+        data_file = self.file_of(fragments[0]) if fragments[0] == fragments[-1] else None
         try:
-            return self._checked(self._call(calls.take_rows, rows, names, blamed=blamed), len(rows))
+            return self._checked(self._call(calls.take_rows, rows, names, data_file=data_file), len(rows))
         except DataError as error:
-            if blamed is None and type(error.__cause__) is FileFault:  # Lance does not say which file is damaged
+            if data_file is None and type(error.__cause__) is FileFault:  # to find the damaged file
                 for _, items in groups(fragments):
                     self.take(rows[items], names)
             raise
@@ -73,12 +74,12 @@ class Snapshot:
 
             if not hasattr(tqdm, "_lock"):  # its default lock is a named semaphore, in shared memory
                 tqdm.set_lock(threading.RLock())
-            found = []
-            with tqdm(total=int(self.live.sum()), desc="Filtering", unit=" rows", unit_scale=True, delay=1) as progress:
-                for first in range(0, max(len(self.fragments), 1), _FRAGMENTS_PER_SCAN):
+            found, total = [], int(self.live_rows.sum())
+            with tqdm(total=total, desc="Filtering", unit=" rows", unit_scale=True, delay=1) as progress:
+                for first in range(0, max(len(self.fragment_ids), 1), _FRAGMENTS_PER_SCAN):
                     some = slice(first, first + _FRAGMENTS_PER_SCAN)
-                    found.append(self._call(calls.matching, self.fragments[some].tolist(), where))
-                    progress.update(int(self.live[some].sum()))
+                    found.append(self._call(calls.matching, self.fragment_ids[some].tolist(), where))
+                    progress.update(int(self.live_rows[some].sum()))
             return [np.concatenate(found)]
 
         return kept_arrays(cache, f"lance rows of {self.identity} where {where}", scan)[0]
@@ -89,41 +90,42 @@ class Snapshot:
         count_fetched(table.get_total_buffer_size())
         return table
 
-    def _call(self, verb: Callable[..., Any], *args: Any, blamed: str | None = None) -> Any:
+    def _call(self, function: Callable[..., Any], *args: Any, data_file: str | None = None) -> Any:
+        """Lance's errors do not say which file is damaged, so ours name `data_file` if the call reads only that."""
         try:
-            return self._attempts(verb, *args)
+            return self._call_with_retries(function, *args)
         except FileFault as fault:
-            if blamed and type(fault) is FileFault and fault.remedy == FileFault.remedy:
-                fault.path = blamed
+            if data_file and type(fault) is FileFault and fault.remedy == FileFault.remedy:
+                fault.path = data_file
             if isinstance(fault, Missing):
-                fault.remedy = f"Restore the file. If old versions were cleaned up, version {self._version} is gone."
+                fault.remedy = f"Restore the file. If old versions were cleaned up, version {self.version} is gone."
             raise explained(fault) from fault
 
-    def _attempts(self, verb: Callable[..., Any], *args: Any) -> Any:
+    def _call_with_retries(self, function: Callable[..., Any], *args: Any) -> Any:
         def attempt() -> Any:
             pause()
             uri, settings = uri_and_settings(self.location)
-            address = calls.Address(uri, self.location.url, settings, self._version, self._mark, self._token)
-            (result,) = safely("lance", address.shown, calls.call, verb, address, *args)
+            address = calls.Address(uri, self.location.url, settings, self.version, self._table_id, self._handle)
+            (result,) = safely("lance", address.url, calls.call, function, address, *args)
             return result
 
         return self.location.store.patiently(attempt)
 
-    def _new_token(self) -> None:
-        self._token = os.urandom(8).hex()
-        weakref.finalize(self, _close, self._token).atexit = False
+    def _new_handle(self) -> None:
+        self._handle = os.urandom(8).hex()
+        weakref.finalize(self, _close, self._handle).atexit = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._new_token()
+        self._new_handle()
 
 
-def _close(token: str) -> None:
+def _close(handle: str) -> None:
     if not was_forked_with("lance"):  # even letting go of a table runs Lance's code
-        calls.handles.pop(token, None)
+        calls.open_tables.pop(handle, None)
 
 
-def _not_there(location: Location, version: int | str | None, fault: Missing) -> str:
+def _why_missing(location: Location, version: int | str | None, fault: Missing) -> str:
     if "_deletions" in fault.reason:
         return str(explained(fault))
     if version is None:

@@ -1,4 +1,4 @@
-"""Decoding one row group, front to back, with pyarrow."""
+"""RowGroupDecoder one row group, front to back, with pyarrow."""
 
 import io
 import os
@@ -18,17 +18,17 @@ from feedline.storage.listing import StoredFile
 Read = Callable[[int, int], bytes | memoryview]
 """Bytes start..stop-1 of a file."""
 
-_MOST_AT_ONCE = 8
+_MOST_DECODING_THREADS = 8
 
 
 def from_spans(starts: Sequence[int], spans: Sequence[memoryview], otherwise: Read) -> Read:
-    """Reads from bytes that are at hand, whose starts in the file rise."""
+    """Reads from spans that have been fetched, whose starts in the file rise, and anything else with `otherwise`."""
 
     def read(start: int, stop: int) -> bytes | memoryview:
         number = max(bisect_right(starts, start) - 1, 0)
         first, data = starts[number], spans[number]
-        is_at_hand = first <= start and stop - first <= len(data)
-        return data[start - first : stop - first] if is_at_hand else otherwise(start, stop)
+        is_fetched = first <= start and stop - first <= len(data)
+        return data[start - first : stop - first] if is_fetched else otherwise(start, stop)
 
     return read
 
@@ -60,7 +60,7 @@ class _File(io.RawIOBase):
         return data  # type: ignore[return-value]
 
 
-class Decoding:
+class RowGroupDecoder:
     """It decodes a few megabytes at a time: pyarrow's working memory is several times what it returns."""
 
     def __init__(
@@ -76,11 +76,12 @@ class Decoding:
         coded: Sequence[str] = (),
     ) -> None:
         """With a `buffer`, chunks are read that many bytes at a time. The columns in `coded` stay dictionaries."""
-        self.names, self.row = names, 0
+        self.names, self.next_row = names, 0
         self._file, self._group, self._bytes = file, group, _File(file.size, read)
-        self._rest: pa.RecordBatch | None = None
+        self._rest: pa.RecordBatch | None = None  # decoded, but not yet returned
 
         def batches(source: _File) -> Iterator[pa.RecordBatch]:
+            """A generator, so that errors in opening the file are handled with those in decoding it."""
             options = {"read_dictionary": coded, "buffer_size": buffer, "page_checksum_verification": True}
             parquet = pq.ParquetFile(source, metadata=metadata, pre_buffer=False, **options)
             yield from parquet.iter_batches(rows_at_a_time, [group], names, use_threads=False)
@@ -88,13 +89,14 @@ class Decoding:
         self._batches = batches(self._bytes)
 
     def next_rows(self, count: int) -> pa.Table:
-        parts, stop = [], self.row + count
-        with _turns:
-            while self.row < stop:
+        parts, stop = [], self.next_row + count
+        with _decoding_slots:
+            while self.next_row < stop:
                 batch = self._next_batch() if self._rest is None else self._rest
-                parts.append(batch[: stop - self.row])
-                self._rest = batch[len(parts[-1]) :] if len(parts[-1]) < len(batch) else None
-                self.row += len(parts[-1])
+                used = min(len(batch), stop - self.next_row)
+                parts.append(batch[:used])
+                self._rest = batch[used:] if used < len(batch) else None
+                self.next_row += used
             with library_call():
                 return pa.Table.from_batches(parts).select(self.names).combine_chunks()
 
@@ -114,15 +116,16 @@ class Decoding:
             raise self._damaged(str(error)) from error
 
     def _damaged(self, reason: str) -> DataError:
-        return damaged(self._file, f"row group {self._group} does not decode from its row {self.row:,} on ({reason})")
+        problem = f"row group {self._group} does not decode from its row {self.next_row:,} on ({reason})"
+        return damaged(self._file, problem)
 
 
-def _new_turns() -> None:
+def _reset_slots() -> None:
     """More decoding threads than cores would only take more memory."""
-    global _turns
-    _turns = threading.Semaphore(min(max(os.cpu_count() or 1, 2), _MOST_AT_ONCE))
+    global _decoding_slots
+    _decoding_slots = threading.Semaphore(min(max(os.cpu_count() or 1, 2), _MOST_DECODING_THREADS))
 
 
-_turns: threading.Semaphore
-_new_turns()
-os.register_at_fork(after_in_child=_new_turns)
+_decoding_slots: threading.Semaphore
+_reset_slots()
+os.register_at_fork(after_in_child=_reset_slots)

@@ -17,8 +17,8 @@ from feedline.storage.cache import Cache
 from feedline.storage.errand import in_parallel
 from feedline.storage.listing import StoredFile
 
-START, LENGTH, DECODED, REPEATS = range(4)
-"""A chunk's numbers: its span, about how many bytes it decodes to, and whether it is mostly dictionary codes."""
+START, LENGTH, DECODED_SIZE, IS_CODED = range(4)
+"""A chunk's fields: its span, about how many bytes it decodes to, and whether it is text in dictionary codes."""
 
 _MAGIC, _ENCRYPTED = b"PAR1", b"PARE"
 _TRAILER = 8  # the footer's length, and the magic
@@ -41,7 +41,7 @@ class Footers(NamedTuple):
 
 
 class _Footer(NamedTuple):
-    form: str  # the schema and its leaves, as JSON
+    schema: str  # with its leaves, as JSON
     rows: Ints
     chunks: Ints
 
@@ -51,10 +51,10 @@ def read_footers(files: Sequence[StoredFile], cache: Cache | None) -> Footers:
 
     def summarise() -> list[np.ndarray]:
         footers = in_parallel(lambda file: _summary(file, cache), files)
-        forms = {form: number for number, form in enumerate(dict.fromkeys(footer.form for footer in footers))}
+        numbers = {text: number for number, text in enumerate(dict.fromkeys(footer.schema for footer in footers))}
         return [
-            np.frombuffer(f"[{','.join(forms)}]".encode(), np.uint8),
-            np.array([forms[footer.form] for footer in footers], np.int64),
+            np.frombuffer(f"[{','.join(numbers)}]".encode(), np.uint8),
+            np.array([numbers[footer.schema] for footer in footers], np.int64),
             np.array([len(footer.rows) for footer in footers], np.int64),
             np.concatenate([footer.rows for footer in footers]),
             np.concatenate([footer.chunks for footer in footers]),
@@ -62,9 +62,9 @@ def read_footers(files: Sequence[StoredFile], cache: Cache | None) -> Footers:
 
     key = f"parquet footers 1 {pa.__version__} {identity_of(files)}"
     text, *arrays = kept_arrays(cache if len(files) >= _WORTH_KEEPING else None, key, summarise)
-    forms = json.loads(text.tobytes())
-    schemas = [pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(schema))) for schema, _ in forms]
-    return Footers(schemas, [leaves for _, leaves in forms], *arrays)
+    distinct = json.loads(text.tobytes())
+    schemas = [pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(schema))) for schema, _ in distinct]
+    return Footers(schemas, [leaves for _, leaves in distinct], *arrays)
 
 
 def identity_of(files: Sequence[StoredFile]) -> str:
@@ -87,18 +87,19 @@ def damaged(file: StoredFile, reason: str) -> DataError:
 
 def _footer_bytes(file: StoredFile, cache: Cache | None) -> bytes:
     """With its trailer. A guess at its length mostly saves a second request."""
-    tail = file.read(max(file.size - max(min(file.size // 64, _USUAL_FOOTER), _TRAILER), 0), file.size, cache)
+    guess = max(min(file.size // 64, _USUAL_FOOTER), _TRAILER)
+    tail = file.read(max(file.size - guess, 0), file.size, cache)
     if tail.endswith(_ENCRYPTED):
         raise DataError(f"Cannot read {file.url}: it is encrypted. Write a decrypted copy.")
     if len(tail) < _TRAILER or not tail.endswith(_MAGIC):
-        raise damaged(file, _what_it_is(file))
+        raise damaged(file, _why_no_footer(file))
     length = int.from_bytes(tail[-_TRAILER:-4], "little") + _TRAILER
     if length + len(_MAGIC) > file.size:
         raise damaged(file, f"its footer claims {length:,} bytes, and the file has {file.size:,}")
     return (file.read(file.size - length, file.size - len(tail), cache) + tail)[-length:]
 
 
-def _what_it_is(file: StoredFile) -> str:
+def _why_no_footer(file: StoredFile) -> str:
     start = file.read(0, 32)
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer, whose data `git lfs pull` fetches"
@@ -129,9 +130,12 @@ def _width(leaf: pq.ColumnSchema) -> int:
 
 
 def _chunk(chunk: pq.ColumnChunkMetaData, width: int) -> tuple[int, int, int, bool]:
-    start, dictionary = chunk.data_page_offset, chunk.dictionary_page_offset or 0
-    values, stored = chunk.num_values, chunk.total_uncompressed_size
+    start, dictionary_start = chunk.data_page_offset, chunk.dictionary_page_offset or 0
+    if 0 < dictionary_start < start:
+        start = dictionary_start
+    values, uncompressed = chunk.num_values, chunk.total_uncompressed_size
     is_text = chunk.physical_type == "BYTE_ARRAY"
-    repeats = is_text and dictionary > 0 and stored < min(64 * values, _LARGEST_DICTIONARY + 3 * values)
-    decoded = min(values * width + stored * is_text, 2**48)
-    return dictionary if 0 < dictionary < start else start, chunk.total_compressed_size, decoded, repeats
+    decoded_size = min(values * width + uncompressed * is_text, 2**48)  # a damaged footer must not overflow sums
+    # A writer falls back to plain values when its dictionary is full. Until then a value is a code of up to 3 bytes.
+    is_small = uncompressed < min(64 * values, _LARGEST_DICTIONARY + 3 * values)
+    return start, chunk.total_compressed_size, decoded_size, is_text and dictionary_start > 0 and is_small

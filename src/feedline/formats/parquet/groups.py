@@ -9,12 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from feedline import native
-from feedline.formats.decoded.schemas import text_type
-from feedline.formats.parquet.decoding import Decoding, Read, from_spans
+from feedline.formats.arrow.schemas import text_type
+from feedline.formats.decoded.reader import even_blocks
+from feedline.formats.parquet.decoding import Read, RowGroupDecoder, from_spans
 from feedline.formats.parquet.footers import (
-    DECODED,
+    DECODED_SIZE,
+    IS_CODED,
     LENGTH,
-    REPEATS,
     START,
     Footers,
     damaged,
@@ -39,18 +40,15 @@ LARGEST_WHOLE = 256 << 20
 LARGEST_PART = 64 << 20
 
 _BYTES_AT_A_TIME = 4 << 20
-_LOCAL_BUFFER, _REMOTE_BUFFER, _PROBE_BUFFER = 1 << 20, 8 << 20, 1 << 15
+_LOCAL_BUFFER, _REMOTE_BUFFER, _PROBE_BUFFER = 1 << 20, 8 << 20, 1 << 15  # for chunks that are read piecemeal
 
 _footer_budget = Budget(8 << 20)  # bytes as stored; parsed, they take several times as many
-_decoding_budget = Budget(16)  # row groups left half decoded
+_decoder_budget = Budget(16)  # row groups left half decoded
 
 
-def cut(rows: Ints, decoded: Ints) -> tuple[Ints, Ints]:
+def cut(rows: Ints, decoded_sizes: Ints) -> tuple[Ints, Ints]:
     """Each block's row group, and its number of rows."""
-    parts = np.minimum(np.where(decoded > LARGEST_WHOLE, -(-decoded // LARGEST_PART), 1), rows)
-    group_of = np.repeat(np.arange(len(rows)), parts)
-    shorter, longer = np.divmod(rows[group_of], parts[group_of])
-    return group_of, shorter + (np.arange(len(group_of)) - cumulative(parts)[group_of] < longer)
+    return even_blocks(rows, np.where(decoded_sizes > LARGEST_WHOLE, -(-decoded_sizes // LARGEST_PART), 1))
 
 
 class RowGroups:
@@ -69,34 +67,36 @@ class RowGroups:
         self.files, self.schema, self._partitions, self._cache = files, schema, partitions, cache
         self.identity = digest(identity_of(files), repr(schema.names), size=16)
         self.is_remote = not all(file.location.store.is_local for file in files)
+
+        # Row groups are numbered through all files, and so are their chunks.
         self._file_of, self._first_groups = np.repeat(np.arange(len(files)), footers.groups), cumulative(footers.groups)
         self._rows, self._group_starts = np.array(footers.rows), cumulative(footers.rows)
         self.file_starts = self._group_starts[self._first_groups]
-        everything = self._select_chunks(footers)
-        self._group_of, rows = cut(self._rows, everything)
+        column_of, first_chunks = self._columns_of_chunks(footers)
+        self._group_of, rows = cut(self._rows, _sums(footers.chunks[:, DECODED_SIZE], first_chunks))
         self.layout = Layout(rows)
-        self.leaders = np.searchsorted(self._group_of, self._group_of)
-        self._row_sizes = self._by_group(self._chunks[:, DECODED]) / np.maximum(self._rows, 1) + 8 * len(partitions)
+        self.chain_starts = np.searchsorted(self._group_of, self._group_of)
+
+        # From here on, only the chunks of the selected columns count.
+        selected = np.flatnonzero(column_of >= 0)
+        self._chunks, self._column_of = footers.chunks[selected], column_of[selected]
+        self._first_chunks = np.searchsorted(selected, first_chunks)
+        group_sizes = _sums(self._chunks[:, DECODED_SIZE], self._first_chunks)
+        self._row_sizes = group_sizes / np.maximum(self._rows, 1) + 8 * len(partitions)
         self.sizes = (self._row_sizes[self._group_of] * rows).astype(np.int64)
         self._pieces = self._as_pieces() if self.is_remote else None
-        self._footers, self._decodings = OpenRegions(), OpenRegions()
+        self._footers, self._decoders = OpenRegions(), OpenRegions()
 
-    def _select_chunks(self, footers: Footers) -> Ints:
-        """Notes the chunks of the selected columns, and returns what all of each row group's decode to."""
+    def _columns_of_chunks(self, footers: Footers) -> tuple[Ints, Ints]:
+        """Each chunk's column in the schema, or -1 if that is not selected; and each row group's first chunk."""
         numbers = {name: number for number, name in enumerate(self.schema.names) if name not in self._partitions}
-        columns = np.array([numbers.get(name, -1) for leaves in footers.leaves for name in leaves], np.int64)
+        column_of_leaf = np.array([numbers.get(name, -1) for leaves in footers.leaves for name in leaves], np.int64)
         first_leaves = cumulative(np.array([len(leaves) for leaves in footers.leaves]))
         schema_of = footers.schema_of[self._file_of]
         counts = np.diff(first_leaves)[schema_of]
-        firsts = cumulative(counts)
-        column_of = columns[np.arange(firsts[-1]) + np.repeat(first_leaves[schema_of] - firsts[:-1], counts)]
-        selected = np.flatnonzero(column_of >= 0)
-        self._chunks, self._column_of = footers.chunks[selected], column_of[selected]
-        self._first_chunks = np.searchsorted(selected, firsts)
-        return np.diff(cumulative(footers.chunks[:, DECODED])[firsts])
-
-    def _by_group(self, numbers: Ints) -> Ints:
-        return np.diff(cumulative(numbers)[self._first_chunks])
+        first_chunks = cumulative(counts)
+        leaf_of = np.arange(first_chunks[-1]) + np.repeat(first_leaves[schema_of] - first_chunks[:-1], counts)
+        return column_of_leaf[leaf_of], first_chunks
 
     def _as_pieces(self) -> Pieces:
         group_of = np.repeat(np.arange(len(self._rows)), np.diff(self._first_chunks))
@@ -104,28 +104,30 @@ class RowGroups:
         return Pieces(self.files, self._file_of[group_of], starts, stops, group_of, self._group_starts, self._cache)
 
     def decode(self, block: int, names: Sequence[str]) -> Iterator[tuple[int, pa.Table]]:
-        group, leader, starts = int(self._group_of[block]), int(self.leaders[block]), self.layout.starts
+        group, starts = int(self._group_of[block]), self.layout.starts
         if not (stored := self._stored(names)):
             yield block, self._with_partitions(None, group, names, int(self.layout.sizes[block]))
             return
         # While in use it is not among the open ones, so an error or a fork never leaves one in mid-step there.
-        decoding = self._decodings.regions.get(group)
-        self._decodings.close(group)
-        if decoding is None or decoding.names != stored or decoding.row > starts[block] - starts[leader]:
-            decoding = self._start(group, stored, is_whole=self.layout.sizes[block] == self._rows[group])
-        for number in range(int(np.searchsorted(starts, starts[leader] + decoding.row)), block + 1):
+        decoder = self._decoders.regions.get(group)
+        self._decoders.close(group)
+        group_start = self._group_starts[group]
+        if decoder is None or decoder.names != stored or group_start + decoder.next_row > starts[block]:
+            decoder = self._new_decoder(group, stored, is_one_block=self.layout.sizes[block] == self._rows[group])
+        for number in range(int(np.searchsorted(starts, group_start + decoder.next_row)), block + 1):
             rows = int(self.layout.sizes[number])
-            yield number, self._with_partitions(decoding.next_rows(rows), group, names, rows)
-        if decoding.row < self._rows[group]:
-            self._decodings.keep(group, decoding, {_decoding_budget: 1})
+            yield number, self._with_partitions(decoder.next_rows(rows), group, names, rows)
+        if decoder.next_row < self._rows[group]:
+            self._decoders.keep(group, decoder, {_decoder_budget: 1})
 
     def first_rows(self, group: int, count: int) -> pa.Table:
         """For a probe. It reads just the first pages, and a node fetches those once."""
-        file, count = self.files[self._file_of[group]], min(count, int(self._rows[group]))
-        table, read = None, functools.partial(file.read, cache=self._cache)
+        table, count = None, min(count, int(self._rows[group]))
         if stored := self._stored(self.schema.names):
-            place = self._place(group)
-            table = Decoding(*place, stored, read, rows_at_a_time=count, buffer=_PROBE_BUFFER).next_rows(count)
+            file, metadata, number = self._locate_group(group)
+            read = functools.partial(file.read, cache=self._cache)
+            decoder = RowGroupDecoder(file, metadata, number, stored, read, rows_at_a_time=count, buffer=_PROBE_BUFFER)
+            table = decoder.next_rows(count)
         return self._with_partitions(table, group, self.schema.names, count)
 
     def groups_with_rows(self) -> Ints:
@@ -134,24 +136,22 @@ class RowGroups:
     def _stored(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if name not in self._partitions]
 
-    def _start(self, group: int, names: list[str], is_whole: bool) -> Decoding:
-        file, metadata, number = self._place(group)
+    def _new_decoder(self, group: int, names: list[str], is_one_block: bool) -> RowGroupDecoder:
+        """The chunks of a single block are fetched up front. Those of a larger row group are read as it is decoded."""
+        file, metadata, number = self._locate_group(group)
         chunks = np.arange(self._first_chunks[group], self._first_chunks[group + 1])
         if len(names) < len(self.schema) - len(self._partitions):
             chunks = chunks[np.isin(self._column_of[chunks], [self.schema.get_field_index(name) for name in names])]
-        repeating = (self.schema.field(i) for i in self._column_of[chunks[self._chunks[chunks, REPEATS] > 0]].tolist())
-        return Decoding(
-            file,
-            metadata,
-            number,
-            names,
-            self._fetched(file, group, chunks) if is_whole else file.read,
-            rows_at_a_time=max(int(_BYTES_AT_A_TIME / max(self._row_sizes[group], 1)), 1),
-            buffer=0 if is_whole else _LOCAL_BUFFER if file.location.store.is_local else _REMOTE_BUFFER,
-            coded=[field.name for field in repeating if text_type(field.type)],
-        )
+        if is_one_block:
+            read, buffer = self._fetch_chunks(file, group, chunks), 0
+        else:
+            read, buffer = file.read, _LOCAL_BUFFER if file.location.store.is_local else _REMOTE_BUFFER
+        coded_columns = self._column_of[chunks[self._chunks[chunks, IS_CODED] > 0]].tolist()
+        coded = [field.name for field in map(self.schema.field, coded_columns) if text_type(field.type)]
+        step = max(int(_BYTES_AT_A_TIME / max(self._row_sizes[group], 1)), 1)
+        return RowGroupDecoder(file, metadata, number, names, read, rows_at_a_time=step, buffer=buffer, coded=coded)
 
-    def _fetched(self, file: StoredFile, group: int, chunks: Ints) -> Read:
+    def _fetch_chunks(self, file: StoredFile, group: int, chunks: Ints) -> Read:
         chunks = chunks[np.argsort(self._chunks[chunks, START])]
         starts, lengths = self._chunks[chunks, START], self._chunks[chunks, LENGTH]
         if self._pieces and not file.location.store.is_local:
@@ -162,7 +162,7 @@ class RowGroups:
         bounds = pairwise(cumulative(lengths).tolist())
         return from_spans(starts.tolist(), [data.data[start:stop] for start, stop in bounds], file.read)
 
-    def _place(self, group: int) -> tuple[StoredFile, pq.FileMetaData, int]:
+    def _locate_group(self, group: int) -> tuple[StoredFile, pq.FileMetaData, int]:
         """A row group's file, that file's footer, and its number there."""
         number = int(self._file_of[group])
         with self._footers.opening(number):
@@ -178,6 +178,11 @@ class RowGroups:
             return repeated(self._partitions[name][self._file_of[group]], self.schema.field(name).type, rows)
 
         return pa.Table.from_arrays([column(name) for name in names], list(names)) if self._partitions else table
+
+
+def _sums(numbers: Ints, bounds: Ints) -> Ints:
+    """Between consecutive bounds."""
+    return np.diff(cumulative(numbers)[bounds])
 
 
 def _copied(file: StoredFile, starts: Ints, lengths: Ints) -> Bytes:

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
+from feedline.formats.arrow.convert import int64_array
 from feedline.storage.listing import StoredFile
 
 Value = int | str | None
@@ -31,7 +32,7 @@ def repeated(value: Value, kind: pa.DataType, rows: int) -> pa.Array:
     if value is None:
         return pa.nulls(rows, kind)
     if isinstance(value, int):
-        return pa.Array.from_buffers(kind, rows, [None, pa.py_buffer(np.full(rows, value, np.int64))])
+        return int64_array(np.full(rows, value))
     text = value.encode(errors="replace")
     word = pa.Array.from_buffers(kind, 1, [None, pa.py_buffer(np.array([0, len(text)], np.int64)), pa.py_buffer(text)])
     codes = pa.Array.from_buffers(pa.int8(), rows, [None, pa.py_buffer(bytes(rows))])

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from feedline._checks import columns_among
-from feedline.formats.decoded.schemas import joint_schema
+from feedline.formats.arrow.convert import to_table
+from feedline.formats.arrow.schemas import Schemas, joint_schema, names_in
 from feedline.formats.decoded.source import DecodedSource
 from feedline.formats.parquet.footers import Footers, read_footers
 from feedline.formats.parquet.groups import RowGroups
@@ -30,7 +30,7 @@ class ParquetSource(DecodedSource):
     def __init__(self, files: Sequence[StoredFile], columns: str | Iterable[str] | None, cache: Cache | None) -> None:
         footers = read_footers(files, cache)
         schemas = _schemas_in_use(files, footers)
-        stored = dict.fromkeys(name for _, schema in schemas for name in schema.names)
+        stored = names_in(schemas)
         partitions = {name: values for name, values in partitions_of(files).items() if name not in stored}
         if columns is None:
             names = [name for name in (*stored, *partitions) if not _ROW_LABELS.fullmatch(name)]
@@ -48,16 +48,16 @@ class ParquetSource(DecodedSource):
         return [urls[file] for file in files.tolist()], offsets
 
     def probe(self) -> list[str | None]:
-        """The first rows of row groups, since a block within one is dear to reach."""
+        """The first rows of row groups, since a later block of one is reached only by decoding all before it."""
         groups = self._groups.groups_with_rows()
         probed = groups[spread(len(groups), _PROBED_GROUPS)].tolist()
         rows = _PROBED_GROUPS * _PROBED_ROWS // max(len(probed), 1)
-        return in_parallel(lambda group: self._digest(partial(self._groups.first_rows, group, rows)), probed)
+        return in_parallel(lambda group: self._digest(lambda: to_table(self._groups.first_rows(group, rows))), probed)
 
 
-def _schemas_in_use(files: Sequence[StoredFile], footers: Footers) -> list[tuple[str, pa.Schema]]:
-    """Each with the first file that has it. A file with no rows has no say, as its writer had to guess."""
+def _schemas_in_use(files: Sequence[StoredFile], footers: Footers) -> Schemas:
+    """By the first file that has each. A file with no rows is ignored, as its writer had to guess the types."""
     has_rows = np.diff(cumulative(footers.rows)[cumulative(footers.groups)]) > 0
     counted = np.flatnonzero(has_rows) if has_rows.any() else np.array([0])
     firsts = counted[np.sort(np.unique(footers.schema_of[counted], return_index=True)[1])]
-    return [(files[file].url, footers.schemas[footers.schema_of[file]]) for file in firsts.tolist()]
+    return {files[file].url: footers.schemas[footers.schema_of[file]] for file in firsts.tolist()}

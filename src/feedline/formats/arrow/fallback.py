@@ -1,46 +1,20 @@
 """What cannot be gathered in place, and is left to pyarrow: compressed record batches, dictionaries, maps, views."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from feedline.formats.arrow.convert import BadValue, to_column
-from feedline.formats.arrow.features import Decoder
+from feedline.formats.arrow.gather import Fetch
 from feedline.formats.arrow.index import BODY, DICTIONARIES, FILE, START, STOP, Index
-from feedline.formats.columns import Column, pick
-from feedline.native import Bytes, Ints
 from feedline.order.grouping import groups
 from feedline.storage.cache import Cache
 from feedline.storage.listing import StoredFile
 from feedline.storage.pool import OpenRegions, memory_budget
 from feedline.storage.ranges import blank_copy
 
-_SMALLEST_COST = 1 << 12
+_BYTES_PER_ARRAY = 1 << 12  # charged beside its buffers, so that tiny arrays count too
 _WORTH_MAPPING = 1 << 20
-
-
-class Taken:
-    """Row `rows[i]` of `array_of(batches[i])`, held in the order of the record batches."""
-
-    def __init__(self, array_of: Callable[[int], pa.Array], batches: Ints, rows: Ints) -> None:
-        grouped = list(groups(batches))
-        self.array = pa.chunked_array([part for b, items in grouped for part in _taken(array_of(b), rows[items])])
-        self._items = np.concatenate([items for _, items in grouped])
-
-    def column(self, decode: Decoder | None) -> Column:
-        try:
-            column = to_column(self.array, decode)
-        except BadValue as error:
-            raise BadValue(str(error), int(self._items[error.item])) from error
-        return pick([column], np.zeros_like(self._items), np.argsort(self._items))
-
-
-def _taken(array: pa.Array, rows: Ints) -> list[pa.Array]:
-    try:
-        return [array.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)]))]
-    except pa.ArrowNotImplementedError:
-        return [array.slice(row, 1) for row in rows.tolist()]
 
 
 class DecodedArrays:
@@ -50,26 +24,28 @@ class DecodedArrays:
         self._files, self._index, self._cache = files, index, cache
         self._schemas, self._kept = index.schemas(), OpenRegions()
 
-    def get(self, batch: int, column: int, fetch: Callable[[Ints, Ints], Bytes]) -> pa.Array:
+    def get(self, batch: int, column: int, fetch: Fetch) -> pa.Array:
         """Damage raises an Arrow error or OSError."""
-        key = batch * len(self._index.extents) + column
+        key = batch * len(self._index.column_spans) + column
         if (array := self._kept.regions.get(key)) is None:
             with self._kept.opening(key):
                 if (array := self._kept.regions.get(key)) is None:
                     array = self._decoded(batch, column, fetch)
-                    self._kept.keep(key, array, {memory_budget(): array.get_total_buffer_size() + _SMALLEST_COST})
+                    self._kept.keep(key, array, {memory_budget(): array.get_total_buffer_size() + _BYTES_PER_ARRAY})
         return array
 
-    def _decoded(self, batch: int, column: int, fetch: Callable[[Ints, Ints], Bytes]) -> pa.Array:
+    def _decoded(self, batch: int, column: int, fetch: Fetch) -> pa.Array:
         """pyarrow gets a stream of this record batch alone, with zeros in place of the other columns."""
         file, start, body, stop = self._index.batches[[FILE, START, BODY, STOP], batch].tolist()
-        first, last = self._index.extents[column, :, batch].tolist()
-        stored = fetch(np.array([start, first]), np.array([body - start, last - first]))
+        column_start, column_stop = self._index.column_spans[column, :, batch].tolist()
+        fetched = fetch(np.array([start, column_start]), np.array([body - start, column_stop - column_start]))
+        header, buffers = fetched[: body - start], fetched[body - start :]
         schema = self._schemas[self._index.schema_of[file]]
-        head = b"".join([schema, *self._dictionaries(batch), stored[: body - start].tobytes()])
-        size, at = len(head) + stop - body, len(head) + first - body
+        head = b"".join([schema, *self._dictionaries(batch), header.tobytes()])
+        size = len(head) + stop - body
         stream = np.frombuffer(blank_copy(size) if size > _WORTH_MAPPING else bytearray(size), np.uint8)
-        stream[: len(head)], stream[at : at + last - first] = np.frombuffer(head, np.uint8), stored[body - start :]
+        stream[: len(head)] = np.frombuffer(head, np.uint8)
+        stream[len(head) :][column_start - body : column_stop - body] = buffers
         options = pa.ipc.IpcReadOptions(included_fields=[column], use_threads=False)  # threads do not survive a fork
         array = pa.ipc.open_stream(pa.py_buffer(stream), options=options).read_next_batch().column(0)
         array.validate(full=True)
@@ -82,6 +58,7 @@ class DecodedArrays:
         _, starts, stops, ids, is_delta = self._index.dictionaries[first : first + count].T
         in_force = []
         for _, messages in groups(ids):
-            in_force += messages[np.flatnonzero(is_delta[messages] == 0).max(initial=0) :].tolist()
+            last_full = np.flatnonzero(is_delta[messages] == 0).max(initial=0)
+            in_force += messages[last_full:].tolist()
         in_force.sort(key=lambda message: (is_delta[message], message))
         return [self._files[file].read(int(starts[at]), int(stops[at]), self._cache) for at in in_force]
