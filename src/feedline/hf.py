@@ -18,7 +18,7 @@ __all__ = ["load_dataset", "prepare", "refresh"]
 _Folder = str | os.PathLike[str] | None
 _PLAIN_SPLIT = re.compile(r"\w+(\.\w+)*")
 _FIELDS = ("path", "name", "split", "revision", "data_dir", "data_files")
-_NOMINAL_SIZE = 1 << 26  # of a download; eight then run at once
+_NOMINAL_SIZE = 1 << 26  # `in_parallel` runs eight jobs of this size at once
 
 
 def load_dataset(
@@ -68,12 +68,14 @@ def prepare(
     Each dataset is a path, a tuple (path, name, split) or its start, or a dict of `load_dataset`'s arguments.
     If some fail, the others are finished first.
     """
-    root, wanted = _root(cache), [datasets] if isinstance(datasets, str | Mapping) else datasets
-    jobs = [(Copies(root, request, token), split) for request, split in map(_wanted, wanted)]
+    root = _root(cache)
+    entries = [datasets] if isinstance(datasets, str | Mapping) else datasets
+    jobs = [(Copies(root, request, token), split) for request, split in map(_request_and_split, entries)]
 
     def attempt(job: tuple[Copies, str | None]) -> FeedlineError | None:
+        copies, split = job
         try:
-            job[0].get(job[1])
+            copies.get(split)
         except FeedlineError as error:
             return error
         return None
@@ -102,7 +104,7 @@ def _root(cache: _Folder) -> Path:
     return Path(cache).expanduser().absolute()
 
 
-def _wanted(entry: Any) -> tuple[HubRequest, str | None]:
+def _request_and_split(entry: Any) -> tuple[HubRequest, str | None]:
     if isinstance(entry, str):
         entry = [entry]
     if isinstance(entry, list | tuple) and len(entry) <= 3:
@@ -126,6 +128,7 @@ def _first_split(split: Any) -> str | None:
 
 
 def _part(folder: Path, stored: Sequence[str], part: str, request: HubRequest) -> Any:
+    """One term of a split, such as "train" or "train[:10%]"."""
     import datasets
 
     name = chosen_split(part.partition("[")[0], stored, str(request))
@@ -136,4 +139,4 @@ def _part(folder: Path, stored: Sequence[str], part: str, request: HubRequest) -
         (span,) = datasets.ReadInstruction.from_spec(part).to_absolute({name: len(dataset)})
     except ValueError as error:
         raise ConfigError(f"The split {part!r} cannot be read: {error}") from error
-    return dataset.select(range(span.from_, span.to) or [])
+    return dataset.select(range(span.from_, span.to) or [])  # it refuses an empty range that starts at the end

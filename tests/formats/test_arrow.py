@@ -244,6 +244,14 @@ def test_schemas_may_differ_in_storage_and_in_order(tmp_path):
     assert (batch["n"].tolist(), batch["text"]) == ([3, 1, 2], [None, "a", "b"])
 
 
+def test_kinds_of_list_and_the_order_of_a_structs_fields_are_no_conflict(tmp_path):
+    first = pa.table({"v": pa.array([[1, 2]], pa.list_(pa.int64(), 2)), "pair": [{"a": 1, "b": "x"}]})
+    second = pa.table({"v": [[3]], "pair": [{"b": "y", "a": 2}]})
+    write(tmp_path / "a.arrow", first)
+    write(tmp_path / "b.arrow", second)
+    assert list(fl.open(tmp_path)) == first.to_pylist() + second.to_pylist()
+
+
 @pytest.mark.parametrize("options", [{}, {"compression": "zstd"}], ids=str)
 def test_a_file_of_nulls_does_not_change_the_batches_that_are_read_with_it(tmp_path, options):
     typed = pa.table({"n": pa.array(range(4), pa.int8()), "v": pa.array([[1]] * 4, pa.list_(pa.int16()))})

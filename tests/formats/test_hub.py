@@ -69,7 +69,7 @@ def hub(tmp_path, monkeypatch):
     with Hub() as hub:
         hub.push("team/quiz", quiz())
         monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        monkeypatch.setattr("feedline.formats.hub.download._explained", None)  # this process is always warm
+        monkeypatch.setattr("feedline.formats.hub.download._import_datasets", None)  # this process is always warm
         environment = hub.environment(tmp_path / "home")
         hub.start = lambda code, *args, cold=True, **more: start_python(
             client_code(code, cold), *args, env={**environment, **more}

@@ -31,7 +31,8 @@ def open_hf(
     if not files:  # a dataset without rows is saved without files
         if not features:
             raise DataError(f"The dataset at {paths[0].url} has neither rows nor columns. Save it again.")
-        return ArraySource({name: [] for name in columns_among(features if columns is None else columns, [*features])})
+        names = columns_among(features if columns is None else columns, list(features))
+        return ArraySource({name: [] for name in names})
     source = ArrowSource(files, columns, cache, fetch, "hf", features)
     counts = [part.rows for part in parts if isinstance(part.rows, int) and part.rows]
     if len(counts) == len(parts) and sum(counts) != source.layout.rows:

@@ -25,6 +25,7 @@ class Split(NamedTuple):
 
 
 def chosen_split(split: str | None, names: Collection[str], where: str) -> str:
+    """`split` if it is among the names, or the only name if it is None."""
     if split is None and len(names) == 1:
         return next(iter(names))
     if split is None:
@@ -39,32 +40,38 @@ def chosen_split(split: str | None, names: Collection[str], where: str) -> str:
 
 class Folder:
     def __init__(self, location: Location, cache: Cache | None) -> None:
-        if posixpath.basename(location.path) in (_STATE, _INFO, _DICT):
+        if posixpath.basename(location.path) in HF_MARKERS:
             location = location / ".."
         self._location, self._cache = location, cache
         self._files = files_by_path(location, cache)
 
     def find(self, split: str | None) -> Split:
-        url = self._location.url
         if _STATE in self._files:
             return self._saved("", split)
         if _DICT in self._files:
-            return self._saved(chosen_split(split, self._json(_DICT, "splits", list), url) + "/", None)
-        marked = (posixpath.split(path) for path in self._files)
+            return self._saved(chosen_split(split, self._json(_DICT, "splits", list), self._location.url) + "/", None)
+        return self._search(split)
+
+    def _search(self, split: str | None) -> Split:
+        """For a `load_dataset` cache, or for datasets that were saved further down."""
+        url, marked = self._location.url, (posixpath.split(path) for path in self._files)
         folders = sorted({folder for folder, name in marked if name in (_STATE, _INFO) and ".incomplete" not in folder})
-        if folders and all(f"{folder}/{_STATE}" in self._files and "/" not in folder for folder in folders):
-            return self._saved(chosen_split(split, folders, url) + "/", None)
-        if ends := [f for f in folders if split and posixpath.basename(f) == split and f"{f}/{_STATE}" in self._files]:
-            folders, split = ends, None
         if not folders:
             raise DataError(
                 f"{url} is not a Hugging Face dataset: it has no {_STATE}, {_DICT} or {_INFO}. "
                 f"For Arrow files alone, pass format='arrow'.{unlistable(self._location)}"
             )
-        if len(folders) > 1 and folders[0]:
+        saved = [folder for folder in folders if f"{folder}/{_STATE}" in self._files]
+        if saved == folders and not any("/" in folder for folder in folders):  # splits that were saved one by one
+            return self._saved(chosen_split(split, folders, url) + "/", None)
+        if named_as_split := [folder for folder in saved if posixpath.basename(folder) == split]:
+            folders, split = named_as_split, None
+        if not folders[0]:  # this folder is itself a dataset, whatever lies below it
+            return self._cached("", split)
+        if len(folders) > 1:
             raise ConfigError(f"{url} holds several datasets or versions: {listed(folders, 10)}. Name one's folder.")
-        prefix = folders[0] and f"{folders[0]}/"
-        return self._saved(prefix, split) if prefix + _STATE in self._files else self._cached(prefix, split)
+        read = self._saved if folders[0] in saved else self._cached
+        return read(f"{folders[0]}/", split)
 
     def _saved(self, prefix: str, split: str | None) -> Split:
         """By `save_to_disk`. The splits in its info describe the dataset that it was made from."""
@@ -87,14 +94,15 @@ class Folder:
         splits = self._json(path, "splits", dict | None)
         if not splits or any(re.fullmatch(r"data-\d+-of-\d+\.arrow", name) for name in here):
             raise DataError(f"{url} has no {_STATE}, which lists its files. Save it again, or pass format='arrow'.")
-        info = splits[split := chosen_split(split, splits, url)]
+        split = chosen_split(split, splits, url)
+        info = splits[split]
         if not isinstance(info, dict) or not isinstance(info.get("shard_lengths") or [], list):
             raise self._malformed(path, f"its split {split!r} is malformed")
         shards = len(info.get("shard_lengths") or ())
         ends = [f"-{split}-{n:05d}-of-{shards:05d}.arrow" for n in range(shards)] if shards > 1 else [f"-{split}.arrow"]
         stems = [name.removesuffix(ends[0]) for name in here if name.endswith(ends[0])]
-        named = self._json(path, "dataset_name", str | None) or self._json(path, "builder_name", str | None) or "*"
-        stem = stems[0] if len(stems) == 1 else named  # any other is a result of map, under the user's own name
+        recorded = self._json(path, "dataset_name", str | None) or self._json(path, "builder_name", str | None) or "*"
+        stem = stems[0] if len(stems) == 1 else recorded  # any other is a result of map, under the user's own name
         files = [self._file(prefix + stem + end) for end in ends]
         return Split(files, self._json(path, "features", dict | None), info.get("num_examples"))
 
@@ -105,6 +113,7 @@ class Folder:
         return self._files[path]
 
     def _json(self, path: str, key: str, kind: Any) -> Any:
+        """One value of a JSON file, which must be of this type."""
         try:
             found = json.loads(self._file(path).read(0, _LARGEST_JSON, self._cache))
         except (ValueError, RecursionError) as error:

@@ -1,6 +1,5 @@
 """Datasets on the Hugging Face Hub, copied once to each filesystem and then read in place."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -30,12 +29,13 @@ def open_hub(
     request = HubRequest.parse(url, name, revision, data_dir=data_dir, data_files=data_files)
     copies = Copies(default_root(), request, token)
     if cache and cache.chosen:
-        named = Copies(Path(os.path.dirname(cache.folder)), request, token)
-        # FEEDLINE_CACHE belongs to a node, and copies to a cluster. `cache=` may be shared, and read-only.
-        if cache.folder != getattr(usual := find_cache(), "folder", None):
-            copies, cache = named, usual
-        elif named.ready(split):
-            copies = named
+        in_cache, node_cache = Copies(Path(cache.folder).parent, request, token), find_cache()
+        if node_cache and cache.folder == node_cache.folder:
+            # FEEDLINE_CACHE belongs to one node and copies to a cluster, so none is made there.
+            copies = in_cache if in_cache.ready(split) else copies
+        else:
+            # `cache=` names the folder of copies. It may be shared and read-only, so nothing else is kept there.
+            copies, cache = in_cache, node_cache
     folder = copies.get(split)
     split = chosen_split(split, splits_in(folder), str(request))
     source = open_hf([Location(LocalStore(), str(folder / split))], None, columns, cache)

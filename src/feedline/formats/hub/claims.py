@@ -1,5 +1,6 @@
-"""Choosing one process on a filesystem to do a job, without file locks, which NFS and Lustre may not honour.
+"""Choosing one process in a cluster to do a job.
 
+The locks in storage/ rest on `flock`, which serves a node, but which NFS and Lustre may not honour between nodes.
 A claim is a file, created exclusively, whose mtime its holder keeps moving. When that stops, the waiters race to
 create the next claim in the series. Claims only save work: the job must be safe to do twice at once.
 """

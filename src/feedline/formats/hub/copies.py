@@ -14,6 +14,7 @@ import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from feedline.errors import ConfigError, DataError, MissingExtraError
 from feedline.formats.hub import download
@@ -22,7 +23,22 @@ from feedline.formats.hub.download import Token
 from feedline.formats.hub.request import HubRequest, file_name
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_OPTIONS = "feedline.json"
+_OPTIONS = "feedline.json"  # in a copy: what `refresh` needs to make it again
+
+
+class _Failure(NamedTuple):
+    """What a process whose download failed leaves in a file, for those that waited for it."""
+
+    is_config_error: bool
+    split: str | None
+    message: str
+    nonce: str  # tells it from an earlier failure with the same message
+
+    def raise_if_shared(self, split: str | None) -> None:
+        if not self.is_config_error:
+            raise DataError(f"{self.message} (Reported by the process that was downloading it.)")
+        if self.split == split:
+            raise ConfigError(self.message)
 
 
 def default_root() -> Path:
@@ -55,8 +71,9 @@ class Copies:
         return copy
 
     def ready(self, split: str | None) -> Path | None:
-        if by_hand := self._saved_by_hand(split):
-            return by_hand
+        """The folder that holds the splits, if it is there already."""
+        if folder := self._olmo_folder(split):
+            return folder
         commit = self._pinned()
         return self._copy(commit) if commit and self._copy(commit).is_dir() else None
 
@@ -75,7 +92,7 @@ class Copies:
             raise self._unwritable(error) from error
         return new
 
-    def _saved_by_hand(self, split: str | None) -> Path | None:
+    def _olmo_folder(self, split: str | None) -> Path | None:
         """OLMo's layout: `save_to_disk` folders at path/name/split. They record no revision."""
         request = self._request
         if request.revision or request.data_dir or request.data_files:
@@ -103,20 +120,21 @@ class Copies:
         self._folder.mkdir(parents=True, exist_ok=True)
         stem = self._folder / f"{self._request.key}.{self._pin.stem}"
         note = Path(f"{stem}.failed")
-        earlier = _text_of(note)
+        earlier = _failure_in(note)
         with claimed(str(stem)) as is_ours:
             if self.ready(split):
                 return
-            if (failure := _text_of(note)) and failure != earlier:
-                _raise_if_shared(failure, split)
+            if (failure := _failure_in(note)) and failure != earlier:
+                failure.raise_if_shared(split)
             if not is_ours:
                 return
             try:
                 self._download(split)
+            except MissingExtraError:  # another process may have `datasets`
+                raise
             except (ConfigError, DataError) as error:
-                if not isinstance(error, MissingExtraError):
-                    told = [isinstance(error, ConfigError), split, str(error), os.urandom(8).hex()]
-                    _write(note, json.dumps(told), overwrite=True)
+                failure = _Failure(isinstance(error, ConfigError), split, str(error), os.urandom(8).hex())
+                _write(note, json.dumps(failure), overwrite=True)
                 raise
             note.unlink(missing_ok=True)
 
@@ -145,6 +163,7 @@ class Copies:
             if not copy.is_dir():  # else another process was first
                 raise
         finally:
+            # Once the copy exists, other attempts at it, live or dead, are of no use.
             for leftover in self._folder.glob(f"{copy.name}.*.part") if copy.is_dir() else [scratch]:
                 shutil.rmtree(leftover, ignore_errors=True)
 
@@ -155,22 +174,15 @@ class Copies:
         )
 
 
-def _text_of(note: Path) -> str:
+def _failure_in(note: Path) -> _Failure | None:
     try:
-        return note.read_text()
-    except OSError:
-        return ""
-
-
-def _raise_if_shared(failure: str, split: str | None) -> None:
-    is_config, their_split, message, _ = json.loads(failure)
-    if not is_config:
-        raise DataError(f"{message} (Reported by the process that was downloading it.)")
-    if their_split == split:
-        raise ConfigError(message)
+        return _Failure(*json.loads(note.read_text()))
+    except (OSError, ValueError, TypeError):
+        return None
 
 
 def _write(path: Path, text: str, overwrite: bool) -> None:
+    """The file appears whole. Without `overwrite`, the first of several writers wins."""
     partial = Path(f"{path}.{os.urandom(6).hex()}.part")
     try:
         with partial.open("x") as file:

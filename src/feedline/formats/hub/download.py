@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from feedline._checks import listed, require
+from feedline._checks import require
 from feedline._locks import ProcessLock
 from feedline.errors import ConfigError, DataError, FeedlineError
+from feedline.formats.hf.folders import chosen_split
 from feedline.formats.hub.request import PREFIX, HubRequest
 
 Token = str | bool | None
@@ -23,6 +24,7 @@ class NoSuchConfig(ConfigError):
 
 
 def latest_commit(request: HubRequest, token: Token) -> str:
+    _import_datasets(request)
     with _explained(request):
         import datasets
         from huggingface_hub import HfApi
@@ -36,6 +38,7 @@ def save(request: HubRequest, commit: str, token: Token, split: str | None, scra
 
     `datasets` builds in `scratch`, where it needs no lock to be right, and leaves no second copy.
     """
+    _import_datasets(request)
     with _explained(request):
         import datasets
 
@@ -49,14 +52,14 @@ def save(request: HubRequest, commit: str, token: Token, split: str | None, scra
                 raise
             raise NoSuchConfig(f"Cannot load {request}: {error}") from error
         splits = [str(name) for name in getattr(builder.config, "data_files", None) or ()]
-        if split and splits and split not in splits:
-            raise ConfigError(f"There is no split {split!r} in {request}. The splits are {listed(splits)}.")
+        if split and splits:
+            chosen_split(split, splits, str(request))
         builder.download_and_prepare()
         builder.as_dataset().save_to_disk(target)
 
 
-@contextmanager
-def _explained(request: HubRequest) -> Iterator[None]:
+def _import_datasets(request: HubRequest) -> None:
+    """And makes it safe to use from several threads."""
     with _importing:
         require("datasets", "hub", f"The first load of {request}")
         import datasets
@@ -64,6 +67,11 @@ def _explained(request: HubRequest) -> Iterator[None]:
         datasets.utils.tqdm.get_lock()  # else its thread pools make and delete this lock under each other
         # Just to place progress bars, it would empty and refill os.environ, which crashes a thread that is in getenv.
         datasets.download.download_manager.stack_multiprocessing_download_progress_bars = nullcontext
+
+
+@contextmanager
+def _explained(request: HubRequest) -> Iterator[None]:
+    """Turns the errors of `datasets` and the Hub's client into ours."""
     try:
         yield
     except FeedlineError:
