@@ -165,8 +165,12 @@ def test_a_kill_at_any_step_leaves_the_old_data_the_new_or_none(old_format, form
 
 
 def test_other_data_or_options_are_refused_until_a_restart(out, monkeypatch):
+    def work():
+        """Without the lock, whose time of change moves if a run is slow."""
+        return {path: found for path, found in snapshot(out).items() if path.name != "lock"}
+
     leave_unfinished(failing_at(700), out, monkeypatch)
-    before = snapshot(out)
+    before = work()
     for ds, options, reason in [
         (failing_at(700), {"compression": "zstd"}, "compression was None, and is now 'zstd'"),
         (failing_at(700), {"format": "tokens", "overwrite": True}, "format was 'mds'"),
@@ -177,7 +181,7 @@ def test_other_data_or_options_are_refused_until_a_restart(out, monkeypatch):
     ]:
         with pytest.raises(fl.ConfigError, match=f"unfinished work.*{reason}.*restart=True"):
             fl.write(ds, out, shard_size=2000, **options)
-    assert snapshot(out) == before
+    assert work() == before
     assert fl.write(failing_at(700, shift=1), out, restart=True)["rows_resumed"] == 0
     assert firsts(out) == list(range(1, 2001))
 
