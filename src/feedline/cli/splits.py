@@ -1,12 +1,11 @@
 """The parts of a dataset that opens only one split at a time."""
 
-import ast
 import posixpath
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from feedline.errors import ConfigError, NoIndexError, SplitNeededError
+from feedline.errors import NoIndexError, SplitNeededError
 from feedline.formats.finding import data_files, folder_format
 from feedline.formats.suffixes import FILE_FORMATS
 from feedline.storage.cache import Cache, find_cache
@@ -14,8 +13,6 @@ from feedline.storage.listing import files_under
 from feedline.storage.store import Location
 from feedline.storage.urls import locate
 
-_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-_SPLITS = re.compile(rf" (?:splits|holds) ({_QUOTED}(?:, {_QUOTED})*)( and [\d,]+ more)?\. Pass split=")
 _MDS_FILE = re.compile(r"index\.json|.*\.mds(\.\w+)?")
 
 
@@ -25,13 +22,7 @@ def splits_of(source: Mapping[str, Any], error: Exception) -> list[str]:
         return []
     if isinstance(error, NoIndexError):
         return _mds_splits(*_located(source))
-    if isinstance(error, SplitNeededError):
-        return error.splits
-    if not (found := _SPLITS.search(str(error))):  # Hugging Face folders and Lance name their splits only there
-        return []
-    if found[2]:
-        raise ConfigError(f"{error} There are too many to take in at once.") from error
-    return list(ast.literal_eval(f"[{found[1]}]"))
+    return error.splits if isinstance(error, SplitNeededError) else []
 
 
 def in_no_split(source: Mapping[str, Any], splits: list[str]) -> list[str]:
