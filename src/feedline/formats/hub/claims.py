@@ -14,11 +14,11 @@ from feedline.storage.errand import pause
 from feedline.storage.flocks import alive
 
 PATIENCE = 15.0  # seconds without a heartbeat; importing from a busy filesystem can stall a live holder
-_LONGEST_NAP = 0.5
+_LONGEST_WAIT = 0.5
 
 
 @contextlib.contextmanager
-def claimed(stem: str) -> Iterator[bool]:
+def claim_or_wait(stem: str) -> Iterator[bool]:
     """True if the job is now the caller's. False once another's attempt has ended, whatever came of it."""
     number = 0
     while (fd := _create(f"{stem}.claim{number}")) is None:
@@ -45,14 +45,14 @@ def _create(path: str) -> int | None:
 
 def _was_abandoned(claim: str, successor: str) -> bool:
     """Waits until a claim is gone or abandoned. It compares no clocks, as those of two machines may differ."""
-    last_beat, last_change, nap = None, time.monotonic(), 0.01
+    last_beat, last_change, wait = None, time.monotonic(), 0.01
     while (beat := _heartbeat(claim)) is not None:
         if beat != last_beat:
             last_beat, last_change = beat, time.monotonic()
         if time.monotonic() - last_change > PATIENCE or os.path.exists(successor):
             return True
-        pause(nap)
-        nap = min(2 * nap, _LONGEST_NAP)
+        pause(wait)
+        wait = min(2 * wait, _LONGEST_WAIT)
     return False
 
 

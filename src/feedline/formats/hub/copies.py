@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from feedline.errors import ConfigError, DataError, MissingExtraError
 from feedline.formats.hub import download
-from feedline.formats.hub.claims import claimed
+from feedline.formats.hub.claims import claim_or_wait
 from feedline.formats.hub.download import Token
 from feedline.formats.hub.request import HubRequest, file_name
 
@@ -121,7 +121,7 @@ class Copies:
         stem = self._folder / f"{self._request.key}.{self._pin.stem}"
         note = Path(f"{stem}.failed")
         earlier = _failure_in(note)
-        with claimed(str(stem)) as is_ours:
+        with claim_or_wait(str(stem)) as is_ours:
             if self.ready(split):
                 return
             if (failure := _failure_in(note)) and failure != earlier:
