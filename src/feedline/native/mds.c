@@ -14,7 +14,7 @@ static void start_loading_offsets(const struct region *shard, int64_t row) {
 }
 
 static enum fault find_rows(struct reading *reading, const struct mds_job *job) {
-    struct disk_watch watch = watch_disk(reading->count);
+    struct disk_watch watch = watch_disk(reading);
     for (size_t i = 0, count = reading->count; i < count; i++) {
         reading->at = i;
         if (i == watch.next_look && has_faulted(&watch))
@@ -75,7 +75,7 @@ enum fault find_mds_fields(struct reading *reading, const void *raw_job) {
     for (size_t column = 0; column < job.column_count; column++) head_size += job.sizes[column] < 0 ? 4 : 0;
 
     enum fault fault = find_rows(reading, &job);
-    struct disk_watch watch = watch_disk(count);
+    struct disk_watch watch = watch_disk(reading);
     for (size_t i = 0; i < count && !fault; i++) {
         reading->at = i;
         if (i == watch.next_look && has_faulted(&watch))

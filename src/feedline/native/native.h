@@ -70,7 +70,7 @@ struct disk_watch {
     size_t next_look;
     long faults;
 };
-struct disk_watch watch_disk(size_t count);
+struct disk_watch watch_disk(const struct reading *reading);
 int has_faulted(struct disk_watch *watch);
 void start_loading(const struct region *region, int64_t start, int64_t length);
 

@@ -32,6 +32,8 @@ int map_file(int fd, int64_t size, struct region *region) {
     return data == MAP_FAILED ? -1 : 0;
 }
 
+static inline int is_mapped(const struct region *region) { return region->witness_at >= 0; }
+
 void unmap_file(struct region *region) {
     if (region->size) munmap((void *)region->data, (size_t)region->size);
 }
@@ -72,7 +74,7 @@ struct outcome read_guarded(struct reading *reading, enum fault (*kernel)(struct
         enum fault fault = kernel(reading, job);
         for (checking = 0; checking < reading->region_count; checking++) {
             const struct region *region = &reading->regions[checking];
-            if (region->witness_at >= 0 && region->data[region->witness_at] != region->witness) break;
+            if (is_mapped(region) && region->data[region->witness_at] != region->witness) break;
         }
         if (checking == reading->region_count) {
             landing = NULL;
@@ -100,13 +102,15 @@ static inline int fits(int64_t start, int64_t length, int64_t size) {
 }
 
 void start_loading(const struct region *region, int64_t start, int64_t length) {
-    if (region->witness_at < 0 || !fits(start, length, region->size)) return;
+    if (!is_mapped(region) || !fits(start, length, region->size)) return;
     int64_t slack = start % sysconf(_SC_PAGESIZE);
     madvise((void *)(region->data + start - slack), (size_t)(length + slack), MADV_WILLNEED);
 }
 
-struct disk_watch watch_disk(size_t count) {
-    return (struct disk_watch){.next_look = 1, .faults = count > 1 ? major_faults() : 0};
+struct disk_watch watch_disk(const struct reading *reading) {
+    for (size_t i = 0; i < reading->region_count && reading->count > 1; i++)
+        if (is_mapped(&reading->regions[i])) return (struct disk_watch){.next_look = 1, .faults = major_faults()};
+    return (struct disk_watch){.next_look = SIZE_MAX};
 }
 
 int has_faulted(struct disk_watch *watch) {
@@ -119,7 +123,7 @@ enum fault gather(struct reading *reading, const void *raw_job) {
     const struct gather_job job = *(const struct gather_job *)raw_job;
     const struct region *regions = reading->regions;
     const int64_t *which = reading->which;
-    struct disk_watch watch = watch_disk(reading->count);
+    struct disk_watch watch = watch_disk(reading);
     int64_t target = 0;
     for (size_t i = 0, count = reading->count; i < count; i++) {
         reading->at = i;
