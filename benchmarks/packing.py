@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 
 import numpy as np
 from corpora import made
@@ -75,8 +76,8 @@ def tokenizing(name, folder):
             for _ in loader.stream(epochs=1):
                 pass
 
-    times = [(seconds(loaded), seconds(lambda: alone(256)), seconds(lambda: alone(4096))) for _ in range(3)]
-    return len(texts) / min(own for own, *_ in times), len(texts) / min(min(other) for _, *other in times)
+    times = [(seconds(loaded), seconds(partial(alone, size))) for size in (256, 4096) * 3]
+    return [len(texts) / min(each) for each in zip(*times, strict=True)]
 
 
 def planning(count):
