@@ -8,7 +8,7 @@ setup(
     ext_modules=[
         Extension(
             "feedline.native._compiled",
-            sources=[f"{NATIVE}/{name}.c" for name in ("module", "order", "packing", "regions", "mds")],
+            sources=[f"{NATIVE}/{name}.c" for name in ("module", "order", "packing", "regions", "gather", "mds")],
             depends=[f"{NATIVE}/native.h"],
             extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden"],
             py_limited_api=True,

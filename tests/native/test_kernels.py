@@ -67,6 +67,18 @@ def test_gather_with_random_spans(monkeypatch, seed):
     on_both(monkeypatch, gather)
 
 
+@pytest.mark.parametrize("gap", [0, 1])
+def test_a_large_gather_copies_long_spans_at_every_alignment(gap):
+    rng = np.random.default_rng(gap)
+    data, lengths = rng.bytes(10_000), rng.integers(900, 3000, 3000)
+    starts = np.minimum(rng.integers(0, len(data), len(lengths)), len(data) - lengths)
+    out = np.zeros(lengths.sum() + gap * (len(lengths) - 1), np.uint8)
+    targets = np.cumsum(lengths + gap) - lengths - gap if gap else None
+    native.gather((data,), np.zeros_like(starts), starts, lengths, out, targets)
+    spans = (data[start : start + length] for start, length in zip(starts, lengths, strict=True))
+    assert len(out) > 4 << 20 and out.tobytes() == bytes(gap).join(spans)
+
+
 def test_gather_lays_spans_end_to_end(kernels):
     out = np.empty(5, np.uint8)
     native.gather((b"abcdef", b"XYZ"), np.array([1, 0, 0]), np.array([1, 6, 2]), np.array([2, 0, 3]), out)

@@ -112,8 +112,10 @@ class Feed(NamedTuple):
         """The cursor after each undelivered batch, of the `count` in a stretch."""
         step, epoch, position, skipped = stretch.start
         size, per_step = stretch.size, self.dealer.batches_in(stretch.size, stretch.size)
-        done = (divmod(batches, per_step) for batches in range(skipped + 1, count))
-        inner = [Cursor(step + steps, epoch, position + steps * size, rest) for steps, rest in done]
+        inner = [
+            Cursor(step + done // per_step, epoch, position + done // per_step * size, done % per_step)
+            for done in range(skipped + 1, count)
+        ]
         return [*inner, stretch.end]
 
 

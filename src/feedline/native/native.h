@@ -32,6 +32,11 @@ struct reading {
     volatile size_t at; /* read after a jump out of the signal handler */
 };
 
+/* Whether a span lies within `size` bytes. It cannot overflow. */
+static inline int fits(int64_t start, int64_t length, int64_t size) {
+    return start >= 0 && length >= 0 && start <= size && length <= size - start;
+}
+
 /* order.c. A stride of 0 applies one size, or one key, to all values. */
 int permute(int64_t *values, size_t count, const int64_t *sizes, size_t size_stride,
             const uint64_t *keys, size_t key_stride);
@@ -74,6 +79,7 @@ struct disk_watch watch_disk(const struct reading *reading);
 int has_faulted(struct disk_watch *watch);
 void start_loading(const struct region *region, int64_t start, int64_t length);
 
+/* gather.c */
 struct gather_job {
     const int64_t *starts, *lengths, *targets; /* without targets, spans are laid end to end */
     uint8_t *out;

@@ -2,7 +2,6 @@
 #define _GNU_SOURCE
 #include <setjmp.h>
 #include <signal.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -10,9 +9,6 @@
 #include "native.h"
 
 #define TAIL 4096
-#define LOOKAHEAD 2
-#define CACHE_LINE 64
-#define PREFETCHED_BYTES 2048
 
 /* A file cut within its last page raises no signal: the lost bytes read as zeros. So we note the
  * last non-zero byte of the tail. While that byte stands, every byte read was the right one. */
@@ -97,10 +93,6 @@ static long major_faults(void) {
     return usage.ru_majflt;
 }
 
-static inline int fits(int64_t start, int64_t length, int64_t size) {
-    return start >= 0 && length >= 0 && start <= size && length <= size - start;
-}
-
 void start_loading(const struct region *region, int64_t start, int64_t length) {
     if (!is_mapped(region) || !fits(start, length, region->size)) return;
     int64_t slack = start % sysconf(_SC_PAGESIZE);
@@ -117,30 +109,4 @@ int has_faulted(struct disk_watch *watch) {
     if (major_faults() > watch->faults) return 1;
     watch->next_look *= 4;
     return 0;
-}
-
-enum fault gather(struct reading *reading, const void *raw_job) {
-    const struct gather_job job = *(const struct gather_job *)raw_job;
-    const struct region *regions = reading->regions;
-    const int64_t *which = reading->which;
-    struct disk_watch watch = watch_disk(reading);
-    int64_t target = 0;
-    for (size_t i = 0, count = reading->count; i < count; i++) {
-        reading->at = i;
-        if (i == watch.next_look && has_faulted(&watch))
-            for (size_t j = i; j < count; j++) start_loading(&regions[which[j]], job.starts[j], job.lengths[j]);
-        size_t ahead = i + LOOKAHEAD;
-        if (ahead < count) {
-            uintptr_t address = (uintptr_t)regions[which[ahead]].data + (uintptr_t)job.starts[ahead];
-            for (int64_t line = 0; line < job.lengths[ahead] && line < PREFETCHED_BYTES; line += CACHE_LINE)
-                __builtin_prefetch((const void *)(address + (uintptr_t)line));
-        }
-        const struct region *region = &regions[which[i]];
-        int64_t start = job.starts[i], length = job.lengths[i];
-        if (job.targets) target = job.targets[i];
-        if (!fits(start, length, region->size) || !fits(target, length, job.out_size)) return FAULT_OUTSIDE;
-        if (length) memcpy(job.out + target, region->data + start, (size_t)length);
-        target += length;
-    }
-    return FAULT_NONE;
 }
