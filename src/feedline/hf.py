@@ -11,7 +11,7 @@ from feedline.errors import ConfigError, DataError, FeedlineError
 from feedline.formats.hf.folders import chosen_split
 from feedline.formats.hub.copies import Copies, default_root, splits_in
 from feedline.formats.hub.request import HubRequest
-from feedline.storage.errand import in_parallel
+from feedline.storage.threads import in_parallel
 
 __all__ = ["load_dataset", "prepare", "refresh"]
 

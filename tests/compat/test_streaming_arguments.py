@@ -210,7 +210,7 @@ def test_a_remote_is_cached_in_local_within_the_limit(data, bucket, tmp_path, mo
     assert epoch(ds) == epoch(ds) == [*range(200), *range(1000, 1060)]
     assert len(bucket.shards_fetched()) == 16
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
-    assert {stream._sources_read()[0].cache().room.limit for stream in ds._stored} == {2**20}
+    assert {stream._sources_read()[0].cache().quota.limit for stream in ds._stored} == {2**20}
 
 
 def test_a_remote_that_is_a_folder_is_copied_to_local(data, tmp_path):

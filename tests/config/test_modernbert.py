@@ -195,7 +195,7 @@ def test_repeat_choose_and_sizes_as_streaming_writes_them(data, tmp_path):
     loader = loader_of(tmp_path / "cache", {"streams": streams, "streaming": True, "cache_limit": "1.5gb"})
     seen = Counter(flat(map(documents_in, loader)))
     assert seen.pop((CLS, 3899, SEP)) == 25 and list(seen.values()) == [1] * 40
-    assert {source.cache().room._given for source in loader._feed.dataset._sources_read()} == {3 << 29}
+    assert {source.cache().quota._given for source in loader._feed.dataset._sources_read()} == {3 << 29}
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ import feedline as fl
 from feedline.storage import cache as cache_module
 from feedline.storage import flocks
 from feedline.storage.cache import find_cache
-from feedline.storage.room import NoRoom
+from feedline.storage.quota import CacheFull
 
 ROWS, LENGTH = 20, 500
 SHARD = ROWS * (2 * LENGTH + 12) + 400  # bytes, a little over
@@ -139,7 +139,7 @@ def test_what_is_needed_last_is_evicted_first(tmp_path):
         store(key, lease)
     store("e", now + 15)
     assert present() == "acde"
-    with pytest.raises(NoRoom):
+    with pytest.raises(CacheFull):
         store("f", now + 40)
     store("g")
     assert present() == "cdeg"
@@ -319,7 +319,7 @@ def test_a_hundred_kills_of_four_processes_that_share_a_small_cache(bucket, tmp_
 @pytest.mark.parametrize(("text", "size"), [("200GB", 2 * 10**11), ("1.5 mib", 3 * 2**19), ("77", 77), (5000, 5000)])
 def test_sizes(tmp_path, monkeypatch, text, size):
     monkeypatch.setenv("FEEDLINE_CACHE_LIMIT", str(text))
-    assert find_cache(tmp_path, text).room._given == find_cache(tmp_path).room._given == size
+    assert find_cache(tmp_path, text).quota._given == find_cache(tmp_path).quota._given == size
 
 
 @pytest.mark.parametrize("limit", ["lots", "-1GB", 0, 1.5, "10 GB each"])

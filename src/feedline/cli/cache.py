@@ -35,16 +35,18 @@ def run(args: argparse.Namespace) -> Report:
     assert cache
     scans = _scans_beside(cache)
     if args.action == "prune":
-        goal = cache.room.limit if args.to is None else _bytes(args.to)
-        removed = cache.room.prune(goal, -math.inf if args.older_than is None else now - _seconds(args.older_than), now)
+        goal = cache.quota.limit if args.to is None else _bytes(args.to)
+        removed = cache.quota.prune(
+            goal, -math.inf if args.older_than is None else now - _seconds(args.older_than), now
+        )
     elif args.action == "clear":
         cleared = [cache, *scans.values()] if args.scans else [cache]
-        removed = [entry for each in cleared for entry in each.room.prune(0, math.inf, math.inf)]
-    entries, used = cache.room.survey()
+        removed = [entry for each in cleared for entry in each.quota.prune(0, math.inf, math.inf)]
+    entries, used = cache.quota.survey()
     return {
         "action": args.action,
         "folder": cache.folder,
-        "limit": cache.room.limit,
+        "limit": cache.quota.limit,
         "bytes": used,
         "files_removed": len(removed),
         "bytes_removed": sum(entry.size for entry in removed),
@@ -63,7 +65,7 @@ def _scans_beside(cache: Cache) -> dict[str, Cache]:
 
 
 def _summary(kind: str, cache: Cache) -> Report:
-    entries, used = cache.room.survey()
+    entries, used = cache.quota.survey()
     return {"kind": kind, "folder": cache.folder, "files": len(entries), "bytes": used}
 
 

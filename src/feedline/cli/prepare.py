@@ -14,8 +14,8 @@ from feedline.cli.dry_run.blocks import Blocks
 from feedline.cli.dry_run.nodes import Node
 from feedline.errors import ConfigError, DataError
 from feedline.loader.feed import Feed
-from feedline.storage.errand import Meter, in_parallel, metered
-from feedline.storage.room import NoRoom
+from feedline.storage.quota import CacheFull
+from feedline.storage.threads import Meter, in_parallel, metered
 
 _AT_ONCE = 1 << 18
 
@@ -82,8 +82,8 @@ def _fitting(blocks: Blocks, wanted: list[int]) -> list[int]:
     fitting = []
     for block in _for_disk(blocks, wanted):
         fetcher = blocks.owner(block)[0].fetcher
-        taken[fetcher.shelf] += int(blocks.cached[block])
-        if taken[fetcher.shelf] <= fetcher.capacity_ahead:
+        taken[fetcher.disk_cache] += int(blocks.cached[block])
+        if taken[fetcher.disk_cache] <= fetcher.capacity_ahead:
             fitting.append(block)
     return fitting
 
@@ -93,7 +93,7 @@ def _fetch(blocks: Blocks, chosen: list[int]) -> int:
         source, number = blocks.owner(block)
         try:
             source.fetch_ahead(number, time.time())
-        except NoRoom as error:
+        except CacheFull as error:
             raise DataError(f"The cache cannot take the next block: {error}. Raise --cache-limit.") from error
         bar.update(int(blocks.cached[block]))
 

@@ -20,8 +20,8 @@ from feedline.formats.mds.source import MdsSource
 from feedline.formats.source import Source
 from feedline.formats.suffixes import FILE_FORMATS
 from feedline.storage.cache import find_cache
-from feedline.storage.errand import in_parallel
 from feedline.storage.listing import StoredFile
+from feedline.storage.threads import in_parallel
 from feedline.storage.urls import locate
 
 _LARGE_BLOCK = 1 << 28  # bytes to assume of a block once decoded, which keeps the threads few

@@ -15,9 +15,9 @@ from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative, locate
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
-from feedline.storage.errand import in_parallel
 from feedline.storage.faults import Denied
 from feedline.storage.listing import StoredFile
+from feedline.storage.threads import in_parallel
 
 _BLOCK_BYTES = 1 << 26
 _PROBED_FILES = 8

@@ -17,7 +17,7 @@ class FetchedBlocks(Protocol):
     def are_all_open(self) -> bool: ...
 
     def fetch_ahead(self, block: int, lease: float) -> None:
-        """May raise NoRoom, or whatever reading the block would."""
+        """May raise CacheFull, or whatever reading the block would."""
 
     def lease(self, block: int, until: float) -> None: ...
 
@@ -41,7 +41,7 @@ class DecodedBlocks(FetchedBlocks, Protocol):
     """Blocks that are fetched by decoding them. Where they are best kept depends on the order."""
 
     takes_rows: bool  # whether rows can be read without their blocks
-    spare_room: Fetcher  # what `fetcher` becomes for the use "cache"
+    disk_fetcher: Fetcher  # what `fetcher` becomes for the use "cache"
     chained_size: int  # the bytes in blocks that are reached only by decoding the ones before them
 
     def expect(self, use: Use, in_play: int = 0) -> None:

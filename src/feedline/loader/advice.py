@@ -57,8 +57,8 @@ def _outgrows_memory(feed: Feed, choices: list[Choice]) -> str | None:
     one_each = sum(source.block_size for source in sources)
     fitting = max(room_in_memory() // one_each - 1, 1) * ranks
     if is_cached:  # a window that is too small shuffles poorly
-        fitting = max(fitting, min(4 * ranks, sources[0].spare_room.capacity // (2 * one_each)))
-    is_once = is_cached and needed <= sources[0].spare_room.capacity
+        fitting = max(fitting, min(4 * ranks, sources[0].disk_fetcher.capacity // (2 * one_each)))
+    is_once = is_cached and needed <= sources[0].disk_fetcher.capacity
     outcome = "all of it would first be decoded into the cache" if is_once else "blocks would be decoded over and over"
     fix = _window_advice(feed, min(fitting, *(len(choice.play.source.fetched_sizes) - 1 for choice in unfit)))
     return (
@@ -70,7 +70,7 @@ def _outgrows_memory(feed: Feed, choices: list[Choice]) -> str | None:
 def _decodes_from_the_start(choices: list[Choice]) -> str | None:
     for choice in choices:
         source, stage = choice.play.source, choice.play.stage
-        room = source.spare_room.capacity if source.spare_room.on_disk else 0
+        room = source.disk_fetcher.capacity if source.disk_fetcher.on_disk else 0
         if _is_shuffle(stage) and source.chained_size > max(room, room_in_memory()):
             return (
                 f"About {_in_words(source.chained_size)} of the data is in very large row groups, which decode only "
@@ -91,7 +91,7 @@ def _is_full_shuffle(stage: Dataset | None) -> bool:
 def _outgrows_the_cache(feed: Feed, shuffled: _Shuffled, nodes: int) -> str | None:
     by_shelf: dict[object, _Shuffled] = {}
     for stage, source in shuffled:
-        by_shelf.setdefault(source.fetcher.shelf, []).append((stage, source))
+        by_shelf.setdefault(source.fetcher.disk_cache, []).append((stage, source))
     for sharing in by_shelf.values():
         needed = sum(source.block_size * _blocks_in_play(stage, source, nodes) for stage, source in sharing)
         fetcher = sharing[0][1].fetcher

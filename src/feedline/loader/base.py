@@ -20,7 +20,7 @@ from feedline.loader.reader import Reader
 from feedline.loader.sizes import GlobalBatchSize, check_pieces, check_tails, step_sizes
 from feedline.order.dealing import Dealer
 from feedline.order.timeline import Point, Timeline
-from feedline.storage.errand import Meter
+from feedline.storage.threads import Meter
 
 if TYPE_CHECKING:
     from feedline.loader.workers import Workers

@@ -51,7 +51,7 @@ def place_decoded_blocks(feed: Feed) -> list[Choice]:
 
 
 def _use(play: InPlay, fits: bool, has_workers: bool) -> Use:
-    source, has_cache = play.source, play.source.spare_room.on_disk
+    source, has_cache = play.source, play.source.disk_fetcher.on_disk
     if source.takes_rows and (play.is_sparse or not (fits or (has_cache and not play.is_scattered))):
         return "rows"
     # Lance downloads for itself, so only decoded blocks can serve the node's other ranks and later epochs.

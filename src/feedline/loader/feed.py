@@ -11,7 +11,7 @@ from feedline.loader.masking import BadRows, Checked
 from feedline.loader.output import Output
 from feedline.order.dealing import Dealer, Hand
 from feedline.order.timeline import Point, Timeline
-from feedline.storage.errand import Meter, metered
+from feedline.storage.threads import Meter, metered
 
 if TYPE_CHECKING:
     from feedline.loader.workers import Workers

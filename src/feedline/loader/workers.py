@@ -13,7 +13,7 @@ from feedline.loader import wire, worker
 from feedline.loader.batching import Batcher, Made
 from feedline.loader.process import Process, opening_message
 from feedline.order.dealing import Hand
-from feedline.storage.errand import Meter, count_fetched, metered
+from feedline.storage.threads import Meter, count_fetched, metered
 
 
 class Workers:

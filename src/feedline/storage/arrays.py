@@ -18,7 +18,7 @@ from feedline.order.keys import as_bytes
 from feedline.storage import files
 from feedline.storage.cache import Cache, Entry
 from feedline.storage.faults import FileFault
-from feedline.storage.room import NoRoom
+from feedline.storage.quota import CacheFull
 
 
 def kept_arrays(cache: Cache | None, key: str, compute: Callable[[], Sequence[np.ndarray]]) -> Sequence[np.ndarray]:
@@ -45,7 +45,7 @@ def kept_arrays(cache: Cache | None, key: str, compute: Callable[[], Sequence[np
 
         try:
             return _mapped(cache.store(key, sum(array.nbytes + 256 for array in computed), write)) or computed
-        except (OSError, NoRoom) as error:
+        except (OSError, CacheFull) as error:
             if cache.chosen:
                 cache.complain(error)
             return computed

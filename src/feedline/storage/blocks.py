@@ -8,9 +8,9 @@ import numpy as np
 from feedline.native import Ints, Region
 from feedline.order.layout import locate
 from feedline.storage.contents import File
-from feedline.storage.errand import in_parallel, one_deadline
 from feedline.storage.fetcher import Fetcher
 from feedline.storage.pool import Budget, OpenRegions, file_budget, memory_budget
+from feedline.storage.threads import in_parallel, one_deadline
 
 _SWEEPS_PER_CACHE_FILL = 16
 

@@ -20,7 +20,7 @@ from feedline._checks import whole
 from feedline.errors import ConfigError
 from feedline.order.keys import digest
 from feedline.storage import flocks
-from feedline.storage.room import Room
+from feedline.storage.quota import Quota
 
 CacheOption = str | os.PathLike[str] | Literal[False] | None
 
@@ -61,7 +61,7 @@ class Cache:
         self._settings = root, limit, chosen
         self.folder = os.path.join(root, _FOLDER)
         self.chosen = chosen  # by the user, who then expects to find it used
-        self.room = Room(self.folder, limit)
+        self.quota = Quota(self.folder, limit)
         self._failed_at: float | None = None
 
     @property
@@ -94,13 +94,13 @@ class Cache:
         return flocks.claimed(os.path.join(self.folder, f"{digest('claim', key, size=16)}.lock"))
 
     def store(self, key: str, size: int, write: Callable[[BinaryIO], str], lease: float | None = None) -> Entry:
-        """Makes an entry of about `size` bytes. `write` returns its version. Raises NoRoom or OSError.
+        """Makes an entry of about `size` bytes. `write` returns its version. Raises CacheFull or OSError.
 
         With a `lease` it is fetched ahead of need, and may not displace other leased entries.
         """
         path, began, size = self._path(key), time.time(), size + TRAILER_SIZE
         partial = f"{path}.{os.urandom(6).hex()}.{size}.part"
-        with self.room.reserving(size, urgent=lease is None) as overdrawn:
+        with self.quota.reserving(size, urgent=lease is None) as overdrawn:
             file = open(partial, "x+b", _BUFFER)  # noqa: SIM115
             with contextlib.suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -115,10 +115,10 @@ class Cache:
                     os.utime(file.fileno(), (lease, lease))
                 os.replace(partial, path)
             if overdrawn:
-                self.room.trim()
+                self.quota.trim()
             return entry
         except BaseException:
-            self.room.recount()
+            self.quota.recount()
             with contextlib.suppress(OSError):
                 os.unlink(partial)
             with contextlib.suppress(OSError):
@@ -134,14 +134,14 @@ class Cache:
                 os.utime(file.fileno(), (status.st_atime, max(status.st_mtime, time.time())))
 
     def mark(self, key: str, time: float) -> None:
-        """Sets an entry's lease, or its last use. `room.py` explains."""
+        """Sets an entry's lease, or its last use. `quota.py` explains."""
         with contextlib.suppress(OSError):
             os.utime(self._path(key), (time, time))
 
     def release(self, key: str) -> None:
         """Ends an entry's lease, so that it may be evicted."""
         self.mark(key, time.time())
-        self.room.note_spare(self._path(key))
+        self.quota.note_spare(self._path(key))
 
     def has(self, key: str) -> bool:
         return os.path.exists(self._path(key))

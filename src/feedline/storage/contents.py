@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from feedline._checks import require
 from feedline.storage.compression import BadCompression, decompress
-from feedline.storage.errand import count_fetched, pause
 from feedline.storage.faults import FileFault, Garbled, Missing, NoRanges, replaced, wrong_size
 from feedline.storage.store import Location, Span, Stat
+from feedline.storage.threads import count_fetched, pause
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from feedline.storage.cache import Cache, Entry
 from feedline.storage.contents import File
 from feedline.storage.freshness import current_entry, fetch_once
 from feedline.storage.pool import Budget, file_budget, memory_budget
-from feedline.storage.room import NoRoom
+from feedline.storage.quota import CacheFull
 
 
 class Fetcher:
@@ -24,14 +24,14 @@ class Fetcher:
         return self.cache is not None and not self.cache.is_failing
 
     @property
-    def shelf(self) -> Cache | None:
+    def disk_cache(self) -> Cache | None:
         """Where fetched files are kept, which other datasets may share. None is memory."""
         return self.cache if self.on_disk else None
 
     @property
     def capacity(self) -> int:
         """How many bytes can be kept at hand."""
-        return cache.room.limit if (cache := self.shelf) else memory_budget().limit
+        return cache.quota.limit if (cache := self.disk_cache) else memory_budget().limit
 
     @property
     def capacity_ahead(self) -> int:
@@ -45,7 +45,7 @@ class Fetcher:
                 with self._entry(self.cache, file, None) as entry:
                     entry.keep_until(time.time())
                     return native.map_file(entry.file.fileno(), file.size), {file_budget(): 1}
-            except (OSError, NoRoom) as error:
+            except (OSError, CacheFull) as error:
                 self.cache.complain(error)
         contents = bytearray()
 
@@ -53,11 +53,11 @@ class Fetcher:
             contents.clear()
             file.copy_to(contents.extend)
 
-        file.forms[0].location.store.patiently(copy)
+        file.forms[0].location.store.with_retries(copy)
         return contents, {memory_budget(): file.size}
 
     def fetch_ahead(self, file: File, lease: float) -> None:
-        """Puts a file in the cache. Raises NoRoom rather than displace others that are wanted."""
+        """Puts a file in the cache. Raises CacheFull rather than displace others that are wanted."""
         assert self.cache
         with self._entry(self.cache, file, lease) as entry:
             entry.keep_until(lease)
@@ -80,7 +80,7 @@ class Fetcher:
     def start(self, file: File, length: int) -> bytes:
         """The start of a file, without fetching the rest. No hash covers it, so a copy is always checked."""
         if self.cache and self.has(file):
-            with contextlib.suppress(OSError, NoRoom), self._entry(self.cache, file, None) as entry:
+            with contextlib.suppress(OSError, CacheFull), self._entry(self.cache, file, None) as entry:
                 return entry.read(length)
         source = file.forms[0].location
         key = f"first {length} of {file.key} at {source.key}"
@@ -95,7 +95,7 @@ class Fetcher:
                     out.truncate(out.seek(0))
                 return file.copy_to(out.write)
 
-            return source.store.patiently(copy)
+            return source.store.with_retries(copy)
 
         def make() -> Entry:
             return cache.store(file.key, file.size, write, lease)

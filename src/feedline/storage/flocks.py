@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 from feedline._locks import ProcessLock
-from feedline.storage.errand import pause
+from feedline.storage.threads import pause
 
 _FLAGS = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
 _HEARTBEAT = 0.5

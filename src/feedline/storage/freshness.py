@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import BinaryIO
 
 from feedline.storage.cache import Cache, Entry, version_of
-from feedline.storage.errand import one_deadline
 from feedline.storage.faults import Unreachable
-from feedline.storage.room import NoRoom
+from feedline.storage.quota import CacheFull
 from feedline.storage.store import Location
+from feedline.storage.threads import one_deadline
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _opened: set[str] = set()
@@ -67,7 +67,7 @@ def current_entry(
 def _is_unchanged(cache: Cache, key: str, entry: Entry, source: Location, version: Callable[[], str]) -> bool:
     began = time.time()
     try:
-        current = source.store.patiently(version, briefly=True)
+        current = source.store.with_retries(version, briefly=True)
     except Unreachable:
         warnings.warn(f"{source.store.url('')} cannot be reached, so cached copies are used unchecked.", stacklevel=2)
         return True
@@ -86,7 +86,7 @@ def fetch_once(
     fetch: Callable[[], tuple[bytes, str]],
 ) -> tuple[bytes, str]:
     """Something small from a store, such as an index, and its version. A node fetches it once."""
-    fetched = functools.cache(lambda: source.store.patiently(fetch))  # not again if storing it fails
+    fetched = functools.cache(lambda: source.store.with_retries(fetch))  # not again if storing it fails
 
     def make() -> Entry:
         assert cache
@@ -105,7 +105,7 @@ def fetch_once(
         try:
             with current_entry(cache, key, since, source, version, make) as entry:
                 return entry.read(), entry.version
-        except (OSError, NoRoom) as error:
+        except (OSError, CacheFull) as error:
             cache.complain(error)
     data, found = fetched()
     return data, version_of(found)

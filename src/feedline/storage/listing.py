@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from feedline.storage.cache import Cache
 from feedline.storage.contents import File, Form
-from feedline.storage.errand import in_parallel
 from feedline.storage.faults import FileFault, Missing, explained
 from feedline.storage.freshness import fetch_once, fresh_since
 from feedline.storage.store import Listing, Location, Span, is_hidden, with_folders
+from feedline.storage.threads import in_parallel
 
 R = TypeVar("R")
 T = TypeVar("T", str, tuple[str, int, str])

@@ -14,7 +14,6 @@ from feedline.order.layout import cumulative
 from feedline.storage.blocks import FileBlocks
 from feedline.storage.cache import Cache
 from feedline.storage.contents import File
-from feedline.storage.errand import count_fetched, in_parallel
 from feedline.storage.faults import FileFault, blaming, explained
 from feedline.storage.fetcher import Fetcher
 from feedline.storage.files import map_file
@@ -22,6 +21,7 @@ from feedline.storage.listing import StoredFile
 from feedline.storage.pool import Budget, file_budget
 from feedline.storage.ranges import joined_spans
 from feedline.storage.recycling import new_array
+from feedline.storage.threads import count_fetched, in_parallel
 
 
 class Pieces(FileBlocks):

@@ -22,7 +22,7 @@ def read_span(form: Form, span: Span, version: str | None = None) -> tuple[bytes
             raise FileFault(form.location.url, "it was replaced while it was being read")
         return b"".join(chunks), found
 
-    return form.location.store.patiently(read)
+    return form.location.store.with_retries(read)
 
 
 def joined_spans(starts: Ints, stops: Ints) -> Iterator[Span]:

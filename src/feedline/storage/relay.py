@@ -23,7 +23,7 @@ _control: socket.socket | None = None
 _process: subprocess.Popen[bytes] | None = None
 
 
-def safely(library: str, url: str, call: Callable[..., Iterator[Any]], *args: Any) -> Iterator[Any]:
+def fork_safe(library: str, url: str, call: Callable[..., Iterator[Any]], *args: Any) -> Iterator[Any]:
     """What `call(*args)` yields, wherever it is safe to run. All of them must pickle. `url` is for errors."""
     return _relayed(url, call, args) if was_forked_with(library) else call(*args)
 

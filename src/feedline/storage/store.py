@@ -37,7 +37,7 @@ def unversioned(size: int) -> Stat:
 
 
 class Store(ABC):
-    """Its methods make one attempt, and raise a FileFault. Call them within `patiently`."""
+    """Its methods make one attempt, and raise a FileFault. Call them within `with_retries`."""
 
     is_local = False
 
@@ -71,7 +71,7 @@ class Store(ABC):
         """False where folders are only prefixes."""
         return False
 
-    def patiently(self, attempt: Callable[[], T], briefly: bool = False) -> T:
+    def with_retries(self, attempt: Callable[[], T], briefly: bool = False) -> T:
         """Tries again after faults that may pass. `briefly` is for callers with a copy to fall back on."""
         return attempt()
 

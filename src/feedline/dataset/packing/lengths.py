@@ -17,7 +17,6 @@ from feedline.native import Ints
 from feedline.order.keys import derive_key
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
-from feedline.storage.claims import claimed
 
 _PARTS, _SMALLEST_PART, _LARGEST_PART = 1024, 1 << 12, 1 << 20
 _FIRST_READ, _LARGEST_READ, _TOKENS_PER_READ = 64, 1 << 14, 1 << 20
@@ -64,7 +63,7 @@ class Lengths:
         if self._cache is None:
             self._part(part, advance)
             return True
-        with claimed(self._cache, f"{self._key} {part}") as is_ours:
+        with self._cache.claimed(f"{self._key} {part}") as is_ours:
             if is_ours:
                 self._part(part, advance)
         return is_ours

@@ -26,7 +26,7 @@ from feedline.order.keys import digest
 from feedline.order.packing import Packer
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache, CacheOption, Entry, find_cache
-from feedline.storage.room import NoRoom
+from feedline.storage.quota import CacheFull
 
 _FOLDER = "scans"  # with room of its own: downloads must not evict what took hours to make
 _WITHOUT_BAD_ROWS = """pack must measure every document. To leave out all that cannot be read:
@@ -69,7 +69,7 @@ class Planner:
                 with cache.locked(self._key):
                     size = (BYTES_PER_SEGMENT + 4) * len(self._dataset)
                     return self._kept() or _mapped(cache, cache.store(self._key, size, write))
-            except (OSError, NoRoom) as error:
+            except (OSError, CacheFull) as error:
                 if cache.chosen:
                     cache.complain(error)
         write(memory := io.BytesIO())

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from feedline.errors import ConfigError
 from feedline.storage.cache import Cache, find_cache
-from feedline.storage.room import NoRoom
+from feedline.storage.quota import CacheFull
 
 _DEFINITION, _TEMPLATE = "tokenizer.json", "chat_template.jinja"
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # the later one prevails
@@ -75,7 +75,7 @@ def _remember(cache: Cache, key: str, files: list[str]) -> None:
         return ""
 
     if not constants.HF_HUB_OFFLINE:  # else a file may be missing here only
-        with contextlib.suppress(OSError, NoRoom), cache.store(key, 128, write):
+        with contextlib.suppress(OSError, CacheFull), cache.store(key, 128, write):
             pass
 
 

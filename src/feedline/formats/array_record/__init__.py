@@ -14,8 +14,8 @@ from feedline.formats.array_record.source import COLUMN, ArrayRecordSource
 from feedline.formats.cut_files import identity_of, numeric_dtype
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
-from feedline.storage.errand import in_parallel
 from feedline.storage.listing import StoredFile
+from feedline.storage.threads import in_parallel
 
 
 def open_array_record(

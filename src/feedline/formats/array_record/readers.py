@@ -14,11 +14,11 @@ from feedline.order.layout import cumulative
 from feedline.storage.blocks import FileBlocks
 from feedline.storage.cache import TRAILER_SIZE, Cache
 from feedline.storage.contents import File
-from feedline.storage.errand import one_deadline
 from feedline.storage.fetcher import Fetcher
 from feedline.storage.listing import StoredFile
 from feedline.storage.pool import Budget, memory_budget
 from feedline.storage.store import CHUNK
+from feedline.storage.threads import one_deadline
 
 _MOST_OPEN = 4096
 _POSTSCRIPT = 1 << 16

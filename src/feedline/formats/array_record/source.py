@@ -15,9 +15,9 @@ from feedline.formats.source import Shape
 from feedline.native import Ints
 from feedline.order.layout import locate
 from feedline.storage.cache import Cache
-from feedline.storage.errand import count_fetched, in_parallel
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.recycling import new_array
+from feedline.storage.threads import count_fetched, in_parallel
 
 COLUMN = "record"
 

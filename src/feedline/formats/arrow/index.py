@@ -21,10 +21,10 @@ from feedline.order.keys import digest
 from feedline.order.layout import cumulative
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
-from feedline.storage.errand import in_parallel
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.files import opened
 from feedline.storage.listing import StoredFile
+from feedline.storage.threads import in_parallel
 
 # The fields of `Index.batches`. DICTIONARIES is how many of its file's dictionary messages precede a record batch.
 FILE, START, DICTIONARIES, ROWS, BODY, STOP, COMPRESSED = range(7)

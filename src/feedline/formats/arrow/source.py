@@ -24,10 +24,10 @@ from feedline.order.grouping import groups
 from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative
 from feedline.storage.cache import Cache
-from feedline.storage.errand import in_parallel
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.listing import StoredFile
 from feedline.storage.pieces import Pieces
+from feedline.storage.threads import in_parallel
 
 BLOCK_BYTES = 1 << 26  # shapes the order, so it may never change
 

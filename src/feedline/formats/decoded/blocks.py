@@ -16,9 +16,9 @@ from feedline.formats.decoded.spill import load_spilled, spill
 from feedline.formats.fetched import SMALL_SOURCE, Use
 from feedline.native import Ints
 from feedline.storage.cache import Cache
-from feedline.storage.errand import in_parallel, one_deadline
 from feedline.storage.fetcher import Fetcher
 from feedline.storage.pool import Budget, OpenRegions, file_budget, memory_budget
+from feedline.storage.threads import in_parallel, one_deadline
 
 Block = dict[str, BlockColumn]
 
@@ -38,7 +38,7 @@ class KeptBlocks:
         self._is_chained = np.bincount(reader.chain_starts, minlength=1)[reader.chain_starts] > 1
         self.chained_size = int(self.fetched_sizes[self._is_chained].sum())
         self.uses: set[Use] = set()  # empty until a loader reads this source
-        self.fetcher, self.spare_room = Fetcher(None, 0), Fetcher(cache, 0)
+        self.fetcher, self.disk_fetcher = Fetcher(None, 0), Fetcher(cache, 0)
         self._keeps_all = False
         self._is_out_of_order = False  # whether a chained block has been decoded only to get past it
         self._open = OpenRegions()
@@ -52,7 +52,7 @@ class KeptBlocks:
         self.uses.add(use)
         self._mapped.limit = max(self._mapped.limit, 2 * in_play + _MAPPED_AHEAD)
         if use == "cache":
-            self.fetcher = self.spare_room
+            self.fetcher = self.disk_fetcher
             self._mapped.limit = min(self._mapped.limit, self.fetcher.capacity)
         elif use == "all":
             self._try_to_keep_all()
@@ -91,7 +91,7 @@ class KeptBlocks:
         """One thread at a time decodes a chain, and one process of the node a block that goes to the cache."""
         if self._is_chained[block]:
             return self._open.opening(-1 - int(self._reader.chain_starts[block]))  # a key that no block has
-        return cache.locked(self._key(block)) if (cache := self.fetcher.shelf) else contextlib.nullcontext()
+        return cache.locked(self._key(block)) if (cache := self.fetcher.disk_cache) else contextlib.nullcontext()
 
     def _spill_cache(self, block: int) -> Cache | None:
         """The cache, if this block may have been spilled to it."""
@@ -112,7 +112,7 @@ class KeptBlocks:
             if number != block:
                 self._keep_passed(number, table, can_spill)
         is_slow_to_redo = self._is_chained[block] and self._is_out_of_order
-        cache = (self.spare_room if is_slow_to_redo else self.fetcher).shelf
+        cache = (self.disk_fetcher if is_slow_to_redo else self.fetcher).disk_cache
         if cache and can_spill and (mapped := spill(cache, self._key(block), table, lease)) is not None:
             return self._keep(block, mapped, is_mapped=True)
         return self._keep(block, table, is_mapped=False)
@@ -123,7 +123,7 @@ class KeptBlocks:
             self._keep(block, table, is_mapped=False)
             return
         self._is_out_of_order = True
-        if can_spill and (cache := self.spare_room.shelf) and not cache.has(self._key(block)):
+        if can_spill and (cache := self.disk_fetcher.disk_cache) and not cache.has(self._key(block)):
             spill(cache, self._key(block), table, time.time())
 
     def _keep(self, block: int, table: pa.Table, is_mapped: bool) -> Block:

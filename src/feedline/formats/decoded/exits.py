@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from feedline.storage.errand import Cancelled
+from feedline.storage.threads import Cancelled
 
 _LONGEST_WAIT = 10.0  # seconds, for a call that is stuck on a store and is then left behind
 

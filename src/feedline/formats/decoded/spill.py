@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from feedline.formats.decoded.exits import library_call
 from feedline.storage.cache import Cache, Entry
-from feedline.storage.room import NoRoom
+from feedline.storage.quota import CacheFull
 
 _HEADERS = 1 << 12  # about how many bytes a stream adds to its table
 
@@ -34,8 +34,8 @@ def spill(cache: Cache, key: str, table: pa.Table, lease: float | None) -> pa.Ta
 
     try:
         return _mapped(cache.store(key, table.nbytes + _HEADERS, write, lease))
-    except (OSError, NoRoom) as error:
-        if lease is None or not isinstance(error, NoRoom):  # read-ahead is expected to run out of room
+    except (OSError, CacheFull) as error:
+        if lease is None or not isinstance(error, CacheFull):  # read-ahead is expected to run out of room
             cache.complain(error)
         return None
 

@@ -9,8 +9,8 @@ from feedline.formats.hf.folders import Folder, chosen_split
 from feedline.formats.memory import ArraySource
 from feedline.formats.source import Source
 from feedline.storage.cache import Cache
-from feedline.storage.errand import in_parallel
 from feedline.storage.store import Location
+from feedline.storage.threads import in_parallel
 
 
 def open_hf(

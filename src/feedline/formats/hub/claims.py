@@ -10,8 +10,8 @@ import os
 import time
 from collections.abc import Iterator
 
-from feedline.storage.errand import pause
 from feedline.storage.flocks import alive
+from feedline.storage.threads import pause
 
 PATIENCE = 15.0  # seconds without a heartbeat; importing from a busy filesystem can stall a live holder
 _LONGEST_WAIT = 0.5

@@ -40,7 +40,7 @@ def _table_in(path: Location, split: str | None) -> Location:
     if split is None and path.path.endswith(_SUFFIX):
         return path
     try:
-        names = sorted(path.store.patiently(lambda: path.store.folders(path.path)))
+        names = sorted(path.store.with_retries(lambda: path.store.folders(path.path)))
     except Missing:
         names = []
     except FileFault as fault:

@@ -17,11 +17,11 @@ from feedline.order.grouping import groups
 from feedline.order.layout import cumulative, locate
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
-from feedline.storage.errand import count_fetched, pause
 from feedline.storage.faults import FileFault, Missing, explained
 from feedline.storage.forks import was_forked_with
-from feedline.storage.relay import safely
+from feedline.storage.relay import fork_safe
 from feedline.storage.store import Location
+from feedline.storage.threads import count_fetched, pause
 
 _FRAGMENTS_PER_SCAN = 16
 
@@ -106,10 +106,10 @@ class Snapshot:
             pause()
             uri, settings = uri_and_settings(self.location)
             address = calls.Address(uri, self.location.url, settings, self.version, self._table_id, self._handle)
-            (result,) = safely("lance", address.url, calls.call, function, address, *args)
+            (result,) = fork_safe("lance", address.url, calls.call, function, address, *args)
             return result
 
-        return self.location.store.patiently(attempt)
+        return self.location.store.with_retries(attempt)
 
     def _new_handle(self) -> None:
         self._handle = os.urandom(8).hex()

@@ -18,8 +18,8 @@ from feedline.native import Ints
 from feedline.order.grouping import distinct
 from feedline.order.layout import cumulative, locate
 from feedline.storage.cache import Cache
-from feedline.storage.errand import in_parallel
 from feedline.storage.store import Location
+from feedline.storage.threads import in_parallel
 
 
 class LanceSource(DecodedSource, Versioned):

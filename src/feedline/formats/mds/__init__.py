@@ -14,10 +14,10 @@ from feedline.formats.mds.partial import RangedShards
 from feedline.formats.mds.shards import WholeShards
 from feedline.formats.mds.source import MdsSource
 from feedline.storage.cache import Cache
-from feedline.storage.errand import in_parallel
 from feedline.storage.faults import FileFault, Missing, explained
 from feedline.storage.freshness import fresh_since
 from feedline.storage.store import Location, with_folders
+from feedline.storage.threads import in_parallel
 
 
 def open_mds(

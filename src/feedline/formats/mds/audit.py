@@ -112,7 +112,7 @@ def _contents(file: File, faults: list[Fault]) -> tuple[str, bytes] | None:
 def _stored(form: Form) -> bytes:
     """The bytes as stored. Their size is checked, and their hashes are left to the caller."""
     unhashed = form._replace(hashes={})
-    return form.location.store.patiently(lambda: b"".join(unhashed.chunks()[1]))
+    return form.location.store.with_retries(lambda: b"".join(unhashed.chunks()[1]))
 
 
 def _wrong_hashes(path: str, contents: bytes, form: Form, whose: str) -> list[Fault]:

@@ -11,9 +11,9 @@ from feedline.formats.mds.spans import BadRow
 from feedline.native import Ints, ReadFault, Region
 from feedline.order.grouping import distinct
 from feedline.order.layout import cumulative, locate
-from feedline.storage.errand import count_fetched
 from feedline.storage.faults import FileFault
 from feedline.storage.pool import file_budget
+from feedline.storage.threads import count_fetched
 
 
 class JointShards:

@@ -10,12 +10,12 @@ from feedline.formats.mds.index import DATA, META
 from feedline.formats.mds.shards import row_count_problem
 from feedline.native import Ints, Region
 from feedline.order.grouping import groups
-from feedline.storage.errand import in_parallel
 from feedline.storage.faults import FileFault, blaming
 from feedline.storage.fetcher import Fetcher
 from feedline.storage.pool import OpenRegions, memory_budget
 from feedline.storage.ranges import blank_copy, joined_spans, read_span
 from feedline.storage.store import Span
+from feedline.storage.threads import in_parallel
 
 _MOST_SHARDS_AT_ONCE = 1024
 

@@ -13,10 +13,10 @@ from feedline.storage import files
 from feedline.storage.blocks import FileBlocks
 from feedline.storage.cache import Cache
 from feedline.storage.contents import File
-from feedline.storage.errand import count_fetched
 from feedline.storage.faults import FileFault, Missing, blaming
 from feedline.storage.fetcher import Fetcher
 from feedline.storage.pool import Budget, file_budget, memory_budget
+from feedline.storage.threads import count_fetched
 
 
 class Regions(Protocol):

@@ -25,8 +25,8 @@ from feedline.order.grouping import distinct, groups
 from feedline.order.keys import digest
 from feedline.order.layout import Layout, locate
 from feedline.storage.cache import Cache
-from feedline.storage.errand import in_parallel
 from feedline.storage.faults import Denied, FileFault, Unreachable, explained
+from feedline.storage.threads import in_parallel
 
 _FIRST_PROBE = 1 << 15
 _PROBED_FOLDERS = 14

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 from feedline.errors import DataError
 from feedline.formats.decoded.exits import library_call
 from feedline.formats.parquet.footers import damaged
-from feedline.storage.errand import pause
 from feedline.storage.listing import StoredFile
+from feedline.storage.threads import pause
 
 Read = Callable[[int, int], bytes | memoryview]
 """Bytes start..stop-1 of a file."""

@@ -14,8 +14,8 @@ from feedline.native import Ints
 from feedline.order.keys import digest
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
-from feedline.storage.errand import in_parallel
 from feedline.storage.listing import StoredFile
+from feedline.storage.threads import in_parallel
 
 START, LENGTH, DECODED_SIZE, IS_CODED = range(4)
 """A chunk's fields: its span, about how many bytes it decodes to, and whether it is text in dictionary codes."""

@@ -27,13 +27,13 @@ from feedline.native import Bytes, Ints
 from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative
 from feedline.storage.cache import Cache
-from feedline.storage.errand import count_fetched
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.files import map_file
 from feedline.storage.listing import StoredFile
 from feedline.storage.pieces import Pieces
 from feedline.storage.pool import Budget, OpenRegions
 from feedline.storage.recycling import new_array
+from feedline.storage.threads import count_fetched
 
 # The block rule, which shapes the order: a row group that decodes to more than this is cut into equal parts.
 LARGEST_WHOLE = 256 << 20

@@ -17,8 +17,8 @@ from feedline.formats.source import spread
 from feedline.native import Ints
 from feedline.order.layout import cumulative, locate
 from feedline.storage.cache import Cache
-from feedline.storage.errand import in_parallel
 from feedline.storage.listing import StoredFile
+from feedline.storage.threads import in_parallel
 
 _PROBED_GROUPS, _PROBED_ROWS = 3, 4
 _ROW_LABELS = re.compile(r"__index_level_\d+__|__null_dask_index__")  # what pandas and Dask call an unnamed index

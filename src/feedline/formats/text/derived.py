@@ -14,7 +14,7 @@ from feedline.native import Bytes, Ints
 from feedline.storage.cache import Cache
 from feedline.storage.contents import File
 from feedline.storage.listing import StoredFile
-from feedline.storage.room import NoRoom
+from feedline.storage.quota import CacheFull
 from feedline.storage.store import Span
 
 ROW_OFFSETS = np.dtype(("<u4", 2))  # a row's start and stop, counted from its block's start
@@ -110,8 +110,8 @@ class CacheFiller:
         try:
             with self._lock:
                 self._kept += size
-                is_full = self._kept > cache.room.limit * _FULL
+                is_full = self._kept > cache.quota.limit * _FULL
             if not is_full:
                 cache.store(key, size, write, lease=time.time()).file.close()
-        except (OSError, NoRoom):  # the read that needs it makes it again, and warns if it cannot be kept
+        except (OSError, CacheFull):  # the read that needs it makes it again, and warns if it cannot be kept
             self._cache = None

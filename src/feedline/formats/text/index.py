@@ -20,9 +20,9 @@ from feedline.order.grouping import groups
 from feedline.order.keys import digest
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
-from feedline.storage.errand import in_parallel
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.listing import StoredFile
+from feedline.storage.threads import in_parallel
 
 BLOCK = 32 << 20
 """A block is the rows that start in the same stretch of this many bytes of a file's text. It shapes the order."""

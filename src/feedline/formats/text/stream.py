@@ -12,9 +12,9 @@ from feedline.errors import ConfigError
 from feedline.formats.suffixes import LFS_POINTER
 from feedline.formats.text.byte_ops import count_lines
 from feedline.formats.text.syntax import ENCODING_REMEDY
-from feedline.storage.errand import pause
 from feedline.storage.faults import FileFault, NoRanges
 from feedline.storage.listing import StoredFile
+from feedline.storage.threads import pause
 
 CHUNK = 1 << 20  # small enough to stay in a CPU's cache while it is parsed
 
@@ -120,9 +120,9 @@ def _stored(file: StoredFile, progress: Progress) -> Iterator[bytes]:
     while start < file.size:
         stop = min(start + (_LOCAL_READ if store.is_local else _REMOTE_READ), file.size)
         try:
-            chunks: Iterable[bytes] = store.patiently(partial(read, start, stop))
+            chunks: Iterable[bytes] = store.with_retries(partial(read, start, stop))
         except NoRanges:
-            chunks, stop = after(store.patiently(form.chunks)[1], start), file.size
+            chunks, stop = after(store.with_retries(form.chunks)[1], start), file.size
         for chunk in cut(chunks):
             progress(len(chunk))
             yield chunk

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from feedline._locks import ProcessLock
 from feedline.formats.text.stream import TextStream
-from feedline.storage.errand import pause
 from feedline.storage.faults import replaced
 from feedline.storage.listing import StoredFile
 from feedline.storage.store import Span
+from feedline.storage.threads import pause
 
 _MOST_PAUSED = 16
 _POLL_SECONDS = 0.005

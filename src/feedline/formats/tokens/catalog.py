@@ -11,9 +11,9 @@ from feedline.formats.tokens.headers import HEADER_BYTES, INDEX_HEADER, BadHeade
 from feedline.native import Ints
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
-from feedline.storage.errand import in_parallel
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.listing import StoredFile
+from feedline.storage.threads import in_parallel
 
 _FEW_FILES = 32  # local headers that are as quick to read as to look up
 

@@ -18,10 +18,10 @@ from feedline.order.grouping import distinct, groups
 from feedline.order.keys import as_bytes, digest
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache, Entry
-from feedline.storage.errand import in_parallel
 from feedline.storage.listing import StoredFile
 from feedline.storage.pool import OpenRegions, file_budget
-from feedline.storage.room import NoRoom
+from feedline.storage.quota import CacheFull
+from feedline.storage.threads import in_parallel
 
 _SCAN_MEMORY = 1 << 26  # about what the scan of one file takes
 _SPAN_BYTES = 16
@@ -124,7 +124,7 @@ class Documents(Rows):
 
             try:
                 return cache.store(key, spans.nbytes, write)
-            except (OSError, NoRoom) as error:
+            except (OSError, CacheFull) as error:
                 if cache.chosen:
                     cache.complain(error)
                 self._in_memory[number] = spans

@@ -16,7 +16,7 @@ from feedline.loader.feed import Chunk, Cursor, Feed, Stretch
 from feedline.loader.prefetch.blocks import ReadAhead
 from feedline.loader.prefetch.sizing import Cost, ReadSize
 from feedline.loader.prefetch.threads import Threads
-from feedline.storage.errand import Cancelled
+from feedline.storage.threads import Cancelled
 
 _THREADS = 2  # most of a read runs without the GIL
 _READS_AHEAD = 3

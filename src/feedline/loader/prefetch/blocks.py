@@ -16,8 +16,8 @@ from feedline.loader.decoding import Choice, place_decoded_blocks
 from feedline.loader.feed import Cursor, Feed
 from feedline.loader.prefetch.threads import Threads
 from feedline.order.grouping import groups
-from feedline.storage.errand import metered, parallel_requests
-from feedline.storage.room import NoRoom
+from feedline.storage.quota import CacheFull
+from feedline.storage.threads import metered, parallel_requests
 
 _BLOCKS_AHEAD = 128
 _BYTES_AHEAD = 2 << 30
@@ -178,7 +178,7 @@ class ReadAhead:
                         need.source.fetch_ahead(need.block, lease)
                     if not need.requested:
                         need.source.release(need.block)
-            except NoRoom:
+            except CacheFull:
                 need.requested = False  # ask again once the reads have moved on
             except Exception:
                 pass  # the read that needs the block will meet the error, and raise it
@@ -213,7 +213,7 @@ def _count_fitting(needs: list[_Need]) -> int:
     taken: Counter[object] = Counter()
     for count, need in enumerate(needs):
         fetcher = need.source.fetcher
-        taken[fetcher.shelf] += need.size
-        if taken[fetcher.shelf] > fetcher.capacity_ahead:
+        taken[fetcher.disk_cache] += need.size
+        if taken[fetcher.disk_cache] > fetcher.capacity_ahead:
             return count
     return len(needs)

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Callable
 
-from feedline.storage.errand import Cancelled, cancel_on
+from feedline.storage.threads import Cancelled, cancel_on
 
 _SECONDS_TO_JOIN = 2.0  # for threads stuck in a read, which are then left behind
 

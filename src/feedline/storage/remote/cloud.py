@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 from feedline._checks import require
 from feedline.errors import ConfigError
 from feedline.order.keys import digest
-from feedline.storage.relay import safely
+from feedline.storage.relay import fork_safe
 from feedline.storage.remote import client
 from feedline.storage.remote.credentials import AwsProfile, Credentials
 from feedline.storage.remote.retries import RemoteStore, pop_seconds
@@ -152,7 +152,7 @@ class CloudStore(RemoteStore):
     def _call(self, request: Callable[..., Iterator[Any]], path: str, *args: Any) -> Iterator[Any]:
         settings = self._settings(self._credentials.current() if self._credentials else {})
         url = self.url(path)
-        return safely("obstore", url, client.call, settings, url, request, path, *args)
+        return fork_safe("obstore", url, client.call, settings, url, request, path, *args)
 
     def _settings(self, credentials: dict[str, str]) -> str:
         return json.dumps([self._kind, self._root, {**self._config, **credentials}, self._client])

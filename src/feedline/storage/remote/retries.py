@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from feedline.errors import ConfigError
-from feedline.storage.errand import pause, waiting_since
 from feedline.storage.faults import Denied, Garbled, Throttled, Unreachable
 from feedline.storage.store import Store
+from feedline.storage.threads import pause, waiting_since
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class RemoteStore(Store):
         self._deadline = pop_seconds(options, "deadline", 300)
         self._down_until = 0.0
 
-    def patiently(self, attempt: Callable[[], T], briefly: bool = False) -> T:
+    def with_retries(self, attempt: Callable[[], T], briefly: bool = False) -> T:
         if briefly and time.time() < self._down_until:  # do not wait again for every cached file
             raise Unreachable(self.url(""), "it did not answer a moment ago")
         began = time.monotonic() if briefly else waiting_since()

@@ -24,7 +24,7 @@ _FULL_FOR = 0.2  # seconds for which read-ahead takes a full cache to be still f
 _ABANDONED_AFTER = 60.0  # seconds with no heartbeat, where locks cannot tell
 
 
-class NoRoom(Exception):
+class CacheFull(Exception):
     """An entry does not fit in the cache."""
 
 
@@ -34,7 +34,7 @@ class _Entry(NamedTuple):
     path: str
 
 
-class Room:
+class Quota:
     """The ledger file holds a running total, and spare entries are remembered, so the folder is seldom listed."""
 
     def __init__(self, folder: str, limit: int | None) -> None:
@@ -68,7 +68,7 @@ class Room:
             refused = used + size > self.limit and not urgent
             _write_total(ledger, used if refused else used + size)
             if refused:
-                raise NoRoom("it is full of files that are needed sooner")
+                raise CacheFull("it is full of files that are needed sooner")
             self._until_listing -= size
             yield used + size > self.limit
 
@@ -110,7 +110,7 @@ class Room:
     def _evict_for(self, size: int, used: int, urgent: bool) -> int:
         """Evicts the spare entries known, then those that a listing finds, then leased ones. Returns the bytes used."""
         if size > self.limit:
-            raise NoRoom(f"it has room for {self.limit:,} bytes, and one file takes {size:,}")
+            raise CacheFull(f"it has room for {self.limit:,} bytes, and one file takes {size:,}")
         used = self._evict_spare(used, self.limit - size)
         if used + size > self.limit and (urgent or time.monotonic() > self._full_until):
             used = self._evict_spare(self._relist(), self.limit - size)
