@@ -239,3 +239,19 @@ def test_live_formats():
         fl.open(dataset.with_transform(lambda batch: batch))
     with pytest.raises(fl.ConfigError, match="not a IterableDataset"):
         fl.open(dataset.to_iterable_dataset())
+
+
+@pytest.mark.parametrize("save", ["save_to_disk", "to_parquet"])
+@pytest.mark.parametrize("is_list", [False, True])
+def test_class_labels_that_mean_other_things_are_not_read_as_one(tmp_path, save, is_list):
+    def saved(*names):
+        label = datasets.ClassLabel(names=list(names))
+        features = datasets.Features(id=datasets.Value("int64"), label=datasets.List(label) if is_list else label)
+        path = tmp_path / ("-".join(names) + ".parquet" * (save == "to_parquet"))
+        getattr(datasets.Dataset.from_dict({"id": [0], "label": [[0] if is_list else 0]}, features), save)(path)
+        return path
+
+    pets, swapped, more = saved("cat", "dog"), saved("dog", "cat"), saved("cat", "dog", "eel")
+    with pytest.raises(fl.DataError, match="0 in column 'label' means 'cat' in .*cat-dog.*, and 'dog' in .*dog-cat"):
+        fl.open([pets, swapped])
+    assert len(fl.open([pets, swapped], columns=["id"])) == len(fl.open([pets, more])) == 2

@@ -28,6 +28,17 @@ def features_of(schema: Any) -> Mapping[str, Any]:
     return features if isinstance(features, dict) else {}
 
 
+def class_names(feature: Any) -> list[str]:
+    """Those of a ClassLabel, or of a list of them. Empty for any other feature."""
+    if isinstance(feature, list) and len(feature) == 1:
+        return class_names(feature[0])
+    if not isinstance(feature, dict):
+        return []
+    if feature.get("_type") == "ClassLabel":
+        return names if isinstance(names := feature.get("names"), list) else []
+    return class_names(feature.get("feature"))
+
+
 def _decoder(feature: Any, column: str) -> Decoder | None:
     if isinstance(feature, list) and len(feature) == 1:  # a list, as written before datasets 4
         feature = {"_type": "List", "feature": feature[0]}

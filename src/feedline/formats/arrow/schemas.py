@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.errors import DataError
+from feedline.formats.arrow.features import class_names, features_of
 from feedline.formats.source import Shape
 
 Schemas = Mapping[str, pa.Schema]
@@ -72,6 +73,7 @@ def names_in(schemas: Schemas) -> tuple[str, ...]:
 def joint_schema(schemas: Schemas, names: Sequence[str]) -> pa.Schema:
     """The named columns, in types that every schema can be cast to without loss."""
     fields = [(name, _joint_column(schemas, name)) for name in names]
+    _check_classes(schemas, names)
     return pa.schema(fields, next((schema.metadata for schema in schemas.values() if schema.metadata), None))
 
 
@@ -82,6 +84,21 @@ def cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
     if array.null_count == len(array):
         return pa.nulls(len(array), kind)
     return (array.storage if isinstance(array, pa.ExtensionArray) else array).cast(kind)
+
+
+def _check_classes(schemas: Schemas, columns: Sequence[str]) -> None:
+    """Labels are stored as numbers, which must stand for the same classes in every file."""
+    first_seen: dict[tuple[str, int], tuple[str, str]] = {}
+    for url, schema in schemas.items() if len(schemas) > 1 else ():
+        features = features_of(schema)
+        for column in columns:
+            for number, name in enumerate(class_names(features.get(column))):
+                other_name, other_url = first_seen.setdefault((column, number), (name, url))
+                if name != other_name:
+                    raise DataError(
+                        f"The labels conflict: {number} in column {column!r} means {other_name!r} in {other_url}, "
+                        f"and {name!r} in {url}. {_REMEDY}"
+                    )
 
 
 def _joint_column(schemas: Schemas, name: str) -> pa.DataType:
