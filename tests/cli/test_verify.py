@@ -126,13 +126,14 @@ def test_files_that_belong_to_no_split(cli, tmp_path):
     assert [fault[:2] for fault in faults(cli, tmp_path)] == [("extra.jsonl", 1)]
 
 
-def test_the_splits_of_lance_and_too_many_of_them(cli, tmp_path):
+def test_every_split_of_lance_is_verified_however_many(cli, tmp_path):
     for name in ("it's", "b, c"):
         shutil.copytree(FIXTURES / "lance_versions/data.lance", tmp_path / f"{name}.lance")
     assert len(cli.json("verify", tmp_path)["sources"]) == 2
     for number in range(30):
         (tmp_path / f"{number}.lance").mkdir()
-    assert "too many" in cli.refusal("verify", tmp_path)
+    report = cli.json("verify", tmp_path, code=1)
+    assert (len(report["sources"]), len(report["faults"])) == (2, 30)
 
 
 def test_a_source_is_verified_once_and_nothing_is_not_a_pass(cli, corpus, config):

@@ -13,12 +13,12 @@ import torch
 from support import checked_ids, even_corpus, finish, flat, ids, order, run_python, start_python
 
 import feedline as fl
-from feedline.loader import process
+from feedline.loader.processes import parent
 
 
 @pytest.fixture(params=["fork", "spawn"])
 def how(request, monkeypatch):
-    monkeypatch.setattr(process, "NOT_FORK_SAFE", ("os",) if request.param == "spawn" else ())
+    monkeypatch.setattr(parent, "NOT_FORK_SAFE", ("os",) if request.param == "spawn" else ())
     return request.param
 
 
@@ -93,7 +93,7 @@ def test_global_generators_are_seeded_by_position():
             return flat(flat(batch["drawn"].tolist() for batch in loader.stream(2)))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(process, "NOT_FORK_SAFE", ())
+        patch.setattr(parent, "NOT_FORK_SAFE", ())
         trainers = torch.get_rng_state()
         assert drawn(4, 1) == drawn(3, 2)
         assert len(set(drawn(4, 2))) == 2 * 12 * 4
@@ -103,7 +103,7 @@ def test_global_generators_are_seeded_by_position():
 def test_a_collator_of_transformers_runs_in_workers(monkeypatch):
     from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
-    monkeypatch.setattr(process, "NOT_FORK_SAFE", ())
+    monkeypatch.setattr(parent, "NOT_FORK_SAFE", ())
     collate = DataCollatorForLanguageModeling(AutoTokenizer.from_pretrained("google-bert/bert-base-uncased"))
     ds = fl.from_arrays({"input_ids": [list(range(2000, 2050 + i)) for i in range(10)]})
     passes = []
@@ -237,7 +237,7 @@ def test_a_worker_that_is_still_starting_ignores_ctrl_c(how):
 
 
 def test_a_spawned_workers_input_is_not_its_socket(monkeypatch):
-    monkeypatch.setattr(process, "NOT_FORK_SAFE", ("os",))
+    monkeypatch.setattr(parent, "NOT_FORK_SAFE", ("os",))
     with fl.Loader(fl.range(1).map(lambda row: {"read": os.read(0, 1)}), 1, workers=1) as loader:
         assert next(iter(loader))["read"] == [b""]
 

@@ -238,7 +238,7 @@ def test_a_full_disk_is_named_and_loses_nothing(out, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(fl.FeedlineError, match="is full.*make room.*resume"):
         patch.setattr(os, "fsync", filling)
-        patch.setattr("feedline.loader.process.NOT_FORK_SAFE", ())  # only a fork sees the patch
+        patch.setattr("feedline.loader.processes.parent.NOT_FORK_SAFE", ())  # only a fork sees the patch
         fl.write(numbers(7), out, overwrite=True, shard_size=2000, workers=1)
     assert firsts(out) == list(range(300))
     assert fl.write(numbers(7), out, overwrite=True, shard_size=2000)["rows_resumed"]

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
+from feedline._progress import progress_bar
 from feedline.cli.common.arguments import add_data, whole_number
-from feedline.cli.common.output import Report, percent, progress, size, table
+from feedline.cli.common.output import Report, percent, size, table
 from feedline.cli.common.pipelines import has_batch_size, is_config, loader_of, pipeline_of, with_options
 from feedline.config.pipeline import Pipeline
 from feedline.dataset.base import Dataset
@@ -68,7 +69,7 @@ def _measure(pipeline: Pipeline, ds: Dataset, seconds: float) -> Report:
 
 def _rate(loader: Loader, batches: Iterator[Any], seconds: float) -> Report:
     before, count, began, shown = loader.stats(), 0, time.perf_counter(), 0.0
-    with progress("Reading", seconds, "s", bar_format="{l_bar}{bar}| {remaining} left", leave=False) as bar:
+    with progress_bar("Reading", seconds, "s", bar_format="{l_bar}{bar}| {remaining} left", leave=False) as bar:
         for count, _ in enumerate(batches, start=1):  # noqa: B007
             if (taken := time.perf_counter() - began) >= seconds:
                 break

@@ -10,7 +10,7 @@ from feedline.cli.common.arguments import add_data, whole_number
 from feedline.cli.common.output import Report, counted, table
 from feedline.cli.common.pipelines import is_config, pipeline_of
 from feedline.cli.common.rows import add_full, indented, rows_of, shown
-from feedline.cli.splits import splits_of
+from feedline.cli.common.splits import splits_of
 from feedline.dataset import opening, tree
 from feedline.dataset.base import Dataset
 from feedline.dataset.request import Request

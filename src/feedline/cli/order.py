@@ -8,9 +8,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib import format as npy
 
+from feedline._progress import progress_bar
 from feedline.cli.common.arguments import add_data, add_epoch
 from feedline.cli.common.files import new_file, require_free
-from feedline.cli.common.output import Report, counted, progress, size, table
+from feedline.cli.common.output import Report, counted, size, table
 from feedline.cli.common.pipelines import has_batch_size, loader_of, pipeline_of
 from feedline.cli.dry_run.nodes import Node
 from feedline.cli.dry_run.tracing import leaves_of, trace
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> Report:
         raise ConfigError(f"The ids of {len(ds):,} rows take {size(needed)}, and the disk has {size(free)} free.")
     leaves = leaves_of(ds)
     firsts = cumulative(np.array([len(leaf.dataset) for leaf in leaves]))
-    with new_file(args.out, args.force) as file, progress("Writing", len(ds), " ids") as bar:
+    with new_file(args.out, args.force) as file, progress_bar("Writing", len(ds), " ids") as bar:
         npy.write_array_header_1_0(file, {"descr": "<i8", "fortran_order": False, "shape": (len(ds),)})
         for positions in _positions(feed, len(ds), args.epoch):
             numbers, rows = trace(ds, positions, args.epoch)

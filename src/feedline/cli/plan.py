@@ -8,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from feedline._checks import one_of, require
+from feedline._progress import progress_bar
 from feedline.cli.common.arguments import add_data, add_epoch, add_nodes, whole_number
 from feedline.cli.common.files import new_file, require_free
-from feedline.cli.common.output import Report, counted, percent, progress, size, table
+from feedline.cli.common.output import Report, counted, percent, size, table
 from feedline.cli.common.pipelines import loader_on_nodes, on_nodes, pipeline_of
 from feedline.cli.dry_run.blocks import Blocks
 from feedline.cli.dry_run.demand import Demand, needs_of, scattered
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> Report:
         require_free(args.plot, args.force)
         require("matplotlib.figure", "plot", "--plot")
     feed = loader_on_nodes(on_nodes(pipeline_of(args), args), args.nodes)._feed
-    legs, blocks = list(feed.timeline.legs_of(args.epoch)), Blocks(feed.dataset)
+    legs, blocks = list(feed.timeline.legs_to_epoch_end(Point(0, args.epoch, 0))), Blocks(feed.dataset)
     steps, rows = sum(leg.steps for leg in legs), legs[-1].stop
     demands, nodes = _traced(feed, blocks, args)
     if args.plot is not None:
@@ -78,7 +79,7 @@ def _traced(feed: Feed, blocks: Blocks, args: argparse.Namespace) -> tuple[dict[
     nodes = {number: Node(feed, args.epoch, number, args.nodes) for number in numbers}
     most = args.sample if len(feed.dataset) <= args.sample else args.sample // count
     demands, reports, ones = {}, [], np.ones(len(blocks), np.int64)
-    with progress("Tracing the order", sum(min(node.rows, most) for node in nodes.values()), " rows") as bar:
+    with progress_bar("Tracing the order", sum(min(node.rows, most) for node in nodes.values())) as bar:
         for number, node in nodes.items():
             needs = needs_of(node, blocks, args.epoch, most, bar)
             demand = demands[number] = needs.whole

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from feedline._progress import progress_bar
 from feedline.cli.common.arguments import add_data, add_epoch, add_nodes, whole_number
-from feedline.cli.common.output import Report, counted, progress, size
+from feedline.cli.common.output import Report, counted, size
 from feedline.cli.common.pipelines import has_batch_size, loader_on_nodes, on_nodes, pipeline_of, with_options
 from feedline.cli.dry_run.blocks import Blocks
 from feedline.cli.dry_run.nodes import Node
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> Report:
 def _as_needed(feed: Feed, blocks: Blocks, args: argparse.Namespace) -> list[int]:
     """The blocks that the node has to fetch, in the order of their first use."""
     node, unseen, needed = Node(feed, args.epoch, args.node or 0, args.nodes or 1), blocks.cached > 0, []
-    with progress("Tracing the order", node.rows, " rows") as bar:
+    with progress_bar("Tracing the order", node.rows) as bar:
         for positions in node.walk(_AT_ONCE):
             items, read, _ = blocks.read_at(positions, args.epoch)
             new = unseen[read]
@@ -98,7 +99,7 @@ def _fetch(blocks: Blocks, chosen: list[int]) -> int:
         bar.update(int(blocks.cached[block]))
 
     meter = Meter()
-    with progress("Fetching", int(blocks.cached[chosen].sum()), "B") as bar, metered(meter):
+    with progress_bar("Fetching", int(blocks.cached[chosen].sum()), "B") as bar, metered(meter):
         in_parallel(fetch, chosen, int(blocks.cached.max(initial=0)))
     return meter.bytes
 

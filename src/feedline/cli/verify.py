@@ -6,10 +6,11 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+from feedline._progress import progress_bar
 from feedline.cli.common.arguments import add_data
-from feedline.cli.common.output import Report, counted, progress, table
+from feedline.cli.common.output import Report, counted, table
 from feedline.cli.common.pipelines import pipeline_of
-from feedline.cli.splits import in_no_split, splits_of
+from feedline.cli.common.splits import in_no_split, splits_of
 from feedline.dataset import opening
 from feedline.errors import ConfigError, DataError, StoreDownError
 from feedline.formats import detect
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> Report:
             continue
         opened, unopened = _opened(arguments)
         faults += unopened
-        with progress("Verifying", sum(source.layout.rows for source in opened), " rows") as bar:
+        with progress_bar("Verifying", sum(source.layout.rows for source in opened)) as bar:
             for source in opened:
                 found, hashed = _mds(source, bar) if isinstance(source, MdsSource) else (_any_format(source, bar), 0)
                 counts = {"rows": source.layout.rows, "blocks": source.layout.blocks, "hashed_blocks": hashed}

@@ -1,13 +1,12 @@
 """What takes a pass over the data: done once, with a progress bar, and kept in the cache."""
 
 import json
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from feedline._checks import columns_among
+from feedline._progress import progress_bar
 from feedline.dataset.base import Dataset
 from feedline.dataset.ragged import as_lists
 from feedline.dataset.request import Batch, Request
@@ -18,15 +17,6 @@ from feedline.order import ORDER_VERSION
 from feedline.storage.arrays import kept_arrays
 
 _FIRST_BATCH, _LARGEST_BATCH, _BATCH_BYTES = 64, 1 << 16, 16 << 20
-
-
-def progress_bar(doing: str, rows: int, done: int = 0) -> Any:
-    """It shows the time left, once a second has passed."""
-    from tqdm import tqdm
-
-    if not hasattr(tqdm, "_lock"):  # its default lock is a named semaphore, in shared memory
-        tqdm.set_lock(threading.RLock())
-    return tqdm(total=rows, initial=done, desc=doing, unit=" rows", unit_scale=True, delay=1, smoothing=0)
 
 
 class Scanner:

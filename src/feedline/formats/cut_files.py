@@ -11,12 +11,11 @@ import numpy as np
 from feedline.errors import ConfigError, DataError, StoreDownError
 from feedline.formats.source import UNFETCHED, Source, common_path, spread
 from feedline.native import Ints
-from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative, locate
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
 from feedline.storage.faults import Denied
-from feedline.storage.listing import StoredFile
+from feedline.storage.listing import StoredFile, identity_of
 from feedline.storage.threads import in_parallel
 
 _BLOCK_BYTES = 1 << 26
@@ -82,10 +81,6 @@ class CutFiles(Source):
 
     def cache(self) -> Cache | None:
         return self._cache
-
-
-def identity_of(files: Sequence[StoredFile]) -> str:
-    return digest("\n".join(file.identity for file in files), size=16)
 
 
 def numeric_dtype(name: str, given: Any) -> np.dtype:

@@ -37,10 +37,6 @@ def steps_left(loader: Loader) -> int:
 
 def batches_done(loader: Loader) -> int:
     """In this epoch, as if all of it had been read with the loader's present sizes."""
-    cursor, count = loader._reader.cursor, loader._feed.dealer.batches_in
-    left = -cursor.delivered
-    for leg in loader._feed.timeline.legs(cursor.point):
-        left += (leg.steps - 1) * count(leg.size, leg.size) + count(leg.size, leg.last_size)
-        if leg.ends_epoch:
-            break
+    cursor = loader._reader.cursor
+    left = loader._feed.batches_left(cursor.point) - cursor.delivered
     return max(len(loader) - left, 0)

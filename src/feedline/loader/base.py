@@ -128,9 +128,7 @@ class BaseLoader(ABC):
 
     def _batches_in_epoch(self, epoch: int) -> int:
         self._check_rank()
-        count = self._feed.dealer.batches_in
-        legs = self._feed.timeline.legs_of(epoch)
-        return sum((leg.steps - 1) * count(leg.size, leg.size) + count(leg.size, leg.last_size) for leg in legs)
+        return self._feed.batches_left(Point(0, epoch, 0))
 
 
 def _check_dataset(ds: object) -> None:

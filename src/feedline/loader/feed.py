@@ -75,6 +75,12 @@ class Feed(NamedTuple):
         stop = min(start + stretch.steps * stretch.size, self.timeline.rows)
         return self.dealer.deal(start, stop, stretch.size)
 
+    def batches_left(self, start: Point) -> int:
+        """This rank's, from a step to the end of its epoch."""
+        count = self.dealer.batches_in
+        legs = self.timeline.legs_to_epoch_end(start)
+        return sum((leg.steps - 1) * count(leg.size, leg.size) + count(leg.size, leg.last_size) for leg in legs)
+
     def start(self) -> None:
         """Runs in the caller's thread, before batches are read."""
         if self.workers:

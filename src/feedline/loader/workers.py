@@ -9,9 +9,9 @@ from queue import SimpleQueue
 from typing import Any
 
 from feedline.dataset.base import Dataset
-from feedline.loader import wire, worker
 from feedline.loader.batching import Batcher, Made
-from feedline.loader.process import Process, opening_message
+from feedline.loader.processes import child, wire
+from feedline.loader.processes.parent import Process, opening_message
 from feedline.order.dealing import Hand
 from feedline.storage.threads import Meter, count_fetched, metered
 
@@ -71,7 +71,7 @@ def _make(dataset: Dataset, batcher: Batcher, task: tuple[Hand, int]) -> tuple[M
     """Runs in a worker. It gives the batches, and the bytes fetched for them."""
     with metered(meter := Meter()):
         made = batcher.make(dataset, *task)
-    return made._replace(error=made.error and worker.portable(made.error)), meter.bytes
+    return made._replace(error=made.error and child.portable(made.error)), meter.bytes
 
 
 def _end_all(workers: list[Process]) -> None:

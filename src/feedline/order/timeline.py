@@ -84,9 +84,8 @@ class Timeline:
         leg = next(leg for leg in self.legs(since) if epoch <= leg.end.epoch)
         return leg.after((epoch - leg.start.epoch) * leg.steps)
 
-    def legs_of(self, epoch: int) -> Iterator[Leg]:
-        """The legs of one epoch taken from its start."""
-        for leg in self.legs(Point(0, epoch, 0)):
+    def legs_to_epoch_end(self, start: Point) -> Iterator[Leg]:
+        for leg in self.legs(start):
             yield leg
             if leg.ends_epoch:
                 return

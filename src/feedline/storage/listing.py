@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
+from feedline.order.keys import digest
 from feedline.storage.cache import Cache
 from feedline.storage.contents import File, Form
 from feedline.storage.faults import FileFault, Missing, explained
@@ -108,6 +109,11 @@ def unlistable(location: Location) -> str:
 
 def was_listed(folder: Location, cache: Cache | None) -> bool:
     return bool(_listing_above(folder)) or (cache is not None and cache.has(f"files {folder.key}"))
+
+
+def identity_of(files: Sequence[StoredFile]) -> str:
+    """For cache keys: it changes whenever one of the files does."""
+    return digest("\n".join(file.identity for file in files), size=16)
 
 
 def file_at(location: Location, cache: Cache | None) -> StoredFile | None:

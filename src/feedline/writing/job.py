@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from feedline._progress import progress_bar
 from feedline.dataset.base import Dataset
-from feedline.dataset.scan import progress_bar
 from feedline.errors import ConfigError, FeedlineError
-from feedline.loader.worker import Work
+from feedline.loader.processes.child import Work
 from feedline.writing.destination import refuse_sources_in, replaceable
 from feedline.writing.format import Format, Part, Schema
 from feedline.writing.mds.inference import joined
@@ -96,7 +96,7 @@ class Job:
 
     def _write(self, numbers: list[int], cuts: Cuts, staging: Staging, pool: Pool, doing: str) -> None:
         done = cuts.rows - sum(len(cuts.rows_of(number)) for number in numbers)
-        with progress_bar(doing, cuts.rows, done) as bar:
+        with progress_bar(doing, cuts.rows, done=done) as bar:
             bar.mininterval = 0.1 if sys.stderr and sys.stderr.isatty() else 5  # a log needs fewer lines
             for part in pool.run(cuts.task(number, self._schema) for number in numbers):
                 if part:

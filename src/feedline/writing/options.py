@@ -9,7 +9,7 @@ from feedline._checks import one_of, whole
 from feedline.dataset.base import Dataset
 from feedline.dataset.text.tokenized import Tokenized
 from feedline.errors import ConfigError
-from feedline.loader.worker import Work
+from feedline.loader.processes.child import Work
 from feedline.storage.cache import in_bytes
 from feedline.writing.destination import local_folder
 from feedline.writing.format import Format

@@ -12,9 +12,9 @@ import cloudpickle
 from feedline._checks import require
 from feedline.dataset.randomness import take_over_globals
 from feedline.errors import ConfigError, FeedlineError
-from feedline.loader import wire
-from feedline.loader.process import Process, opening_message, pickled
-from feedline.loader.worker import Work, attempt, unwrapped
+from feedline.loader.processes import wire
+from feedline.loader.processes.child import Work, attempt, unwrapped
+from feedline.loader.processes.parent import Process, opening_message, pickled
 
 _LONGEST_WAIT = 1.0  # seconds, after which a progress bar gets to move its clock
 

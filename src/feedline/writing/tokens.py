@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from feedline._checks import columns_among, listed, one_of
-from feedline.dataset.scan import progress_bar
+from feedline._progress import progress_bar
 from feedline.errors import ConfigError
 from feedline.formats.columns import Column, Dense, Vectors
 from feedline.formats.cut_files import numeric_dtype

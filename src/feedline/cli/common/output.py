@@ -1,8 +1,6 @@
 """Output. Every line passes through `emit`, so nothing in a dataset can act on a terminal."""
 
 import math
-import sys
-import threading
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO
@@ -54,16 +52,6 @@ def percent(share: float) -> Figure:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def progress(doing: str, total: float, unit: str, **options: Any) -> Any:
-    """A bar on stderr, which appears only if the work takes over a second."""
-    from tqdm import tqdm
-
-    if not hasattr(tqdm, "_lock"):  # its default lock is a named semaphore, in shared memory
-        tqdm.set_lock(threading.RLock())
-    interval = 0.1 if sys.stderr.isatty() else 5  # a log needs fewer lines
-    return tqdm(total=total, desc=doing, unit=unit, unit_scale=True, delay=1, mininterval=interval, **options)
 
 
 def _cell(value: Any) -> str:

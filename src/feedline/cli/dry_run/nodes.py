@@ -9,6 +9,7 @@ from feedline.loader.feed import Feed
 from feedline.native import Ints
 from feedline.order.grouping import groups
 from feedline.order.layout import cumulative, locate
+from feedline.order.timeline import Point
 
 
 class Node:
@@ -16,7 +17,7 @@ class Node:
 
     def __init__(self, feed: Feed, epoch: int, number: int, nodes: int) -> None:
         self._nodes, dealer = nodes, feed.dealer
-        self._legs = list(feed.timeline.legs_of(epoch))
+        self._legs = list(feed.timeline.legs_to_epoch_end(Point(0, epoch, 0)))
         whole_steps = [leg.steps - (leg.last_size < leg.size) for leg in self._legs]
         # In a whole step, neighbouring ranks hold together what one rank in their place would. Not so in a short one.
         self._dealer = replace(dealer, rank=number, world_size=nodes, batch_size=None)

@@ -96,7 +96,5 @@ def with_form(loader: AnyLoader, form: BatchForm) -> AnyLoader:
     """Changes a fresh loader. `form` is no stage of its dataset, as it changes a batch's number of rows."""
     plain = loader._feed.batcher
     batcher = _FormingBatcher(plain.convert, plain.collate, plain.masks, form=form)
-    loader._feed = loader._feed._replace(batcher=batcher, dealer=_EvenDealer(**vars(loader._feed.dealer)))
-    for reader in loader._readers():
-        reader.feed = loader._feed
+    loader._replace_feed(loader._feed._replace(batcher=batcher, dealer=_EvenDealer(**vars(loader._feed.dealer))))
     return loader

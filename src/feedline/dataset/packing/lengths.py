@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from feedline._progress import progress_bar
 from feedline.dataset.base import Dataset
 from feedline.dataset.combined import Combined
 from feedline.dataset.packing.documents import read_documents, where
 from feedline.dataset.ragged import Ragged
-from feedline.dataset.scan import progress_bar
 from feedline.dataset.stored import Stored
 from feedline.dataset.views import Reordered
 from feedline.errors import ConfigError
@@ -40,7 +40,7 @@ class Lengths:
             first = derive_key(socket.gethostname()) % len(missing)
             missing = missing[first:] + missing[:first]
         done = len(self._dataset) - sum(len(self._rows(part)) for part in missing)
-        with progress_bar("Measuring documents", len(self._dataset), done) as progress:
+        with progress_bar("Measuring documents", len(self._dataset), done=done) as progress:
             elsewhere = [part for part in missing if not self._try_to_claim(part, progress.update)]
             for part in elsewhere:
                 self._part(part, progress.update)

@@ -12,12 +12,12 @@ from typing import BinaryIO
 import numpy as np
 
 from feedline import native
+from feedline._progress import progress_bar
 from feedline.dataset.base import Dataset
 from feedline.dataset.packing.columns import per_token_columns
 from feedline.dataset.packing.documents import where
 from feedline.dataset.packing.lengths import Lengths
 from feedline.dataset.packing.plan import BYTES_PER_SEGMENT, Plan, write_plan
-from feedline.dataset.scan import progress_bar
 from feedline.errors import ConfigError, DataError, RowError
 from feedline.formats.source import Source
 from feedline.native import Ints

@@ -11,10 +11,10 @@ from feedline.formats.array_record.ends import count_of
 from feedline.formats.array_record.library import MODULE
 from feedline.formats.array_record.readers import Readers
 from feedline.formats.array_record.source import COLUMN, ArrayRecordSource
-from feedline.formats.cut_files import identity_of, numeric_dtype
+from feedline.formats.cut_files import numeric_dtype
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
-from feedline.storage.listing import StoredFile
+from feedline.storage.listing import StoredFile, identity_of
 from feedline.storage.threads import in_parallel
 
 

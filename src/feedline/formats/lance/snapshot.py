@@ -1,7 +1,6 @@
 """One version of one table."""
 
 import os
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from feedline._progress import progress_bar
 from feedline.errors import DataError
 from feedline.formats.lance import calls
 from feedline.formats.lance.stores import uri_and_settings
@@ -70,12 +70,8 @@ class Snapshot:
         """The rising positions of the rows that a condition keeps. A node scans for them once."""
 
         def scan() -> list[np.ndarray]:
-            from tqdm import tqdm
-
-            if not hasattr(tqdm, "_lock"):  # its default lock is a named semaphore, in shared memory
-                tqdm.set_lock(threading.RLock())
             found, total = [], int(self.live_rows.sum())
-            with tqdm(total=total, desc="Filtering", unit=" rows", unit_scale=True, delay=1) as progress:
+            with progress_bar("Filtering", total) as progress:
                 for first in range(0, max(len(self.fragment_ids), 1), _FRAGMENTS_PER_SCAN):
                     some = slice(first, first + _FRAGMENTS_PER_SCAN)
                     found.append(self._call(calls.matching, self.fragment_ids[some].tolist(), where))

@@ -18,9 +18,9 @@ def uri_and_settings(location: Location) -> tuple[str, str]:
     store = location.store
     if store.is_local:
         return location.path, "{}"
-    if not isinstance(store, CloudStore) or store._kind == "http":
+    if not isinstance(store, CloudStore) or store.kind == "http":
         raise ConfigError(f"Lance reads local folders, S3, Google Cloud Storage and Azure, but not {location.url}.")
-    kind, root, config, client = json.loads(store._settings(store._credentials.current() if store._credentials else {}))
+    kind, root, config, client = json.loads(store.current_settings())
     scheme, _, bucket = root.partition("://")
     options = {"s3": _for_s3, "gs": _for_google, "az": _for_azure}[kind](config)
     options |= {**client, "client_max_retries": 0}  # retries are ours, which can be cancelled and renew credentials

@@ -11,10 +11,9 @@ import pyarrow.parquet as pq
 from feedline.errors import DataError
 from feedline.formats.decoded.exits import library_call
 from feedline.native import Ints
-from feedline.order.keys import digest
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
-from feedline.storage.listing import StoredFile
+from feedline.storage.listing import StoredFile, identity_of
 from feedline.storage.threads import in_parallel
 
 START, LENGTH, DECODED_SIZE, IS_CODED = range(4)
@@ -65,10 +64,6 @@ def read_footers(files: Sequence[StoredFile], cache: Cache | None) -> Footers:
     distinct = json.loads(text.tobytes())
     schemas = [pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(schema))) for schema, _ in distinct]
     return Footers(schemas, [leaves for _, leaves in distinct], *arrays)
-
-
-def identity_of(files: Sequence[StoredFile]) -> str:
-    return digest("\n".join(file.identity for file in files), size=16)
 
 
 def parsed_footer(file: StoredFile, cache: Cache | None) -> pq.ParquetFile:

@@ -19,7 +19,6 @@ from feedline.formats.parquet.footers import (
     START,
     Footers,
     damaged,
-    identity_of,
     parsed_footer,
 )
 from feedline.formats.parquet.partitions import Value, repeated
@@ -29,7 +28,7 @@ from feedline.order.layout import Layout, cumulative
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.files import map_file
-from feedline.storage.listing import StoredFile
+from feedline.storage.listing import StoredFile, identity_of
 from feedline.storage.pieces import Pieces
 from feedline.storage.pool import Budget, OpenRegions
 from feedline.storage.recycling import new_array

@@ -1,13 +1,13 @@
 """The one pass over each file, which finds its blocks and the types of its columns."""
 
 import os
-import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
+from feedline._progress import progress_bar
 from feedline.errors import DataError
 from feedline.formats.text.byte_ops import count_lines
 from feedline.formats.text.csv_files import Delimited
@@ -79,15 +79,11 @@ class _Indexer:
 
     def scan_all(self, files: list[StoredFile]) -> dict[str, Index]:
         """By each file's identity."""
-        from tqdm import tqdm
-
-        if not hasattr(tqdm, "_lock"):  # its default lock is a named semaphore, in shared memory
-            tqdm.set_lock(threading.RLock())
         # Ranks that start together begin at different files, and so share the work.
         first = int.from_bytes(os.urandom(4)) % len(files)
         files, sizes = files[first:] + files[:first], [file.size for file in files]
         memory = min(8 * max(sizes), _MEMORY_PER_SCAN)
-        with tqdm(total=sum(sizes), desc="Indexing", unit="B", unit_scale=True, delay=1) as bar:
+        with progress_bar("Indexing", sum(sizes), "B") as bar:
 
             def progress(size: int) -> None:
                 with bar.get_lock():

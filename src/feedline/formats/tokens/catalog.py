@@ -6,13 +6,12 @@ from itertools import zip_longest
 import numpy as np
 
 from feedline.errors import ConfigError, DataError
-from feedline.formats.cut_files import identity_of
 from feedline.formats.tokens.headers import HEADER_BYTES, INDEX_HEADER, BadHeader, Header, parse_header, parse_index
 from feedline.native import Ints
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault, explained
-from feedline.storage.listing import StoredFile
+from feedline.storage.listing import StoredFile, identity_of
 from feedline.storage.threads import in_parallel
 
 _FEW_FILES = 32  # local headers that are as quick to read as to look up

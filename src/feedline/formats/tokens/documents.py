@@ -1,6 +1,5 @@
 """Rows that are documents, whose boundaries are found once on a node and kept in its cache."""
 
-import threading
 import time
 from collections.abc import Sequence
 from typing import BinaryIO
@@ -8,8 +7,8 @@ from typing import BinaryIO
 import numpy as np
 
 from feedline import native
+from feedline._progress import progress_bar
 from feedline.errors import ConfigError, DataError
-from feedline.formats.cut_files import identity_of
 from feedline.formats.tokens.boundaries import Progress, read_offsets, scan_for_eos
 from feedline.formats.tokens.catalog import Catalog
 from feedline.formats.tokens.rows import Rows, Wanted
@@ -18,7 +17,7 @@ from feedline.order.grouping import distinct, groups
 from feedline.order.keys import as_bytes, digest
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache, Entry
-from feedline.storage.listing import StoredFile
+from feedline.storage.listing import StoredFile, identity_of
 from feedline.storage.pool import OpenRegions, file_budget
 from feedline.storage.quota import CacheFull
 from feedline.storage.threads import in_parallel
@@ -64,13 +63,9 @@ class Documents(Rows):
 
     def _count(self) -> list[Ints]:
         """For each file, what `_measure` gives."""
-        from tqdm import tqdm
-
-        if not hasattr(tqdm, "_lock"):  # its default lock is a named semaphore, in shared memory
-            tqdm.set_lock(threading.RLock())
         numbers = range(len(self._offsets))
         total = sum((self._offsets[number] or self._catalog.files[number]).size for number in numbers)
-        with tqdm(total=total, desc="Finding documents", unit="B", unit_scale=True, delay=1) as bar:
+        with progress_bar("Finding documents", total, "B") as bar:
             found = np.array(in_parallel(lambda number: self._measure(number, bar.update), numbers, _SCAN_MEMORY))
         documents, tokens = found.T
         if not any(self._offsets) and documents.max() <= 1 and not any(map(self._ends_with_eos, numbers)):

@@ -69,7 +69,7 @@ class CloudStore(RemoteStore):
 
     def __init__(self, kind: str, root: str, shown: str, options: dict[str, Any]) -> None:
         super().__init__(options)
-        self._kind, self._root, self._shown = kind, root, shown
+        self.kind, self._root, self._shown = kind, root, shown
         stall = f"{round(pop_seconds(options, 'timeout', 30) * 1000) or 1}ms"
         given = {name: _plain(value) for name, value in _pop_section(options, "client_options").items()}
         options = {**_pop_section(options, "client_kwargs"), **options}
@@ -100,18 +100,18 @@ class CloudStore(RemoteStore):
         config = self._config
         provider, profile = config.pop("credential_provider", None), config.pop("profile", None)
         unsigned = config.get("skip_signature") or os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true")
-        needs_aws_keys = self._kind == "s3" and not (provider or unsigned or "access_key_id" in config)
+        needs_aws_keys = self.kind == "s3" and not (provider or unsigned or "access_key_id" in config)
         if needs_aws_keys and (profile or AwsProfile.is_configured()):
             provider = AwsProfile(profile)
         if provider is None:
             return None
-        if not callable(provider) or self._kind == "http":
+        if not callable(provider) or self.kind == "http":
             raise ConfigError("credential_provider must be a function that returns credentials for an object store.")
         defaults = dict(getattr(provider, "config", {}))
         if os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"):
             defaults.pop("region", None)
         self._config = {**defaults, **config}
-        return Credentials(self._kind, provider, self._shown)
+        return Credentials(self.kind, provider, self._shown)
 
     def _check(self) -> None:
         """Building a store makes no request, and is safe after a fork."""
@@ -137,25 +137,28 @@ class CloudStore(RemoteStore):
         return next(replies), replies
 
     def children(self, path: str) -> list[str]:
-        if self._kind == "http":
+        if self.kind == "http":
             return []
         (names,) = self._call(client.children, path)
         return list(names)
 
     def files(self, path: str) -> Listing:
-        if self._kind == "http":
+        if self.kind == "http":
             return []
         (found,) = self._call(client.files, path)
         relative = ((name[len(path) :].lstrip("/"), size, tag) for name, size, tag in found)
         return [file for file in relative if file[0] and not is_hidden(file[0])]
 
     def _call(self, request: Callable[..., Iterator[Any]], path: str, *args: Any) -> Iterator[Any]:
-        settings = self._settings(self._credentials.current() if self._credentials else {})
         url = self.url(path)
-        return fork_safe("obstore", url, client.call, settings, url, request, path, *args)
+        return fork_safe("obstore", url, client.call, self.current_settings(), url, request, path, *args)
+
+    def current_settings(self) -> str:
+        """All that a client needs, with the credentials of the moment: [kind, root, config, client options] as JSON."""
+        return self._settings(self._credentials.current() if self._credentials else {})
 
     def _settings(self, credentials: dict[str, str]) -> str:
-        return json.dumps([self._kind, self._root, {**self._config, **credentials}, self._client])
+        return json.dumps([self.kind, self._root, {**self._config, **credentials}, self._client])
 
     def _has_new_credentials(self) -> bool:
         return self._credentials is not None and self._credentials.replace_refused()

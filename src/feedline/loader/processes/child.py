@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from feedline.dataset.randomness import take_over_globals
 from feedline.errors import ConfigError, FeedlineError
-from feedline.loader import wire
+from feedline.loader.processes import wire
 
 Work = Callable[[Any], Any]
 

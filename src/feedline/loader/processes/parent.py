@@ -12,8 +12,8 @@ from typing import Any
 
 from feedline._locks import ProcessLock
 from feedline.errors import ConfigError, FeedlineError
-from feedline.loader import wire, worker
-from feedline.loader.worker import Work
+from feedline.loader.processes import child, wire
+from feedline.loader.processes.child import Work
 
 NOT_FORK_SAFE = ("jax", "lance")
 _SOCKET_BUFFER = 4 << 20
@@ -48,7 +48,7 @@ class Process:
         with theirs:
             theirs.setblocking(True)  # whatever socket.setdefaulttimeout says
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
-            blocked = signal.pthread_sigmask(signal.SIG_BLOCK, worker.IGNORED_SIGNALS)
+            blocked = signal.pthread_sigmask(signal.SIG_BLOCK, child.IGNORED_SIGNALS)
             try:
                 self.pid = self._forked(theirs, work) if forks else self._spawned(theirs)
             finally:
@@ -58,19 +58,19 @@ class Process:
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _HALF_A_SECOND)
 
     def _forked(self, theirs: socket.socket, work: Work) -> int:
-        worker.flush_output()
+        child.flush_output()
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of threads; our locks renew
             pid = os.fork()
         if not pid:
             self.connection.close()
-            worker.serve(theirs, self._parent, work)
+            child.serve(theirs, self._parent, work)
         return pid
 
     def _spawned(self, theirs: socket.socket) -> int:
         """The main script is not run again, so it needs no guard."""
         code = (
-            f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {worker.__name__} as worker; "
-            f"worker.serve_stdin({self._parent})"
+            f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {child.__name__} as child; "
+            f"child.serve_stdin({self._parent})"
         )
         as_stdin = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)]
         return os.posix_spawn(sys.executable, [sys.executable, "-c", code], os.environ, file_actions=as_stdin)
@@ -94,7 +94,7 @@ class Process:
         except BaseException:
             self.end()  # half a message may be left in the socket
             raise
-        return worker.unwrapped(reply)
+        return child.unwrapped(reply)
 
     def has_ended(self, wait: bool = False) -> bool:
         with self._lock:

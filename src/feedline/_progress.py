@@ -1,0 +1,16 @@
+"""Progress bars for long work."""
+
+import sys
+import threading
+from typing import Any
+
+
+def progress_bar(doing: str, total: float, unit: str = " rows", done: int = 0, **options: Any) -> Any:
+    """A tqdm bar on stderr, which appears only if the work takes over a second."""
+    from tqdm import tqdm
+
+    if not hasattr(tqdm, "_lock"):  # its default lock is a named semaphore, in shared memory
+        tqdm.set_lock(threading.RLock())
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
+    timing = {"delay": 1, "mininterval": 0.1 if is_terminal else 1, "smoothing": 0}  # a log needs fewer lines
+    return tqdm(total=total, initial=done, desc=doing, unit=unit, unit_scale=True, **timing, **options)
