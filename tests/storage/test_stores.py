@@ -265,3 +265,16 @@ def test_without_etags_a_file_replaced_by_one_of_its_size_is_an_error_not_a_wron
         path.write_bytes(bytes([3, 4]))
         with pytest.raises(fl.DataError, match="a.bin: it has changed since"):
             ds[0]
+
+
+@pytest.mark.parametrize("place", ["disk", "bucket"])
+def test_a_star_matches_a_merged_index_as_well_as_its_parts(bucket, place):
+    root, options = FIXTURES / "mds_merged_splits/data/train", None
+    if place == "bucket":
+        root, options = bucket.upload(root), bucket.options
+    with pytest.raises(fl.ConfigError, match="paths overlap"):
+        fl.open(f"{root}/*", storage_options=options)
+    with pytest.raises(fl.DataError, match="'part2', or leave split= out to read them all"):
+        fl.open(root, split="train", storage_options=options)
+    whole, parts = (fl.open(path, columns="id", storage_options=options) for path in (root, f"{root}/part*"))
+    assert order(parts) == order(whole)

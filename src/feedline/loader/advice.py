@@ -89,10 +89,10 @@ def _is_full_shuffle(stage: Dataset | None) -> bool:
 
 
 def _outgrows_the_cache(feed: Feed, shuffled: _Shuffled, nodes: int) -> str | None:
-    by_shelf: dict[object, _Shuffled] = {}
+    by_cache: dict[object, _Shuffled] = {}
     for stage, source in shuffled:
-        by_shelf.setdefault(source.fetcher.disk_cache, []).append((stage, source))
-    for sharing in by_shelf.values():
+        by_cache.setdefault(source.fetcher.disk_cache, []).append((stage, source))
+    for sharing in by_cache.values():
         needed = sum(source.block_size * _blocks_in_play(stage, source, nodes) for stage, source in sharing)
         fetcher = sharing[0][1].fetcher
         if needed > fetcher.capacity:

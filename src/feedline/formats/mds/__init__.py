@@ -70,7 +70,8 @@ def _where_else(root: Location, split: str | None) -> str:
 
     with contextlib.suppress(FileFault):
         if splits := [name for name in sorted(root.store.folders(root.path))[:30] if has_index(root / name)]:
-            return f"Pass split= with one of {listed(splits)}, or open '{root.url}/*' to read them all."
+            together = "leave split= out" if split and has_index(root) else f"open '{root.url}/*'"
+            return f"Pass split= with one of {listed(splits)}, or {together} to read them all."
     if split and has_index(root):
         return "This dataset has no splits: leave split= out."
     return f"Pass the folder that holds {INDEX_NAME}, and check that the dataset's writer finished."
