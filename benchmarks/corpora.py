@@ -71,6 +71,16 @@ def flat_tokens(rows):
     return made(f"flat-{rows}", make) + "/tokens.bin"
 
 
+def token_sources(rows):
+    """The corpus cut into 100 token files."""
+
+    def make(folder):
+        for source, part in enumerate(np.array_split(np.fromfile(flat_tokens(rows), np.uint16).reshape(rows, -1), 100)):
+            part.tofile(folder / f"{source:02}.bin")
+
+    return made(f"flat-sources-{rows}", make)
+
+
 def token_table(rows):
     import pyarrow as pa
 
@@ -86,6 +96,20 @@ def arrow_tokens(rows):
         datasets.Dataset(token_table(rows), fingerprint="tokens").save_to_disk(folder)
 
     return made(f"arrow-{rows}", make)
+
+
+def arrow_sources(rows):
+    """The corpus cut into 100 saved datasets, each in a subfolder."""
+
+    def make(folder):
+        import datasets
+
+        whole = datasets.load_from_disk(arrow_tokens(rows))
+        datasets.disable_progress_bars()
+        for source in range(100):
+            whole.shard(100, source).save_to_disk(folder / f"{source:02}")
+
+    return made(f"arrow-sources-{rows}", make)
 
 
 def lance_tokens(rows):

@@ -7,6 +7,7 @@ import corpora
 from peers import grain, huggingface, lance, litdata, memmap, mosaic, ours, parquet, zephon
 
 FULL = "full"
+MIXED = "feedline, 100 sources mixed"
 WINDOW = f"{ours.WINDOW} blocks of 8 MB"
 
 
@@ -48,16 +49,18 @@ WINDOWED = {"settings": each("window", ours.WINDOW), "shuffle": WINDOW}  # it de
 READERS = [
     Reader("numpy", "NumPy gather", *TOKEN_FILE, memmap.gather),
     Reader("fl-tokens", "feedline", *TOKEN_FILE, ours.token_file),
+    Reader("fl-tokens-mix", MIXED, "Token file", corpora.token_sources, ours.mixed_token_files),
     Reader("memmap", "Memmap under DataLoader", *TOKEN_FILE, memmap.under_torch, each("workers", 0, 2)),
     Reader("fl-mds", "feedline", *MDS, ours.shuffled),
     Reader("fl-shards", "feedline, 5,000 shards, 256 open files", "MDS", corpora.small_shards, ours.few_open_files),
-    Reader("fl-mix", "feedline, 100 sources mixed", "MDS", corpora.mds_sources, ours.mixed),
+    Reader("fl-mix", MIXED, "MDS", corpora.mds_sources, ours.mixed),
     Reader("fl-torch", "feedline, int64 torch tensors", *MDS, ours.shuffled, each("output", "torch")),
     Reader("fl-inline", "feedline, `prefetch=0`", *MDS, ours.shuffled, each("prefetch", 0)),
     Reader("bare", "Bare MDS reader", *MDS, mosaic.bare, each("workers", 0, 2)),
     Reader("streaming", "MosaicML Streaming", *MDS_COPY, mosaic.streaming, each("workers", 0, 2), "full at this size"),
     Reader("zephon", "Zephon", *MDS_COPY, zephon.shuffled),
     Reader("fl-arrow", "feedline", *ARROW, ours.shuffled),
+    Reader("fl-arrow-mix", MIXED, "Arrow", corpora.arrow_sources, ours.mixed),
     Reader("datasets", "datasets, batched by hand", *ARROW, huggingface.hand_batched, each("workers", 0, 2)),
     Reader("fl-lance-window", "feedline, window", *LANCE, ours.lance, **WINDOWED),
     Reader("fl-lance", "feedline", *LANCE, ours.lance, first_epoch=True),

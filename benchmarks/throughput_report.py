@@ -26,7 +26,9 @@ WARM_TARGETS = [
     ("Parquet window / pyarrow", "fl-parquet-window", ["pyarrow"], 0.5),
     ("ArrayRecord / Grain", "fl-array-record", ["grain"], 2),
     ("5,000 shards / large shards", "fl-shards", ["fl-mds"], 0.5),
-    ("100 sources / one", "fl-mix", ["fl-mds"], 0.5),
+    ("100 MDS sources / one", "fl-mix", ["fl-mds"], 0.5),
+    ("100 Arrow sources / one", "fl-arrow-mix", ["fl-arrow"], 0.5),
+    ("100 token files / one", "fl-tokens-mix", ["fl-tokens"], 0.5),
 ]
 COLD_TARGETS = [
     ("cold MDS / bare reader (this or the next will do)", "fl-mds", ["bare"], 4),

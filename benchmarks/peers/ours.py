@@ -45,7 +45,11 @@ def few_open_files(path):
     return shuffled(path)
 
 
-def mixed(path):
+def mixed(path, **options):
     import feedline as fl
 
-    return load(fl.mix({folder.name: fl.open(folder).shuffle() for folder in Path(path).iterdir()}))
+    return load(fl.mix({source.name: fl.open(source, **options).shuffle() for source in Path(path).iterdir()}))
+
+
+def mixed_token_files(path):
+    return mixed(path, dtype="uint16", seq_len=TOKENS)

@@ -58,6 +58,11 @@ class Pieces(FileBlocks):
         fetcher = Fetcher(cache, since=0)  # a piece's cache key holds its file's version
         super().__init__(row_starts, block_sizes, int(self._fetched.sum()), fetcher, is_remote)
 
+    @property
+    def is_in_place(self) -> bool:
+        """Whether every file is local, and mapped where it lies."""
+        return not self.is_remote and not self.total
+
     def fetched_blocks(self) -> "Pieces | None":
         """For `Source.fetched_blocks`."""
         return self if self.total else None

@@ -5,6 +5,7 @@ import json
 import os
 import struct
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +46,8 @@ class Index(NamedTuple):
     schema_bytes: np.ndarray  # the distinct schemas, serialised
 
     def schemas(self) -> list[bytes]:
-        return [part.tobytes() for part in np.split(self.schema_bytes, np.cumsum(self.schema_sizes)[:-1])]
+        bounds = accumulate(self.schema_sizes.tolist(), initial=0)
+        return [self.schema_bytes[start:stop].tobytes() for start, stop in pairwise(bounds)]
 
     def schemas_in_use(self) -> dict[int, pa.Schema]:
         """Each distinct schema, by the first file that has it. Files without rows count only if all are so."""
@@ -55,43 +57,41 @@ class Index(NamedTuple):
         return {file: pa.ipc.read_schema(pa.py_buffer(serialised[number])) for number, file in first_files.items()}
 
 
-class _FileIndex(NamedTuple):
-    schema: bytes
-    batches: Ints
-    node_table: Ints
-    column_spans: Ints
-    dictionaries: list[tuple[int, ...]]
-
-
 def index_of(files: Sequence[StoredFile], cache: Cache | None) -> Index:
     key = f"arrow index 1 {digest(*(file.identity for file in files), size=16)}"
-    return Index(*kept_arrays(cache, key, lambda: _joined(in_parallel(_scan_file, list(enumerate(files))))))
+    return Index(*kept_arrays(cache, key, lambda: joined(in_parallel(_scan_file, files))))
 
 
-def _joined(scans: list[_FileIndex]) -> Index:
-    schemas = {schema: number for number, schema in enumerate(dict.fromkeys(scan.schema for scan in scans))}
-    bounds = cumulative(np.array([scan.batches.shape[1] for scan in scans]))
-    node_table = np.zeros((max(len(scan.node_table) for scan in scans), FIELDS, bounds[-1]), np.int64)
-    column_spans = np.zeros((max(len(scan.column_spans) for scan in scans), 2, bounds[-1]), np.int64)
-    for scan, start, stop in zip(scans, bounds, bounds[1:], strict=False):
-        node_table[: len(scan.node_table), :, start:stop] = scan.node_table
-        column_spans[: len(scan.column_spans), :, start:stop] = scan.column_spans
-    return Index(
-        np.concatenate([scan.batches for scan in scans], axis=1),
-        node_table,
-        column_spans,
-        np.array([message for scan in scans for message in scan.dictionaries], np.int64).reshape(-1, 5),
-        np.array([schemas[scan.schema] for scan in scans]),
-        np.array([len(schema) for schema in schemas]),
-        np.frombuffer(b"".join(schemas), np.uint8),
-    )
+def joined(indexes: Sequence[Index]) -> Index:
+    """One index for the files of each in turn."""
+    first_files = cumulative(np.array([len(index.schema_of) for index in indexes]))[:-1]
+    batch_counts = np.array([index.batches.shape[1] for index in indexes])
+    batches = np.concatenate([index.batches for index in indexes], axis=1)
+    batches[FILE] += np.repeat(first_files, batch_counts)
+    dictionaries = np.concatenate([index.dictionaries for index in indexes])
+    dictionaries[:, FILE] += np.repeat(first_files, [len(index.dictionaries) for index in indexes])
+
+    bounds = cumulative(batch_counts)
+    node_table = np.zeros((max(len(index.node_table) for index in indexes), FIELDS, bounds[-1]), np.int64)
+    column_spans = np.zeros((max(len(index.column_spans) for index in indexes), 2, bounds[-1]), np.int64)
+    numbers: dict[bytes, int] = {}  # of the distinct schemas
+    schema_of = []
+    for index, (start, stop) in zip(indexes, pairwise(bounds), strict=True):
+        node_table[: len(index.node_table), :, start:stop] = index.node_table
+        column_spans[: len(index.column_spans), :, start:stop] = index.column_spans
+        renumbered = [numbers.setdefault(schema, len(numbers)) for schema in index.schemas()]
+        schema_of += [renumbered[number] for number in index.schema_of.tolist()]
+    return Index(batches, node_table, column_spans, dictionaries, np.array(schema_of), *_laid_out(list(numbers)))
 
 
-def _scan_file(numbered: tuple[int, StoredFile]) -> _FileIndex:
-    number, file = numbered
+def _laid_out(schemas: list[bytes]) -> tuple[Ints, np.ndarray]:
+    return np.array([len(schema) for schema in schemas]), np.frombuffer(b"".join(schemas), np.uint8)
+
+
+def _scan_file(file: StoredFile) -> Index:
     try:
         with _reading(file) as read:
-            return _scan_messages(number, read, file.size)
+            return _scan_messages(read, file.size)
     except FileFault as fault:
         raise explained(fault) from fault
     except (ValueError, struct.error, pa.ArrowException, OSError) as error:
@@ -99,22 +99,25 @@ def _scan_file(numbered: tuple[int, StoredFile]) -> _FileIndex:
         raise DataError(f"Cannot read {file.url} as Arrow: {reason}. {FileFault.remedy}") from error
 
 
-def _scan_messages(file: int, read: Read, size: int) -> _FileIndex:
+def _scan_messages(read: Read, size: int) -> Index:
     schema, messages = read_headers(read, size)
     headers, batches = [], []
     dictionaries: list[tuple[int, ...]] = []
     for each in messages:
         if isinstance(each, DictionaryHeader):
-            dictionaries.append((file, *each))
+            dictionaries.append((0, *each))
         elif each.rows:
             headers.append(each)
-            batches.append((file, each.start, len(dictionaries), each.rows, each.body, each.stop, each.is_compressed))
-    if not (batches and len(schema)):
+            batches.append((0, each.start, len(dictionaries), each.rows, each.body, each.stop, each.is_compressed))
+    if batches and len(schema):
+        checked, table = Headers(nodes_of(schema.types), headers), np.array(batches, np.int64).T
+        node_table, column_spans = checked.node_table(), checked.column_spans()
+    else:
         shapes = (COMPRESSED + 1, 0), (0, FIELDS, 0), (0, 2, 0)
-        no_batches, no_nodes, no_spans = (np.empty(shape, np.int64) for shape in shapes)
-        return _FileIndex(_serialised(schema), no_batches, no_nodes, no_spans, [])
-    checked, table = Headers(nodes_of(schema.types), headers), np.array(batches, np.int64).T
-    return _FileIndex(_serialised(schema), table, checked.node_table(), checked.column_spans(), dictionaries)
+        table, node_table, column_spans = (np.empty(shape, np.int64) for shape in shapes)
+        dictionaries = []
+    dictionary_table, schema_of = np.array(dictionaries, np.int64).reshape(-1, 5), np.zeros(1, np.int64)
+    return Index(table, node_table, column_spans, dictionary_table, schema_of, *_laid_out([_serialised(schema)]))
 
 
 def _serialised(schema: pa.Schema) -> bytes:

@@ -8,17 +8,19 @@ import numpy as np
 import pyarrow as pa
 
 from feedline._checks import columns_among
+from feedline.errors import DataError
 from feedline.formats.arrow.base import ArrowTypedSource
 from feedline.formats.arrow.convert import BadValue, take_column
 from feedline.formats.arrow.fallback import DecodedArrays
 from feedline.formats.arrow.features import Decoder
 from feedline.formats.arrow.gather import BadOffsets, Gather, ListLengths, RecordBatches
-from feedline.formats.arrow.index import BODY, COMPRESSED, FILE, ROWS, START, STOP, index_of
+from feedline.formats.arrow.index import BODY, COMPRESSED, FILE, ROWS, START, STOP, Index, index_of, joined
 from feedline.formats.arrow.nodes import Node, nodes_of
 from feedline.formats.arrow.schemas import describe_type, joint_schema, names_in
 from feedline.formats.columns import Table, merge
 from feedline.formats.fetched import FetchedBlocks
-from feedline.formats.source import common_path
+from feedline.formats.joined import EndToEnd
+from feedline.formats.source import Source, common_path
 from feedline.native import Bytes, Ints
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
@@ -52,9 +54,10 @@ class ArrowSource(ArrowTypedSource):
         fetch: str | None,
         format: str = "arrow",
         features: Mapping[str, Any] | None = None,
+        index: Index | None = None,
     ) -> None:
         self.format, self.name, self._files = format, common_path(file.url for file in files), files
-        self._index = index = index_of(files, cache)
+        self._index = index = index or index_of(files, cache)
         in_use = index.schemas_in_use()
         by_url = {files[file].url: schema for file, schema in in_use.items()}
         names = names_in(by_url) if columns is None else columns_among(columns, names_in(by_url))
@@ -84,6 +87,19 @@ class ArrowSource(ArrowTypedSource):
         places = [items for _, items in groups(self._encodings[self._batches.locate(rows)[0]])]
         tables = [self._read_alike(rows[items], columns, self._pieces.gather, self._decoders) for items in places]
         return merge(tables, places)
+
+    def joined_with(self, sources: Sequence[Source]) -> EndToEnd | None:
+        alike = [source for source in sources if isinstance(source, ArrowSource) and source.schema() == self.schema()]
+        if len(alike) < len(sources) or not all(s._pieces.is_in_place and not s._decoders for s in alike):
+            return None
+        files = [file for source in alike for file in source._files]
+        index = joined([source._index for source in alike])
+        undecoded = dict.fromkeys(self.columns)  # whatever the files' own metadata says
+        try:
+            whole = ArrowSource(files, self.columns, None, None, features=undecoded, index=index)
+        except DataError:  # their labels differ, which is no fault in a mixture
+            return None
+        return EndToEnd(whole, sources)
 
     def _read_alike(
         self, rows: Ints, columns: Sequence[str], fetch: _FetchSpans, decoders: Mapping[str, Decoder]

@@ -1,5 +1,6 @@
 """The token files of a dataset, and what their headers say."""
 
+import copy
 from collections.abc import Sequence
 from itertools import zip_longest
 
@@ -44,6 +45,17 @@ class Catalog:
                 "tokens. Check dtype=, and that the file's writer finished."
             )
         self.mask_starts = self._mask_starts(cache) if masks else self.starts
+
+    @staticmethod
+    def joined(catalogs: Sequence["Catalog"]) -> "Catalog":
+        """The files of each in turn. They must agree in dtype, and in having indexes and masks."""
+        whole = copy.copy(catalogs[0])
+        for name in ("files", "indexes", "masks"):
+            setattr(whole, name, [file for catalog in catalogs for file in getattr(catalog, name)])
+        for name in (name for name, value in vars(catalogs[0]).items() if isinstance(value, np.ndarray)):
+            setattr(whole, name, np.concatenate([getattr(catalog, name) for catalog in catalogs]))
+        whole.identity = " ".join(catalog.identity for catalog in catalogs)
+        return whole
 
     def all_or_none(self, have: np.ndarray, what: str) -> bool:
         """Whether the files that hold tokens have something, on which they must agree."""

@@ -1,8 +1,8 @@
 """The ways in which a file's tokens fall into rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -39,12 +39,16 @@ class Rows(ABC):
         """The byte ranges of their files' indexes that blocks of these rows need."""
         return {}
 
+    def joined(self, each: Sequence[Self], catalog: Catalog) -> "Rows | None":
+        """The rows of each in turn, over a catalog of all their files, if that is quick to make."""
+        return None
+
 
 class Windows(Rows):
     """Rows of `lengths[file]` tokens, one every `strides[file]`. The rows of a two-dimensional array are such."""
 
     def __init__(self, tokens: Ints, lengths: Ints, strides: Ints, keep_tail: bool) -> None:
-        self._tokens, self._lengths, self._strides = tokens, lengths, strides
+        self._tokens, self._lengths, self._strides, self._keep_tail = tokens, lengths, strides, keep_tail
         whole = np.where(tokens >= lengths, (tokens - lengths) // strides + 1, 0)
         tails = tokens - np.where(whole > 0, (whole - 1) * strides + lengths, 0)
         self.counts, self.left_out = (whole + (tails > 0), 0 * tails) if keep_tail else (whole, tails)
@@ -59,6 +63,12 @@ class Windows(Rows):
         if self.length:
             return starts, np.full(len(starts), self.length)
         return starts, np.minimum(self._lengths[wanted.files], self._tokens[wanted.files] - starts)
+
+    def joined(self, each: Sequence[Self], catalog: Catalog) -> Rows | None:
+        if any(rows._keep_tail != self._keep_tail for rows in each):
+            return None
+        lengths, strides = np.concatenate([(rows._lengths, rows._strides) for rows in each], axis=1)
+        return Windows(catalog.tokens, lengths, strides, self._keep_tail)
 
 
 class Sequences(Rows):
@@ -102,6 +112,9 @@ class Sequences(Rows):
             "pointers": (pointers_at + 8 * firsts, pointers_at + 8 * (stops + 1)),
         }
         return {**parts, "modes": (modes_at + firsts, modes_at + stops)} if self._has_modes else parts
+
+    def joined(self, each: Sequence[Self], catalog: Catalog) -> Rows:
+        return Sequences(catalog, self._has_modes)
 
     def _damaged(self, wanted: Wanted, item: int, reason: str) -> Exception:
         return explained(FileFault(self._catalog.indexes[wanted.files[item]].url, reason), int(wanted.rows[item]))

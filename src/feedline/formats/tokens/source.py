@@ -8,7 +8,8 @@ import numpy as np
 from feedline.formats.columns import Column, Dense, Table, Vectors
 from feedline.formats.cut_files import CutFiles
 from feedline.formats.fetched import FetchedBlocks
-from feedline.formats.source import Shape, spread
+from feedline.formats.joined import EndToEnd
+from feedline.formats.source import Shape, Source, spread
 from feedline.formats.tokens.catalog import Catalog
 from feedline.formats.tokens.rows import Rows, Sequences, Wanted
 from feedline.formats.tokens.vocabulary import first_outside, outside
@@ -58,6 +59,19 @@ class TokenSource(CutFiles):
             if MASK in columns:
                 table[MASK] = self._column(self._mask(wanted, starts, lengths), lengths)
         return {name: table[name] for name in columns}
+
+    def joined_with(self, sources: Sequence[Source]) -> EndToEnd | None:
+        alike = [source for source in sources if isinstance(source, TokenSource) and source._kind() == self._kind()]
+        if len(alike) < len(sources) or not all(source._pieces.is_in_place for source in alike):
+            return None
+        catalog = Catalog.joined([source._catalog for source in alike])
+        if (rows := self._rows.joined([source._rows for source in alike], catalog)) is None:
+            return None
+        return EndToEnd(TokenSource(catalog, rows, self.columns, None, self._vocab_size, None), sources)
+
+    def _kind(self) -> object:
+        catalog = self._catalog
+        return self.schema(), type(self._rows), self._vocab_size, bool(catalog.indexes), bool(catalog.masks)
 
     def lengths(self, rows: Ints, column: str) -> Ints | None:
         return None if column == MODE else self._rows.lengths(self._wanted(rows))
