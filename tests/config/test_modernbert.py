@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import json
 import pickle
 from collections import Counter
 
@@ -13,6 +14,7 @@ from omegaconf import OmegaConf
 from support import flat, snapshot, through_json, write_mds
 
 import feedline as fl
+from feedline.cli import main
 from feedline.compat import NoStreamingDataset, build_text_dataloader
 
 LENGTH, ROWS, PAD, CLS, SEP = 32, 300, 0, 101, 102
@@ -287,6 +289,14 @@ def test_composers_calls_resume_a_warm_up_on_other_ranks(data):
     for foreign in (state, None, {"epoch": 0, "sample_in_epoch": 5, "num_canonical_nodes": 128}):
         with pytest.raises(fl.StateError, match="load_ignore_keys"):
             longer.dataset.load_state_dict(foreign)
+
+
+def test_the_commands_take_a_block(data, tmp_path, capsys):
+    OmegaConf.save(config(data / "arrays").train_loader, block := tmp_path / "block.yaml", resolve=True)
+    assert main(["plan", str(block), "--global-batch-size", "10", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["steps"] == ROWS // 10
+    assert main(["plan", str(block), "--global-batch-size", "10", "--world-size", "3"]) == 2
+    assert "does not divide" in capsys.readouterr().err
 
 
 def test_no_streaming_dataset(data):

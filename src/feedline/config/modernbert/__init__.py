@@ -22,7 +22,9 @@ class _TextPipeline(Pipeline):
     """Beside the loader's own, its options hold `sizes` and `form`. The commands leave both out."""
 
     def check_sizes(self) -> None:
-        if self.options["sizes"] is None:
+        if "sizes" not in self.options:
+            super().check_sizes()
+        elif self.options["sizes"] is None:
             raise KEYWORDS.error("ModernBERT's block has no batch size. Pass device_batch_size or global_batch_size.")
 
     def loader(self, ds: Dataset) -> Loader | EvalLoader:
