@@ -68,3 +68,8 @@ def test_a_configs_source_is_not_written_into(texts, tmp_path, convert):
     (tmp_path / "c.yaml").write_text("dataset: {concat: [.]}")
     assert "is being read" in convert(tmp_path / "c.yaml", "--out", tmp_path / "inner", code=2)
     assert not (tmp_path / "inner").exists()
+
+
+def test_a_config_that_lists_numbers_as_paths_is_refused(tmp_path, out, convert):
+    (tmp_path / "c.yaml").write_text("dataset: {path: [2023, 2024]}")
+    assert "fl.open takes a path" in convert(tmp_path / "c.yaml", "--out", out, code=2)

@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> Report:
 def _refuse_nesting(folder: str, paths: str | list[str], split: str | None) -> None:
     """A folder is searched at any depth, so the output would be found in place of the source from then on."""
     for given in paths if isinstance(paths, list) else [paths]:
-        path = os.path.expanduser(given)
+        path = os.path.expanduser(str(given))  # `fl.open` refuses what is no path
         split_folder = Path(path, split or "")
         searched = split_folder if os.path.isfile(split_folder / "index.json") else path  # an index spares the search
         if os.path.isdir(searched) and Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(searched)):
