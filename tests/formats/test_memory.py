@@ -40,3 +40,9 @@ def test_a_map_that_works_in_place_gives_the_same_in_every_epoch():
 
     ds = fl.from_arrays({"input_ids": [[5, 6]]}).map(add_eos)
     assert [ds.take([0], epoch)["input_ids"].tolist() for epoch in range(2)] == [[[5, 6, 0]]] * 2
+
+
+def test_a_row_that_is_read_between_integers_is_copied_too():
+    column = [1, {"a": 2}, 3]
+    fl.from_arrays({"x": column}).take([0, 1, 2])["x"][1].clear()
+    assert column == [1, {"a": 2}, 3]

@@ -96,7 +96,8 @@ def _is_nullable(values: Any) -> bool:
 
 def _rows_of(column: np.ndarray | list[Any], rows: Ints) -> Column:
     if isinstance(column, list):
-        return Values(_copied([column[row] for row in rows.tolist()]))
+        values = [column[row] for row in rows.tolist()]
+        return Values(values if _SCALARS.issuperset(map(type, values)) else list(map(_copied, values)))
     return Dense(column[rows].astype(column.dtype.newbyteorder("="), copy=False))
 
 
