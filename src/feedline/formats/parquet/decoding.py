@@ -1,4 +1,4 @@
-"""RowGroupDecoder one row group, front to back, with pyarrow."""
+"""Decoding one row group, front to back, with pyarrow."""
 
 import io
 import os

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from feedline.errors import DataError
 from feedline.formats.decoded.exits import library_call
+from feedline.formats.suffixes import LFS_POINTER
 from feedline.native import Ints
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
@@ -96,7 +97,7 @@ def _footer_bytes(file: StoredFile, cache: Cache | None) -> bytes:
 
 def _why_no_footer(file: StoredFile) -> str:
     start = file.read(0, 32)
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(LFS_POINTER):
         return "it is a Git LFS pointer, whose data `git lfs pull` fetches"
     if start.startswith(_MAGIC):
         return "it has no footer, so it is truncated or its writer did not finish"
