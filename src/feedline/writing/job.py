@@ -97,7 +97,6 @@ class Job:
     def _write(self, numbers: list[int], cuts: Cuts, staging: Staging, pool: Pool, doing: str) -> None:
         done = cuts.rows - sum(len(cuts.rows_of(number)) for number in numbers)
         with progress_bar(doing, cuts.rows, done=done) as bar:
-            bar.mininterval = 0.1 if sys.stderr and sys.stderr.isatty() else 5  # a log needs fewer lines
             for part in pool.run(cuts.task(number, self._schema) for number in numbers):
                 if part:
                     staging.record(part, self._parts.get(part.number))
