@@ -71,14 +71,15 @@ def flat_tokens(rows):
     return made(f"flat-{rows}", make) + "/tokens.bin"
 
 
-def token_sources(rows):
-    """The corpus cut into 100 token files."""
+def token_files(rows, count):
+    """The corpus cut into several files."""
 
     def make(folder):
-        for source, part in enumerate(np.array_split(np.fromfile(flat_tokens(rows), np.uint16).reshape(rows, -1), 100)):
-            part.tofile(folder / f"{source:02}.bin")
+        tokens = np.fromfile(flat_tokens(rows), np.uint16).reshape(rows, TOKENS)
+        for number, part in enumerate(np.array_split(tokens, count)):
+            part.tofile(folder / f"{number:04}.bin")
 
-    return made(f"flat-sources-{rows}", make)
+    return made(f"flat-{rows}-{count}", make)
 
 
 def token_table(rows):
@@ -88,14 +89,14 @@ def token_table(rows):
     return pa.table({"id": np.arange(rows), "input_ids": pa.FixedSizeListArray.from_arrays(tokens, TOKENS)})
 
 
-def arrow_tokens(rows):
+def arrow_tokens(rows, shards=1):
     def make(folder):
         import datasets
 
         datasets.disable_progress_bars()
-        datasets.Dataset(token_table(rows), fingerprint="tokens").save_to_disk(folder)
+        datasets.Dataset(token_table(rows), fingerprint="tokens").save_to_disk(folder, num_shards=shards)
 
-    return made(f"arrow-{rows}", make)
+    return made(f"arrow-{rows}-{shards}", make)
 
 
 def arrow_sources(rows):

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import corpora
 from peers import grain, huggingface, lance, litdata, memmap, mosaic, ours, parquet, zephon
 
 FULL = "full"
+SHARDED = "feedline, 5,000 shards, 256 open files"
 MIXED = "feedline, 100 sources mixed"
 WINDOW = f"{ours.WINDOW} blocks of 8 MB"
 
@@ -37,6 +39,7 @@ def each(option, *values, **fixed):
 
 
 TOKEN_FILE = "Token file", corpora.flat_tokens
+SMALL_TOKEN_FILES = partial(corpora.token_files, count=5000)
 MDS = "MDS", corpora.mds_tokens
 MDS_COPY = "MDS", corpora.streaming_tokens
 ARROW = "Arrow", corpora.arrow_tokens
@@ -49,10 +52,11 @@ WINDOWED = {"settings": each("window", ours.WINDOW), "shuffle": WINDOW}  # it de
 READERS = [
     Reader("numpy", "NumPy gather", *TOKEN_FILE, memmap.gather),
     Reader("fl-tokens", "feedline", *TOKEN_FILE, ours.token_file),
-    Reader("fl-tokens-mix", MIXED, "Token file", corpora.token_sources, ours.mixed_token_files),
+    Reader("fl-tokens-shards", SHARDED, "Token file", SMALL_TOKEN_FILES, ours.few_open_token_files),
+    Reader("fl-tokens-mix", MIXED, "Token file", partial(corpora.token_files, count=100), ours.mixed_token_files),
     Reader("memmap", "Memmap under DataLoader", *TOKEN_FILE, memmap.under_torch, each("workers", 0, 2)),
     Reader("fl-mds", "feedline", *MDS, ours.shuffled),
-    Reader("fl-shards", "feedline, 5,000 shards, 256 open files", "MDS", corpora.small_shards, ours.few_open_files),
+    Reader("fl-shards", SHARDED, "MDS", corpora.small_shards, ours.few_open_files),
     Reader("fl-mix", MIXED, "MDS", corpora.mds_sources, ours.mixed),
     Reader("fl-torch", "feedline, int64 torch tensors", *MDS, ours.shuffled, each("output", "torch")),
     Reader("fl-inline", "feedline, `prefetch=0`", *MDS, ours.shuffled, each("prefetch", 0)),
@@ -60,6 +64,7 @@ READERS = [
     Reader("streaming", "MosaicML Streaming", *MDS_COPY, mosaic.streaming, each("workers", 0, 2), "full at this size"),
     Reader("zephon", "Zephon", *MDS_COPY, zephon.shuffled),
     Reader("fl-arrow", "feedline", *ARROW, ours.shuffled),
+    Reader("fl-arrow-shards", SHARDED, "Arrow", partial(corpora.arrow_tokens, shards=5000), ours.few_open_files),
     Reader("fl-arrow-mix", MIXED, "Arrow", corpora.arrow_sources, ours.mixed),
     Reader("datasets", "datasets, batched by hand", *ARROW, huggingface.hand_batched, each("workers", 0, 2)),
     Reader("fl-lance-window", "feedline, window", *LANCE, ours.lance, **WINDOWED),

@@ -8,6 +8,7 @@ from corpora import TOKENS
 from harness import BATCH
 
 WINDOW = 8
+TOKEN_OPTIONS = {"dtype": "uint16", "seq_len": TOKENS}
 
 
 def load(dataset, column="input_ids", **options):
@@ -31,7 +32,7 @@ def lance(path, window=None):
 def token_file(path):
     import feedline as fl
 
-    return load(fl.open(path, dtype="uint16", seq_len=TOKENS).shuffle())
+    return load(fl.open(path, **TOKEN_OPTIONS).shuffle())
 
 
 def array_record(path):
@@ -40,9 +41,13 @@ def array_record(path):
     return load(fl.open(path, dtypes={"record": "uint16"}).shuffle(), "record")
 
 
-def few_open_files(path):
+def few_open_files(path, read=shuffled):
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-    return shuffled(path)
+    return read(path)
+
+
+def few_open_token_files(path):
+    return few_open_files(path, token_file)
 
 
 def mixed(path, **options):
@@ -52,4 +57,4 @@ def mixed(path, **options):
 
 
 def mixed_token_files(path):
-    return mixed(path, dtype="uint16", seq_len=TOKENS)
+    return mixed(path, **TOKEN_OPTIONS)
