@@ -34,6 +34,11 @@ def permute(draw, count):
     return lambda: [native.permute(*arguments)]
 
 
+def locate(draw, count):
+    arguments = np.sort(draw.numbers(draw.below(20), 32)), draw.numbers(count, 40)
+    return lambda: native.locate(*arguments)
+
+
 def interleave(draw, count):
     starts = draw.numbers(draw.below(7), 256)
     arguments = draw.numbers(count, 40), starts if draw.below(8) == 7 else np.sort(starts), draw.number(9), draw.key()
@@ -87,7 +92,7 @@ def number_tokens(draw, count):
     return call
 
 
-KERNELS = [permute, interleave, gather, find_mds_fields, pack_group, number_tokens]
+KERNELS = [permute, locate, interleave, gather, find_mds_fields, pack_group, number_tokens]
 
 
 def seeds():

@@ -52,6 +52,15 @@ def test_interleave(monkeypatch, seed):
     on_both(monkeypatch, lambda: native.interleave(*args))
 
 
+@pytest.mark.parametrize("stretches", [0, 1, 2, 3, 7, 8, 9, 500])
+def test_locate_passes_over_empty_stretches(monkeypatch, stretches):
+    sizes = np.random.default_rng(stretches).integers(0, 4, stretches)
+    starts = np.cumsum([0, *sizes])
+    found = on_both(monkeypatch, lambda: native.locate(starts, np.arange(starts[-1] + 1)))
+    expected = [(stretch, offset) for stretch, size in enumerate(sizes) for offset in range(size)]
+    assert list(zip(*found, strict=True)) == [*expected, (stretches, 0)]
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_gather_with_random_spans(monkeypatch, seed):
     rng = np.random.default_rng(seed)

@@ -17,9 +17,9 @@ from feedline.dataset.results import mergeable
 from feedline.errors import ConfigError
 from feedline.formats.columns import Table, merge
 from feedline.formats.stacking import RowProblem
-from feedline.native import Ints
+from feedline.native import Ints, locate
 from feedline.order.grouping import groups
-from feedline.order.layout import Layout, cumulative, locate
+from feedline.order.layout import Layout, cumulative
 
 Route = tuple[int, Ints, Ints, Epochs]
 """An input, the items of a request that it serves, and their positions and epochs in it."""

@@ -10,8 +10,8 @@ import numpy as np
 
 from feedline.errors import ConfigError, DataError, StoreDownError
 from feedline.formats.source import UNFETCHED, Source, common_path, spread
-from feedline.native import Ints
-from feedline.order.layout import Layout, cumulative, locate
+from feedline.native import Ints, locate
+from feedline.order.layout import Layout, cumulative
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
 from feedline.storage.faults import Denied

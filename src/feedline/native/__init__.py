@@ -40,6 +40,13 @@ def permute(values: Ints, size: int | Ints, key: int | Words) -> Ints:
     return images
 
 
+def locate(starts: Ints, positions: Ints) -> tuple[Ints, Ints]:
+    """The stretch that holds each position, and the offset in it. Empty stretches are passed over."""
+    offsets, stretches = np.array(positions, np.int64), np.empty(len(positions), np.int64)
+    kernels.locate(_ints(starts), offsets, stretches)
+    return stretches, offsets
+
+
 def interleave(positions: Ints, starts: Ints, lanes: int, key: int) -> tuple[Ints, Ints]:
     """Spreads sources evenly over 0..starts[-1]-1: each position's source, and its number within that source."""
     numbers, sources = np.array(positions, np.int64), np.empty(len(positions), np.int64)

@@ -36,6 +36,18 @@ static PyObject *py_permute(PyObject *self, PyObject *args) {
     return released(failed ? refuse("a value lies outside its range") : Py_NewRef(Py_None), b, COUNT(b));
 }
 
+static PyObject *py_locate(PyObject *self, PyObject *args) {
+    enum { STARTS, POSITIONS, STRETCHES };
+    Py_buffer b[3];
+    if (!PyArg_ParseTuple(args, "y*w*w*", &b[STARTS], &b[POSITIONS], &b[STRETCHES])) return NULL;
+    size_t count = words(&b[POSITIONS]);
+    if (words(&b[STRETCHES]) != count || !words(&b[STARTS]))
+        return released(refuse("give a start at least, and room for each result"), b, COUNT(b));
+    /* It keeps the GIL: a read's positions take microseconds, and getting it back can take milliseconds. */
+    locate(b[STARTS].buf, words(&b[STARTS]), b[POSITIONS].buf, b[STRETCHES].buf, count);
+    return released(Py_NewRef(Py_None), b, COUNT(b));
+}
+
 static PyObject *py_interleave(PyObject *self, PyObject *args) {
     enum { POSITIONS, SOURCES, STARTS };
     Py_buffer b[3];
@@ -191,6 +203,7 @@ static PyObject *py_find_mds_fields(PyObject *self, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"permute", py_permute, METH_VARARGS, NULL},
+    {"locate", py_locate, METH_VARARGS, NULL},
     {"interleave", py_interleave, METH_VARARGS, NULL},
     {"pack_group", py_pack_group, METH_VARARGS, NULL},
     {"number_tokens", py_number_tokens, METH_VARARGS, NULL},

@@ -1,4 +1,4 @@
-/* The kernels of the compiled module. None touches Python, so all run without the GIL.
+/* The kernels of the compiled module. None touches Python, so they can run without the GIL.
  * twin.py specifies each of them. */
 #ifndef FEEDLINE_NATIVE_H
 #define FEEDLINE_NATIVE_H
@@ -40,6 +40,7 @@ static inline int fits(int64_t start, int64_t length, int64_t size) {
 /* order.c. A stride of 0 applies one size, or one key, to all values. */
 int permute(int64_t *values, size_t count, const int64_t *sizes, size_t size_stride,
             const uint64_t *keys, size_t key_stride);
+void locate(const int64_t *starts, size_t start_count, int64_t *positions, int64_t *stretches, size_t count);
 int interleave(int64_t *positions, int64_t *sources, size_t count, const int64_t *starts, size_t source_count,
                uint64_t lanes, uint64_t key);
 

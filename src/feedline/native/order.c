@@ -77,6 +77,18 @@ int permute(int64_t *values, size_t count, const int64_t *sizes, size_t size_str
     return 0;
 }
 
+/* Binary searches with no branch to mispredict, a tile at a time so that their loads overlap. */
+void locate(const int64_t *starts, size_t start_count, int64_t *positions, int64_t *stretches, size_t count) {
+    for (size_t first = 0; first < count; first += TILE) {
+        size_t stop = count - first < TILE ? count : first + TILE;
+        for (size_t i = first; i < stop; i++) stretches[i] = 0;
+        for (int64_t left = (int64_t)start_count, half; (half = left / 2); left -= half)
+            for (size_t i = first; i < stop; i++) stretches[i] += half * (starts[stretches[i] + half] <= positions[i]);
+        for (size_t i = first; i < stop; i++)
+            positions[i] = (int64_t)((uint64_t)positions[i] - (uint64_t)starts[stretches[i]]);
+    }
+}
+
 /* The items of `count` that fall in a lane, when item i is in lane i % lanes. */
 static inline uint64_t in_lane(uint64_t count, uint64_t lanes, uint64_t lane) {
     return lanes == 1 ? count : (count + lanes - 1 - lane) / lanes;

@@ -75,6 +75,14 @@ def _feistel(values: Ints, sizes: Ints, keys: Words) -> Ints:
     return images
 
 
+def locate(starts: Ints, positions: Ints, stretches: Ints) -> None:
+    """Finds the last of the rising `starts` that each position has reached, and leaves the offset from it."""
+    if not len(starts):
+        raise ValueError("give a start at least")
+    stretches[:] = np.maximum(np.searchsorted(starts, positions, side="right") - 1, 0)
+    positions -= starts[stretches]
+
+
 def interleave(positions: Ints, sources: Ints, starts: Ints, lanes: int, key: int) -> None:
     """Replaces each position by its number among those of its source, which goes in `sources`.
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from feedline._lazy import cached_property
 from feedline.errors import ConfigError
-from feedline.native import Ints, permute
+from feedline.native import Ints, locate, permute
 from feedline.order.keys import digest
 from feedline.order.recent import Recent
 
@@ -99,12 +99,6 @@ def cumulative(sizes: Ints) -> Ints:
     starts = np.zeros(len(sizes) + 1, np.int64)
     np.cumsum(sizes, out=starts[1:])
     return starts
-
-
-def locate(starts: Ints, positions: Ints) -> tuple[Ints, Ints]:
-    """The stretch that holds each position, and the offset in it. Empty stretches are passed over."""
-    stretches = np.searchsorted(starts, positions, side="right") - 1
-    return stretches, positions - starts[stretches]
 
 
 def _frozen(array: Ints) -> Ints:

@@ -3,9 +3,9 @@
 import numpy as np
 
 from feedline._checks import seed_of, whole
-from feedline.native import Ints, permute
+from feedline.native import Ints, locate, permute
 from feedline.order.keys import derive_key, subkeys
-from feedline.order.layout import Layout, locate
+from feedline.order.layout import Layout
 from feedline.order.sampler import Sampler
 
 MOST_LANES = 2**20

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline.native import Ints, mix
+from feedline.native import Ints, locate, mix
 from feedline.order.keys import derive_key, subkeys
-from feedline.order.layout import Layout, cumulative, locate
+from feedline.order.layout import Layout, cumulative
 
 
 class _Cut(NamedTuple):

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from feedline.native import Ints, Region
-from feedline.order.layout import locate
+from feedline.native import Ints, Region, locate
 from feedline.storage.contents import File
 from feedline.storage.fetcher import Fetcher
 from feedline.storage.pool import Budget, OpenRegions, file_budget, memory_budget

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from feedline.loader.feed import Feed
-from feedline.native import Ints
+from feedline.native import Ints, locate
 from feedline.order.grouping import groups
-from feedline.order.layout import cumulative, locate
+from feedline.order.layout import cumulative
 from feedline.order.timeline import Point
 
 

@@ -16,9 +16,8 @@ import numpy as np
 
 from feedline import native
 from feedline.errors import DataError
-from feedline.native import Ints, Segments
+from feedline.native import Ints, Segments, locate
 from feedline.order.keys import as_bytes
-from feedline.order.layout import locate
 from feedline.order.packing import Packer
 
 BYTES_PER_SEGMENT = 16

@@ -12,8 +12,7 @@ from feedline.formats.columns import Column, Table, Values, Vectors
 from feedline.formats.cut_files import CutFiles
 from feedline.formats.fetched import FetchedBlocks
 from feedline.formats.source import Shape
-from feedline.native import Ints
-from feedline.order.layout import locate
+from feedline.native import Ints, locate
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.recycling import new_array

@@ -11,7 +11,7 @@ from feedline.formats.arrow.nodes import LENGTH, TEXT, TEXT_SIZE, VALIDITY, VALU
 from feedline.formats.arrow.schemas import numbers_in
 from feedline.formats.columns import Column, Dense, Vectors
 from feedline.native import Bytes, Ints
-from feedline.order.layout import cumulative, locate
+from feedline.order.layout import cumulative
 
 Fetch = Callable[[Ints, Ints], Bytes]
 """The bytes at these starts and lengths, end to end. `Gather` asks for one span for each row."""
@@ -28,24 +28,6 @@ class BadOffsets(Exception):
     def __init__(self, item: int) -> None:
         super().__init__("its offsets run backwards, or past the end of its column")
         self.item = item
-
-
-class RecordBatches:
-    """Finds rows' record batches by table, which for shuffled rows is several times as fast as a binary search."""
-
-    def __init__(self, sizes: Ints) -> None:
-        self.starts = cumulative(sizes)
-        rows = int(self.starts[-1])
-        self._shift = max((rows // max(len(sizes), 1)).bit_length() - 2, 0)  # steps of at most half a mean size
-        self._guesses = locate(self.starts, np.arange(0, rows, 1 << self._shift))[0]
-
-    def locate(self, rows: Ints) -> tuple[Ints, Ints]:
-        stops = self.starts[1:]
-        batches = self._guesses.take(rows >> self._shift)
-        batches += rows >= stops.take(batches)  # a guess is mostly right, or one too low
-        if (is_too_low := rows >= stops.take(batches)).any():
-            batches[is_too_low] = locate(self.starts, rows[is_too_low])[0]
-        return batches, rows - self.starts.take(batches)
 
 
 class Gather:

@@ -13,7 +13,7 @@ from feedline.formats.arrow.base import ArrowTypedSource
 from feedline.formats.arrow.convert import BadValue, take_column
 from feedline.formats.arrow.fallback import DecodedArrays
 from feedline.formats.arrow.features import Decoder
-from feedline.formats.arrow.gather import BadOffsets, Gather, ListLengths, RecordBatches
+from feedline.formats.arrow.gather import BadOffsets, Gather, ListLengths
 from feedline.formats.arrow.index import BODY, COMPRESSED, FILE, ROWS, START, STOP, Index, index_of, joined
 from feedline.formats.arrow.nodes import Node, nodes_of
 from feedline.formats.arrow.schemas import describe_type, joint_schema, names_in
@@ -21,7 +21,7 @@ from feedline.formats.columns import Table, merge
 from feedline.formats.fetched import FetchedBlocks
 from feedline.formats.joined import EndToEnd
 from feedline.formats.source import Source, common_path
-from feedline.native import Bytes, Ints
+from feedline.native import Bytes, Ints, locate
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative
@@ -65,7 +65,7 @@ class ArrowSource(ArrowTypedSource):
         self._stored = {index.schema_of[file]: _stored_columns(schema, self._schema) for file, schema in in_use.items()}
 
         batches = index.batches
-        self._batches = RecordBatches(batches[ROWS])
+        self._batch_starts = cumulative(batches[ROWS])
         self._first_row_in_file = _totals_within_files(batches[ROWS], batches[FILE])
         # Record batches of one encoding, which is their schema and whether they are compressed, are read together.
         self._encodings = 2 * index.schema_of[batches[FILE]] + batches[COMPRESSED]
@@ -84,7 +84,7 @@ class ArrowSource(ArrowTypedSource):
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
         if self._has_one_encoding:
             return self._read_alike(rows, columns, self._pieces.gather, self._decoders)
-        places = [items for _, items in groups(self._encodings[self._batches.locate(rows)[0]])]
+        places = [items for _, items in groups(self._encodings[locate(self._batch_starts, rows)[0]])]
         tables = [self._read_alike(rows[items], columns, self._pieces.gather, self._decoders) for items in places]
         return merge(tables, places)
 
@@ -105,7 +105,7 @@ class ArrowSource(ArrowTypedSource):
         self, rows: Ints, columns: Sequence[str], fetch: _FetchSpans, decoders: Mapping[str, Decoder]
     ) -> Table:
         """Rows whose record batches have one encoding."""
-        batches, offsets = self._batches.locate(rows)
+        batches, offsets = locate(self._batch_starts, rows)
         schema, is_compressed = divmod(int(self._encodings[batches[0]]), 2)
         blocks, rows_in_file = self._block_of[batches], self._first_row_in_file[batches] + offsets
 
@@ -136,12 +136,12 @@ class ArrowSource(ArrowTypedSource):
         try:
             return self._decoded.get(batch, column, fetch_for_batch)
         except (pa.ArrowException, OSError, StopIteration) as error:
-            url, row = self._origin(self._batches.starts, batch)
+            url, row = self._origin(self._batch_starts, batch)
             reason = f"the record batch that starts there does not decode ({error})"
             raise explained(FileFault(url, reason), row) from error
 
     def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
-        batches, offsets = self._batches.locate(rows)
+        batches, offsets = locate(self._batch_starts, rows)
         files = self._index.batches[FILE, batches].tolist()
         urls = {file: self._files[file].url for file in set(files)}
         return [urls[file] for file in files], self._first_row_in_file[batches] + offsets

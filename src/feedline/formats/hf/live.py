@@ -14,11 +14,11 @@ from feedline.errors import DataError
 from feedline.formats.arrow.base import ArrowTypedSource
 from feedline.formats.arrow.convert import BadValue, take_column, to_table
 from feedline.formats.arrow.features import Decoder
-from feedline.formats.arrow.gather import BadOffsets, Gather, ListLengths, RecordBatches
+from feedline.formats.arrow.gather import BadOffsets, Gather, ListLengths
 from feedline.formats.arrow.nodes import Node, nodes_of
 from feedline.formats.columns import Column, Dense, Table
-from feedline.native import Bytes, Ints, ReadFault
-from feedline.order.layout import Layout
+from feedline.native import Bytes, Ints, ReadFault, locate
+from feedline.order.layout import Layout, cumulative
 from feedline.storage.cache import Cache
 from feedline.storage.recycling import new_array
 
@@ -94,7 +94,7 @@ class _Chunks:
 
     def __init__(self, column: pa.ChunkedArray) -> None:
         self._arrays = [chunk for chunk in column.chunks if len(chunk)]
-        self._batches = RecordBatches(np.array([len(chunk) for chunk in self._arrays], np.int64))
+        self._batch_starts = cumulative(np.array([len(chunk) for chunk in self._arrays], np.int64))
         self._lengths: ListLengths = {}
         (self._node,) = nodes_of([column.type])
         buffers = [buffer for chunk in self._arrays for buffer in chunk.buffers() if buffer is not None and buffer.size]
@@ -107,7 +107,7 @@ class _Chunks:
             self._node_table = np.ascontiguousarray(by_chunk.transpose(1, 2, 0))
 
     def column(self, rows: Ints, decode: Decoder | None) -> Column:
-        chunks, offsets = self._batches.locate(rows)
+        chunks, offsets = locate(self._batch_starts, rows)
         if not self._in_place:
             return take_column(self._arrays.__getitem__, chunks, offsets, decode)
         return Gather(self._node_table, chunks, offsets, self._fetch, self._lengths).column(self._node, decode)

@@ -11,10 +11,10 @@ from feedline.formats.arrow.schemas import numbers_in
 from feedline.formats.decoded.exits import library_call
 from feedline.formats.decoded.reader import even_blocks
 from feedline.formats.lance.snapshot import Snapshot
-from feedline.native import Ints
+from feedline.native import Ints, locate
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
-from feedline.order.layout import Layout, cumulative, locate
+from feedline.order.layout import Layout, cumulative
 from feedline.storage.cache import Cache
 
 # The block rule, which shapes the order: a fragment is cut into as few equal parts as keep within both of these.

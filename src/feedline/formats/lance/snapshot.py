@@ -12,9 +12,9 @@ from feedline._progress import progress_bar
 from feedline.errors import DataError
 from feedline.formats.lance import calls
 from feedline.formats.lance.stores import uri_and_settings
-from feedline.native import Ints
+from feedline.native import Ints, locate
 from feedline.order.grouping import groups
-from feedline.order.layout import cumulative, locate
+from feedline.order.layout import cumulative
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault, Missing, explained

@@ -14,9 +14,9 @@ from feedline.formats.decoded.source import DecodedSource
 from feedline.formats.lance.ranges import Ranges
 from feedline.formats.lance.snapshot import Snapshot
 from feedline.formats.versioned import Versioned
-from feedline.native import Ints
+from feedline.native import Ints, locate
 from feedline.order.grouping import distinct
-from feedline.order.layout import cumulative, locate
+from feedline.order.layout import cumulative
 from feedline.storage.cache import Cache
 from feedline.storage.store import Location
 from feedline.storage.threads import in_parallel

@@ -8,9 +8,9 @@ from feedline.formats.columns import Table
 from feedline.formats.mds.binary import BinaryReader
 from feedline.formats.mds.shards import WholeShards
 from feedline.formats.mds.spans import BadRow
-from feedline.native import Ints, ReadFault, Region
+from feedline.native import Ints, ReadFault, Region, locate
 from feedline.order.grouping import distinct
-from feedline.order.layout import cumulative, locate
+from feedline.order.layout import cumulative
 from feedline.storage.faults import FileFault
 from feedline.storage.pool import file_budget
 from feedline.storage.threads import count_fetched

@@ -20,10 +20,10 @@ from feedline.formats.mds.shards import ShardBytes, WholeShards
 from feedline.formats.mds.spans import BadRow
 from feedline.formats.mds.text import TEXT_TYPES, TextReader
 from feedline.formats.source import UNFETCHED, Shape, Source, common_path, spread
-from feedline.native import Ints, ReadFault
+from feedline.native import Ints, ReadFault, locate
 from feedline.order.grouping import distinct, groups
 from feedline.order.keys import digest
-from feedline.order.layout import Layout, locate
+from feedline.order.layout import Layout
 from feedline.storage.cache import Cache
 from feedline.storage.faults import Denied, FileFault, Unreachable, explained
 from feedline.storage.threads import in_parallel

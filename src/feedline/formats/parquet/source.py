@@ -14,8 +14,8 @@ from feedline.formats.parquet.footers import Footers, read_footers
 from feedline.formats.parquet.groups import RowGroups
 from feedline.formats.parquet.partitions import partitions_of, type_of
 from feedline.formats.source import spread
-from feedline.native import Ints
-from feedline.order.layout import cumulative, locate
+from feedline.native import Ints, locate
+from feedline.order.layout import cumulative
 from feedline.storage.cache import Cache
 from feedline.storage.listing import StoredFile
 from feedline.storage.threads import in_parallel

@@ -22,8 +22,8 @@ from feedline.formats.text.index import Index, Settings
 from feedline.formats.text.stream import cut
 from feedline.formats.text.syntax import BadText, Splitter, Syntax
 from feedline.formats.text.unpacking import Unpacker
-from feedline.native import Bytes, Ints
-from feedline.order.layout import cumulative, locate
+from feedline.native import Bytes, Ints, locate
+from feedline.order.layout import cumulative
 from feedline.storage.cache import Cache
 from feedline.storage.faults import replaced
 from feedline.storage.listing import StoredFile

@@ -13,9 +13,9 @@ from feedline.formats.source import Shape, Source, spread
 from feedline.formats.tokens.catalog import Catalog
 from feedline.formats.tokens.rows import Rows, Sequences, Wanted
 from feedline.formats.tokens.vocabulary import first_outside, outside
-from feedline.native import Bytes, Ints
+from feedline.native import Bytes, Ints, locate
 from feedline.order.keys import digest
-from feedline.order.layout import cumulative, locate
+from feedline.order.layout import cumulative
 from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
 from feedline.storage.pieces import Pieces
