@@ -1,8 +1,8 @@
 """How many steps one read covers.
 
 Each return to the GIL can cost 5 ms beside a busy trainer, and each read has fixed costs. So a read covers as many
-steps as fit in a few megabytes, which also keeps it in the processor's cache. A caller that is slower than the reads
-gets fewer and larger ones, since each of a read's turns at the GIL interrupts it.
+steps as fit in a few megabytes, past which it gains little. A caller that is slower than the reads gets fewer and
+larger ones, since each of a read's turns at the GIL interrupts it.
 """
 
 from typing import NamedTuple
