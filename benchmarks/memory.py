@@ -70,7 +70,8 @@ def watch_workers(rows, paths, workers):
 
     with fl.Loader(fl.open(paths).shuffle().map_batches(dict), BATCH, workers=workers) as loader:
         (total, own), *_, (last_total, last_own) = by_tenths(loader, rows, summed_pss)
-    return [own, last_own, total, last_total]
+        *_, (_, later_own) = by_tenths(loader, 2 * rows, summed_pss)
+    return [own, last_own, later_own, total, last_total]
 
 
 def show(header, results):
@@ -122,7 +123,8 @@ def main():
         )
     paths = corpora.linked_copies(corpora.mds_tokens(rows), 10)
     pss = {f"{workers} workers": isolated(watch_workers, 10 * rows, paths, workers) for workers in (0, 8)}
-    show(["MDS, an epoch", "Summed PSS less mapped files, MB at 10%", "At the end", "All, at 10%", "At the end"], pss)
+    less_mapped = ["Summed PSS less mapped files, MB at 10%", "At the end", "Two epochs later"]
+    show(["MDS, an epoch", *less_mapped, "All, at 10%", "At the end"], pss)
     print()
     for name, ratio in growth.items():
         target(f"anonymous memory, {name}", ratio, FLAT, at_least=False)
