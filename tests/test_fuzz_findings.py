@@ -39,6 +39,16 @@ def test_a_npy_header_that_trips_numpy_up(rows_of, descr, length):
         rows_of("a.npy", b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header + b"ab", seq_len=1)
 
 
+def test_a_npy_file_of_an_unknown_version(rows_of, tmp_path):
+    file = io.BytesIO()
+    np.lib.format.write_array(file, np.arange(2), version=(3, 0))
+    assert len(rows_of("a.npy", file.getvalue(), seq_len=1)) == 2
+    with pytest.raises(fl.DataError, match=r"b.npy: .*version 50\.0"):
+        rows_of("b.npy", file.getvalue().replace(b"NUMPY\3", b"NUMPY\x32"), seq_len=1)
+    with pytest.raises(fl.FeedlineError, match=r"b.npy.*version 50\.0"):
+        fl.range(2).sample(fl.samplers.Ids(tmp_path / "b.npy"))[0]
+
+
 def test_a_json_key_with_half_a_surrogate_pair(rows_of):
     with pytest.raises(fl.DataError, match="line 2 .*surrogate"):
         rows_of("a.jsonl", b'{"a": 1}\n{"\\ud800": 2}\n')

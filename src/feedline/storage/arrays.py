@@ -67,9 +67,21 @@ def _mapped(entry: Entry | None) -> list[np.ndarray]:
     return []
 
 
+def npy_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, whether it is in Fortran order, and the dtype; or a ValueError."""
+    try:
+        version = npy.read_magic(file)
+        if version == (1, 0):
+            return npy.read_array_header_1_0(file)
+        if version in ((2, 0), (3, 0)):  # 3.0 differs only in how the names of fields are encoded
+            return npy.read_array_header_2_0(file)
+    except Exception as error:  # NumPy evaluates it as a Python literal, and lets all kinds of errors through
+        raise ValueError(f"its .npy header is damaged ({error})") from error
+    raise ValueError(f"it is of the unknown .npy version {version[0]}.{version[1]}")
+
+
 def _header(file: BinaryIO) -> tuple[tuple[int, ...], np.dtype]:
-    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, fortran_order, dtype = read(file)
+    shape, fortran_order, dtype = npy_header(file)
     if fortran_order and len(shape) > 1:
         raise ValueError("it is in Fortran order; save np.ascontiguousarray(array) instead")
     return shape, dtype

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from feedline.formats.suffixes import LFS_POINTER
+from feedline.storage.arrays import npy_header
 
 HEADER_BYTES = 4096  # enough for each of the parsers here
 
@@ -68,10 +69,9 @@ def parse_header(start: bytes, size: int) -> Header:
 def _parse_npy(start: bytes, size: int) -> Header:
     file = io.BytesIO(start)
     try:
-        read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, fortran_order, dtype = read(file)
-    except Exception as error:  # NumPy evaluates it as a Python literal, and lets all kinds of errors through
-        raise BadHeader(f"its .npy header is damaged ({error})") from error
+        shape, fortran_order, dtype = npy_header(file)
+    except ValueError as error:
+        raise BadHeader(str(error)) from error
     if dtype.kind not in "biuf" or not dtype.isnative:
         raise BadHeader(f"it holds {dtype} values, not plain little-endian numbers")
     if len(shape) not in (1, 2) or min(shape) < 0:
