@@ -104,3 +104,12 @@ def test_images_decode_upright():
     assert batch["_valid"].tolist() == [True, True, False, False]
     with pytest.raises(fl.DataError, match="row 2 of arrays: its image does not decode"):
         scaled.take([0, 2])
+
+
+@pytest.mark.parametrize("name", ["loss_mask", "label_mask", "completion_mask", "assistant_masks"])
+def test_loss_masks_by_their_usual_names(name):
+    ds = fl.from_arrays({"input_ids": [[5, 6, 7, 8], [9, 10, 11]], name: [[0, 0, 1, 1], [0, 0, 1]]})
+    assert ds.pad(value=50256).take([0, 1])[name].tolist() == [[0, 0, 1, 1], [0, 0, 1, 0]]
+    for batched in (ds.pack(8, value=50256), ds.pad(value=50256)):
+        labels = batched.map_batches(fl.transforms.CausalLM()).take(range(len(batched)))["labels"]
+        assert sorted(labels[labels >= 0].tolist()) == [7, 8, 11]

@@ -139,7 +139,8 @@ class Dataset(Stage):
 
         Args:
             method: Keep documents whole, or lay them end to end and cut at each row's end.
-            max_document_length: By default `length`. `overlong` says what happens to longer documents.
+            max_document_length: The longest segment, by default `length`.
+            overlong: What happens to a longer document. By default it is split, or refused if it has labels.
             column: The one with the tokens.
             columns: The other per-token columns to carry along. By default, all. Per-row ones are dropped.
             value: What fills the gaps, as in `pad`.
@@ -162,7 +163,7 @@ class Dataset(Stage):
         columns: Iterable[str] | None = None,
         truncate: bool = False,
     ) -> "Dataset":
-        """Pads sequences on the right, to `length` or to each batch's longest, and adds `attention_mask`.
+        """Pads sequences on the right, to `length` or each batch's longest. It adds `attention_mask`, but not to packs.
 
         `value` fills the gaps, except in `labels` (-100) and in masks (0); a dict sets it by column.
         By default it is the tokenizer's pad id, or else 0. A sequence longer than `length` is an error, unless

@@ -9,6 +9,7 @@ import numpy as np
 from feedline._checks import listed, whole
 from feedline._lazy import cached_property
 from feedline.dataset.base import Dataset
+from feedline.dataset.fills import label_column
 from feedline.dataset.mapped import MappedBatches
 from feedline.dataset.pad import Padded
 from feedline.dataset.ragged import Ragged, as_lists
@@ -42,7 +43,7 @@ class Combined(Dataset):
             if set(dataset.columns) != set(self._columns):
                 raise ConfigError(
                     f"The sources of {op} must have the same columns, but {first_name!r} has {listed(self._columns)} "
-                    f"and {name!r} has {listed(dataset.columns)}. Choose the shared ones with columns=."
+                    f"and {name!r} has {listed(dataset.columns)}. {_remedy(self._columns, dataset.columns)}"
                 )
         self._is_ragged = any(map(_is_ragged, self._datasets))
         # Where the inputs' lanes differ, a common divisor still keeps each of them on one rank.
@@ -85,6 +86,18 @@ class Combined(Dataset):
             f"Sources with windows or lanes of {listed(lanes)} share only {self._lanes}, too few to keep each "
             f"block on one of {world_size} ranks. Give them all the same window."
         )
+
+
+def _remedy(first: Sequence[str], second: Sequence[str]) -> str:
+    """Says how to give two sources the same columns. Dropping labels would train on prompts, so they are added."""
+    if not (labels := label_column({*first} ^ {*second})):
+        return "Choose the shared ones with columns=."
+    if labels != "labels":
+        return f"Give the sources that lack {labels!r} one that is 1 for every token, with ds.map."
+    return (
+        "Give every source its labels: after each one's pack or pad, call .map_batches(fl.transforms.CausalLM()), "
+        "which keeps a chat's labels and labels all of a plain text."
+    )
 
 
 def _is_ragged(dataset: Dataset) -> bool:

@@ -1,7 +1,7 @@
 """What `pad` and `pack` put in the gaps."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ from feedline.errors import ConfigError
 FillValue = float | Mapping[str, float] | None
 
 IGNORED_LABEL = -100
+
+LOSS_MASKS = ("loss_mask", "label_mask", "completion_mask", "assistant_masks")
+"""The usual names of columns that are 0 for the tokens that are not to be learnt."""
 
 
 class Fills:
@@ -33,10 +36,15 @@ class Fills:
             return self._named[column]
         if column == "labels":
             return IGNORED_LABEL
-        return 0 if column.endswith(("mask", "type_ids")) else self._default
+        return 0 if column.endswith(("mask", "masks", "type_ids", "position_ids", "segment_ids")) else self._default
 
     def __str__(self) -> str:
         return str(dict(sorted(self._named.items())) or self._default)
+
+
+def label_column(columns: Container[str]) -> str | None:
+    """Returns the first of these columns that says which tokens to learn, if any does."""
+    return next((name for name in ("labels", *LOSS_MASKS) if name in columns), None)
 
 
 def widened_for(dtype: np.dtype, fill: float) -> np.dtype:

@@ -8,20 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._checks import columns_among, whole
-from feedline.dataset.fills import IGNORED_LABEL
+from feedline.dataset.fills import IGNORED_LABEL, LOSS_MASKS
 from feedline.dataset.mapped import ReadyMade
 from feedline.dataset.request import VALID, Batch
 from feedline.errors import ConfigError
 from feedline.native import Words, mix
 from feedline.order.keys import subkeys
 
-_LOSS_MASKS = ("loss_mask", "label_mask")
 _DRAWS = 1 << 16  # a token is chosen by 16 bits, so one hash serves four
 _LARGEST_ID = 2**32 - 1
 
 
 class CausalLM(ReadyMade):
-    """Adds `labels` for next-token prediction. It keeps what `labels`, `loss_mask` or `label_mask` leave out.
+    """Adds `labels` for next-token prediction. It leaves out what `labels` or a mask such as `completion_mask` does.
 
     Args:
         shift: Whether label t is token t + 1. By default it is token t, since transformers' models shift.
@@ -39,7 +38,7 @@ class CausalLM(ReadyMade):
             predicted &= np.diff(_matrix(batch, "segment_ids")) == 0
         if self._eos_id is not None:
             predicted &= tokens[:, :-1] != self._eos_id
-        for name in batch.keys() & _LOSS_MASKS:
+        for name in batch.keys() & LOSS_MASKS:
             predicted &= _matrix(batch, name)[:, 1:] != 0
         labels = np.full(tokens.shape, IGNORED_LABEL, np.int64)
         targets = _matrix(batch, "labels") if "labels" in batch else tokens
@@ -91,7 +90,7 @@ class MaskedLM(ReadyMade):
         width = tokens.shape[1]
         draws = mix(subkeys(keys[:, None], np.arange(-(-width // 4)))).view("<u2")[:, :width]
         chosen = (draws < np.uint32(self._chosen_below)) & _real_tokens(batch)
-        for name in batch.keys() & _LOSS_MASKS:
+        for name in batch.keys() & LOSS_MASKS:
             chosen &= _matrix(batch, name) != 0
         places = np.flatnonzero(chosen)
         places = places[~np.isin(tokens.reshape(-1)[places], self._special_ids)]

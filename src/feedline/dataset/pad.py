@@ -1,6 +1,6 @@
 """`ds.pad`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import filterfalse, pairwise
@@ -23,6 +23,7 @@ from feedline.order.layout import cumulative
 from feedline.storage.recycling import new_array
 
 MASK, _TOKENS = "attention_mask", "input_ids"
+_POSITIONS, _SEGMENTS, _BOUNDS = "position_ids", "segment_ids", "cu_seqlens"
 _LONGEST = 2**28
 _ROWS_SEARCHED, _ROWS_PER_SEARCH = 1024, 32  # for a list that is not empty
 
@@ -46,7 +47,15 @@ class Padded(Transformed):
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys([*self._parent.columns, MASK]))
+        columns = self._parent.columns
+        return columns if MASK in columns or self._holds_packs(columns) else [*columns, MASK]
+
+    def _holds_packs(self, columns: Container[str]) -> bool:
+        """Packs get no mask, since a model would take it to allow attention across their documents."""
+        if _POSITIONS not in columns or _SEGMENTS not in columns:
+            return False
+        are_stored_packs = _SEGMENTS not in self._variable_columns
+        return are_stored_packs or any(stage._joins_rows for stage in self._stages())
 
     def _read(self, request: Request) -> Table:
         if request.columns and MASK not in request.columns:  # a scan may need nothing that is padded
@@ -54,14 +63,24 @@ class Padded(Transformed):
             if not any(name in (self._named or ()) or _may_hold_vectors(column) for name, column in table.items()):
                 return table
         table = dict(self._parent._read(request.only(None)))
+        if (holds_packs := self._holds_packs(table)) and _BOUNDS in table:
+            self._check_no_wider(table)
+            return {name: table[name] for name in request.columns or table}
         names = self._sequences(table)
-        if MASK not in table:
+        if MASK not in table and not holds_packs:
             table[MASK] = _Mask(table[_TOKENS if _TOKENS in names else names[0]], self._width, self._truncate, 0)
-        elif MASK not in names and _may_hold_vectors(table[MASK]):
+        elif MASK in table and MASK not in names and _may_hold_vectors(table[MASK]):
             names.append(MASK)
         for name in names:
             table[name] = _Padding(table[name], self._width, self._truncate, self._fills.of(name))
         return {name: table[name] for name in request.columns or table}
+
+    def _check_no_wider(self, table: Table) -> None:
+        tokens = table.get(_TOKENS)
+        if not (isinstance(tokens, Dense) and self._width in (None, tokens.values.shape[1])):
+            raise ConfigError(
+                "pad would make the packs' cu_seqlens wrong. Pack to the length you need, and leave pad out."
+            )
 
     def _sequences(self, table: Table) -> list[str]:
         """The named columns, else the vectors of variable length, else all vectors."""

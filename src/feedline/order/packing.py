@@ -17,12 +17,14 @@ class Packer(NamedTuple):
     seed: int
     method: str
     longest: int  # of segments
-    overlong: str
+    overlong: str | None  # None splits, as "split" does, but the user has not asked for it
     group_size: int
 
     def pack(self, lengths: Ints, group: int) -> tuple[np.ndarray, np.ndarray]:
         """A group's segments, and the bounds of its packs among them, as `pack_group` gives them."""
         keys = derive_key("documents", self.seed, group), derive_key("packs", self.seed, group)
+        if self.overlong == "drop":
+            lengths = np.where(lengths > self.longest, 0, lengths)
         truncates, concatenates = self.overlong == "truncate", self.method == "concatenate"
         return pack_group(lengths, self.length, self.longest, truncates, concatenates, keys)
 

@@ -143,7 +143,7 @@ def test_per_token_columns_are_carried_along(tmp_path):
         for a in arrays
     )
     ds = fl.open(write_mds(tmp_path, {"id": "int", **kinds}, stored))
-    packed = ds.pack(10, column="tokens", value=9999)
+    packed = ds.pack(10, column="tokens", value=9999, overlong="split")
     batch = whole(packed)
     ids, real = batch["input_ids"], batch["segment_ids"] > 0
     assert (
@@ -154,7 +154,7 @@ def test_per_token_columns_are_carried_along(tmp_path):
     assert np.array_equal(batch["loss_mask"], np.where(real, ids % 2, 0))
     assert np.array_equal(batch["weight"][real], ids[real] / 2)
     assert [batch[name].dtype for name in batch] == [np.int64] * 5 + [np.float32]
-    assert ds.pack(10, column="tokens", columns=["labels"]).columns[3:] == ["labels"]
+    assert ds.pack(10, column="tokens", columns=["labels"], overlong="split").columns[3:] == ["labels"]
 
 
 @pytest.mark.parametrize(
@@ -233,3 +233,37 @@ def test_the_advice_for_a_row_that_does_not_decode_works(tmp_path):
         scope["ds"].pack(4)
     exec(textwrap.dedent(raised.value.__notes__[0].partition("\n")[2]), scope)
     assert sorted(scope["ds"].pack(3)[0]["input_ids"]) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["labels", "loss_mask", "completion_mask", "assistant_masks"])
+def test_labelled_documents_are_not_cut_unasked(name, tmp_path):
+    lengths = [3, 9, 4, 12]
+    ds = documents(lengths, **{name: [np.ones(n, int) for n in lengths]})
+    kept = {"cache": tmp_path, "cache_key": "labelled"}
+    assert len(segments_of(whole(ds.pack(8, overlong="split", **kept)))) == 6
+    with pytest.raises(fl.ConfigError, match=f"row 1 of arrays has 9 tokens.*{name}.*'drop'.*'truncate'.*'split'"):
+        ds.pack(8, **kept)
+    with pytest.raises(fl.ConfigError, match="concatenate.*without its question"):
+        ds.pack(12, method="concatenate")
+    assert sorted(segments_of(whole(ds.pack(12)))) == [(d, 0, n) for d, n in enumerate(lengths)]
+    assert len(segments_of(whole(ds.pack(8, columns=[])))) == 6
+
+
+@pytest.mark.parametrize("method", ["best_fit", "concatenate"])
+def test_overlong_documents_can_be_dropped(method):
+    ds = documents([3, 9, 0, 4, 12]).pack(8, overlong="drop", method=method)
+    assert sorted(segments_of(whole(ds))) == [(0, 0, 3), (3, 0, 4)]
+    assert "7 tokens, 87.50% full, 2 dropped (21 tokens lost), 1 empty" in str(ds)
+
+
+def test_pad_gives_packs_no_attention_mask(tmp_path):
+    packs = documents([3, 4]).pack(8)
+    fl.write(packs, tmp_path / "packs", workers=0)
+    for ds in (packs, packs.shuffle().map(dict), fl.open(tmp_path / "packs")):
+        batch = whole(padded := ds.pad(10, value=7))
+        assert sorted(batch) == sorted(padded.columns) == ["input_ids", "position_ids", "segment_ids"]
+        assert [batch[name][0, 8:].tolist() for name in sorted(batch)] == [[7, 7], [0, 0], [0, 0]]
+    with_bounds = documents([3, 4]).pack(8, cu_seqlens=True)
+    assert whole(with_bounds.pad())["cu_seqlens"].tolist() == whole(with_bounds)["cu_seqlens"].tolist()
+    with pytest.raises(fl.ConfigError, match="cu_seqlens"):
+        whole(with_bounds.pad(10))

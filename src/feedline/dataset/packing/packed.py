@@ -8,7 +8,7 @@ import numpy as np
 from feedline._checks import columns_among, listed, one_of, seed_of, whole
 from feedline._lazy import cached_property
 from feedline.dataset.base import Dataset
-from feedline.dataset.fills import Fills, FillValue, widened_for
+from feedline.dataset.fills import Fills, FillValue, label_column, widened_for
 from feedline.dataset.packing.columns import BOUNDS, LONGEST, POSITIONS, SEGMENTS, TOKENS
 from feedline.dataset.packing.documents import HELD_BYTES, Documents
 from feedline.dataset.packing.plan import Plan
@@ -139,7 +139,7 @@ class Packed(View):
         options = {
             "method": (method, "best_fit"),
             "max_document_length": (longest, length),
-            "overlong": (overlong, "split"),
+            "overlong": (overlong or "split", "split"),
             "column": (self._column, TOKENS),
             "group_size": (group_size, usual_group_size(length)),
             "block_size": (self._block_size, usual_block_size(length)),
@@ -148,7 +148,11 @@ class Packed(View):
         return {"length": length, "seed": seed, **unusual}
 
     def _settings(self) -> dict[str, Any]:
-        return {"op": "pack", **self._options(), "document_lengths": self._summary.digest}
+        summary = self._summary
+        settings = {"op": "pack", **self._options(), "document_lengths": summary.digest}
+        if self._packer.overlong and label_column(summary.carried):  # tells such a state from one saved with no choice
+            settings["overlong_labelled"] = summary.truncated_documents + summary.dropped_documents
+        return settings
 
     def _label(self) -> str:
         summary, options = self._summary, ", ".join(f"{name}={value}" for name, value in self._options().items())
@@ -158,6 +162,8 @@ class Packed(View):
             notes.append(f"{summary.split_documents:,} split ({summary.split_tokens:,} tokens moved)")
         if summary.truncated_documents:
             notes.append(f"{summary.truncated_documents:,} truncated ({summary.truncated_tokens:,} tokens lost)")
+        if summary.dropped_documents:
+            notes.append(f"{summary.dropped_documents:,} dropped ({summary.dropped_tokens:,} tokens lost)")
         if summary.empty_documents:
             notes.append(f"{summary.empty_documents:,} empty")
         if dropped := [name for name in self._parent.columns if name not in self._fills]:
@@ -166,7 +172,7 @@ class Packed(View):
 
 
 def packer_for(
-    length: int, seed: int, method: str, longest: int | None, overlong: str, group_size: int | None
+    length: int, seed: int, method: str, longest: int | None, overlong: str | None, group_size: int | None
 ) -> Packer:
     length = whole("length", length, 1, LONGEST_PACK)
     return Packer(
@@ -174,7 +180,7 @@ def packer_for(
         seed_of(seed),
         one_of("method", method, ("best_fit", "concatenate")),
         length if longest is None else whole("max_document_length", longest, 1, length),
-        one_of("overlong", overlong, ("split", "truncate", "error")),
+        None if overlong is None else one_of("overlong", overlong, ("split", "truncate", "drop", "error")),
         usual_group_size(length) if group_size is None else whole("group_size", group_size, 1, _LARGEST_GROUP),
     )
 

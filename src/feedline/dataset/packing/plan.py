@@ -34,6 +34,8 @@ class Summary(msgspec.Struct, frozen=True):
     split_tokens: int = 0  # those after their document's first segment
     truncated_documents: int = 0
     truncated_tokens: int = 0
+    dropped_documents: int = 0
+    dropped_tokens: int = 0
 
 
 class Members(NamedTuple):
@@ -62,13 +64,15 @@ def write_plan(file: BinaryIO, packer: Packer, groups: Iterable[Ints], carried: 
 def _counted(packer: Packer, lengths: Ints, records: np.ndarray) -> dict[str, int]:
     documents, starts, sizes, _ = records.T
     later, tokens = np.flatnonzero(starts > 0), int(sizes.sum())
+    lost = "dropped" if packer.overlong == "drop" else "truncated"
     return {
         "tokens": tokens,
         "empty_documents": int(np.count_nonzero(lengths == 0)),
         "split_documents": int(np.count_nonzero(np.bincount(documents[later]))),
         "split_tokens": int(sizes[later].sum()),
-        "truncated_documents": int(np.count_nonzero(lengths > packer.longest)) * (packer.overlong == "truncate"),
-        "truncated_tokens": int(lengths.sum()) - tokens,
+        f"{lost}_documents": int(np.count_nonzero(lengths > packer.longest))
+        * (packer.overlong in ("truncate", "drop")),
+        f"{lost}_tokens": int(lengths.sum()) - tokens,
     }
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from feedline import native
 from feedline._progress import progress_bar
 from feedline.dataset.base import Dataset
+from feedline.dataset.fills import label_column
 from feedline.dataset.packing.columns import per_token_columns
 from feedline.dataset.packing.documents import where
 from feedline.dataset.packing.lengths import Lengths
@@ -55,13 +56,19 @@ class Planner:
         lengths = Lengths(self._dataset, self._column, self._cache, self._lengths_key)
         try:
             carried = per_token_columns(self._dataset, self._column, self._carried)
+            labels = label_column(carried) if self._packer.overlong is None else None
+            if labels and self._packer.method == "concatenate":
+                raise ConfigError(
+                    f"method='concatenate' cuts documents at each row's end, and these have {labels!r}, so an answer "
+                    "would be trained without its question. Use method='best_fit', or pass overlong='split'."
+                )
             lengths.scan()
         except RowError as error:
             error.add_note(_WITHOUT_BAD_ROWS)
             raise
 
         def write(file: BinaryIO) -> str:
-            write_plan(file, self._packer, self._checked(lengths), carried)
+            write_plan(file, self._packer, self._checked(lengths, labels), carried)
             return ""
 
         if cache := self._cache:
@@ -82,15 +89,19 @@ class Planner:
                 return _mapped(self._cache, entry)
         return None
 
-    def _checked(self, lengths: Lengths) -> Iterator[Ints]:
+    def _checked(self, lengths: Lengths, labels: str | None) -> Iterator[Ints]:
+        """Yields the groups' lengths. `labels` names the column, if any, for whose sake no document may be cut."""
         size, longest = self._packer.group_size, self._packer.longest
+        refuses = labels or self._packer.overlong == "error"
+        reason = f"It has {labels!r}, so a cut would train an answer without its question. " if labels else ""
         with progress_bar("Packing", len(self._dataset)) as progress:
             for number, group in enumerate(lengths.groups(size)):
-                if self._packer.overlong == "error" and len(overlong := np.flatnonzero(group > longest)):
+                if refuses and len(overlong := np.flatnonzero(group > longest)):
                     raise ConfigError(
                         f"The document in {where(self._dataset, number * size + overlong[0])} has "
-                        f"{group[overlong[0]]:,} tokens, more than max_document_length={longest}. "
-                        "Pass overlong='split' or overlong='truncate', or filter such rows out."
+                        f"{group[overlong[0]]:,} tokens, more than max_document_length={longest}. {reason}"
+                        "Use longer rows, or pass overlong='drop' to leave such documents out, overlong='truncate' "
+                        "to keep their beginnings, or overlong='split' to keep all their parts."
                     )
                 yield group
                 progress.update(len(group))
