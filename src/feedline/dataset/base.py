@@ -96,9 +96,10 @@ class Dataset(Stage):
     def tokenize(
         self,
         tokenizer: str | os.PathLike[str] | Any,
-        column: str | Sequence[str] = "text",
+        column: str | Sequence[str] | None = None,
         *,
         chat: bool | str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         special_tokens: bool = True,
         eos: bool | str | int = False,
         max_length: int | None = None,
@@ -108,15 +109,17 @@ class Dataset(Stage):
 
         Args:
             tokenizer: One of `tokenizers` or `transformers`, or its folder or name on the Hugging Face Hub.
-            column: The text or the messages, or two columns for pairs.
-            chat: Whether rows are lists of messages, or a template for them. By default, in a column "messages".
+            column: The text or the messages, or two columns for pairs. By default "text", "messages" or
+                "conversations", of which the last two hold chats.
+            chat: Whether rows are lists of messages, or else the name or the text of a template for them.
+            chat_template_kwargs: Variables for the template. A column of this name overrides them row by row.
             special_tokens: Whether the tokenizer adds its own, such as [CLS]. In a chat the template does that.
             eos: A token to end each row with: True for the tokenizer's, or a token or id.
             max_length: A row with more tokens is an error, unless `truncate` is set.
         """
-        from feedline.dataset.text.tokenized import Tokenized
+        from feedline.dataset.text.tokenized import tokenize
 
-        return Tokenized(self, tokenizer, column, chat, special_tokens, eos, max_length, truncate)
+        return tokenize(self, tokenizer, column, chat, chat_template_kwargs, special_tokens, eos, max_length, truncate)
 
     def pack(
         self,
@@ -125,7 +128,7 @@ class Dataset(Stage):
         *,
         method: Literal["best_fit", "concatenate"] = "best_fit",
         max_document_length: int | None = None,
-        overlong: Literal["split", "truncate", "error"] = "split",
+        overlong: Literal["split", "truncate", "drop", "error"] | None = None,
         column: str = "input_ids",
         columns: Iterable[str] | None = None,
         value: float | Mapping[str, float] | None = None,

@@ -48,6 +48,7 @@ class ArraySource(Source):
         if len(set(lengths.values())) > 1:
             raise ConfigError(f"The columns must be equally long, but their lengths are {lengths}.")
         self.columns = tuple(arrays)
+        self._arrow_types = [values.type for values in arrays.values() if hasattr(values, "to_pylist")]
         self.layout = Layout.even(lengths[self.columns[0]])
 
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
@@ -60,6 +61,9 @@ class ArraySource(Source):
 
     def shapes(self) -> set[Shape]:
         return {(name, None if isinstance(values, list) else values.shape[1:]) for name, values in self.arrays.items()}
+
+    def arrow_types(self) -> list[Any]:
+        return self._arrow_types
 
     def contents_digest(self) -> str:
         return self._digest
@@ -138,6 +142,11 @@ class ObjectSource(Source):
 
     def shapes(self) -> set[Shape]:
         return {(name, None) for name in self.columns}
+
+    def arrow_types(self) -> list[Any]:
+        """A Hugging Face dataset has them in its features."""
+        schema = getattr(getattr(self.source, "features", None), "arrow_schema", None)
+        return [] if schema is None else list(schema.types)
 
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
         records, known = [], set(self.columns)

@@ -61,6 +61,10 @@ class Source(ABC):
         """Those of the columns that may hold arrays."""
         return set()
 
+    def arrow_types(self) -> Sequence[Any]:
+        """Returns the columns' Arrow types, if they have any. A struct has a null for each key that a row lacked."""
+        return ()
+
     def schema(self) -> Any:
         return sorted(self.columns)
 

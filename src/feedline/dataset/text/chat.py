@@ -1,141 +1,358 @@
-"""Rendering conversations with a chat template, and finding the responses in the result."""
+"""Conversations as users store them, and their text as transformers' `apply_chat_template` makes it."""
 
-import bisect
 import datetime
 import json
 import re
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from feedline._checks import require
+from feedline._checks import listed, require
 from feedline._lazy import cached_property
 from feedline.errors import ConfigError
+from feedline.formats.stacking import ABSENT
 
 Message = dict[str, Any]
 Span = tuple[int, int]
 
-_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
-_OPEN, _CLOSE, _STAND_IN = "\U0010fffe", "\U0010ffff", "\U000fffff"  # noncharacters
+Structs = Container[frozenset[str]]
+"""The keys of each kind of dict that was stored as an Arrow struct, which gives every row the keys of all rows."""
+
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_RESERVED_VARIABLES = ("messages", "add_generation_prompt", "continue_final_message")
+_SHAREGPT_ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "tool"), "tool"),
+    "system": "system",
+}
+_GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 _DATE = datetime.datetime(2025, 1, 1)  # the real one would change a row's tokens from day to day
 
 
 class BadConversation(Exception):
-    pass
+    """A row cannot be rendered or labelled. The message says why, and the caller adds the file and the row."""
 
 
-class Chat:
-    def __init__(self, template: Any, special_tokens: Mapping[str, str]) -> None:
-        require("jinja2", "text", "tokenize with chat")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}
-        if isinstance(template, dict):
-            template = template.get("default")
-        if not template or not isinstance(template, str) or "{" not in template:
-            raise ConfigError("The tokenizer has no chat template. Pass the text of a Jinja template as chat=.")
-        self.source = template
-        self.used_tokens = {role: token for role, token in special_tokens.items() if role in template}
-        self._is_marked = bool(_TAG.search(template))
-        self._template  # noqa: B018 (a faulty template should fail now)
+class Conversation(NamedTuple):
+    """All that a template is given for one row, as plain JSON values."""
 
-    def render(self, messages: Any, tools: Any) -> tuple[str, list[Span]]:
-        """The text, and the spans of characters that the assistant wrote. Raises BadConversation."""
-        messages = _checked(messages)
-        text = self._text(messages, tools)
-        if self._is_marked:
-            return _unmarked(text)
-        turns = (turn for turn, message in enumerate(messages) if message["role"] == "assistant")
-        return text, [self._span_by_appending(messages, turn, tools, text) for turn in turns]
+    messages: list[Message]
+    tools: list[Any] | None
+    variables: dict[str, Any]
 
-    def _span_by_appending(self, messages: list[Message], turn: int, tools: Any, text: str) -> Span:
-        """A response is what its turn adds to the prompt for it, if the template only ever appends."""
-        prompt = self._text(messages[:turn], tools, prompts=True) if turn else None
-        so_far = text if turn == len(messages) - 1 else self._text(messages[: turn + 1], tools)
-        if prompt is not None and so_far.startswith(prompt) and text.startswith(so_far):
-            return len(prompt), len(so_far)
-        return self._span_by_replacing(messages, turn, tools, text)
+    def of(self, messages: list[Message]) -> "Conversation":
+        """Returns a conversation with the same tools and variables, and other messages."""
+        return self._replace(messages=messages)
 
-    def _span_by_replacing(self, messages: list[Message], turn: int, tools: Any, text: str) -> Span:
-        """Otherwise it is what changes along with the message, and then whatever always closes its turn."""
-        changed = [*messages[:turn], {"role": "assistant", "content": _STAND_IN}, *messages[turn + 1 :]]
-        before, found, after = self._text(changed, tools).partition(_STAND_IN)
-        if not found:
-            raise BadConversation(
-                "its responses cannot be found in the text that the chat template makes. "
-                "Put them between {% generation %} and {% endgeneration %} in the template"
-            )
-        closing = self._text(changed[: turn + 1], tools).partition(_STAND_IN)[2]
-        start = _common_prefix(before, text)
-        unchanged = _common_prefix(after[::-1], text[start:][::-1])
-        return start, len(text) - unchanged + max(_common_prefix(after, closing) - (len(after) - unchanged), 0)
 
-    def _text(self, messages: list[Message], tools: Any, prompts: bool = False) -> str:
-        variables = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": prompts}
+def read_conversation(
+    messages: Any, tools: Any, variables: Any, system: Any, defaults: dict[str, Any], structs: Structs
+) -> Conversation:
+    """Returns a row's conversation as it was written, whatever its format has made of it.
+
+    The first four arguments are the row's values. `defaults` are the template variables for all rows.
+    """
+    if isinstance(messages, np.ndarray):  # pandas holds Arrow's lists so, and has forgotten their types
+        structs = _EveryDict()
+    variables = _decoded(_plain(variables, structs), "its chat_template_kwargs")
+    if not isinstance(variables, dict | None):
+        raise BadConversation(f"its chat_template_kwargs are a {type(variables).__name__}, not a dict")
+    variables = {**defaults, **(variables or {})}
+    if reserved := [name for name in _RESERVED_VARIABLES if variables.pop(name, None)]:
+        raise BadConversation(f"its chat_template_kwargs set {listed(reserved)}, which tokenize decides")
+    default_tools = variables.pop("tools", None)
+    tools = _tools(_plain(tools, structs))
+    return Conversation(
+        _messages(_plain(messages, structs), system), _tools(default_tools) if tools is None else tools, variables
+    )
+
+
+def checked_variables(variables: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Returns the argument `chat_template_kwargs` as JSON values, which a state can fingerprint."""
+    try:
+        plain: dict[str, Any] = json.loads(json.dumps(_plain({**(variables or {})}, ())))
+    except TypeError as error:
+        raise ConfigError(f"chat_template_kwargs must be a dict of JSON values: {error}") from error
+    if reserved := [name for name in _RESERVED_VARIABLES if plain.get(name)]:
+        raise ConfigError(f"chat_template_kwargs cannot set {listed(reserved)}, which tokenize decides.")
+    return plain
+
+
+def struct_keys(arrow_type: Any) -> Iterator[frozenset[str]]:
+    """Yields the field names of each struct within an Arrow type."""
+    fields = [arrow_type.field(number) for number in range(arrow_type.num_fields)]
+    if type(arrow_type).__name__ == "StructType":
+        yield frozenset(field.name for field in fields)
+    for field in fields:
+        yield from struct_keys(field.type)
+
+
+def is_learnt(message: Message) -> bool:
+    """Tells whether the model is to write this message. One with a weight of 0 is only context."""
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def with_functions(message: Message, change: Callable[[int, dict[str, Any]], dict[str, Any]]) -> Message:
+    """Returns the message with `change(number, function)` merged into the name and arguments of each tool call."""
+    calls = []
+    for number, call in enumerate(message.get("tool_calls") or ()):
+        is_wrapped = isinstance(call.get("function"), dict)
+        function = call["function"] if is_wrapped else call
+        function = {**function, **change(number, function)}
+        calls.append({**call, "function": function} if is_wrapped else function)
+    return {**message, "tool_calls": calls} if calls else message
+
+
+class Rendered(NamedTuple):
+    conversation: Conversation  # in the form that the template took
+    text: str
+    marked: list[Span]  # what the template's generation marks enclose
+
+
+class ChatTemplate:
+    """One Jinja template, in a sandbox with the filters and functions that transformers gives it."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        self.special_tokens = {role: token for role, token in special_tokens.items() if role in source}
+        self.has_marks = bool(_GENERATION_TAG.search(source))
+        self._compiled  # noqa: B018 (a faulty template should fail now)
+
+    def render(self, conversation: Conversation) -> Rendered:
+        """Renders a row. Tool calls' arguments go in as objects, unless the template is one that prints strings."""
+        refusal = None
+        for messages, arguments in _forms(conversation.messages):
+            try:
+                rendered = self._render(conversation.of(messages), False)
+            except BadConversation as error:
+                refusal = refusal or error
+            else:
+                if not any(each and str(each) in rendered.text for each in arguments):  # that is Python, and not JSON
+                    return rendered
+        assert refusal is not None
+        raise refusal
+
+    def text(self, conversation: Conversation, prompts: bool = False) -> str | None:
+        """Returns the text alone, with the generation prompt if `prompts` is set, or None if the template refuses."""
         try:
-            return str(self._template.render(**variables, **self.used_tokens))
+            return self._render(conversation, prompts).text
+        except BadConversation:
+            return None
+
+    def _render(self, conversation: Conversation, prompts: bool) -> Rendered:
+        pieces: list[str] = []
+        length = 0
+        enclosed: list[tuple[int, str]] = []
+
+        def generation(caller: Callable[[], str]) -> str:
+            enclosed.append((length, body := caller()))
+            return body
+
+        variables = {"documents": None, **self.special_tokens, **conversation.variables}
+        variables.update(messages=conversation.messages, tools=conversation.tools, add_generation_prompt=prompts)
+        try:
+            for piece in self._compiled.generate(variables, feedline_generation=generation):
+                pieces.append(piece)
+                length += len(piece)
         except Exception as error:  # a template may raise anything
             raise BadConversation(f"the chat template refuses it ({error})") from error
+        text = "".join(pieces)
+        return Rendered(conversation, text, list(_places(text, enclosed)))
 
     @cached_property
-    def _template(self) -> Any:
-        """In the environment that transformers gives its templates."""
+    def _compiled(self) -> Any:
         from jinja2 import TemplateError
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
         jinja = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        jinja.filters.update(tojson=_to_json, as_response=lambda text: f"{_OPEN}{text}{_CLOSE}")
+        jinja.filters.update(tojson=_to_json)
         jinja.globals.update(raise_exception=_refuse, strftime_now=_DATE.strftime)
         try:
-            return jinja.from_string(_TAG.sub(_as_filter, self.source))
+            return jinja.from_string(_GENERATION_TAG.sub(_as_call_block, self.source))
         except TemplateError as error:
             raise ConfigError(f"The chat template is not valid Jinja: {error}") from error
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_template"}
+        return {name: value for name, value in vars(self).items() if name != "_compiled"}
 
 
-def _checked(messages: Any) -> list[Message]:
-    """Without the null fields that columnar formats give a message for the keys of all others."""
-    if isinstance(messages, np.ndarray):  # as pandas holds lists
-        messages = messages.tolist()
-    if not isinstance(messages, list | tuple) or not messages:
-        kind = "null" if messages is None else "empty" if messages in ([], ()) else f"a {type(messages).__name__}"
+def chat_templates(saved: Any, chat: bool | str, special_tokens: Mapping[str, str]) -> dict[str, ChatTemplate]:
+    """Returns the templates that rows may get: "default", and "tool_use" for rows with tools, as far as they exist.
+
+    `saved` is the tokenizer's template, or its templates by name. `chat` is True for those, a name, or a template.
+    """
+    require("jinja2", "text", "tokenize with chat")
+    named = saved if isinstance(saved, dict) else {"default": saved} if saved else {}
+    if chat is True:
+        sources = {name: named[name] for name in ("default", "tool_use") if name in named}
+    else:
+        sources = {"default": named.get(chat, chat)} if isinstance(chat, str) and (chat in named or "{" in chat) else {}
+    if sources:
+        return {name: ChatTemplate(source, special_tokens) for name, source in sources.items()}
+    if named:
+        raise ConfigError(f"The tokenizer's chat templates are {listed(named)}. Pass one of these names as chat=.")
+    raise ConfigError("The tokenizer has no chat template. Pass the text of a Jinja template as chat=.")
+
+
+# Reading a row
+
+
+class _EveryDict(Container[frozenset[str]]):
+    def __contains__(self, keys: object) -> bool:
+        return True
+
+
+class _NotJson:
+    """Stands in for a value such as an image or a date. A template may test for it, but never call or print it."""
+
+    def __init__(self, value: Any) -> None:
+        self._kind = type(value).__name__
+
+    def __repr__(self) -> NoReturn:
+        raise TypeError(f"it would print a {self._kind}, which is no JSON value. Store that as a string")
+
+
+def _plain(value: Any, structs: Structs) -> Any:
+    """Returns a copy made of JSON types, without the nulls that fill up the dicts of `structs`."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, Mapping):
+        is_filled = frozenset(value) in structs
+        return {key: _plain(item, structs) for key, item in value.items() if item is not None or not is_filled}
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist(), structs)
+    if isinstance(value, list | tuple):
+        is_arrow_map = structs and value and all(type(item) is tuple and len(item) == 2 for item in value)
+        return (
+            {key: _plain(item, structs) for key, item in value} if is_arrow_map else [_plain(v, structs) for v in value]
+        )
+    if isinstance(value, str):
+        return str.__str__(value)  # the value of an enum, and not its name
+    return None if value is ABSENT else _NotJson(value)
+
+
+def _decoded(value: Any, what: str) -> Any:
+    """Returns what a JSON string holds, and any other value as it is. An empty string, or pandas' NaN, is None."""
+    if not isinstance(value, str):
+        return None if value != value else value
+    try:
+        return json.loads(value) if value.strip() else None
+    except (ValueError, RecursionError) as error:
+        raise BadConversation(f"{what} are a string that is not JSON ({error})") from None
+
+
+def _dicts(value: Any, what: str) -> list[dict[str, Any]] | None:
+    """Returns a list of dicts, where the list or each of its items may be a JSON string."""
+    if (value := _decoded(value, what)) is None:
+        return None
+    items = [_decoded(item, what) for item in value] if isinstance(value, list) else [value]
+    if not all(isinstance(item, dict) for item in items):
+        raise BadConversation(f"{what} must be a list of dicts, or such a list as a JSON string")
+    return items
+
+
+def _tools(tools: Any) -> list[dict[str, Any]] | None:
+    return _dicts(tools, "its tools")
+
+
+def _messages(messages: Any, system: Any) -> list[Message]:
+    if isinstance(messages, str) and messages.lstrip().startswith("["):
+        messages = _decoded(messages, "its messages")
+    if not isinstance(messages, list) or not messages:
+        kind = "null" if messages is None else "empty" if messages == [] else f"a {type(messages).__name__}"
         raise BadConversation(f"it is {kind}, not a list of messages")
-    if not all(isinstance(message, Mapping) and isinstance(message.get("role"), str) for message in messages):
-        raise BadConversation("each message must be a dict with a 'role' and a 'content'. Convert others with ds.map")
-    if any(message.get("content") is None and not message.get("tool_calls") for message in messages):
+    read = [_message(message) for message in messages]
+    is_sharegpt = messages[0].get("role") is None
+    if is_sharegpt and isinstance(system, str) and system and read[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *read]
+    return read
+
+
+def _message(stored: Any) -> Message:
+    message = {key: value for key, value in stored.items() if value is not None} if isinstance(stored, dict) else {}
+    if "role" not in message and isinstance(message.get("from"), str):
+        message = _from_sharegpt(message)
+    if not isinstance(message.get("role"), str):
+        raise BadConversation(
+            "each message must be a dict with a 'role' and a 'content', or with ShareGPT's 'from' and 'value'. "
+            "Convert others with ds.map"
+        )
+    if "tool_calls" in message:
+        message["tool_calls"] = _dicts(message["tool_calls"], "a message's tool_calls") or []
+    # Templates read reasoning under one of these two names, and transformers fills in both.
+    if reasoning := [message[field] for field in _REASONING_FIELDS if field in message]:
+        message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
+    if not ("content" in message or message.get("tool_calls") or reasoning or message["role"] == "tool"):
         raise BadConversation("one of its messages has no 'content'")
-    return [{"content": "", **{key: v for key, v in message.items() if v is not None}} for message in messages]
+    if message["role"] == "assistant" and message.get("weight", 1) not in (0, 1):
+        raise BadConversation(f"a response has the weight {message['weight']!r}, and labels can only express 0 or 1")
+    return message
 
 
-def _as_filter(tag: re.Match[str]) -> str:
-    return f"{{%{tag[1]} {'endfilter' if tag[2] else 'filter as_response'} {tag[3]}%}}"
+def _from_sharegpt(message: Message) -> Message:
+    speaker = message.pop("from")
+    if speaker not in _SHAREGPT_ROLES:
+        raise BadConversation(f"a message is from {speaker!r}, and not from one of {listed(_SHAREGPT_ROLES)}")
+    said = {"content": message.pop("value")} if "value" in message else {}
+    if speaker == "function_call":
+        functions = _dicts(said.get("content"), "a message's function calls") or []
+        said = {"content": "", "tool_calls": [{"type": "function", "function": each} for each in functions]}
+    return {"role": _SHAREGPT_ROLES[speaker], **said, **message}
 
 
-def _unmarked(text: str) -> tuple[str, list[Span]]:
-    """The text without the marks that `as_response` put in, and the spans that they enclosed."""
-    parts = re.split(f"([{_OPEN}{_CLOSE}])", text)
-    if parts[1::2] != [_OPEN, _CLOSE] * (len(parts) // 4):
-        raise BadConversation("it holds the noncharacter U+10FFFE or U+10FFFF, or the template nests its marks")
-    spans, at = [], 0
-    for number, part in enumerate(parts[::2]):
-        if number % 2:
-            spans.append((at, at + len(part)))
-        at += len(part)
-    return "".join(parts[::2]), spans
+# Rendering
 
 
-def _common_prefix(first: str, second: str) -> int:
-    """Its length."""
-    return bisect.bisect(range(len(first)), False, key=lambda at: not second.startswith(first[: at + 1]))
+def _forms(messages: list[Message]) -> Iterator[tuple[list[Message], list[Any]]]:
+    """Yields the forms in which a template may want the messages, best first, each with its decoded arguments."""
+    decoded: list[Any] = []
+
+    def decode(number: int, function: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(function.get("arguments"), str):
+            return {}
+        arguments = _decoded(function["arguments"], "a tool call's arguments")
+        decoded.append({} if arguments is None else arguments)
+        return {"arguments": decoded[-1]}
+
+    with_objects = [with_functions(message, decode) for message in messages]
+    objects = [each for each in decoded if isinstance(each, dict)]
+    forms = [(with_objects, objects), (messages, [])] if decoded else [(messages, [])]
+    yield from forms
+    if not all("content" in message for message in messages):  # some templates join it to a string regardless
+        yield from (([{"content": "", **message} for message in form], arguments) for form, arguments in forms)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _places(text: str, enclosed: list[tuple[int, str]]) -> Iterator[Span]:
+    """Yields where each marked body lies. One that a macro made comes out later than the text had reached by then."""
+    end = 0
+    for reached, body in enclosed:
+        if not text.startswith(body, max(reached, end)):
+            body = body if text.find(body, max(reached, end)) >= 0 else body.strip()
+        if (start := text.find(body, max(reached, end))) < 0:
+            raise BadConversation("the chat template nests its generation marks, or changes the text within them")
+        end = start + len(body)
+        if body:
+            yield start, end
+
+
+def _as_call_block(tag: re.Match[str]) -> str:
+    return f"{{%{tag[1]} {'endcall' if tag[2] else 'call feedline_generation()'} {tag[3]}%}}"
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter escapes HTML, and sorts the keys."""
+    options = {"ensure_ascii": ensure_ascii, "indent": indent, "separators": separators, "sort_keys": sort_keys}
+    return json.dumps(value, default=_not_serializable, **options)
+
+
+def _not_serializable(value: Any) -> NoReturn:
+    raise TypeError(f"{value!r} cannot be written as JSON")
 
 
 def _refuse(message: str) -> NoReturn:

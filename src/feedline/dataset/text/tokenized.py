@@ -1,66 +1,104 @@
-"""The stage that `ds.tokenize` makes."""
+"""The stages that `ds.tokenize` makes: one for plain text, and one for chats."""
 
-from collections.abc import Sequence
+import logging
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from feedline._checks import columns_among, whole
+from feedline._checks import columns_among, listed, whole
+from feedline._lazy import cached_property
 from feedline.dataset.base import Dataset
 from feedline.dataset.fills import IGNORED_LABEL
 from feedline.dataset.request import Request
-from feedline.dataset.text.chat import BadConversation, Chat
-from feedline.dataset.text.tokenizer import RustTokenizer, Tokenizer, own_copy
+from feedline.dataset.text.chat import (
+    BadConversation,
+    Conversation,
+    Span,
+    Structs,
+    chat_templates,
+    checked_variables,
+    is_learnt,
+    read_conversation,
+    struct_keys,
+)
+from feedline.dataset.text.responses import ResponseFinder, tokens_within
+from feedline.dataset.text.tokenizer import Tokenizer, own_copy
 from feedline.dataset.views import Transformed
 from feedline.errors import ConfigError, RowError
 from feedline.formats.columns import Table, Vectors
-from feedline.formats.source import Shape
+from feedline.formats.source import Shape, Source
 from feedline.formats.stacking import ABSENT, RowProblem
-from feedline.native import Ints
 from feedline.order.keys import digest_of_value
 
-_IDS, _TYPES, _LABELS, _TOOLS = "input_ids", "token_type_ids", "labels", "tools"
+CHAT_VERSION = 2
+"""Stands for the rules that turn a chat into tokens, in states and in the keys of kept scans."""
+
+_IDS, _TYPES, _LABELS = "input_ids", "token_type_ids", "labels"
+_TOOLS, _VARIABLES, _SYSTEM = "tools", "chat_template_kwargs", "system"
+_CHAT_COLUMNS = ("messages", "conversations")
 _STALE = (_IDS, _TYPES, "attention_mask")  # stored beside the text, they belong to some other tokenization
 _LONGEST = 2**32 - 1
 
+_log = logging.getLogger("feedline")
+
+
+def tokenize(
+    parent: Dataset,
+    tokenizer: Any,
+    column: str | Sequence[str] | None,
+    chat: bool | str | None,
+    variables: Mapping[str, Any] | None,
+    special_tokens: bool,
+    eos: bool | str | int,
+    max_length: int | None,
+    truncate: bool,
+) -> "Tokenized":
+    if column is None:
+        usual = _CHAT_COLUMNS if chat else ()
+        column = next((name for name in (*usual, "text", *_CHAT_COLUMNS) if name in parent.columns), "text")
+    texts = columns_among(column, parent.columns)
+    chat = texts[0] in _CHAT_COLUMNS and len(texts) == 1 if chat is None else chat
+    if len(texts) > (1 if chat else 2) or not (isinstance(column, str) or len(column) == len(texts)):
+        raise ConfigError(f"tokenize takes one column, or two different ones for a pair of texts, not {column!r}.")
+    if truncate and max_length is None:
+        raise ConfigError("truncate=True needs a length: tokenize(..., max_length=512, truncate=True).")
+    if variables is not None and not chat:
+        raise ConfigError("chat_template_kwargs applies only to chats. Pass chat=True.")
+    if chat:
+        return TokenizedChats(parent, own_copy(tokenizer), texts, eos, max_length, truncate, chat, variables)
+    return TokenizedTexts(parent, own_copy(tokenizer), texts, eos, max_length, truncate, special_tokens)
+
 
 class Tokenized(Transformed):
+    """Replaces one or two columns by the columns of their tokens."""
+
+    _made: list[str]
+    _used: list[str]  # the columns that it reads and drops
+    _consulted: Sequence[str] = ()  # those that it reads and keeps
+
     def __init__(
         self,
         parent: Dataset,
-        tokenizer: Any,
-        column: str | Sequence[str],
-        chat: bool | str | None,
-        special_tokens: bool,
+        tokenizer: Tokenizer,
+        texts: Sequence[str],
         eos: bool | str | int,
         max_length: int | None,
         truncate: bool,
     ) -> None:
         super().__init__(parent)
-        self._texts = columns_among(column, parent.columns)
-        chat = self._texts == ("messages",) if chat is None else chat
-        if len(self._texts) > (1 if chat else 2) or not (isinstance(column, str) or len(column) == len(self._texts)):
-            raise ConfigError(f"tokenize takes one column, or two different ones for a pair of texts, not {column!r}.")
+        self._tokenizer, self._texts, self._truncate = tokenizer, texts, bool(truncate)
         self._max_length = None if max_length is None else whole("max_length", max_length, 1, _LONGEST)
-        if truncate and max_length is None:
-            raise ConfigError("truncate=True needs a length: tokenize(..., max_length=512, truncate=True).")
-        self._tokenizer = own = own_copy(tokenizer)
-        self._chat = _chat_for(own, chat) if chat else None
-        self._special_tokens, self._truncate = bool(special_tokens) and not chat, bool(truncate)
-        self._pad_id = own.id_for("pad_token")
-        self._eos = _eos_id(own, eos)
-        is_pair = len(self._texts) == 2
-        specials = len(own.encode([("", "")] if is_pair else [""], self._special_tokens)[0].values)
-        if specials and own.encode(["a"], True)[0].values[-1] == self._eos:
-            self._eos = None  # the tokenizer adds it already
-        if self._max_length:
-            eos_tokens = int(self._eos is not None)
-            whole("max_length, which counts special tokens,", max_length, specials + eos_tokens + 1)
-            if truncate:
-                own.truncate_to(self._max_length - eos_tokens)
-        # The columns that this stage makes, and those that it uses up.
-        self._made = [_IDS, _LABELS] if chat else [_IDS, _TYPES] if is_pair else [_IDS]
-        self._used = [*self._texts, _TOOLS] if chat and _TOOLS in parent.columns else list(self._texts)
+        self._pad_id, self._eos = tokenizer.id_for("pad_token"), _eos_id(tokenizer, eos)
+
+    def _room(self, special_tokens: int) -> int | None:
+        """Returns the length to truncate to before the end token is added, or None if nothing is truncated."""
+        if self._max_length is None:
+            return None
+        eos_tokens = int(self._eos is not None)
+        whole("max_length, which counts special tokens,", self._max_length, special_tokens + eos_tokens + 1)
+        return self._max_length - eos_tokens if self._truncate else None
 
     @property
     def columns(self) -> list[str]:
@@ -77,29 +115,71 @@ class Tokenized(Transformed):
         wanted = request.columns
         if wanted and not set(wanted) & set(self._made):
             return self._parent._read(request)
-        table = self._parent._read(request.only(wanted and [*filter(self._is_kept, wanted), *self._used]))
+        needed = wanted and list(dict.fromkeys([*filter(self._is_kept, wanted), *self._used, *self._consulted]))
+        table = self._parent._read(request.only(needed))
         try:
-            made = self._conversations(table, self._chat) if self._chat else self._plain(table, request)
-            if self._eos is not None:
-                made = self._with_eos(made, self._eos)
-            self._check_lengths(made[0].lengths)
+            made = self._encode(table, request)
+            self._check_lengths(made[0])
         except RowProblem as problem:
             raise self._explained(problem, self._texts[0], request) from None
         table = {name: column for name, column in table.items() if self._is_kept(name)}
         table.update(zip(self._made, made, strict=True))
         return {name: table[name] for name in wanted or table}
 
-    def _plain(self, table: Table, request: Request) -> list[Vectors]:
+    @abstractmethod
+    def _encode(self, table: Table, request: Request) -> list[Vectors]:
+        """Returns the columns that `_made` names."""
+
+    def _check_lengths(self, ids: Vectors) -> None:
+        if self._max_length and len(overlong := np.flatnonzero(ids.lengths > self._max_length)):
+            raise RowProblem(
+                int(overlong[0]),
+                f"it has {ids.lengths[overlong[0]]:,} tokens, more than max_length={self._max_length}. "
+                "Raise that, or pass truncate=True",
+            )
+
+    @abstractmethod
+    def _options(self) -> dict[str, Any]:
+        """Returns the settings of this kind of stage, with None for those that are as usual."""
+
+    def _settings(self) -> dict[str, Any]:
+        given = self._options() | {"eos": self._eos, "max_length": self._max_length, "truncate": self._truncate or None}
+        usual = {"op": "tokenize", "tokenizer": self._tokenizer.fingerprint, "column": ",".join(self._texts)}
+        return usual | {name: value for name, value in given.items() if value is not None}
+
+
+class TokenizedTexts(Tokenized):
+    def __init__(
+        self,
+        parent: Dataset,
+        tokenizer: Tokenizer,
+        texts: Sequence[str],
+        eos: bool | str | int,
+        max_length: int | None,
+        truncate: bool,
+        special_tokens: bool,
+    ) -> None:
+        super().__init__(parent, tokenizer, texts, eos, max_length, truncate)
+        self._special_tokens, is_pair = bool(special_tokens), len(texts) == 2
+        self._made, self._used = [_IDS, _TYPES] if is_pair else [_IDS], list(texts)
+        specials = len(tokenizer.encode([("", "")] if is_pair else [""], self._special_tokens)[0].values)
+        if specials and tokenizer.encode(["a"], True)[0].values[-1] == self._eos:
+            self._eos = None  # the tokenizer adds it already
+        if room := self._room(specials):
+            tokenizer.truncate_to(room)
+
+    def _encode(self, table: Table, request: Request) -> list[Vectors]:
         columns = [table[name].rows() for name in self._texts]
         is_pair = len(columns) == 2
         texts = list(zip(*columns, strict=True)) if is_pair else columns[0]
         try:
             if any(set(map(type, rows)) != {str} for rows in columns):  # it would take a list for a pair
                 self._check_texts(columns, request)
-            return self._tokenizer.encode(texts, self._special_tokens, with_types=is_pair)
+            made = self._tokenizer.encode(texts, self._special_tokens, with_types=is_pair)
         except (TypeError, UnicodeError):
             self._check_texts(columns, request)
             raise
+        return made if self._eos is None else _with_eos(made, self._eos)
 
     def _check_texts(self, columns: list[list[Any]], request: Request) -> None:
         for name, rows in zip(self._texts, columns, strict=True):
@@ -107,63 +187,140 @@ class Tokenized(Transformed):
                 if reason := _why_not_text(value):
                     raise self._explained(RowProblem(row, reason, RowError), name, request) from None
 
-    def _conversations(self, table: Table, chat: Chat) -> list[Vectors]:
-        assert isinstance(self._tokenizer, RustTokenizer)
-        conversations = table[self._texts[0]].rows()
-        tools = table[_TOOLS].rows() if _TOOLS in self._used else [None] * len(conversations)
-        texts, edges, firsts, at = [], [], [], 0  # edges of responses, and first characters, in all texts end to end
-        for row, (messages, offered) in enumerate(zip(conversations, tools, strict=True)):
-            try:
-                text, spans = chat.render(_present(messages), _present(offered) or None)
-            except BadConversation as error:
-                raise RowProblem(row, str(error), RowError) from None
-            if reason := _why_not_text(text):
-                raise RowProblem(row, reason, RowError)
-            edges += [at + edge for span in spans for edge in span]
-            texts.append(text)
-            firsts.append(at)
-            at += len(text) + 1
-        ids, ends = self._tokenizer.encode_with_ends(texts)
-        # A token belongs to a response if its last character does.
-        inside = np.searchsorted(np.sort(edges), ends + np.repeat(firsts, ids.lengths)) % 2 == 1
-        return [ids, Vectors(np.where(inside, ids.values, IGNORED_LABEL), ids.lengths)]
+    def _options(self) -> dict[str, Any]:
+        return {"special_tokens": None if self._special_tokens else False}
 
-    def _with_eos(self, made: list[Vectors], eos: int) -> list[Vectors]:
-        """The end token has the type of the token before it, and is a label if that one is."""
-        ends, lengths = made[0].starts[1:], made[0].lengths
-        ended = []
-        for name, column in zip(self._made, made, strict=True):
-            added = np.full(len(ends), {_IDS: eos, _TYPES: 0, _LABELS: IGNORED_LABEL}[name])
-            if name != _IDS:
-                last = column.values[ends[lengths > 0] - 1]
-                added[lengths > 0] = last if name == _TYPES else np.where(last == IGNORED_LABEL, last, eos)
-            ended.append(Vectors(np.insert(column.values, ends, added), lengths + 1))
-        return ended
 
-    def _check_lengths(self, lengths: Ints) -> None:
-        if self._max_length and len(overlong := np.flatnonzero(lengths > self._max_length)):
-            raise RowProblem(
-                int(overlong[0]),
-                f"it has {lengths[overlong[0]]:,} tokens, more than max_length={self._max_length}. "
-                "Raise that, or pass truncate=True",
+class TokenizedChats(Tokenized):
+    def __init__(
+        self,
+        parent: Dataset,
+        tokenizer: Tokenizer,
+        texts: Sequence[str],
+        eos: bool | str | int,
+        max_length: int | None,
+        truncate: bool,
+        chat: bool | str,
+        variables: Mapping[str, Any] | None,
+    ) -> None:
+        super().__init__(parent, tokenizer, texts, eos, max_length, truncate)
+        self._room(0)
+        self._variables = checked_variables(variables)
+        templates = chat_templates(tokenizer.chat_template, chat, tokenizer.special)
+        self._finders = {name: ResponseFinder(each, tokenizer.added_tokens) for name, each in templates.items()}
+        self._made = [_IDS, _LABELS]
+        self._used = [*texts, *(name for name in (_TOOLS, _VARIABLES) if name in parent.columns)]
+        self._consulted = [_SYSTEM] if _SYSTEM in parent.columns else []
+        if self._eos is None and not all(finder.stops_last_response() for finder in self._finders.values()):
+            _log.warning(
+                "This chat template puts no token after a conversation's last response, so there the model does not "
+                "learn to stop. Name the token that stops it with tokenize(..., eos=)."
             )
 
-    def _settings(self) -> dict[str, Any]:
-        given = {
-            "chat": self._chat and digest_of_value([self._chat.source, self._chat.used_tokens], size=4),
-            "special_tokens": None if self._special_tokens or self._chat else False,
-            "eos": self._eos,
-            "max_length": self._max_length,
-            "truncate": self._truncate or None,
+    def _encode(self, table: Table, request: Request) -> list[Vectors]:
+        blank = [None] * len(request.positions)
+        columns = [
+            table[name].rows() if name in table else blank for name in (self._texts[0], _TOOLS, _VARIABLES, _SYSTEM)
+        ]
+        texts, spans, are_marked = [], [], []
+        for row, (messages, tools, variables, system, structs) in enumerate(
+            zip(*columns, self._structs_of(request), strict=True)
+        ):
+            try:
+                conversation = read_conversation(messages, tools, variables, system, self._variables, structs)
+                finder = self._finder_for(conversation)
+                text, its_spans = _text_and_responses(finder, conversation)
+            except BadConversation as error:
+                raise RowProblem(row, str(error), RowError) from None
+            texts.append(text)
+            spans.append(its_spans)
+            are_marked.append(finder.template.has_marks)
+        (ids,) = self._tokenizer.encode(texts, False)
+        is_label = tokens_within(self._tokenizer, texts, ids, spans, are_marked)
+        labels = Vectors(np.where(is_label, ids.values, IGNORED_LABEL), ids.lengths)
+        rows = [self._fitted(*row) for row in zip(range(len(texts)), texts, ids.rows(), labels.rows(), strict=True)]
+        lengths = np.array([len(its_ids) for its_ids, _ in rows])
+        return [Vectors(np.concatenate(column), lengths) for column in zip(*rows, strict=True)]
+
+    def _finder_for(self, conversation: Conversation) -> ResponseFinder:
+        name = "tool_use" if conversation.tools is not None and "tool_use" in self._finders else "default"
+        if name not in self._finders:
+            raise BadConversation("it has no tools, and the tokenizer has no default template. Name one with chat=")
+        return self._finders[name]
+
+    def _fitted(self, row: int, text: str, ids: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a row's ids and labels after truncation, with the end token unless the template has put it there."""
+        longest = self._max_length if self._truncate and self._max_length else len(ids) + 1
+        has_eos = self._eos is None or text.rstrip().endswith(self._eos_text)
+        loses_end = self._tokenizer.truncation_side != "left" and len(ids) + (not has_eos) > longest
+        adds_eos = self._eos is not None and (loses_end or not has_eos)
+        kept = slice(longest - adds_eos) if loses_end else slice(adds_eos - longest, None)
+        if not (labels[kept] != IGNORED_LABEL).any():
+            cut = f" within max_length={longest}, of its {len(ids):,} tokens" if len(ids[kept]) < len(ids) else ""
+            raise RowProblem(row, f"it has no response to learn{cut}. Filter such rows out", RowError)
+        if self._eos is None or not adds_eos:
+            return ids[kept], labels[kept]
+        # After a response that was cut off, an end token would teach the model to stop too early.
+        label = self._eos if labels[-1] != IGNORED_LABEL and not loses_end else IGNORED_LABEL
+        return np.append(ids[kept], self._eos), np.append(labels[kept], label)
+
+    @cached_property
+    def _eos_text(self) -> tuple[str, ...]:
+        """The end token's spelling, or nothing for an id that the tokenizer does not have."""
+        is_known = self._eos is not None and self._eos < self._tokenizer.size_and_special_ids()[0]
+        return (self._tokenizer.token_of(self._eos),) if is_known and self._eos is not None else ()
+
+    def _structs_of(self, request: Request) -> list[Structs]:
+        """Returns, for each row, the kinds of dict that its source fills up with nulls."""
+        structs: list[Structs] = [()] * len(request.positions)
+        for source, _, items, _ in self._parent._resolve(request.positions, request.epochs):
+            keys = _struct_keys_of(source)
+            for item in items.tolist():
+                structs[item] = keys
+        return structs
+
+    def _options(self) -> dict[str, Any]:
+        first, *tool_use = (
+            digest_of_value([finder.template.source, finder.template.special_tokens], size=4)
+            for finder in self._finders.values()
+        )
+        return {
+            "chat": first,
+            "chat_for_tools": tool_use[0] if tool_use else None,
+            "chat_template_kwargs": digest_of_value(self._variables, size=4) if self._variables else None,
+            "chat_version": CHAT_VERSION,
         }
-        usual = {"op": "tokenize", "tokenizer": self._tokenizer.fingerprint, "column": ",".join(self._texts)}
-        return usual | {name: value for name, value in given.items() if value is not None}
 
 
-def _chat_for(tokenizer: Tokenizer, chat: bool | str) -> Chat:
-    if not isinstance(tokenizer, RustTokenizer):
-        raise ConfigError("Finding the responses in a chat needs a fast tokenizer, which tells where its tokens lie.")
-    return Chat(tokenizer.chat_template if chat is True else chat, tokenizer.special)
+def _text_and_responses(finder: ResponseFinder, conversation: Conversation) -> tuple[str, list[Span]]:
+    if not any(map(is_learnt, conversation.messages)):
+        roles = dict.fromkeys(message["role"] for message in conversation.messages)
+        cause = (
+            "each has the weight 0" if "assistant" in roles else f"its roles are {listed(roles)}, and not 'assistant'"
+        )
+        raise BadConversation(
+            f"it has no response to learn, since {cause}. Filter such rows out, or mend them with ds.map"
+        )
+    rendered = finder.template.render(conversation)
+    if reason := _why_not_text(rendered.text):
+        raise BadConversation(reason)
+    return rendered.text, finder.find(rendered)
+
+
+def _struct_keys_of(source: Source) -> set[frozenset[str]]:
+    return {keys for arrow_type in source.arrow_types() for keys in struct_keys(arrow_type)}
+
+
+def _with_eos(made: list[Vectors], eos: int) -> list[Vectors]:
+    """Ends each row with a token, which has the type of the token before it."""
+    ids, *types = made
+    ends, lengths = ids.starts[1:], ids.lengths
+    ended = [Vectors(np.insert(ids.values, ends, eos), lengths + 1)]
+    for column in types:
+        added = np.zeros(len(ends), np.int64)
+        added[lengths > 0] = column.values[ends[lengths > 0] - 1]
+        ended.append(Vectors(np.insert(column.values, ends, added), lengths + 1))
+    return ended
 
 
 def _eos_id(tokenizer: Tokenizer, eos: bool | str | int) -> int | None:
@@ -175,10 +332,6 @@ def _eos_id(tokenizer: Tokenizer, eos: bool | str | int) -> int | None:
         missing = "names no end-of-document token" if eos is True else f"has no token {eos!r}"
         raise ConfigError(f"The tokenizer {missing}. Pass one of its tokens, or an id, as eos=.")
     return found
-
-
-def _present(value: Any) -> Any:
-    return None if value is ABSENT else value
 
 
 def _why_not_text(value: Any) -> str | None:

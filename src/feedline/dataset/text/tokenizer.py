@@ -92,6 +92,17 @@ class RustTokenizer(Tokenizer):
         found: int | None = self._backend.token_to_id(token)
         return found
 
+    def token_of(self, id: int) -> str:
+        return str(self._backend.id_to_token(id))
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        return {t.content: i for i, t in self._backend.get_added_tokens_decoder().items()}
+
+    @property
+    def truncation_side(self) -> str:
+        return str(self._direction)
+
     def size_and_special_ids(self) -> tuple[int, list[int]]:
         added = self._backend.get_added_tokens_decoder().items()
         return self._backend.get_vocab_size(), [number for number, token in added if token.special]

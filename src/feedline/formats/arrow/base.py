@@ -29,6 +29,9 @@ class ArrowTypedSource(Source):
     def shapes(self) -> set[Shape]:
         return shapes_of(self._schema)
 
+    def arrow_types(self) -> list[Any]:
+        return list(self._schema.types)
+
     def schema(self) -> Any:
         return describe_schema(self._schema)
 
