@@ -119,11 +119,8 @@ def _decoder(name: str | None, ds: Dataset) -> Callable[[list[int]], str] | None
     from feedline.dataset.text.tokenizer import own_copy
 
     own = (stage._tokenizer for stage in ds._stages() if isinstance(stage, Tokenized))
-    tokenizer: Any = next(own, None) if name is None else own_copy(name)
-    if tokenizer is None:
-        return None
-    library = getattr(tokenizer, "_backend", None) or tokenizer._tokenizer
-    return lambda ids: str(library.decode(ids, skip_special_tokens=False))
+    tokenizer = next(own, None) if name is None else own_copy(name)
+    return None if tokenizer is None else tokenizer.decode
 
 
 def _decoded(row: dict[str, Any], decode: Callable[[list[int]], str] | None) -> dict[str, str]:

@@ -1,199 +1,318 @@
 """Our own copy of a user's tokenizer, with its saved truncation and padding turned off."""
 
+import contextlib
 import copy
 import json
 import os
 from abc import ABC, abstractmethod
-from array import array
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+import msgspec
 
 from feedline._checks import require
 from feedline._lazy import cached_property
-from feedline.dataset.text.finding import find_saved
+from feedline.dataset.text.auto import NeedsTransformers, as_auto_tokenizer
+from feedline.dataset.text.definition import Definition, fingerprint_of, ids_by_token, parsed, standard
+from feedline.dataset.text.engines import Engine, Rows, Texts, start_engine, with_scores_as_read
+from feedline.dataset.text.finding import ChatTemplate, Saved, find_saved
 from feedline.errors import ConfigError
 from feedline.formats.columns import Vectors
 from feedline.order.keys import digest
 
-Texts = Sequence[str] | Sequence[tuple[str, str]]
-
-# A bare tokenizer does not say which token has which role, and older models leave that to their class.
+# A bare tokenizer does not say which token has which role.
 _USUAL_TOKENS = {
     "pad_token": ("[PAD]", "<pad>", "<|pad|>", "<|padding|>"),
     "eos_token": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]"),
     "mask_token": ("[MASK]", "<mask>", "<|mask|>"),
 }
-_TEXTS_PER_CALL = 32 * max(os.cpu_count() or 1, 4)  # an encoding takes about 100 bytes a token, so few are kept
-_NO_EFFECT_ON_IDS = ("version", "truncation", "padding", "decoder", "trim_offsets")
 
 
 class Tokenizer(ABC):
     special: dict[str, str]  # tokens by role, such as "eos_token"
-    chat_template: Any
+    added_tokens: dict[str, int]  # the tokens that are matched before the model runs, special or not
+    truncation_side: str  # "left" or "right"
+    chat_template: ChatTemplate  # several are given by name
+    released: "Released | None" = None  # None if feedline 0.1 made just the same of the user's argument
 
     @abstractmethod
     def id_of(self, token: str) -> int | None: ...
+
+    @abstractmethod
+    def token_of(self, number: int) -> str:
+        """Returns the token that has an id, as the vocabulary spells it."""
 
     @abstractmethod
     def size_and_special_ids(self) -> tuple[int, list[int]]: ...
 
     @abstractmethod
     def encode(self, texts: Texts, special_tokens: bool, with_types: bool = False) -> list[Vectors]:
-        """The ids, and then the token types if they are asked for."""
+        """Returns the ids of the texts, and then the token types if they are asked for."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """Returns the text of some ids, special tokens included."""
 
     @abstractmethod
     def truncate_to(self, length: int) -> None:
-        """The special tokens are kept, and counted."""
+        """Limits the ids of each text from now on. The special tokens are kept, and counted."""
 
     @abstractmethod
-    def _contents(self) -> Any:
-        """All that decides the ids, as JSON values."""
+    def _digest(self) -> str: ...
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(json.dumps(self._contents(), sort_keys=True, default=str), size=6)
+        """A digest of all that decides the ids, which is the same for every form of a tokenizer and on every engine."""
+        return self._digest()
 
     def id_for(self, role: str) -> int | None:
-        return self.id_of(self.special[role]) if role in self.special else None
+        """Returns the id of the token that has a role. An end or mask token may also be known by its usual spelling."""
+        if role in self.special:
+            return self.id_of(self.special[role])
+        usual = () if role == "pad_token" else _USUAL_TOKENS.get(role, ())
+        return next((self.added_tokens[token] for token in usual if token in self.added_tokens), None)
+
+    def has_released_fingerprint(self, saved: str) -> bool:
+        """Tells whether feedline 0.1 put this fingerprint in its states when it was given the same argument."""
+        return saved == (self.released.fingerprint if self.released else self.fingerprint)
+
+    @property
+    def ids_were_corrected(self) -> bool:
+        """Whether feedline 0.1 tokenized the same argument by other rules, so that some texts had other ids."""
+        return self.released is not None and self.released.standard_fingerprint != self.fingerprint
+
+    @property
+    def released_pad_id(self) -> int | None:
+        """The id that feedline 0.1 padded with when it was given the same argument."""
+        return self.released.pad_id if self.released else self.id_for("pad_token")
+
+
+@dataclass
+class Released:
+    """What feedline 0.1 made of a tokenizer: it ran the definition as it stood. Its saved states depend on that."""
+
+    text: str  # of the definition
+    settings: Mapping[str, Any]
+    guesses_roles: bool
+
+    @cached_property
+    def _definition(self) -> Definition:
+        return with_scores_as_read(parsed(self.text))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self._digest(self._definition)
+
+    @cached_property
+    def standard_fingerprint(self) -> str:
+        """The fingerprint that a tokenizer of those rules has today."""
+        return self._digest(standard(self._definition))
+
+    def _digest(self, definition: Definition) -> str:
+        side = self.settings.get("truncation_side", "right")
+        return fingerprint_of(definition, bool(self.settings.get("split_special_tokens")), side)
+
+    @cached_property
+    def pad_id(self) -> int | None:
+        guessed = _guessed_roles(self._definition) if self.guesses_roles else {}
+        token = (guessed | _special_tokens(self.settings)).get("pad_token")
+        return None if token is None else ids_by_token(self._definition).get(token)
 
 
 class RustTokenizer(Tokenizer):
-    """One of the tokenizers library, from the text of its tokenizer.json."""
+    """A tokenizer that the tokenizers library runs, from a definition in the standard form."""
 
-    def __init__(self, definition: str, settings: Mapping[str, Any], guesses_roles: bool) -> None:
-        import tokenizers
-
-        try:
-            self._backend = backend = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # it raises nothing narrower
-            raise ConfigError(f"This is not a tokenizer that tokenizers can load: {error}") from error
-        if getattr(backend.model, "dropout", None):
+    def __init__(self, definition: Definition, special: dict[str, str], settings: Mapping[str, Any]) -> None:
+        if definition["model"].get("dropout"):
             raise ConfigError("This tokenizer has BPE dropout, so no run could be repeated. Set its dropout to None.")
-        self.special, self.chat_template = _special_tokens(settings), settings.get("chat_template")
-        if guesses_roles:
-            self._guess_roles()
-        self._direction = settings.get("truncation_side", "right")
-        self._splits_special = backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
-        backend.no_truncation()
-        backend.no_padding()
+        self.special, self.chat_template = special, settings.get("chat_template")
+        self.truncation_side = settings["truncation_side"]
+        if self.truncation_side not in ("left", "right"):
+            raise ConfigError(f"A tokenizer's truncation_side must be 'left' or 'right', not {self.truncation_side!r}.")
+        self.added_tokens = {token["content"]: token["id"] for token in definition["added_tokens"]}
+        self._added_by_id = {number: token for token, number in self.added_tokens.items()}
+        self._special_ids = [token["id"] for token in definition["added_tokens"] if token["special"]]
+        self._size = len(ids_by_token(definition))
+        self._splits_special = bool(settings.get("split_special_tokens"))
+        self._max_length: int | None = None
+        self._json = msgspec.json.encode(definition)  # far smaller than the objects
+        self._engine = self._started(definition)
 
-    def _guess_roles(self) -> None:
-        added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
-        if (padding := self._backend.padding) and self.id_of(padding["pad_token"]) == padding["pad_id"]:
-            self.special.setdefault("pad_token", padding["pad_token"])
-        for role, usual in _USUAL_TOKENS.items():
-            if found := [token for token in usual if token in added]:
-                self.special.setdefault(role, found[0])
+    def _started(self, definition: Definition) -> Engine:
+        engine = start_engine(definition, self._splits_special)
+        if self._max_length is not None:
+            engine.truncate_to(self._max_length, self.truncation_side)
+        return engine
 
     def id_of(self, token: str) -> int | None:
-        found: int | None = self._backend.token_to_id(token)
-        return found
+        return self.added_tokens[token] if token in self.added_tokens else self._engine.id_of(token)
+
+    def token_of(self, number: int) -> str:
+        if (token := self._added_by_id.get(number) or self._engine.token_of(number)) is None:
+            raise ConfigError(f"The tokenizer has no token with the id {number}.")
+        return token
 
     def size_and_special_ids(self) -> tuple[int, list[int]]:
-        added = self._backend.get_added_tokens_decoder().items()
-        return self._backend.get_vocab_size(), [number for number, token in added if token.special]
+        return self._size, self._special_ids
 
     def encode(self, texts: Texts, special_tokens: bool, with_types: bool = False) -> list[Vectors]:
-        # The fast call leaves every type at 0, unless a post-processor sets them.
-        encode = self._backend.encode_batch if with_types else self._backend.encode_batch_fast
-        ids, types = _Rows(), _Rows()
-        for start in range(0, len(texts), _TEXTS_PER_CALL):
-            encodings = encode(texts[start : start + _TEXTS_PER_CALL], add_special_tokens=special_tokens)
-            ids.extend(encoding.ids for encoding in encodings)
-            if with_types:
-                types.extend(encoding.type_ids for encoding in encodings)
-        return [ids.column(), types.column()] if with_types else [ids.column()]
+        return self._engine.encode(texts, special_tokens, with_types)
 
-    def encode_with_ends(self, texts: Sequence[str]) -> tuple[Vectors, np.ndarray]:
-        """The ids, with no special token added, and the character of its text before which each ends."""
-        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
-        ids = _Rows(encoding.ids for encoding in encodings).column()
-        offsets = chain.from_iterable(chain.from_iterable(encoding.offsets for encoding in encodings))
-        return ids, np.fromiter(offsets, np.int64, 2 * len(ids.values))[1::2]
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._engine.decode(ids)
 
     def truncate_to(self, length: int) -> None:
-        self._backend.enable_truncation(length, direction=self._direction)
+        self._max_length = length
+        self._engine.truncate_to(length, self.truncation_side)
 
-    def _contents(self) -> Any:
-        definition = json.loads(self._backend.to_str())
-        model = definition["model"]
-        tables = model.pop("vocab", None), model.pop("merges", None)
-        return [tables, _effective(definition), self._splits_special, self._direction]
+    def _digest(self) -> str:
+        return fingerprint_of(msgspec.json.decode(self._json), self._splits_special, self.truncation_side)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An engine's own pickle loses settings, and the other engine cannot read it."""
+        return {name: value for name, value in vars(self).items() if name != "_engine"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._backend.encode_special_tokens = self._splits_special  # its own pickle leaves that out
+        self._engine = self._started(msgspec.json.decode(self._json))
 
 
 class PythonTokenizer(Tokenizer):
-    """One of transformers that has no Rust backend."""
+    """A tokenizer of transformers that has no Rust backend."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = copy.deepcopy(tokenizer)
         self._options: dict[str, Any] = {"truncation": False, "verbose": False}
-        self.special, self.chat_template = _special_tokens(tokenizer.special_tokens_map), None
+        self.special, self.added_tokens = _special_tokens(tokenizer.special_tokens_map), tokenizer.get_added_vocab()
+        self.truncation_side, self.chat_template = tokenizer.truncation_side, copy.copy(tokenizer.chat_template)
+
+    @cached_property
+    def _vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
 
     def id_of(self, token: str) -> int | None:
-        found: int | None = self._tokenizer.get_vocab().get(token)
-        return found
+        return self._vocabulary.get(token)
+
+    def token_of(self, number: int) -> str:
+        return str(self._tokenizer.convert_ids_to_tokens(int(number)))
 
     def size_and_special_ids(self) -> tuple[int, list[int]]:
         return len(self._tokenizer), self._tokenizer.all_special_ids
 
     def encode(self, texts: Texts, special_tokens: bool, with_types: bool = False) -> list[Vectors]:
         options = {"add_special_tokens": special_tokens, "return_token_type_ids": with_types, **self._options}
-        encoded = self._tokenizer(list(texts), padding=False, return_attention_mask=False, **options)
         names = ["input_ids", "token_type_ids"] if with_types else ["input_ids"]
-        return [_Rows(encoded[name]).column() for name in names]
+        if not texts:  # it refuses an empty batch
+            return [Rows().column() for _ in names]
+        encoded = self._tokenizer(list(texts), padding=False, return_attention_mask=False, **options)
+        return [Rows(encoded[name]).column() for name in names]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
     def truncate_to(self, length: int) -> None:
         self._options = {**self._options, "truncation": True, "max_length": length}
 
-    def _contents(self) -> Any:
+    def _digest(self) -> str:
         tokenizer = self._tokenizer
         flags = {k: v for k, v in tokenizer.init_kwargs.items() if v is True and "local" not in k}
         sample = self.encode(["A sample: Größe  12,345\tTOKENS, 東京!\n"], True)[0].values.tolist()
-        return [type(tokenizer).__name__, tokenizer.get_vocab(), flags, sample, tokenizer.truncation_side]
+        contents = [type(tokenizer).__name__, self._vocabulary, flags, sample, tokenizer.truncation_side]
+        return digest(json.dumps(contents, sort_keys=True, default=str), size=6)
 
 
 def own_copy(tokenizer: Any) -> Tokenizer:
+    """Makes a `Tokenizer` of a name, a path, or an object of tokenizers or transformers."""
     if isinstance(tokenizer, str | os.PathLike):
         require("tokenizers", "text", "tokenize")
         if saved := find_saved(name := os.fspath(tokenizer)):
-            return RustTokenizer(*saved, guesses_roles=True)
-        tokenizer = _through_transformers(name)
+            return _from_files(name, saved)
+        return own_copy(_through_transformers(name, "it has no tokenizer.json", has_definition=False))
     if hasattr(tokenizer, "backend_tokenizer"):
         names = "chat_template", "truncation_side", "split_special_tokens"
-        settings = {**tokenizer.special_tokens_map, **{name: getattr(tokenizer, name) for name in names}}
-        return RustTokenizer(_definition(tokenizer.backend_tokenizer), settings, guesses_roles=False)
-    if hasattr(tokenizer, "to_str") and hasattr(tokenizer, "encode_batch"):
+        settings = {**tokenizer.special_tokens_map, **{name: copy.copy(getattr(tokenizer, name)) for name in names}}
+        return _from_object(tokenizer.backend_tokenizer, settings, guesses_roles=False)
+    if hasattr(tokenizer, "to_str") and (hasattr(tokenizer, "encode_batch") or hasattr(tokenizer, "compile")):
         settings = {"split_special_tokens": getattr(tokenizer, "encode_special_tokens", False)}
-        return RustTokenizer(_definition(tokenizer), settings, guesses_roles=True)
+        return _from_object(tokenizer, settings, guesses_roles=True)
     if hasattr(tokenizer, "special_tokens_map") and callable(tokenizer):
         return PythonTokenizer(tokenizer)
+    if type(tokenizer).__name__ == "CompiledTokenizer":
+        raise ConfigError("A compiled tokenizer does not give its rules. Pass the Tokenizer that it was compiled from.")
     raise ConfigError(
         "tokenize takes a tokenizer of tokenizers or transformers, or its name or folder, not a "
         f"{type(tokenizer).__name__}. For any other kind, use ds.map_batches."
     )
 
 
-def _definition(backend: Any) -> str:
+def _from_files(name: str, saved: Saved) -> Tokenizer:
+    own: Tokenizer
     try:
-        return str(backend.to_str())
+        with _reading(f"The tokenizer {name!r}"):
+            given = parsed(saved.definition)
+            definition, special = as_auto_tokenizer(given, saved)
+            if not special:
+                special = _guessed_roles(given)
+            settings = {"truncation_side": _saved_side(given), **saved.tokenizer_config}
+        own = RustTokenizer(definition, special, {**settings, "chat_template": saved.chat_template})
+    except NeedsTransformers as reason:
+        own = own_copy(_through_transformers(name, str(reason), has_definition=True))
+    stated = (*saved.special_tokens_map.items(), *saved.tokenizer_config.items())
+    own.released = Released(saved.definition, {k: v for k, v in stated if v is not None}, guesses_roles=True)
+    return own
+
+
+def _from_object(backend: Any, settings: Mapping[str, Any], guesses_roles: bool) -> Tokenizer:
+    try:
+        text = str(backend.to_str())
     except Exception as error:
         raise ConfigError(f"This tokenizer cannot be copied ({error}). Call it in ds.map_batches instead.") from error
+    with _reading("This"):
+        given = parsed(text)
+        # An object of 0.x has just the scores that it writes. One of 1.x reads them anew when it is compiled.
+        definition = standard(with_scores_as_read(given) if hasattr(backend, "compile") else given)
+    special = _guessed_roles(given) if guesses_roles else _special_tokens(settings)
+    own = RustTokenizer(definition, special, {"truncation_side": _saved_side(given), **settings})
+    own.released = Released(text, settings, guesses_roles)
+    return own
 
 
-def _through_transformers(name: str) -> Any:
+@contextlib.contextmanager
+def _reading(subject: str) -> Iterator[None]:
+    """Reports files that lack the structure of a tokenizer's."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise ConfigError(
+            f"{subject} is not a tokenizer that tokenizers can load: an entry is missing or malformed ({error!r}). "
+            "Save it again from the library that made it."
+        ) from error
+
+
+def _through_transformers(name: str, reason: str, has_definition: bool) -> Any:
+    path = os.path.expanduser(name)
+    call = f"from_file({os.path.join(name, 'tokenizer.json')!r})" if os.path.isdir(path) else f"from_file({name!r})"
+    call = call if os.path.exists(path) else f"from_pretrained({name!r})"
+    as_it_stands = f" To use tokenizer.json as it stands, pass tokenizers.Tokenizer.{call}." if has_definition else ""
     try:
         from transformers import AutoTokenizer
-
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except ImportError as error:
+        raise ConfigError(
+            f"The tokenizer {name!r} needs transformers, because {reason}. Run: pip install transformers.{as_it_stands}"
+        ) from error
+    try:
+        folder = os.path.dirname(os.path.abspath(path)) if os.path.isfile(path) else path
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
-        raise ConfigError(f"{name!r} has no tokenizer.json, and transformers cannot load it: {error}") from error
+        raise ConfigError(
+            f"The tokenizer {name!r} needs transformers, because {reason}, but that cannot load it: {error}\n"
+            f"Load it yourself and pass the object.{as_it_stands}"
+        ) from error
+
+
+def _saved_side(definition: Definition) -> str:
+    return str((definition.get("truncation") or {}).get("direction", "right")).lower()
 
 
 def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -201,34 +320,10 @@ def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
     return {role: token for role, token in tokens.items() if role.endswith("_token") and isinstance(token, str)}
 
 
-def _effective(value: Any) -> Any:
-    """The settings that affect the ids. Those that are off are left out, as a release of tokenizers may add one."""
-    if isinstance(value, dict):
-        kept = ((key, item) for key, item in value.items() if key not in _NO_EFFECT_ON_IDS)
-        return {key: _effective(item) for key, item in kept if item not in (None, False, "")}
-    return list(map(_effective, value)) if isinstance(value, list) else value
-
-
-class _Rows:
-    """Collects lists of ids end to end. `array.fromlist` takes half the time of `struct.pack` or NumPy, or less."""
-
-    def __init__(self, rows: Iterable[list[int]] = ()) -> None:
-        self._values = array("Q")  # the signed codes take a slow path
-        self._lengths: list[int] = []
-        self.extend(rows)
-
-    def extend(self, rows: Iterable[list[int]]) -> None:
-        for row in rows:
-            self._values.fromlist(row)
-            self._lengths.append(len(row))
-
-    def column(self) -> Vectors:
-        return Vectors(np.frombuffer(self._values, np.int64), np.array(self._lengths, np.int64))
-
-
-def _go_serial() -> None:
-    """A forked child has the library's pool but not its threads, and would wait for them for ever."""
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-
-
-os.register_at_fork(after_in_child=_go_serial)
+def _guessed_roles(definition: Definition) -> dict[str, str]:
+    added = {token["content"] for token in definition["added_tokens"]}
+    roles = {role: found[0] for role, usual in _USUAL_TOKENS.items() if (found := [t for t in usual if t in added])}
+    padding = definition.get("padding")
+    if padding and ids_by_token(definition).get(padding["pad_token"]) == padding["pad_id"]:
+        roles["pad_token"] = padding["pad_token"]
+    return roles
