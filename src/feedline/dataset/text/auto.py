@@ -110,7 +110,7 @@ def _marks_spaces(step: Step) -> bool:
 
 
 def _trims_spaces(step: Step) -> bool:
-    return step["type"] == "Strip" or (step["type"] == "Replace" and step["pattern"] == {"Regex": " {2,}"})
+    return bool(step["type"] == "Strip" or (step["type"] == "Replace" and step["pattern"] == {"Regex": " {2,}"}))
 
 
 def _roles(**tokens: str | None) -> dict[str, str | None]:
@@ -292,8 +292,9 @@ def _added_tokens(name: str, definition: Definition, saved: Saved, settings: Set
     if "added_tokens_decoder" in settings:
         listed = {int(number): token for number, token in settings["added_tokens_decoder"].items()}
     else:
-        stated = [settings[role] for role in ROLES if settings.get(role)]
-        special = set(map(_content, stated + (settings.get("extra_special_tokens") or [])))
+        # At this point transformers has not yet read the tokens that tokenizer_config.json gives with flags.
+        read = [settings[r] for r in ROLES if isinstance(settings.get(r), str) or saved.special_tokens_map.get(r)]
+        special = set(map(_content, read + (settings.get("extra_special_tokens") or [])))
         listed = {number: added_token(text, special=text in special) for text, number in saved.added_tokens.items()}
         listed |= own
     names_sentinels = "extra_special_tokens" in settings or any("<extra_id_" in _content(token) for token in extra)
