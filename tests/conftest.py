@@ -64,6 +64,21 @@ def budgets(monkeypatch):
     return set_limits
 
 
+@pytest.fixture
+def constants(monkeypatch):
+    """Sets the package's private constants for one test. Only this table knows where each is kept."""
+    places = {
+        "ids_at_once": "feedline.cli.order._IDS_AT_ONCE",
+        "not_fork_safe": "feedline.loader.processes.parent.NOT_FORK_SAFE",
+    }
+
+    def set_constants(**values):
+        for name, value in values.items():
+            monkeypatch.setattr(places[name], value)
+
+    return set_constants
+
+
 @pytest.fixture(scope="session")
 def moto():
     with moto_server() as endpoint:

@@ -227,7 +227,8 @@ def test_damaged_unfinished_work_is_redone(out, monkeypatch):
     assert firsts(out) == list(range(2000))
 
 
-def test_a_full_disk_is_named_and_loses_nothing(out, monkeypatch):
+def test_a_full_disk_is_named_and_loses_nothing(out, monkeypatch, constants):
+    constants(not_fork_safe=())  # only a fork sees the patch below
     fl.write(numbers(0), out)
     calls, fsync = itertools.count(), os.fsync
 
@@ -238,7 +239,6 @@ def test_a_full_disk_is_named_and_loses_nothing(out, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(fl.FeedlineError, match="is full.*make room.*resume"):
         patch.setattr(os, "fsync", filling)
-        patch.setattr("feedline.loader.processes.parent.NOT_FORK_SAFE", ())  # only a fork sees the patch
         fl.write(numbers(7), out, overwrite=True, shard_size=2000, workers=1)
     assert firsts(out) == list(range(300))
     assert fl.write(numbers(7), out, overwrite=True, shard_size=2000)["rows_resumed"]
