@@ -16,7 +16,7 @@ T = TypeVar("T")
 MAX_ROWS = 2**62
 
 
-def whole(name: str, value: Any, low: int = 0, high: int = MAX_ROWS) -> int:
+def check_int(name: str, value: Any, low: int = 0, high: int = MAX_ROWS) -> int:
     """`value` as an int in low..high. Floats such as 1e6 pass; booleans do not."""
     integral = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
     if not integral or isinstance(value, bool):
@@ -29,7 +29,7 @@ def whole(name: str, value: Any, low: int = 0, high: int = MAX_ROWS) -> int:
 
 
 def seed_of(value: Any) -> int:
-    return whole("seed", value, -(2**128), 2**128)
+    return check_int("seed", value, -(2**128), 2**128)
 
 
 def one_of(name: str, value: T, choices: Sequence[T]) -> T:
@@ -75,7 +75,7 @@ def schedule_of(name: str, phases: Any, check: Callable[[Any], T]) -> list[tuple
     """A list of (first_row, value) that starts at row 0 and rises."""
     if not phases or not all(isinstance(phase, list | tuple) and len(phase) == 2 for phase in phases):
         raise ConfigError(f"A {name} schedule is a list of (first_row, {name}) pairs, not {phases!r}.")
-    rows = [whole(f"A first_row in the {name} schedule", row) for row, _ in phases]
+    rows = [check_int(f"A first_row in the {name} schedule", row) for row, _ in phases]
     if rows[0] != 0 or any(later <= earlier for earlier, later in pairwise(rows)):
         raise ConfigError(f"The first rows of a {name} schedule must start at 0 and rise; they are {rows}.")
     return [(row, check(value)) for row, (_, value) in zip(rows, phases, strict=True)]

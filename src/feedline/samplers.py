@@ -4,8 +4,7 @@ from feedline.dataset.cached import Cached
 from feedline.dataset.ids import Ids
 from feedline.order.layout import Layout
 from feedline.order.sampler import Sampler
-from feedline.order.sequential import BlockShuffle, FullScan, ReservoirShuffle, RunShuffle
-from feedline.order.shuffles import Shuffle, WindowShuffle
+from feedline.order.shuffles import BlockShuffle, FullScan, ReservoirShuffle, RunShuffle, Shuffle, WindowShuffle
 from feedline.order.weighted import LabelWeighted, Weighted
 
 __all__ = [

@@ -9,7 +9,7 @@ from support import FIXTURES, run_python, start_python
 
 from feedline import native
 from feedline.native import _compiled, twin
-from feedline.native.faults import Fault
+from feedline.native.faults import FaultCode
 
 
 def on_both(monkeypatch, call):
@@ -98,7 +98,7 @@ def test_gather_lays_spans_end_to_end(kernels):
 def test_gather_is_not_fooled_by_overflow(kernels, start, length):
     with pytest.raises(native.ReadFault) as caught:
         native.gather((b"abc",), np.array([0]), np.array([start]), np.array([length]), np.empty(3, np.uint8))
-    assert caught.value.fault == Fault.OUTSIDE
+    assert caught.value.fault == FaultCode.OUTSIDE
 
 
 def test_mds_fields_of_randomly_damaged_shards(monkeypatch):
@@ -111,8 +111,8 @@ def test_mds_fields_of_randomly_damaged_shards(monkeypatch):
         plan = np.array([[8, -1, -1], [-1, 1, 0], [0, rng.choice([1, 16]), rng.choice([0, 1])]])
         args = (damaged,), np.zeros(5, np.int64), rng.permutation(5), plan, 2
         found = on_both(monkeypatch, lambda args=args: native.find_mds_fields(*args))
-        outcomes.add(found[0] if isinstance(found, tuple) else Fault.NONE)
-    assert outcomes == {Fault.NONE, Fault.OUTSIDE, Fault.BACKWARDS, Fault.SIZES}
+        outcomes.add(found[0] if isinstance(found, tuple) else FaultCode.NONE)
+    assert outcomes == {FaultCode.NONE, FaultCode.OUTSIDE, FaultCode.BACKWARDS, FaultCode.SIZES}
 
 
 @pytest.mark.parametrize("kept", [0, 5000, 19_990, 19_999])
@@ -124,7 +124,7 @@ def test_a_mapped_file_that_shrinks_is_a_fault_even_within_its_last_page(kernels
     os.truncate(path, kept)
     with pytest.raises(native.ReadFault) as caught:
         native.gather((region,), np.array([0]), np.array([19_900]), np.array([100]), np.empty(100, np.uint8))
-    assert caught.value.fault == Fault.SHRANK
+    assert caught.value.fault == FaultCode.SHRANK
 
 
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="only Linux counts the bytes read from disk")

@@ -2,7 +2,7 @@
 
 Each command is a module here, with `add_arguments(parser)`; `run(args)`, which returns the report that `--json` prints;
 and `lines(report)`, which words it. A report that lists "faults" makes the command fail. What the commands
-share is in `common` and `dry_run`.
+share is in `common`.
 """
 
 import argparse

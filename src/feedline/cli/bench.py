@@ -10,9 +10,16 @@ from contextlib import closing
 from typing import Any
 
 from feedline._progress import progress_bar
-from feedline.cli.common.arguments import add_data, whole_number
+from feedline.cli.common.arguments import (
+    add_data,
+    has_batch_size,
+    is_config,
+    loader_of,
+    pipeline_of,
+    whole_number,
+    with_options,
+)
 from feedline.cli.common.output import Report, percent, size, table
-from feedline.cli.common.pipelines import has_batch_size, is_config, loader_of, pipeline_of, with_options
 from feedline.config.pipeline import Pipeline
 from feedline.dataset.base import Dataset
 from feedline.dataset.mixture import Mixture
@@ -51,6 +58,18 @@ def run(args: argparse.Namespace) -> Report:
         report = _measure(pipeline, ds.ragged(), args.seconds)
     report["seconds_to_first_batch"] += seconds_to_open
     return report
+
+
+def lines(report: Report) -> Iterator[str]:
+    yield (
+        f"One rank: {report['rows_per_second']:,.0f} rows/s in {report['batches_per_second']:,.0f} batches/s, "
+        f"reading {size(report['bytes_read_per_second'])}/s"
+    )
+    yield f"First batch after {report['seconds_to_first_batch']:.3g} s"
+    if report["epochs"] > 1:
+        yield f"That was {report['epochs']:,.1f} epochs, so most rows came from a warm cache."
+    yield from ("", *table(["time", "stage"], [[percent(each["share"]), each["stage"]] for each in report["stages"]]))
+    yield f"The rate is limited by: {report['stages'][0]['stage']}"
 
 
 def _measure(pipeline: Pipeline, ds: Dataset, seconds: float) -> Report:
@@ -132,15 +151,3 @@ class _Timers:
         with self._lock:
             total, ranked = sum(self._seconds.values()), sorted(self._seconds.items(), key=lambda pair: -pair[1])
         return [{"stage": label, "share": seconds / total} for label, seconds in ranked]
-
-
-def lines(report: Report) -> Iterator[str]:
-    yield (
-        f"One rank: {report['rows_per_second']:,.0f} rows/s in {report['batches_per_second']:,.0f} batches/s, "
-        f"reading {size(report['bytes_read_per_second'])}/s"
-    )
-    yield f"First batch after {report['seconds_to_first_batch']:.3g} s"
-    if report["epochs"] > 1:
-        yield f"That was {report['epochs']:,.1f} epochs, so most rows came from a warm cache."
-    yield from ("", *table(["time", "stage"], [[percent(each["share"]), each["stage"]] for each in report["stages"]]))
-    yield f"The rate is limited by: {report['stages'][0]['stage']}"

@@ -55,6 +55,22 @@ def run(args: argparse.Namespace) -> Report:
     }
 
 
+def lines(report: Report) -> Iterator[str]:
+    if report["action"] != "list":
+        yield f"Removed {counted(report['files_removed'], 'file')}, {size(report['bytes_removed'])}."
+    files = report["files"]
+    yield f"{report['folder']}: {counted(len(files), 'file')}, {size(report['bytes'])} of {size(report['limit'])}"
+    by_age: dict[str, list[int]] = {age: [] for age in (*_AGES, "earlier")}
+    for file in files:
+        age = next((age for age, most in _AGES.items() if file["idle_seconds"] <= most), "earlier")
+        by_age[age].append(file["bytes"])
+    if files:
+        yield from table(["", "files", "size"], [[age, len(each), size(sum(each))] for age, each in by_age.items()])
+    if scans := [[each["kind"], each["files"], size(each["bytes"])] for each in report["scans"] if each["files"]]:
+        yield from ("", *table(["kept outside the limit", "files", "size"], scans))
+        yield "These took a pass over the data, which can be hours. Only 'feedline cache clear --scans' removes them."
+
+
 def _scans_beside(cache: Cache) -> dict[str, Cache]:
     """What took a pass over the data has a folder of its own, outside the cache's limit."""
     roots = {
@@ -80,19 +96,3 @@ def _seconds(text: str) -> float:
     if not (parts := re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])", text)):
         raise ConfigError(f"--older-than takes a number and one of s, m, h, d and w, such as 7d, not {text!r}.")
     return float(parts[1]) * _SECONDS[parts[2]]
-
-
-def lines(report: Report) -> Iterator[str]:
-    if report["action"] != "list":
-        yield f"Removed {counted(report['files_removed'], 'file')}, {size(report['bytes_removed'])}."
-    files = report["files"]
-    yield f"{report['folder']}: {counted(len(files), 'file')}, {size(report['bytes'])} of {size(report['limit'])}"
-    by_age: dict[str, list[int]] = {age: [] for age in (*_AGES, "earlier")}
-    for file in files:
-        age = next((age for age, most in _AGES.items() if file["idle_seconds"] <= most), "earlier")
-        by_age[age].append(file["bytes"])
-    if files:
-        yield from table(["", "files", "size"], [[age, len(each), size(sum(each))] for age, each in by_age.items()])
-    if scans := [[each["kind"], each["files"], size(each["bytes"])] for each in report["scans"] if each["files"]]:
-        yield from ("", *table(["kept outside the limit", "files", "size"], scans))
-        yield "These took a pass over the data, which can be hours. Only 'feedline cache clear --scans' removes them."

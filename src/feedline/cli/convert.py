@@ -6,13 +6,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from feedline.cli.common.arguments import add_data, comma_separated, pairs_of, whole_number
+from feedline.cli.common.arguments import add_data, comma_separated, pairs_of, pipeline_of, whole_number
 from feedline.cli.common.output import Report, counted, size, table
-from feedline.cli.common.pipelines import pipeline_of
 from feedline.dataset.base import Dataset
 from feedline.errors import ConfigError
 from feedline.writing import write
-from feedline.writing.destination import local_folder
+from feedline.writing.staging import local_folder
 
 _FOR_TOKENIZER = ("text_column", "eos", "no_special_tokens", "max_length", "truncate")
 _AS_FLAGS = {  # the library's errors name Python's keywords
@@ -79,6 +78,14 @@ def run(args: argparse.Namespace) -> Report:
         raise ConfigError(message) from error
 
 
+def lines(report: Report) -> Iterator[str]:
+    files = f"{counted(report['files'], 'file')}, {size(report['bytes'])}"
+    yield f"Wrote {counted(report['rows'], 'row')} to {report['folder']} as {report['format']}: {files}."
+    if resumed := report["rows_resumed"]:
+        yield f"An earlier run had written {resumed:,} of them."
+    yield from table(["column", "encoding"], report["encodings"].items())
+
+
 def _refuse_nesting(folder: str, paths: str | list[str], split: str | None) -> None:
     """A folder is searched at any depth, so the output would be found in place of the source from then on."""
     for given in paths if isinstance(paths, list) else [paths]:
@@ -100,11 +107,3 @@ def _tokenized(ds: Dataset, args: argparse.Namespace) -> Dataset:
         max_length=args.max_length,
         truncate=args.truncate,
     )
-
-
-def lines(report: Report) -> Iterator[str]:
-    files = f"{counted(report['files'], 'file')}, {size(report['bytes'])}"
-    yield f"Wrote {counted(report['rows'], 'row')} to {report['folder']} as {report['format']}: {files}."
-    if resumed := report["rows_resumed"]:
-        yield f"An earlier run had written {resumed:,} of them."
-    yield from table(["column", "encoding"], report["encodings"].items())

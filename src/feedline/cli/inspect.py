@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.cli.common.arguments import add_data, whole_number
-from feedline.cli.common.output import Report, counted, table
-from feedline.cli.common.pipelines import is_config, pipeline_of
-from feedline.cli.common.rows import add_full, indented, rows_of, shown
+from feedline.cli.common.arguments import add_data, is_config, pipeline_of, whole_number
+from feedline.cli.common.output import Report, add_full, counted, indented, rows_of, shown, table
 from feedline.cli.common.splits import splits_of
 from feedline.dataset import opening, tree
 from feedline.dataset.base import Dataset
@@ -33,6 +31,10 @@ def run(args: argparse.Namespace) -> Report:
             raise
         return _each_split(pipeline.sources[0], splits, args)
     return _summary(ds, args)
+
+
+def lines(report: Report) -> Iterator[str]:
+    return _split_lines(report["splits"], report["faults"]) if "splits" in report else _dataset_lines(report)
 
 
 def _each_split(source: dict[str, Any], splits: list[str], args: argparse.Namespace) -> Report:
@@ -62,10 +64,6 @@ def _summary(ds: Dataset, args: argparse.Namespace) -> Report:
 def _source(source: Source) -> Report:
     counts = {"rows": source.layout.rows, "blocks": source.layout.blocks}
     return {"path": source.name, "format": source.format, **counts, "schema": list(map(str, source.schema()))}
-
-
-def lines(report: Report) -> Iterator[str]:
-    return _split_lines(report["splits"], report["faults"]) if "splits" in report else _dataset_lines(report)
 
 
 def _split_lines(splits: dict[str, Report], faults: list[Report]) -> Iterator[str]:

@@ -9,12 +9,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from feedline._progress import progress_bar
-from feedline.cli.common.arguments import add_data, add_epoch
-from feedline.cli.common.files import new_file, require_free
-from feedline.cli.common.output import Report, counted, size, table
-from feedline.cli.common.pipelines import has_batch_size, loader_of, pipeline_of
-from feedline.cli.dry_run.nodes import Node
-from feedline.cli.dry_run.tracing import leaves_of, trace
+from feedline.cli.common.arguments import add_data, add_epoch, has_batch_size, loader_of, pipeline_of
+from feedline.cli.common.output import Report, counted, new_file, require_free, size, table
+from feedline.cli.common.tracing import NodeRows, leaves_of, trace
 from feedline.errors import ConfigError
 from feedline.loader.feed import Feed
 from feedline.native import Ints
@@ -53,19 +50,19 @@ def run(args: argparse.Namespace) -> Report:
     return {"file": args.out, "epoch": args.epoch, "ids": len(ds), "sources": sources}
 
 
-def _positions(feed: Feed | None, length: int, epoch: int) -> Iterator[Ints]:
-    """Each step as a loader arranges it, so that a replay gives every rank the same rows. Then any dropped tail."""
-    done = 0
-    if feed is not None:
-        for positions in Node(feed, epoch, 0, 1).walk(_IDS_AT_ONCE):
-            yield positions[: length - done]  # filler comes last
-            done += len(positions)
-    for start in range(done, length, _IDS_AT_ONCE):
-        yield np.arange(start, min(start + _IDS_AT_ONCE, length))
-
-
 def lines(report: Report) -> Iterator[str]:
     yield f"Wrote the {counted(report['ids'], 'id')} of epoch {report['epoch']:,} to {report['file']}."
     if len(report["sources"]) > 1:
         yield "They number the rows of these sources, laid end to end as by fl.concat:"
         yield from table(["source", "first id", "rows"], [list(source.values()) for source in report["sources"]])
+
+
+def _positions(feed: Feed | None, length: int, epoch: int) -> Iterator[Ints]:
+    """Each step as a loader arranges it, so that a replay gives every rank the same rows. Then any dropped tail."""
+    done = 0
+    if feed is not None:
+        for positions in NodeRows(feed, epoch, 0, 1).walk(_IDS_AT_ONCE):
+            yield positions[: length - done]  # filler comes last
+            done += len(positions)
+    for start in range(done, length, _IDS_AT_ONCE):
+        yield np.arange(start, min(start + _IDS_AT_ONCE, length))

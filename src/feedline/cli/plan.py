@@ -1,22 +1,28 @@
-"""`feedline plan`."""
+"""`feedline plan` works out a run's steps, downloads, cache and shuffle quality by following its real order."""
 
 import argparse
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline._checks import one_of, require
 from feedline._progress import progress_bar
-from feedline.cli.common.arguments import add_data, add_epoch, add_nodes, whole_number
-from feedline.cli.common.files import new_file, require_free
-from feedline.cli.common.output import Report, counted, percent, size, table
-from feedline.cli.common.pipelines import loader_on_nodes, on_nodes, pipeline_of
-from feedline.cli.dry_run.blocks import Blocks
-from feedline.cli.dry_run.demand import Demand, needs_of, scattered
-from feedline.cli.dry_run.nodes import Node
-from feedline.cli.dry_run.tracing import leaves_of, trace
+from feedline.cli.common.arguments import (
+    add_data,
+    add_epoch,
+    add_nodes,
+    loader_on_nodes,
+    on_nodes,
+    pipeline_of,
+    whole_number,
+)
+from feedline.cli.common.blocks import BlockCosts
+from feedline.cli.common.output import Report, counted, new_file, percent, require_free, size, table
+from feedline.cli.common.tracing import NodeRows, leaves_of, trace
 from feedline.formats.source import spread
 from feedline.loader.feed import Cursor, Feed
 from feedline.native import Ints
@@ -26,6 +32,11 @@ _SAMPLE = 1 << 23
 _FEWEST_ROWS, _ROWS_PER_BLOCK, _MOST_NODES = 1 << 20, 8, 64  # for a node that is traced
 _ROWS_FOR_PASSES = 1 << 21
 _POSITIONS_FOR_QUALITY, _STEPS_FOR_QUALITY = 1 << 20, 128
+
+_ROWS_AT_ONCE = 1 << 19
+_NEVER = 2**62
+
+_MOST_BARS, _MOST_POINTS, _MOST_NAMED = 2000, 2000, 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,14 +54,12 @@ def run(args: argparse.Namespace) -> Report:
         require_free(args.plot, args.force)
         require("matplotlib.figure", "plot", "--plot")
     feed = loader_on_nodes(on_nodes(pipeline_of(args), args), args.nodes)._feed
-    legs, blocks = list(feed.timeline.legs_to_epoch_end(Point(0, args.epoch, 0))), Blocks(feed.dataset)
+    legs, blocks = list(feed.timeline.legs_to_epoch_end(Point(0, args.epoch, 0))), BlockCosts(feed.dataset)
     steps, rows = sum(leg.steps for leg in legs), legs[-1].stop
     demands, nodes = _traced(feed, blocks, args)
     if args.plot is not None:
-        from feedline.cli.dry_run.plot import figure
-
         with new_file(args.plot, args.force) as file:
-            figure(demands, blocks).savefig(file, format=_suffix(args.plot))
+            _figure(demands, blocks).savefig(file, format=_suffix(args.plot))
     return {
         "epoch": args.epoch,
         "steps": steps,
@@ -68,86 +77,6 @@ def run(args: argparse.Namespace) -> Report:
         "nodes": nodes,
         "shuffle": _shuffle_quality(feed, blocks, args.epoch, steps),
     }
-
-
-def _traced(feed: Feed, blocks: Blocks, args: argparse.Namespace) -> tuple[dict[int, Demand], list[Report]]:
-    """Fewer nodes are traced rather than too few rows of each."""
-    share = max(len(feed.dataset) // args.nodes, 1)
-    enough = min(share, max(_FEWEST_ROWS, _ROWS_PER_BLOCK * len(blocks)))
-    count = min(max(args.sample // enough, 1), args.nodes, _MOST_NODES)
-    numbers = spread(args.nodes, count) if count > 1 else [0]
-    nodes = {number: Node(feed, args.epoch, number, args.nodes) for number in numbers}
-    most = args.sample if len(feed.dataset) <= args.sample else args.sample // count
-    demands, reports, ones = {}, [], np.ones(len(blocks), np.int64)
-    with progress_bar("Tracing the order", sum(min(node.rows, most) for node in nodes.values())) as bar:
-        for number, node in nodes.items():
-            needs = needs_of(node, blocks, args.epoch, most, bar)
-            demand = demands[number] = needs.whole
-            reports.append(
-                {
-                    "node": number,
-                    "rows": node.rows,
-                    "rows_traced": min(node.rows, most),
-                    "blocks": demand.total(ones),
-                    "blocks_in_play": needs.peak_within_a_pass(ones, blocks.firsts),
-                    "bytes_downloaded": demand.total(blocks.downloaded),
-                    "bytes_of_blocks": demand.total(blocks.cached),
-                    "peak_cache": demand.peak(blocks.cached),
-                    "least_cache": needs.peak_within_a_pass(blocks.cached, blocks.firsts),
-                }
-            )
-    return demands, reports
-
-
-def _room(blocks: Blocks, ranks: int) -> int | None:
-    """For fetched blocks, on a node. Its ranks share the cache, but each has memory of its own."""
-    fetchers = [fetched.fetcher for fetched in blocks.fetched.values() if fetched]
-    return min((fetcher.capacity * (1 if fetcher.on_disk else ranks) for fetcher in fetchers), default=None)
-
-
-def _passes(feed: Feed, epoch: int, rows: int) -> list[Report]:
-    """Over each source, in the first `rows` positions of an epoch."""
-    ds, leaves = feed.dataset, leaves_of(feed.dataset)
-    before = ds._drawn(epoch, 0)
-    after = ds._drawn(epoch + 1, 0) if rows == len(ds) else ds._drawn(epoch, rows)
-    if len(leaves) == 1:
-        counts, exact = [rows], True
-    elif set(after) == {leaf.name for leaf in leaves}:  # a mixture, which counts its draws
-        counts, exact = [after[leaf.name] - before[leaf.name] for leaf in leaves], True
-    else:
-        sample = scattered(rows, _ROWS_FOR_PASSES)
-        found = np.bincount(trace(ds, sample, epoch)[0], minlength=len(leaves)).tolist()
-        counts, exact = [count * rows // len(sample) for count in found], len(sample) == rows
-    return [
-        {"name": name, "rows": len(leaf), "rows_drawn": count, "passes": count / max(len(leaf), 1), "exact": exact}
-        for (name, leaf), count in zip(leaves, counts, strict=True)
-    ]
-
-
-def _shuffle_quality(feed: Feed, blocks: Blocks, epoch: int, steps: int) -> Report:
-    """Mean distinct blocks in a step and in a rank's part of it, beside the same epoch fully shuffled."""
-    count = min(max(_POSITIONS_FOR_QUALITY // max(feed.timeline.sizes), 2), _STEPS_FOR_QUALITY)
-    start, rng = feed.timeline.settle(Point(0, epoch, 0)), np.random.default_rng(0)
-    points = [feed.timeline.advance(start, step) for step in spread(max(steps - 1, 1), count)]
-    stretches = [feed.stretch(Cursor(*point), 1) for point in points]
-    report: Report = {"steps_sampled": len(points)}
-    for name, ranks in (("global_batch", 1), ("rank_batch", feed.dealer.world_size)):
-        dealers = (replace(feed.dealer, rank=i % ranks, world_size=ranks, batch_size=None) for i in range(len(points)))
-        real = [feed._replace(dealer=d).hand(stretch).positions for d, stretch in zip(dealers, stretches, strict=True)]
-        length = len(feed.dataset)
-        ideal = [rng.choice(length, min(len(batch), length), replace=False) for batch in real]
-        report[name] = {"blocks": _distinct(blocks, real, epoch), "if_fully_shuffled": _distinct(blocks, ideal, epoch)}
-    return report
-
-
-def _distinct(blocks: Blocks, batches: list[Ints], epoch: int) -> float:
-    numbers = np.repeat(np.arange(len(batches)), list(map(len, batches)))
-    items, read, _ = blocks.read_at(np.concatenate(batches), epoch)
-    return len(np.unique(numbers[items] * len(blocks) + read)) / len(batches)
-
-
-def _suffix(path: str) -> str:
-    return os.path.splitext(path)[1][1:].lower()
 
 
 def lines(report: Report) -> Iterator[str]:
@@ -171,6 +100,173 @@ def lines(report: Report) -> Iterator[str]:
     ]
     yield from table(["distinct blocks in", "this order", "fully shuffled"], batches)
     yield f"These are means over {counted(shuffle['steps_sampled'], 'step')}."
+
+
+class _Demand(NamedTuple):
+    """A node's blocks, with the steps of their first and last use."""
+
+    blocks: Ints
+    firsts: np.ndarray
+    lasts: np.ndarray
+    weights: np.ndarray  # how many blocks each stands for: over 1 where a sample has missed some
+
+    def total(self, sizes: Ints) -> int:
+        return round(float(self.weights @ sizes[self.blocks]))
+
+    def held(self, sizes: Ints) -> tuple[np.ndarray, np.ndarray]:
+        """Steps, and from each on the size of the blocks that have been used and will be again."""
+        steps, slots = np.unique(np.concatenate([self.firsts, self.lasts + 1]), return_inverse=True)
+        amounts = self.weights * sizes[self.blocks]
+        return steps, np.bincount(slots, np.concatenate([amounts, -amounts]), len(steps)).cumsum()
+
+    def among(self, first: int, stop: int) -> "_Demand":
+        own = slice(*np.searchsorted(self.blocks, [first, stop]))
+        return _Demand(self.blocks[own], self.firsts[own], self.lasts[own], self.weights[own])
+
+    def peak(self, sizes: Ints) -> int:
+        return round(float(self.held(sizes)[1].max(initial=0)))
+
+
+class _NodeDemand(NamedTuple):
+    whole: _Demand
+    by_pass: list[_Demand]  # in each source's first pass and in its second, as the first may be nearly over
+
+    def peak_within_a_pass(self, sizes: Ints, source_firsts: Ints) -> int:
+        """Blocks that wait for a source's next pass are left out."""
+        spans = pairwise(source_firsts)
+        by_source = (max(demand.among(*span).peak(sizes) for demand in self.by_pass) for span in spans)
+        return min(sum(by_source), self.whole.peak(sizes))
+
+
+class _UseSteps:
+    """How often each block is read, and in which steps first and last."""
+
+    def __init__(self, blocks: int) -> None:
+        self._hits, self._firsts, self._lasts = np.zeros(blocks, np.int64), np.full(blocks, _NEVER), np.full(blocks, -1)
+
+    def add(self, blocks: Ints, steps: Ints) -> None:
+        np.add.at(self._hits, blocks, 1)
+        np.minimum.at(self._firsts, blocks, steps)
+        np.maximum.at(self._lasts, blocks, steps)
+
+    def demand(self, source_firsts: Ints, fraction: float) -> _Demand:
+        seen = np.flatnonzero(self._hits)
+        demand = _Demand(seen, self._firsts[seen], self._lasts[seen], np.ones(len(seen)))
+        return _corrected(demand, self._hits[seen], source_firsts, fraction) if fraction < 1 and len(seen) else demand
+
+
+def _traced(feed: Feed, blocks: BlockCosts, args: argparse.Namespace) -> tuple[dict[int, _Demand], list[Report]]:
+    """Fewer nodes are traced rather than too few rows of each."""
+    share = max(len(feed.dataset) // args.nodes, 1)
+    enough = min(share, max(_FEWEST_ROWS, _ROWS_PER_BLOCK * len(blocks)))
+    count = min(max(args.sample // enough, 1), args.nodes, _MOST_NODES)
+    numbers = spread(args.nodes, count) if count > 1 else [0]
+    nodes = {number: NodeRows(feed, args.epoch, number, args.nodes) for number in numbers}
+    most = args.sample if len(feed.dataset) <= args.sample else args.sample // count
+    demands, reports, ones = {}, [], np.ones(len(blocks), np.int64)
+    with progress_bar("Tracing the order", sum(min(node.rows, most) for node in nodes.values())) as bar:
+        for number, node in nodes.items():
+            needs = _demand_of(node, blocks, args.epoch, most, bar)
+            demand = demands[number] = needs.whole
+            reports.append(
+                {
+                    "node": number,
+                    "rows": node.rows,
+                    "rows_traced": min(node.rows, most),
+                    "blocks": demand.total(ones),
+                    "blocks_in_play": needs.peak_within_a_pass(ones, blocks.firsts),
+                    "bytes_downloaded": demand.total(blocks.downloaded),
+                    "bytes_of_blocks": demand.total(blocks.cached),
+                    "peak_cache": demand.peak(blocks.cached),
+                    "least_cache": needs.peak_within_a_pass(blocks.cached, blocks.firsts),
+                }
+            )
+    return demands, reports
+
+
+def _demand_of(node: NodeRows, blocks: BlockCosts, epoch: int, most_rows: int, bar: Any) -> _NodeDemand:
+    """From all its rows, or if there are over `most_rows` from an even sample."""
+    whole, *by_pass = (_UseSteps(len(blocks)) for _ in range(3))
+    first_passes = np.full(len(blocks.sources), _NEVER)
+    sample = _scattered(node.rows, most_rows) if most_rows < node.rows else None
+    count = min(most_rows, node.rows)
+    for start in range(0, count, _ROWS_AT_ONCE):
+        numbers = np.arange(start, min(start + _ROWS_AT_ONCE, count))
+        positions, steps = node.at(numbers if sample is None else sample[numbers])
+        items, read, passes = blocks.read_at(positions, epoch)
+        steps, sources = steps[items], blocks.source_of[read]
+        whole.add(read, steps)
+        np.minimum.at(first_passes, sources, passes)
+        passes = passes - first_passes[sources]
+        for number, uses in enumerate(by_pass):
+            uses.add(read[passes == number], steps[passes == number])
+        bar.update(len(numbers))
+    fraction = count / node.rows
+    return _NodeDemand(
+        whole.demand(blocks.firsts, fraction), [uses.demand(blocks.firsts, fraction) for uses in by_pass]
+    )
+
+
+def _scattered(total: int, count: int) -> Ints:
+    """One number from each of `count` equal stretches of 0..total-1. A fixed stride could fall in step with lanes."""
+    if count >= total:
+        return np.arange(total)
+    length, longer = divmod(total, count)
+    numbers = np.arange(count)
+    offsets = np.random.default_rng(0).integers(length + (numbers < longer))
+    chosen: Ints = numbers * length + np.minimum(numbers, longer) + offsets
+    return chosen
+
+
+def _room(blocks: BlockCosts, ranks: int) -> int | None:
+    """For fetched blocks, on a node. Its ranks share the cache, but each has memory of its own."""
+    fetchers = [fetched.fetcher for fetched in blocks.fetched.values() if fetched]
+    return min((fetcher.capacity * (1 if fetcher.on_disk else ranks) for fetcher in fetchers), default=None)
+
+
+def _passes(feed: Feed, epoch: int, rows: int) -> list[Report]:
+    """Over each source, in the first `rows` positions of an epoch."""
+    ds, leaves = feed.dataset, leaves_of(feed.dataset)
+    before = ds._drawn(epoch, 0)
+    after = ds._drawn(epoch + 1, 0) if rows == len(ds) else ds._drawn(epoch, rows)
+    if len(leaves) == 1:
+        counts, exact = [rows], True
+    elif set(after) == {leaf.name for leaf in leaves}:  # a mixture, which counts its draws
+        counts, exact = [after[leaf.name] - before[leaf.name] for leaf in leaves], True
+    else:
+        sample = _scattered(rows, _ROWS_FOR_PASSES)
+        found = np.bincount(trace(ds, sample, epoch)[0], minlength=len(leaves)).tolist()
+        counts, exact = [count * rows // len(sample) for count in found], len(sample) == rows
+    return [
+        {"name": name, "rows": len(leaf), "rows_drawn": count, "passes": count / max(len(leaf), 1), "exact": exact}
+        for (name, leaf), count in zip(leaves, counts, strict=True)
+    ]
+
+
+def _shuffle_quality(feed: Feed, blocks: BlockCosts, epoch: int, steps: int) -> Report:
+    """Mean distinct blocks in a step and in a rank's part of it, beside the same epoch fully shuffled."""
+    count = min(max(_POSITIONS_FOR_QUALITY // max(feed.timeline.sizes), 2), _STEPS_FOR_QUALITY)
+    start, rng = feed.timeline.settle(Point(0, epoch, 0)), np.random.default_rng(0)
+    points = [feed.timeline.advance(start, step) for step in spread(max(steps - 1, 1), count)]
+    stretches = [feed.stretch(Cursor(*point), 1) for point in points]
+    report: Report = {"steps_sampled": len(points)}
+    for name, ranks in (("global_batch", 1), ("rank_batch", feed.dealer.world_size)):
+        dealers = (replace(feed.dealer, rank=i % ranks, world_size=ranks, batch_size=None) for i in range(len(points)))
+        real = [feed._replace(dealer=d).hand(stretch).positions for d, stretch in zip(dealers, stretches, strict=True)]
+        length = len(feed.dataset)
+        ideal = [rng.choice(length, min(len(batch), length), replace=False) for batch in real]
+        report[name] = {"blocks": _distinct(blocks, real, epoch), "if_fully_shuffled": _distinct(blocks, ideal, epoch)}
+    return report
+
+
+def _distinct(blocks: BlockCosts, batches: list[Ints], epoch: int) -> float:
+    numbers = np.repeat(np.arange(len(batches)), list(map(len, batches)))
+    items, read, _ = blocks.read_at(np.concatenate(batches), epoch)
+    return len(np.unique(numbers[items] * len(blocks) + read)) / len(batches)
+
+
+def _suffix(path: str) -> str:
+    return os.path.splitext(path)[1][1:].lower()
 
 
 def _node_lines(report: Report) -> Iterator[str]:
@@ -206,3 +302,56 @@ def _room_lines(room: int, nodes: list[Report]) -> Iterator[str]:
             f"With the {size(room)} of room here, some blocks may be fetched again in a later pass. "
             f"All the blocks that a node reads take {size(whole)}."
         )
+
+
+def _corrected(demand: _Demand, hits: Ints, source_firsts: Ints, fraction: float) -> _Demand:
+    """A sample misses some blocks, and the first and last uses of the others. Each source is judged on its own."""
+    gaps, weights = (demand.lasts - demand.firsts) / np.maximum(hits - 1, 1), demand.weights.copy()
+    for first, stop in pairwise(source_firsts):
+        own = slice(*np.searchsorted(demand.blocks, [first, stop]))
+        once, twice = hits[own] == 1, int((hits[own] == 2).sum())
+        if singles := int(once.sum()):
+            # Chao and Lin's estimate of the unseen, for a sample without replacement. They are like those seen once.
+            weights[own][once] += singles / (2 * twice + singles * fraction / (1 - fraction))
+            gaps[own][once] = gaps[own][~once].mean() if not once.all() else 0
+        weights[own] *= min((stop - first) / max(weights[own].sum(), 1), 1)  # no more blocks than the source has
+    firsts, lasts = np.maximum(demand.firsts - gaps, 0), np.minimum(demand.lasts + gaps, demand.lasts.max())
+    return _Demand(demand.blocks, firsts.round(), lasts.round(), weights)
+
+
+def _figure(demands: Mapping[int, _Demand], blocks: BlockCosts) -> Any:
+    from matplotlib.figure import Figure
+
+    picture = Figure(figsize=(13, 4), layout="constrained")
+    spans, arrived, held = picture.subplots(1, 3, sharex=True)
+    number, first = next(iter(demands.items()))
+    some = _thinned(len(first.blocks), _MOST_BARS)
+    spans.hlines(first.blocks[some], first.firsts[some], first.lasts[some] + 1, linewidth=1)
+    spans.set(title=f"Node {number}: each block, from first to last use", ylabel="block", xlabel="step")
+
+    downloaded = _label_axes(arrived, blocks.downloaded, "Downloaded", "Blocks read")
+    cached = _label_axes(held, blocks.cached, "Cache for blocks to be read again", "Blocks to be read again")
+    for number, demand in demands.items():
+        for_good = demand._replace(lasts=np.full(len(demand.lasts), demand.lasts.max(initial=0)))
+        for axes, (steps, amounts) in ((arrived, for_good.held(downloaded)), (held, demand.held(cached))):
+            amounts[-1:] = amounts[-2:-1]  # the epoch's end lets go of everything
+            some = _thinned(len(steps), _MOST_POINTS)
+            axes.step(steps[some], amounts[some], where="post", label=f"node {number}", linewidth=1)
+    for axes in (arrived, held):
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+    if len(demands) <= _MOST_NAMED:
+        arrived.legend()
+    return picture
+
+
+def _label_axes(axes: Any, sizes: np.ndarray, title: str, title_without_bytes: str) -> np.ndarray:
+    """Blocks are counted where they take no bytes."""
+    from matplotlib.ticker import EngFormatter
+
+    axes.set(title=title if sizes.any() else title_without_bytes, xlabel="step")
+    axes.yaxis.set_major_formatter(EngFormatter("B" if sizes.any() else ""))
+    return sizes if sizes.any() else np.ones_like(sizes)
+
+
+def _thinned(count: int, most: int) -> np.ndarray:
+    return np.linspace(0, count - 1, min(count, most)).astype(np.int64)

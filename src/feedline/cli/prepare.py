@@ -8,11 +8,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from feedline._progress import progress_bar
-from feedline.cli.common.arguments import add_data, add_epoch, add_nodes, whole_number
+from feedline.cli.common.arguments import (
+    add_data,
+    add_epoch,
+    add_nodes,
+    has_batch_size,
+    loader_on_nodes,
+    on_nodes,
+    pipeline_of,
+    whole_number,
+    with_options,
+)
+from feedline.cli.common.blocks import BlockCosts
 from feedline.cli.common.output import Report, counted, size
-from feedline.cli.common.pipelines import has_batch_size, loader_on_nodes, on_nodes, pipeline_of, with_options
-from feedline.cli.dry_run.blocks import Blocks
-from feedline.cli.dry_run.nodes import Node
+from feedline.cli.common.tracing import NodeRows
 from feedline.errors import ConfigError, DataError
 from feedline.loader.feed import Feed
 from feedline.storage.quota import CacheFull
@@ -39,7 +48,7 @@ def run(args: argparse.Namespace) -> Report:
     elif not has_batch_size(pipeline):
         pipeline = with_options(pipeline, batch_size=1, last="drop")
     feed = loader_on_nodes(pipeline, args.nodes or 1)._feed
-    blocks = Blocks(feed.dataset)
+    blocks = BlockCosts(feed.dataset)
     blocks.read_at(np.array([0]), args.epoch)  # a sampler may build its ids on first use
     wanted = np.flatnonzero(blocks.cached).tolist()
     if wanted and (is_share or len(_fitting(blocks, wanted)) < len(_for_disk(blocks, wanted))):
@@ -58,9 +67,21 @@ def run(args: argparse.Namespace) -> Report:
     }
 
 
-def _as_needed(feed: Feed, blocks: Blocks, args: argparse.Namespace) -> list[int]:
+def lines(report: Report) -> Iterator[str]:
+    if ready := report["blocks_ready"]:
+        yield f"Ready in {', '.join(report['caches'])}: {counted(ready, 'block')}, {size(report['bytes_ready'])}."
+        yield f"Fetched {size(report['bytes_fetched'])} for that."
+    if left := report["blocks_without_room"]:
+        yield f"The cache has no room for {counted(left, 'more block')}, which the job will fetch as it goes."
+    if left := report["blocks_for_memory"]:
+        yield f"The job will keep {counted(left, 'block')} in memory. For disk, name a cache here and in the job."
+    if not (ready or report["blocks_without_room"] or report["blocks_for_memory"]):
+        yield "There is nothing to fetch: the data is read or decoded where it is. Any scans are done."
+
+
+def _as_needed(feed: Feed, blocks: BlockCosts, args: argparse.Namespace) -> list[int]:
     """The blocks that the node has to fetch, in the order of their first use."""
-    node, unseen, needed = Node(feed, args.epoch, args.node or 0, args.nodes or 1), blocks.cached > 0, []
+    node, unseen, needed = NodeRows(feed, args.epoch, args.node or 0, args.nodes or 1), blocks.cached > 0, []
     with progress_bar("Tracing the order", node.rows) as bar:
         for positions in node.walk(_AT_ONCE):
             items, read, _ = blocks.read_at(positions, args.epoch)
@@ -73,11 +94,11 @@ def _as_needed(feed: Feed, blocks: Blocks, args: argparse.Namespace) -> list[int
     return needed
 
 
-def _for_disk(blocks: Blocks, wanted: list[int]) -> list[int]:
+def _for_disk(blocks: BlockCosts, wanted: list[int]) -> list[int]:
     return [block for block in wanted if blocks.owner(block)[0].fetcher.on_disk]
 
 
-def _fitting(blocks: Blocks, wanted: list[int]) -> list[int]:
+def _fitting(blocks: BlockCosts, wanted: list[int]) -> list[int]:
     """The first that fit in each cache. Any more would evict those."""
     taken: Counter[object] = Counter()
     fitting = []
@@ -89,7 +110,7 @@ def _fitting(blocks: Blocks, wanted: list[int]) -> list[int]:
     return fitting
 
 
-def _fetch(blocks: Blocks, chosen: list[int]) -> int:
+def _fetch(blocks: BlockCosts, chosen: list[int]) -> int:
     def fetch(block: int) -> None:
         source, number = blocks.owner(block)
         try:
@@ -102,15 +123,3 @@ def _fetch(blocks: Blocks, chosen: list[int]) -> int:
     with progress_bar("Fetching", int(blocks.cached[chosen].sum()), "B") as bar, metered(meter):
         in_parallel(fetch, chosen, int(blocks.cached.max(initial=0)))
     return meter.bytes
-
-
-def lines(report: Report) -> Iterator[str]:
-    if ready := report["blocks_ready"]:
-        yield f"Ready in {', '.join(report['caches'])}: {counted(ready, 'block')}, {size(report['bytes_ready'])}."
-        yield f"Fetched {size(report['bytes_fetched'])} for that."
-    if left := report["blocks_without_room"]:
-        yield f"The cache has no room for {counted(left, 'more block')}, which the job will fetch as it goes."
-    if left := report["blocks_for_memory"]:
-        yield f"The job will keep {counted(left, 'block')} in memory. For disk, name a cache here and in the job."
-    if not (ready or report["blocks_without_room"] or report["blocks_for_memory"]):
-        yield "There is nothing to fetch: the data is read or decoded where it is. Any scans are done."

@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.cli.common.arguments import add_data, whole_number
-from feedline.cli.common.output import Report, counted
-from feedline.cli.common.pipelines import loader_of, pipeline_of, with_options
-from feedline.cli.common.rows import add_full, indented, rows_of, shown
+from feedline.cli.common.arguments import add_data, loader_of, pipeline_of, whole_number, with_options
+from feedline.cli.common.output import Report, add_full, counted, indented, rows_of, shown
 from feedline.config.pipeline import Pipeline
 from feedline.dataset.base import Dataset
 from feedline.dataset.request import Origin, Request
@@ -57,6 +55,19 @@ def run(args: argparse.Namespace) -> Report:
             values = shown({**read[item], **_decoded(read[item], decode)}, args)
             rows.append({"rank": rank, "filler": filler, "origins": _documents(origin), "values": values})
     return {**point._asdict(), "world_size": loader.world_size, "rows": rows}
+
+
+def lines(report: Report) -> Iterator[str]:
+    yield f"Step {report['step']:,}: epoch {report['epoch']:,}, {counted(len(report['rows']), 'row')}"
+    for row in report["rows"]:
+        rank = f"rank {row['rank']}: " if report["world_size"] > 1 else ""
+        filler = " (filler)" if row["filler"] else ""
+        yield ""
+        for origin in row["origins"]:
+            file, source = origin["file"], origin["source"]
+            name = f"[{source}] " if file and not file.startswith(source) else ""
+            yield f"{rank}{name}{file or source}, row {origin['row']}{filler}"
+        yield from indented(row["values"])
 
 
 def _with_own_sizes(pipeline: Pipeline, args: argparse.Namespace) -> Loader:
@@ -131,16 +142,3 @@ def _decoded(row: dict[str, Any], decode: Callable[[list[int]], str] | None) -> 
     if decode is None or ids is None or ids.dtype.kind not in "iu":
         return {}
     return {"(decoded)": decode(ids[(ids >= 0) & (ids < 2**32)].tolist())}
-
-
-def lines(report: Report) -> Iterator[str]:
-    yield f"Step {report['step']:,}: epoch {report['epoch']:,}, {counted(len(report['rows']), 'row')}"
-    for row in report["rows"]:
-        rank = f"rank {row['rank']}: " if report["world_size"] > 1 else ""
-        filler = " (filler)" if row["filler"] else ""
-        yield ""
-        for origin in row["origins"]:
-            file, source = origin["file"], origin["source"]
-            name = f"[{source}] " if file and not file.startswith(source) else ""
-            yield f"{rank}{name}{file or source}, row {origin['row']}{filler}"
-        yield from indented(row["values"])

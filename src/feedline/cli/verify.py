@@ -7,9 +7,8 @@ from itertools import chain
 from typing import Any
 
 from feedline._progress import progress_bar
-from feedline.cli.common.arguments import add_data
+from feedline.cli.common.arguments import add_data, pipeline_of
 from feedline.cli.common.output import Report, counted, table
-from feedline.cli.common.pipelines import pipeline_of
 from feedline.cli.common.splits import in_no_split, splits_of
 from feedline.dataset import opening
 from feedline.errors import ConfigError, DataError, StoreDownError
@@ -49,6 +48,18 @@ def run(args: argparse.Namespace) -> Report:
                 sources.append({"path": source.name, "format": source.format, **counts, "faults": len(found)})
                 faults += found
     return {"sources": sources, "faults": [fault._asdict() for fault in faults]}
+
+
+def lines(report: Report) -> Iterator[str]:
+    for fault in report["faults"]:
+        says_where = fault["first_row"] == fault["last_row"] and (fault["file"] or "") in fault["problem"]
+        yield fault["problem"] if says_where else f"{fault['file']}{_rows(fault)}: {fault['problem']}"
+    if report["sources"]:
+        keys = ("path", "format", "rows", "blocks", "hashed_blocks", "faults")
+        if report["faults"]:
+            yield ""
+        yield from table([key.replace("_", " ") for key in keys], [[s[key] for key in keys] for s in report["sources"]])
+    yield f"Found {counted(len(report['faults']), 'fault')}." if report["faults"] else "Found no fault."
 
 
 def _opened(arguments: dict[str, Any]) -> tuple[list[Source], list[Fault]]:
@@ -131,18 +142,6 @@ def _any_format(source: Source, bar: Any) -> list[Fault]:
         return faults
 
     return list(chain.from_iterable(in_parallel(check, range(source.layout.blocks), _LARGE_BLOCK)))
-
-
-def lines(report: Report) -> Iterator[str]:
-    for fault in report["faults"]:
-        says_where = fault["first_row"] == fault["last_row"] and (fault["file"] or "") in fault["problem"]
-        yield fault["problem"] if says_where else f"{fault['file']}{_rows(fault)}: {fault['problem']}"
-    if report["sources"]:
-        keys = ("path", "format", "rows", "blocks", "hashed_blocks", "faults")
-        if report["faults"]:
-            yield ""
-        yield from table([key.replace("_", " ") for key in keys], [[s[key] for key in keys] for s in report["sources"]])
-    yield f"Found {counted(len(report['faults']), 'fault')}." if report["faults"] else "Found no fault."
 
 
 def _rows(fault: Report) -> str:

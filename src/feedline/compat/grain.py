@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from grain.python import NoSharding, RecordMetadata, ShardOptions
 
-from feedline._checks import positions_in, whole
+from feedline._checks import check_int, positions_in
 from feedline._lazy import cached_property
 from feedline._locks import ProcessLock
 from feedline.dataset.base import Dataset
@@ -77,9 +77,9 @@ class IndexSampler:
             raise ConfigError(f"shard_options must be one of Grain's ShardOptions, not {shard_options!r}.")
         if shuffle and seed is None:
             raise ConfigError("shuffle=True needs a seed.")
-        self._num_records = whole("num_records", num_records, 1)
-        self._num_epochs = None if num_epochs is None else whole("num_epochs", num_epochs, 1)
-        self._seed = None if seed is None else whole("seed", seed)
+        self._num_records = check_int("num_records", num_records, 1)
+        self._num_epochs = None if num_epochs is None else check_int("num_epochs", num_epochs, 1)
+        self._seed = None if seed is None else check_int("seed", seed)
         self._shuffle = bool(shuffle)
         self._shard_options = shard_options  # Grain's DataLoader looks for this name
         dropped = self._num_records % shard_options.shard_count if shard_options.drop_remainder else 0

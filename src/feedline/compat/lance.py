@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from lance.sampler import Sampler
 
-from feedline._checks import seed_of, whole
+from feedline._checks import check_int, seed_of
 from feedline.compat.lance_rows import LanceRows
 from feedline.compat.passes import Passes, Start, this_worker
 from feedline.compat.share import Share, refuse_second_sharding
@@ -15,8 +15,7 @@ from feedline.errors import ConfigError, StateError
 from feedline.loader.ranks import find_coordinates, process_group
 from feedline.native import Ints
 from feedline.order.layout import Layout
-from feedline.order.sequential import BlockShuffle, RunShuffle
-from feedline.order.shuffles import along_lanes
+from feedline.order.shuffles import BlockShuffle, RunShuffle, along_lanes
 
 
 class _Resumable(Sampler):  # type: ignore[misc]
@@ -37,7 +36,7 @@ class _Resumable(Sampler):  # type: ignore[misc]
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order of the next pass, in persistent workers too. A position loaded in that epoch is kept."""
         current, upcoming = self._passes.starts()
-        if (epoch := whole("epoch", epoch)) != upcoming["epoch"] or current is not None:
+        if (epoch := check_int("epoch", epoch)) != upcoming["epoch"] or current is not None:
             self._passes.move(_start_of(epoch))
 
     def state_dict(self, batches: int) -> dict[str, Any]:
@@ -45,7 +44,7 @@ class _Resumable(Sampler):  # type: ignore[misc]
 
         Only the loop can count them, as `LanceDataset` and a DataLoader both read ahead.
         """
-        batches = whole("batches", batches)
+        batches = check_int("batches", batches)
         current, upcoming = self._passes.starts()
         start = current or upcoming
         if batches:
@@ -83,7 +82,7 @@ class _Resumable(Sampler):  # type: ignore[misc]
         if args or kwargs:
             raise ConfigError(f"{type(self).__name__} has no use for the arguments {[*args, *kwargs]}.")
         self._check_sharding()
-        batch_size, readahead = whole("batch_size", batch_size, 1), whole("batch_readahead", batch_readahead)
+        batch_size, readahead = check_int("batch_size", batch_size, 1), check_int("batch_readahead", batch_readahead)
         if self._rows is None or not self._rows.is_for(dataset, filter):
             self._rows = LanceRows(dataset, filter)
         rows, layout = self._rows, self._rows.layout

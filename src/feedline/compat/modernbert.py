@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from feedline._checks import positions_in, whole
+from feedline._checks import check_int, positions_in
 from feedline.compat.composer import CheckpointedBatches, ComposerDataLoader
 from feedline.config import from_config
 from feedline.config.modernbert import is_for_evaluation
@@ -77,7 +77,7 @@ class NoStreamingDataset(Dataset[Any]):
         tokenizer: Any = None,
         pad_sequences: bool = True,
     ) -> None:
-        self.max_seq_len = whole("max_seq_len", max_seq_len, 1)
+        self.max_seq_len = check_int("max_seq_len", max_seq_len, 1)
         self.tokenizer, self.pad_sequences = tokenizer, pad_sequences
         stored = opening.open(local, split=split, format="mds")
         self._is_text = token_column(stored) == "text"

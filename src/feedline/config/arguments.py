@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from feedline._checks import listed
-from feedline.config.place import Place
+from feedline.config.document import Place
 
 Parameters = dict[str, inspect.Parameter]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from feedline.config.arguments import Parameters, checked, parameters_of
-from feedline.config.place import Place
+from feedline.config.document import Place
 from feedline.dataset import opening
 from feedline.formats import detect
 

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from feedline.config.arguments import checked, parameters_of, typed
-from feedline.config.datasets import Context, Opener, parse_dataset, schedule
-from feedline.config.document import load
-from feedline.config.place import KEYWORDS, Place
-from feedline.config.steps import Tokenizers, tokenizer_at
+from feedline.config.datasets import Context, Opener, Tokenizers, parse_dataset, schedule, tokenizer_at
+from feedline.config.document import KEYWORDS, Place, load
 from feedline.dataset.base import Dataset
 from feedline.loader.evaluation import EvalLoader
 from feedline.loader.sizes import step_sizes

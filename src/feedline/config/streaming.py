@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from feedline._checks import whole
+from feedline._checks import check_int
 from feedline.errors import ConfigError
 from feedline.order.shares import as_fraction
 from feedline.storage.cache import CacheOption
@@ -58,7 +58,7 @@ class Stream:
         if len(given) > 1:
             raise ConfigError(f"A stream takes one of proportion, repeat and choose, not {' and '.join(given)}.")
         for name in given:
-            (whole if name == "choose" else as_fraction)(name, weights[name])
+            (check_int if name == "choose" else as_fraction)(name, weights[name])
         if self.download_timeout is not None and not as_fraction("download_timeout", self.download_timeout):
             raise ConfigError("download_timeout must be above 0.")
 
@@ -159,7 +159,7 @@ def bytes_in(name: str, size: int | float | str) -> int:
 
 def _in_units(name: str, size: int | float | str, units: Mapping[str, int], example: str) -> int:
     if not isinstance(size, str):
-        return whole(name, size)
+        return check_int(name, size)
     parts = _SIZE.fullmatch(size.strip().lower())
     if not parts or parts[2] not in units or ("." in parts[1] and units[parts[2]] == 1):
         suffixes = ", ".join(filter(None, units))

@@ -7,15 +7,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from feedline._checks import positions_in, whole
+from feedline._checks import check_int, positions_in
 from feedline.dataset.request import Batch, Request
 from feedline.dataset.stage import Stage
 from feedline.dataset.tree import tree_lines
 from feedline.errors import ConfigError, PositionError
 from feedline.order.sampler import Sampler
-from feedline.order.sequential import ReservoirShuffle
 from feedline.order.shares import as_fraction
-from feedline.order.shuffles import Shuffle, WindowShuffle
+from feedline.order.shuffles import ReservoirShuffle, Shuffle, WindowShuffle
 from feedline.storage.cache import CacheOption
 
 _ROWS_PER_READ = 256
@@ -43,7 +42,7 @@ class Dataset(Stage):
 
     def take(self, positions: Sequence[int] | np.ndarray, epoch: int = 0) -> Batch:
         """The batch at these positions of an epoch."""
-        wanted, epoch = positions_in(positions, len(self)), whole("epoch", epoch)
+        wanted, epoch = positions_in(positions, len(self)), check_int("epoch", epoch)
         if not len(wanted):
             return {name: [] for name in self.columns}
         request = Request.of(wanted, epoch)

@@ -13,7 +13,7 @@ from feedline.errors import RowError
 from feedline.formats.columns import Table, merge, pick
 from feedline.native import Ints
 from feedline.order.grouping import groups
-from feedline.order.sequential import ReservoirShuffle
+from feedline.order.shuffles import ReservoirShuffle
 
 _Key = tuple[int, int, tuple[str, ...]]  # epoch, run, columns
 

@@ -10,11 +10,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from feedline._lazy import Recent
 from feedline.errors import ConfigError
 from feedline.native import Ints
 from feedline.order.keys import digest_of_value, is_plain
 from feedline.order.layout import Layout
-from feedline.order.recent import Recent
 from feedline.order.sampler import Data, Sampler, checked_rows, describe
 
 _WRAPPED = ("__wrapped__", "__func__", "fget", "func", "_compute")  # where decorators keep their function

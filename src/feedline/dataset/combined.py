@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from feedline._checks import listed, whole
+from feedline._checks import check_int, listed
 from feedline._lazy import cached_property
 from feedline.dataset.base import Dataset
 from feedline.dataset.mapped import MappedBatches
@@ -98,7 +98,7 @@ def _is_ragged(dataset: Dataset) -> bool:
 class Concatenated(Combined):
     def __init__(self, datasets: Sequence[Dataset]) -> None:
         super().__init__("concat", {str(number): dataset for number, dataset in enumerate(datasets)})
-        self._length = whole("The number of rows", sum(map(len, datasets)))
+        self._length = check_int("The number of rows", sum(map(len, datasets)))
         self._starts = cumulative(np.array([len(dataset) for dataset in datasets]))
         self._varies = any(dataset._varies for dataset in datasets)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import columns_among, listed, whole
+from feedline._checks import check_int, columns_among, listed
 from feedline.dataset.base import Dataset
 from feedline.errors import ConfigError
 
@@ -60,5 +60,5 @@ def _checked(value: Any) -> float:
     if not isinstance(value, numbers.Real):
         raise ConfigError(f"The value to pad with must be a number, not {value!r}.")
     if isinstance(value, numbers.Integral):
-        return whole("The value to pad with", value, -(2**63), 2**63 - 1)
+        return check_int("The value to pad with", value, -(2**63), 2**63 - 1)
     return float(value)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import columns_among, one_of, require, whole
+from feedline._checks import check_int, columns_among, one_of, require
 from feedline.dataset.mapped import ReadyMade
 from feedline.dataset.request import Batch
 from feedline.errors import ConfigError, RowError
@@ -27,7 +27,10 @@ class DecodeImages(ReadyMade):
         self._column, self._mode = column, one_of("mode", mode, ("RGB", "RGBA", "L", None))
         if size is not None and (not isinstance(size, list | tuple) or len(size) != 2 or mode is None):
             raise ConfigError(f"size must be (width, height), and needs a mode; it is {size!r}.")
-        self._size = size and (whole("width", size[0], 1, _LARGEST_SIDE), whole("height", size[1], 1, _LARGEST_SIDE))
+        self._size = size and (
+            check_int("width", size[0], 1, _LARGEST_SIDE),
+            check_int("height", size[1], 1, _LARGEST_SIDE),
+        )
 
     def __call__(self, batch: Batch, keys: Words | None = None) -> Batch:
         columns_among(self._column, list(batch))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._checks import columns_among, whole
+from feedline._checks import check_int, columns_among
 from feedline.dataset.fills import IGNORED_LABEL
 from feedline.dataset.mapped import ReadyMade
 from feedline.dataset.request import VALID, Batch
@@ -29,7 +29,7 @@ class CausalLM(ReadyMade):
     """
 
     def __init__(self, shift: bool = False, eos_id: int | None = None) -> None:
-        self._shift, self._eos_id = bool(shift), None if eos_id is None else whole("eos_id", eos_id)
+        self._shift, self._eos_id = bool(shift), None if eos_id is None else check_int("eos_id", eos_id)
 
     def __call__(self, batch: Batch, keys: Words | None = None) -> Batch:
         tokens = _matrix(batch, "input_ids")
@@ -77,10 +77,10 @@ class MaskedLM(ReadyMade):
             special_ids = its_specials if special_ids is None else special_ids
         if mask_id is None or vocab_size is None:
             raise ConfigError("MaskedLM needs a tokenizer that has a mask token, or else mask_id= and vocab_size=.")
-        self._vocab_size = whole("vocab_size", vocab_size, 1, _LARGEST_ID)
-        self._mask_id = whole("mask_id", mask_id, 0, _LARGEST_ID)
+        self._vocab_size = check_int("vocab_size", vocab_size, 1, _LARGEST_ID)
+        self._mask_id = check_int("mask_id", mask_id, 0, _LARGEST_ID)
         specials = () if special_ids is None else special_ids
-        self._special_ids = np.array([whole("A special id", id) for id in specials], np.int64)
+        self._special_ids = np.array([check_int("A special id", id) for id in specials], np.int64)
         self._chosen_below = round(_share("probability", probability) * _DRAWS)
         self._masked_below = _share("mask_share", mask_share)
         both_shares = round(mask_share + _share("random_share", random_share), 9)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import listed, schedule_of, seed_of, whole
+from feedline._checks import check_int, listed, schedule_of, seed_of
 from feedline._lazy import cached_property
 from feedline.dataset.base import Dataset
 from feedline.dataset.combined import Combined, Route
@@ -47,7 +47,7 @@ def mix(
         datasets = {str(number): dataset for number, dataset in enumerate(datasets)}
     if not isinstance(datasets, Mapping) or not all(isinstance(name, str) and name for name in datasets):
         raise ConfigError("mix takes a dict of datasets by name, such as {'web': web, 'code': code}.")
-    return Mixture(datasets, weights, epoch_size, seed_of(seed), bool(redraw), whole("group_size", group_size, 1))
+    return Mixture(datasets, weights, epoch_size, seed_of(seed), bool(redraw), check_int("group_size", group_size, 1))
 
 
 class Mixture(Combined):
@@ -70,7 +70,7 @@ class Mixture(Combined):
                 raise ConfigError(f"Source {name!r} has a weight but no rows. Give it a weight of 0, or leave it out.")
         if epoch_size is None:
             epoch_size = default_epoch_size(self._datasets, group_size)
-        self._length, self._redraw = whole("epoch_size", epoch_size, 1), redraw
+        self._length, self._redraw = check_int("epoch_size", epoch_size, 1), redraw
         if uneven := [rows for rows in (self._length, *dict(schedule)) if rows % group_size]:
             raise ConfigError(
                 f"epoch_size and each first_row must be a multiple of group_size={group_size}; {uneven[0]:,} is not."

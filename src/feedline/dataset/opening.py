@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from feedline._checks import whole
+from feedline._checks import check_int
 from feedline.dataset.base import Dataset
 from feedline.dataset.stored import Stored, UsersObject
 from feedline.formats.memory import ArraySource, ObjectSource, RangeSource
@@ -37,7 +37,7 @@ def open(
 
 def range(n: int, block_size: int | None = None) -> Dataset:
     """The column `id` = 0..n-1, stored nowhere. By default it has at most 65,536 blocks."""
-    return Stored(RangeSource(whole("n", n), _block_size(block_size)))
+    return Stored(RangeSource(check_int("n", n), _block_size(block_size)))
 
 
 def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
@@ -55,4 +55,4 @@ def from_source(source: Any, block_size: int | None = None) -> Dataset:
 
 
 def _block_size(given: int | None) -> int | None:
-    return None if given is None else whole("block_size", given, 1)
+    return None if given is None else check_int("block_size", given, 1)

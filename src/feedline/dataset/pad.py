@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline import native
-from feedline._checks import columns_among, listed, whole
+from feedline._checks import check_int, columns_among, listed
 from feedline.dataset.base import Dataset
 from feedline.dataset.fills import Fills, FillValue, widened_for
 from feedline.dataset.request import Request
@@ -37,7 +37,7 @@ class Padded(Transformed):
         truncate: bool,
     ) -> None:
         super().__init__(parent)
-        self._width = None if length is None else whole("length", length, 1, _LONGEST)
+        self._width = None if length is None else check_int("length", length, 1, _LONGEST)
         self._named = None if columns is None else columns_among(columns, parent.columns)
         self._truncate = bool(truncate)
         if truncate and length is None:

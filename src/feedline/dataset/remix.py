@@ -11,8 +11,7 @@ from feedline.dataset.mixture import Mixture
 from feedline.dataset.request import Description
 from feedline.dataset.views import Transformed
 from feedline.errors import StateError
-from feedline.order.draws import Draws
-from feedline.order.mixing import Mixing, Recipe, Start
+from feedline.order.mixing import Draws, Mixing, Recipe, Start
 from feedline.order.shuffles import MOST_LANES
 
 

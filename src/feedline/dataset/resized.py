@@ -4,20 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import whole
+from feedline._checks import check_int
 from feedline._lazy import cached_property
 from feedline.dataset.base import Dataset
 from feedline.dataset.request import Epochs, by_epoch
 from feedline.dataset.views import Reordered
 from feedline.errors import ConfigError
 from feedline.native import Ints
-from feedline.order.draws import Draws, reshuffled
 from feedline.order.layout import Layout
+from feedline.order.mixing import Draws, reshuffled
 
 
 class Resized(Reordered):
     def __init__(self, parent: Dataset, rows: int, redraw: bool) -> None:
-        self._parent, self._length, self._redraw = parent, whole("The number of rows", rows), bool(redraw)
+        self._parent, self._length, self._redraw = parent, check_int("The number of rows", rows), bool(redraw)
         if self._length and not len(parent):
             raise ConfigError(f"A dataset with no rows cannot be resized to {self._length:,}.")
         self._lanes = parent._lanes

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import whole
+from feedline._checks import check_int
 from feedline._lazy import cached_property
 from feedline._locks import ProcessLock
 from feedline.dataset.base import Dataset
@@ -19,8 +19,7 @@ from feedline.native import Ints
 from feedline.order.keys import is_plain
 from feedline.order.layout import Layout
 from feedline.order.sampler import Sampler, checked_rows, describe
-from feedline.order.sequential import FullScan
-from feedline.order.shuffles import MOST_LANES
+from feedline.order.shuffles import MOST_LANES, FullScan
 
 
 class Sampled(Reordered):
@@ -33,12 +32,12 @@ class Sampled(Reordered):
             self._regrouped = parent._by_block()
         self._input_layout = Layout.even(len(parent)) if sampler._sees == "rows" else self._routed_to._layout
         self._described = describe(sampler)
-        self._length = whole(f"The length of {sampler._op}", sampler.length(self._input_layout))
+        self._length = check_int(f"The length of {sampler._op}", sampler.length(self._input_layout))
         self._varies = parent._varies or sampler.varies_by_epoch
         if type(sampler) is FullScan:
             self._lanes = parent._lanes
         elif (lanes := sampler.lanes(self._input_layout)) is not None:
-            self._lanes = whole(f"The lanes of {sampler._op}", lanes, 1, MOST_LANES)
+            self._lanes = check_int(f"The lanes of {sampler._op}", lanes, 1, MOST_LANES)
         self._sampler_lock: AbstractContextManager[None] = nullcontext()
         if not type(sampler).__module__.startswith("feedline."):
             self._reads_in_order, self._sampler_lock = True, ProcessLock()  # it may keep a memo

@@ -12,7 +12,7 @@ from feedline.dataset.base import Dataset
 from feedline.dataset.request import Request
 from feedline.errors import ConfigError, StateError
 from feedline.loader.feed import Cursor
-from feedline.loader.meshes import Axes
+from feedline.loader.ranks import Axes
 from feedline.loader.sizes import GlobalBatchSize
 from feedline.loader.state import State
 from feedline.loader.training import Loader

@@ -4,7 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from feedline._checks import one_of, whole
+from feedline._checks import check_int, one_of
 from feedline.dataset.base import Dataset
 from feedline.dataset.mapped import Mapped
 from feedline.dataset.request import VALID
@@ -13,10 +13,9 @@ from feedline.loader.advice import shuffle_warnings
 from feedline.loader.batching import Batcher, Collate, valid_is_taken
 from feedline.loader.feed import Feed
 from feedline.loader.masking import BadRows
-from feedline.loader.meshes import Axes
 from feedline.loader.output import choose_output
-from feedline.loader.ranks import check_unchanged, find_coordinates, mesh_coordinates
-from feedline.loader.reader import Reader
+from feedline.loader.prefetch import Reader
+from feedline.loader.ranks import Axes, check_unchanged, find_coordinates, mesh_coordinates
 from feedline.loader.sizes import GlobalBatchSize, check_pieces, check_tails, step_sizes
 from feedline.order.dealing import Dealer
 from feedline.order.timeline import Point, Timeline
@@ -69,9 +68,9 @@ class BaseLoader(ABC):
             raise ConfigError("A mesh or a sharding decides rank and world_size, so leave those out.")
         self._coordinates = placed or find_coordinates(rank, world_size)
         self._detected = not placed and not given
-        self._depth = None if prefetch is None else whole("prefetch", prefetch)
+        self._depth = None if prefetch is None else check_int("prefetch", prefetch)
 
-        batch_size = None if batch_size is None else whole("batch_size", batch_size, 1)
+        batch_size = None if batch_size is None else check_int("batch_size", batch_size, 1)
         schedule = step_sizes(batch_size, global_batch_size, self.world_size)
         timeline = Timeline(len(ds), schedule, drop=last == "drop")
         if timeline.drop and max(timeline.sizes) > len(ds):
@@ -142,7 +141,7 @@ def _check_dataset(ds: object) -> None:
 
 
 def _workers(count: int) -> "Workers | None":
-    if not (count := whole("workers", count, 0, _MOST_WORKERS)):
+    if not (count := check_int("workers", count, 0, _MOST_WORKERS)):
         return None
     from feedline.loader.workers import Workers  # it costs import time only when it is used
 

@@ -10,7 +10,7 @@ from feedline.dataset.selected import Selected, Sliced
 from feedline.dataset.split import SplitPart
 from feedline.formats.fetched import SMALL_SOURCE, DecodedBlocks, Use
 from feedline.loader.feed import Feed, fetched_blocks_in
-from feedline.order.sequential import FullScan
+from feedline.order.shuffles import FullScan
 from feedline.storage.pool import memory_budget
 
 _SPARSE = 32  # a view that keeps less than one row in so many is cheaper to read row by row

@@ -7,8 +7,8 @@ from typing import Any
 from feedline.dataset.base import Dataset
 from feedline.loader.base import BaseLoader, OnError, OutputKind
 from feedline.loader.batching import Collate
-from feedline.loader.meshes import Axes
-from feedline.loader.reader import Items, Reader
+from feedline.loader.prefetch import Items, Reader
+from feedline.loader.ranks import Axes
 
 
 class EvalLoader(BaseLoader):

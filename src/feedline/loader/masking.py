@@ -3,7 +3,7 @@
 import logging
 from typing import Any, NamedTuple
 
-from feedline._checks import whole
+from feedline._checks import check_int
 from feedline.errors import DataError
 
 _ROWS_BEFORE_A_SHARE_COUNTS = 100
@@ -20,7 +20,7 @@ class Checked(NamedTuple):
 class BadRows:
     def __init__(self, most: float) -> None:
         self._is_share = isinstance(most, float) and 0 < most <= 1
-        self._most = most if self._is_share else whole("max_bad_rows, unless it is a share such as 0.05,", most)
+        self._most = most if self._is_share else check_int("max_bad_rows, unless it is a share such as 0.05,", most)
         self.count, self._rows = 0, 0
         # So many different rows are always allowed, however many epochs or evaluations meet them.
         self._tolerated = _ROWS_BEFORE_A_SHARE_COUNTS if self._is_share else self._most

@@ -1,12 +1,15 @@
-"""Which data-parallel rank this process is."""
+"""Finding which data-parallel rank this process is, from a mesh, a process group or a launcher.
+
+Neither torch nor JAX is imported here, and nothing needs a collective.
+"""
 
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from feedline._checks import whole
+from feedline._checks import check_int, listed
 from feedline.errors import ConfigError
-from feedline.loader.meshes import Axes, is_a, torch_place
 
 # The innermost launcher comes first: torchrun and mpirun often run inside a Slurm step.
 _LAUNCHERS = (
@@ -21,6 +24,17 @@ _MAKE_IT_LATER = (
     "Make the loader after the group has started (with Lightning, in train_dataloader() or val_dataloader(); "
     "with accelerate, after Accelerator()), or pass rank and world_size."
 )
+
+Axes = str | int | Sequence[str | int]
+
+_DATA_AXES = {
+    *("batch", "data", "data_parallel", "ddp", "dp", "dp_replicate", "dp_shard", "fsdp", "hsdp"),
+    *("replica", "replicate", "shard"),
+}
+_MODEL_AXES = {
+    *("context", "context_parallel", "cp", "model", "model_parallel", "mp", "pipeline", "pipeline_parallel", "pp"),
+    *("seq", "sequence", "sequence_parallel", "sp", "stage", "tensor", "tensor_parallel", "tp"),
+}
 
 
 class Coordinates(NamedTuple):
@@ -42,7 +56,7 @@ def find_coordinates(rank: Any, world_size: Any) -> Coordinates:
 def mesh_coordinates(mesh: Any, data_axes: Axes | None) -> Coordinates | None:
     """From a torch mesh. A JAX mesh gives a sharding, and the output finds them from that."""
     if is_a(mesh, "torch.distributed.device_mesh", "DeviceMesh"):
-        return Coordinates(*torch_place(mesh, data_axes))
+        return Coordinates(*_torch_coordinates(mesh, data_axes))
     if mesh is not None and not is_a(mesh, "jax.sharding", "Mesh"):
         raise ConfigError(
             f"mesh must be a torch DeviceMesh or a jax.sharding.Mesh, not a {type(mesh).__name__}. "
@@ -75,6 +89,18 @@ def process_group() -> Coordinates | None:
     return None
 
 
+def jax_sharding(mesh: Any, data_axes: Axes | None) -> Any:
+    """Rows split over the data axes, and copied along the others."""
+    kinds = sys.modules["jax.sharding"]
+    names = tuple(mesh.axis_names[axis] for axis in _data_axes(mesh.axis_names, mesh.devices.shape, data_axes))
+    return kinds.NamedSharding(mesh, kinds.PartitionSpec(names or None))
+
+
+def is_a(value: Any, module: str, name: str) -> bool:
+    """Whether `value` is of a class from a module that may not have been imported."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
 def _launcher() -> Coordinates | None:
     env = os.environ
     for rank, size in _LAUNCHERS:
@@ -95,5 +121,44 @@ def _number(variable: str) -> int | str:
 
 
 def _checked(rank_name: str, rank: Any, size_name: str, size: Any) -> Coordinates:
-    world_size = whole(size_name, size, 1)
-    return Coordinates(whole(f"{rank_name} (with {size_name}={size})", rank, 0, world_size - 1), world_size)
+    world_size = check_int(size_name, size, 1)
+    return Coordinates(check_int(f"{rank_name} (with {size_name}={size})", rank, 0, world_size - 1), world_size)
+
+
+def _torch_coordinates(mesh: Any, data_axes: Axes | None) -> tuple[int, int]:
+    """This process's data-parallel rank, and the number of ranks. It needs no collective."""
+    if (coordinate := mesh.get_coordinate()) is None:
+        raise ConfigError("This process is not in the mesh, so it has no share of the data.")
+    axes = _data_axes(mesh.mesh_dim_names or range(mesh.ndim), mesh.shape, data_axes)
+    if data_axes is None and not axes and mesh.size() < sys.modules["torch.distributed"].get_world_size():
+        raise ConfigError(
+            "The mesh has no data axis and leaves out some processes, so they would all get the same rows. "
+            "Pass the whole mesh, or data_axes=() if that is meant."
+        )
+    rank, world_size = 0, 1
+    for axis in axes:
+        rank, world_size = rank * mesh.shape[axis] + coordinate[axis], world_size * mesh.shape[axis]
+    return rank, world_size
+
+
+def _data_axes(names: Sequence[str | int], shape: Sequence[int], chosen: Axes | None) -> list[int]:
+    if chosen is None:
+        words = [str(name).lower() for name in names]
+        unclear = [
+            name
+            for name, word, size in zip(names, words, shape, strict=True)
+            if size > 1 and word not in _DATA_AXES | _MODEL_AXES
+        ]
+        if unclear:
+            raise ConfigError(
+                f"The mesh has the axes {listed(names)}, and nothing tells whether {listed(unclear)} should split "
+                f"the data. Name all the axes that do, as in data_axes=[{unclear[0]!r}]."
+            )
+        return [axis for axis, word in enumerate(words) if word in _DATA_AXES]
+    wanted: list[Any] = list(chosen) if isinstance(chosen, list | tuple) else [chosen]
+    if unknown := [axis for axis in wanted if axis not in names and axis not in range(len(names))]:
+        raise ConfigError(f"data_axes has {listed(unknown)}, but the mesh's axes are {listed(names)}.")
+    axes = [names.index(axis) if axis in names else int(axis) for axis in wanted]
+    if len(set(axes)) < len(axes):
+        raise ConfigError(f"data_axes={chosen!r} names an axis twice.")
+    return axes

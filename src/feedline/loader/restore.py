@@ -4,7 +4,7 @@ import warnings
 from dataclasses import replace
 from typing import NamedTuple
 
-from feedline._checks import MAX_ROWS, schedule_of, whole
+from feedline._checks import MAX_ROWS, check_int, schedule_of
 from feedline.dataset.base import Dataset
 from feedline.dataset.difference import difference
 from feedline.dataset.pinning import Pinning
@@ -127,7 +127,7 @@ def _saved_timeline(saved: State, rows: int) -> Timeline:
     """The timeline that the state was saved on, which must lead from its anchor to its cursor."""
     schedule, drop = saved.step_sizes
     try:
-        schedule_of("step_sizes", schedule, lambda size: whole("size", size, 1, rows if drop else MAX_ROWS))
+        schedule_of("step_sizes", schedule, lambda size: check_int("size", size, 1, rows if drop else MAX_ROWS))
     except ConfigError as error:
         raise malformed("step_sizes is damaged") from error
     timeline = Timeline(rows, schedule, drop, _origin(saved.remix, rows))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from feedline._checks import schedule_of, whole
+from feedline._checks import check_int, schedule_of
 from feedline.errors import ConfigError
 from feedline.order.dealing import Dealer
 from feedline.order.timeline import Point, Timeline
@@ -17,7 +17,7 @@ def step_sizes(batch_size: int | None, global_batch_size: Any, world_size: int) 
     """The global batch size, as a schedule of (first_row, size)."""
 
     def checked(value: Any) -> int:
-        size, unit = whole("global_batch_size", value, 1, _LARGEST), world_size * (batch_size or 1)
+        size, unit = check_int("global_batch_size", value, 1, _LARGEST), world_size * (batch_size or 1)
         if size % unit:
             nearest = sorted({max(size // unit, 1) * unit, -(-size // unit) * unit}, key=lambda n: abs(n - size))
             parts = f"{world_size} ranks" + (f" times batch_size={batch_size}" if batch_size else "")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from feedline._checks import whole
+from feedline._checks import check_int
 from feedline.dataset.base import Dataset
 from feedline.dataset.remix import Handover
 from feedline.dataset.request import Origin
@@ -13,8 +13,8 @@ from feedline.loader.base import BaseLoader, Last, OnError, OutputKind
 from feedline.loader.batching import Collate
 from feedline.loader.feed import Cursor
 from feedline.loader.lightning import check_fresh_start, load_overlooked_states
-from feedline.loader.meshes import Axes
-from feedline.loader.reader import Items, Reader
+from feedline.loader.prefetch import Items, Reader
+from feedline.loader.ranks import Axes
 from feedline.loader.restore import restore
 from feedline.loader.sizes import GlobalBatchSize, check_pieces
 from feedline.loader.state import State, from_bytes, to_bytes
@@ -118,7 +118,7 @@ class Loader(BaseLoader):
 
     def stream(self, epochs: int | None = None) -> Iterator[Any]:
         """Batches across epochs, until the run as a whole has had `epochs` of them, or for ever."""
-        end = FOREVER if epochs is None else whole("epochs", epochs)
+        end = FOREVER if epochs is None else check_int("epochs", epochs)
         self._reader.end_with(end - 1)
         self._check_rank()
         return Items(self._reader, self._reader.next_batch, end)
@@ -129,7 +129,7 @@ class Loader(BaseLoader):
 
     def skip(self, steps: int) -> None:
         """Passes over the data of some steps, and leaves `step` as it is."""
-        if not (steps := whole("steps", steps)):
+        if not (steps := check_int("steps", steps)):
             return
         timeline, here, tally = self._feed.timeline, self._reader.cursor.point, self._tally_now()
         there = timeline.advance(here, steps)
@@ -139,7 +139,7 @@ class Loader(BaseLoader):
 
     def set_epoch(self, epoch: int) -> None:
         """Seeks to the first step of an epoch, unless the loader is in that epoch already."""
-        if (epoch := whole("epoch", epoch)) == self.epoch:
+        if (epoch := check_int("epoch", epoch)) == self.epoch:
             return
         if (epoch, 0) < (self._anchor.epoch, self._anchor.position):
             raise self._before_anchor(f"The start of epoch {epoch:,}")
@@ -207,7 +207,7 @@ class Loader(BaseLoader):
             self.set_epoch(epoch)
 
     def _point_at(self, step: int) -> Point:
-        if (step := whole("step", step)) < self._anchor.step:
+        if (step := check_int("step", step)) < self._anchor.step:
             raise self._before_anchor(f"Step {step:,}")
         return self._feed.timeline.advance(self._anchor, step - self._anchor.step)
 

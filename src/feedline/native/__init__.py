@@ -8,8 +8,7 @@ import numpy as np
 
 from feedline.native import twin
 from feedline.native.faults import ReadFault
-from feedline.native.packing_twin import LONGEST_PACK, Segments, check_sizes
-from feedline.native.twin import DTYPE_IN_ROW, GOLDEN, Bytes, Ints, Words, mix
+from feedline.native.twin import DTYPE_IN_ROW, GOLDEN, LONGEST_PACK, Bytes, Ints, Segments, Words, check_sizes, mix
 
 __all__ = ["DTYPE_IN_ROW", "GOLDEN", "LONGEST_PACK", "Bytes", "Ints", "ReadFault", "Region", "Segments", "Words", "mix"]
 

@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 
-class Fault(IntEnum):
+class FaultCode(IntEnum):
     NONE = 0
     OUTSIDE = 1
     SHRANK = 2
@@ -12,10 +12,10 @@ class Fault(IntEnum):
 
 
 _REASONS = {
-    Fault.OUTSIDE: "its offsets point past the end of the file",
-    Fault.SHRANK: "the file shrank, changed or became unreadable while it was open",
-    Fault.BACKWARDS: "its offsets run backwards",
-    Fault.SIZES: "the sizes of its columns do not add up to its length",
+    FaultCode.OUTSIDE: "its offsets point past the end of the file",
+    FaultCode.SHRANK: "the file shrank, changed or became unreadable while it was open",
+    FaultCode.BACKWARDS: "its offsets run backwards",
+    FaultCode.SIZES: "the sizes of its columns do not add up to its length",
 }
 
 
@@ -23,6 +23,6 @@ class ReadFault(Exception):
     """Item `item` of a read is damaged. The caller knows which file and row that is."""
 
     def __init__(self, fault: int, item: int) -> None:
-        super().__init__(_REASONS[Fault(fault)])
-        self.fault = Fault(fault)
+        super().__init__(_REASONS[FaultCode(fault)])
+        self.fault = FaultCode(fault)
         self.item = item

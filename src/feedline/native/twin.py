@@ -3,16 +3,16 @@
 Functions fill the arrays that they are given. Reads return (fault, item).
 """
 
+import bisect
 import functools
 import os
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.native import packing_twin
-from feedline.native.faults import Fault
+from feedline.native.faults import FaultCode
 
 Ints = NDArray[np.int64]
 Words = NDArray[np.uint64]
@@ -20,6 +20,7 @@ Bytes = NDArray[np.uint8]
 
 GOLDEN = 0x9E3779B97F4A7C15
 DTYPE_IN_ROW = 1
+LONGEST_PACK = 1 << 24
 
 _ROUNDS = 8
 _MIN_BITS = 8  # narrower halves make pairs of outputs measurably dependent
@@ -131,8 +132,87 @@ def _shuffled(count: int, key: int) -> Ints:
     return order
 
 
-pack_group = functools.partial(packing_twin.pack_group, _shuffled)
-number_tokens = packing_twin.number_tokens
+class Segments(NamedTuple):
+    """Stretches of documents, each within one pack."""
+
+    documents: Ints
+    starts: Ints  # in the document
+    sizes: Ints
+
+    def at(self, items: Ints) -> "Segments":
+        return Segments(self.documents[items], self.starts[items], self.sizes[items])
+
+
+def pack_group(
+    lengths: Ints,
+    rules: tuple[int, int, bool, bool, int, int],
+    records: NDArray[np.uint32],
+    bounds: NDArray[np.uint32],
+) -> int:
+    """Returns the number of packs. `feedline.native.pack_group` explains the rest."""
+    length, longest, truncates, concatenates, document_key, pack_key = rules
+    check_sizes(lengths, length, longest)
+    order = _shuffled(len(lengths), document_key)
+    order = order[lengths[order] > 0]
+    segments = Segments(order, np.zeros_like(order), np.minimum(lengths[order], longest if truncates else 2**32))
+    if concatenates:
+        segments = _cut(_cut(segments, length, _starts(segments.sizes) % length), longest, 0)
+        packs = _starts(segments.sizes) // length
+    else:
+        segments = _cut(segments, longest, 0)
+        longest_first = np.argsort(-segments.sizes, kind="stable")
+        bins, packs = _best_fit(segments.sizes[longest_first], length), np.empty_like(longest_first)
+        # Bins are opened by ever shorter documents, which would show in an unshuffled run.
+        packs[longest_first] = _shuffled(int(bins.max(initial=-1)) + 1, pack_key)[bins]
+    segments, counts = segments.at(np.argsort(packs, kind="stable")), np.bincount(packs)
+    records[: len(packs)] = np.stack([*segments, lengths[segments.documents]], axis=1)
+    bounds[: len(counts) + 1] = [0, *np.cumsum(counts)]
+    return len(counts)
+
+
+def check_sizes(lengths: Ints, length: int, longest: int) -> None:
+    if not 1 <= longest <= length <= LONGEST_PACK or lengths.min(initial=0) < 0 or int(lengths.max(initial=0)) >= 2**32:
+        raise ValueError("a size lies outside its range")
+
+
+def _cut(segments: Segments, every: int, taken: Ints | int) -> Segments:
+    """Cuts each segment after `every - taken` tokens, and then after each `every`."""
+    ends = segments.sizes + taken
+    counts = -(-ends // every)
+    items = np.repeat(np.arange(len(counts)), counts)
+    documents, starts, sizes = segments.at(items)
+    marks = (np.arange(len(items)) - _starts(counts)[items]) * every - (ends - segments.sizes)[items]
+    firsts = np.maximum(marks, 0)
+    return Segments(documents, starts + firsts, np.minimum(marks + every, sizes) - firsts)
+
+
+def _best_fit(sizes: Ints, capacity: int) -> Ints:
+    """For each size in turn, the bin with the least room that holds it, and of equals the last added to; or a new."""
+    bins, count = np.empty_like(sizes), 0
+    unfilled: list[tuple[int, int, int]] = []  # room, minus the last item's number, bin
+    for item, size in enumerate(sizes.tolist()):
+        if (place := bisect.bisect_left(unfilled, (size,))) < len(unfilled):
+            room, _, chosen = unfilled.pop(place)
+        else:
+            room, chosen, count = capacity, count, count + 1
+        bins[item] = chosen
+        if room > size:
+            bisect.insort(unfilled, (room - size, -item, chosen))
+    return bins
+
+
+def number_tokens(sizes: Ints, numbers: Ints, positions: Ints, segments: Ints) -> None:
+    """For runs laid end to end, each token's place in its run and that run's number. Runs numbered 0 are all 0."""
+    are_possible = len(numbers) == len(sizes) and np.all((sizes >= 0) & (sizes <= positions.size))
+    if not (are_possible and sizes.sum() == positions.size == segments.size):
+        raise ValueError("the runs do not fill the rows")
+    segments.flat[:] = np.repeat(numbers, sizes)
+    positions.flat[:] = np.arange(positions.size) - np.repeat(_starts(sizes), sizes)
+    positions[segments == 0] = 0
+
+
+def _starts(sizes: Ints) -> Ints:
+    return np.cumsum(sizes) - sizes
 
 
 class _OpenFile:
@@ -157,7 +237,7 @@ def _size(region: Any) -> int:
 
 def _read(region: Any, start: int, length: int) -> bytes:
     if start < 0 or length < 0 or start + length > _size(region):
-        raise _Found(Fault.OUTSIDE)
+        raise _Found(FaultCode.OUTSIDE)
     if not isinstance(region, _OpenFile):
         return np.frombuffer(region, np.uint8)[start : start + length].tobytes()
     try:
@@ -166,7 +246,7 @@ def _read(region: Any, start: int, length: int) -> bytes:
             return data
     except OSError:
         pass
-    raise _Found(Fault.SHRANK)
+    raise _Found(FaultCode.SHRANK)
 
 
 def _number(data: bytes) -> int:
@@ -190,12 +270,12 @@ def gather(
     spans = np.stack([which, starts, lengths, targets], axis=1).tolist()
     for item, (region, start, length, target) in enumerate(spans):
         if not 0 <= target <= len(out) - length:
-            return Fault.OUTSIDE, item
+            return FaultCode.OUTSIDE, item
         try:
             out[target : target + length] = np.frombuffer(_read(regions[region], start, length), np.uint8)
         except _Found as found:
             return found.args[0], item
-    return Fault.NONE, 0
+    return FaultCode.NONE, 0
 
 
 def find_mds_fields(
@@ -215,20 +295,20 @@ def find_mds_fields(
                 starts[slot, item], lengths[slot, item], dtypes[slot, item] = start + field[0], *field[1:]
     except _Found as found:
         return found.args[0], item
-    return Fault.NONE, 0
+    return FaultCode.NONE, 0
 
 
 def _find_row(shard: Any, row: int) -> tuple[int, int]:
     rows = _number(_read(shard, 0, 4))
     table_end = 8 + 4 * rows
     if not 0 <= row < rows or table_end > _size(shard):
-        raise _Found(Fault.OUTSIDE)
+        raise _Found(FaultCode.OUTSIDE)
     offsets = _read(shard, 4 + 4 * row, 8)
     start, stop = _number(offsets[:4]), _number(offsets[4:])
     if max(start, stop) > _size(shard):
-        raise _Found(Fault.OUTSIDE)
+        raise _Found(FaultCode.OUTSIDE)
     if not table_end <= start <= stop:
-        raise _Found(Fault.BACKWARDS)
+        raise _Found(FaultCode.BACKWARDS)
     return start, stop
 
 
@@ -244,7 +324,7 @@ def _split_row(row: bytes, columns: list[list[int]]) -> list[tuple[int, tuple[in
             fields.append((slot, (start + header, length - header, dtype)))
         start += length
     if start != len(row):
-        raise _Found(Fault.SIZES)
+        raise _Found(FaultCode.SIZES)
     return fields
 
 

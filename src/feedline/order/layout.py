@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from feedline._lazy import cached_property
+from feedline._lazy import Recent, cached_property
 from feedline.errors import ConfigError
 from feedline.native import Ints, locate, permute
 from feedline.order.keys import digest
-from feedline.order.recent import Recent
 
 MAX_BLOCKS = 2**25
 

@@ -1,7 +1,8 @@
-"""Which source each position of a mixture draws from, and which of its draws that is.
+"""The order of a mixture: which source each position draws from, and which of that source's draws it is.
 
-The run is cut into segments wherever an epoch ends or the weights change. A segment has an exact count for
-each source, spread evenly over it by `native.interleave`.
+The run is cut into segments wherever an epoch ends or the weights change. A segment has an exact count for each source,
+spread evenly over it by `native.interleave`. A source is read on and on, pass after pass: its draw d is position d %
+rows of pass d // rows.
 """
 
 from bisect import bisect_right
@@ -11,15 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline import native
-from feedline._lazy import cached_property
-from feedline.native import Ints
+from feedline._lazy import Recent, cached_property
+from feedline.native import Ints, permute
 from feedline.native.twin import split_lane
-from feedline.order.draws import Draws
 from feedline.order.grouping import groups
-from feedline.order.keys import derive_key
+from feedline.order.keys import derive_key, subkeys
 from feedline.order.layout import cumulative
-from feedline.order.recent import Recent
 from feedline.order.shares import apportion
+
+_SHUFFLED_TURNS = 4096  # turns of a lane that are shuffled together; about a block, so that reads stay local
 
 
 class Recipe(NamedTuple):
@@ -30,6 +31,47 @@ class Recipe(NamedTuple):
     seed: int
     lanes: int
     group_size: int  # rows drawn together from one source; every row count here is a multiple of it
+
+
+class Draws(NamedTuple):
+    """The draws used so far: all below `top`, except for `gaps`.
+
+    Gaps arise in a mixture with lanes, each of which is a few rows ahead of or behind the others.
+    """
+
+    top: int = 0
+    gaps: tuple[int, ...] = ()
+
+    @classmethod
+    def of_lanes(cls, counts: Sequence[int]) -> "Draws":
+        """From the number used in each lane, where draw d is in lane d % len(counts)."""
+        lanes = len(counts)
+        top = max((count - 1) * lanes + lane + 1 if count else 0 for lane, count in enumerate(counts))
+        gaps = (gap for lane, count in enumerate(counts) for gap in range(count * lanes + lane, top, lanes))
+        return cls(top, tuple(sorted(gaps)))
+
+    @property
+    def used(self) -> int:
+        return self.top - len(self.gaps)
+
+    def then(self, more: "Draws") -> "Draws":
+        """After also using `more`, which numbers the unused draws from 0."""
+        gaps, shift = self.gaps, self.used
+        left_open = (gaps[gap] if gap < len(gaps) else shift + gap for gap in more.gaps)
+        return Draws(max(self.top, shift + more.top), (*left_open, *gaps[more.top :]))
+
+    def upcoming(self, numbers: Ints, rows: int) -> tuple[Ints, int | Ints]:
+        """The position and pass of unused draws, numbered from 0. A pass that all share is given once."""
+        first = self.gaps[0] if self.gaps else self.top
+        first_pass, offset = divmod(first, rows)
+        places = numbers + (offset + self.used - first)
+        if self.gaps:
+            filling = numbers < len(self.gaps)
+            places[filling] = np.array([gap - first + offset for gap in self.gaps])[numbers[filling]]
+        if places.max() < rows:
+            return places, first_pass
+        passes, positions = np.divmod(places, rows)
+        return positions, passes + first_pass
 
 
 class Start(NamedTuple):
@@ -161,3 +203,15 @@ class Mixing:
         size = self.recipe.group_size
         counts = apportion((row - self._first_rows[phase]) // size, self._weights[phase])
         return [before.then(Draws(count * size)) for before, count in zip(draws, counts, strict=True)]
+
+
+def reshuffled(positions: Ints, rows: int, lanes: int | None, epoch: int) -> Ints:
+    """A new order each epoch for a fixed subset. With lanes, a row stays in its lane and near its place."""
+    key = derive_key("subset", epoch)
+    if lanes is None:
+        return permute(positions, rows, key)
+    turns, lane = np.divmod(positions, lanes)
+    firsts = turns - turns % _SHUFFLED_TURNS
+    sizes = np.minimum(_SHUFFLED_TURNS, (rows + lanes - 1 - lane) // lanes - firsts)
+    moved: Ints = (firsts + permute(turns - firsts, sizes, subkeys(key, firsts * lanes + lane))) * lanes + lane
+    return moved

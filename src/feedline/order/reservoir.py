@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import TypeVar
 
-from feedline._checks import seed_of, whole
+from feedline._checks import check_int, seed_of
 from feedline.errors import ConfigError
 from feedline.order.keys import derive_key
 
@@ -20,7 +20,7 @@ def reservoir_sample(stream: Iterable[T], k: int, seed: int = 0) -> list[T]:
     It draws how many items to pass over (Li's Algorithm L), so n items cost O(k (1 + log(n / k))) random
     numbers. A stream of k items or fewer is returned whole.
     """
-    k, generator = whole("k", k), random.Random(derive_key("reservoir", seed_of(seed)))
+    k, generator = check_int("k", k), random.Random(derive_key("reservoir", seed_of(seed)))
 
     def uniform() -> float:  # `random()` alone is promised to be the same in every version of Python
         return generator.random() or uniform()

@@ -8,13 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from feedline import native
-from feedline._checks import array_of, listed, seed_of, whole
-from feedline._lazy import cached_property
+from feedline._checks import array_of, check_int, listed, seed_of
+from feedline._lazy import Recent, cached_property
 from feedline.errors import ConfigError
 from feedline.native import Ints
 from feedline.order.keys import derive_key, subkeys
 from feedline.order.layout import Layout, cumulative
-from feedline.order.recent import Recent
 from feedline.order.sampler import Data, Sampler
 from feedline.order.shares import apportion, whole_weights
 
@@ -26,7 +25,7 @@ class _PerRow(Sampler):
 
     def __init__(self, values: ArrayLike | str, length: int | None, replacement: bool, seed: int) -> None:
         self._column = values if isinstance(values, str) else None
-        self._length = None if length is None else whole("length", length, 1)
+        self._length = None if length is None else check_int("length", length, 1)
         self._replacement, self._seed = bool(replacement), seed_of(seed)
         if self._column is None:
             self._set_values(array_of(f"The values for {type(self).__name__}", values).copy())

@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Literal
 
-from feedline._checks import whole
+from feedline._checks import check_int
 from feedline.errors import ConfigError
 from feedline.order.keys import digest
 from feedline.storage import flocks
@@ -200,4 +200,4 @@ def in_bytes(limit: int | str) -> int:
         number, prefix, binary = parts.groups()
         power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
         limit = int(float(number) * (1024 if binary else 1000) ** power)
-    return whole("cache_limit", limit, 1)
+    return check_int("cache_limit", limit, 1)

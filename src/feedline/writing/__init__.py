@@ -37,7 +37,7 @@ def write(
         overwrite: Whether to replace a dataset in the folder, once the new one is whole. Other files are left alone.
         restart: Whether to discard unfinished work in the folder.
     """
-    from feedline.writing.options import job_for, pool_for
+    from feedline.writing.job import job_for, pool_for
 
     by_format = {"encodings": encodings, "compression": compression, "hashes": hashes, "column": column, "dtype": dtype}
     return job_for(ds, folder, format, by_format, shard_size, overwrite, restart).run(pool_for(workers, ray))

@@ -1,13 +1,18 @@
-"""What a format provides in order to be written."""
+"""What a format must provide in order to be written, and the handling of values that the formats share."""
 
 import os
 import secrets
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain, takewhile
 from typing import Any, BinaryIO, NamedTuple
 
-from feedline.formats.columns import Column
+import numpy as np
+
+from feedline.formats.columns import Batched, Column, Dense, Values, Vectors, with_numpy_rows
+from feedline.formats.stacking import ABSENT, RowProblem, as_array
 from feedline.native import Bytes, Ints
 
 Kinds = frozenset[str]
@@ -18,23 +23,26 @@ Schema = dict[str, Kinds]
 
 Encodings = dict[str, str]
 
-Staged = dict[str, Any]
+StagedFile = dict[str, Any]
 """A file in the work folder: its "name" and "size", and whatever else its format must remember, as JSON."""
 
+PlainColumn = Dense | Vectors | Values
+"""A column as the encoders take it: one array, an array with the rows' lengths, or else a list of objects."""
 
-class Rows(NamedTuple):
+
+class EncodedRows(NamedTuple):
     """Encoded rows, laid end to end."""
 
     data: Bytes
     sizes: Ints
 
 
-class Part(NamedTuple):
+class WrittenPart(NamedTuple):
     """A run of rows that has been written. It is the unit of work, and of resuming."""
 
     number: int
     schema: Schema
-    files: list[Staged]
+    files: list[StagedFile]
 
 
 class Move(NamedTuple):
@@ -42,7 +50,7 @@ class Move(NamedTuple):
     name: str  # in the dataset's folder
 
 
-class Format(ABC):
+class OutputFormat(ABC):
     name: str
     columns: Sequence[str] | None  # to read
     parts_must_match: bool  # whether a part is written again if a later one calls for other encodings
@@ -60,15 +68,15 @@ class Format(ABC):
         """The column's bytes as `join` takes them, and the known kinds with its own. Raises RowProblem."""
 
     @abstractmethod
-    def join(self, columns: Sequence[Any], encodings: Encodings) -> Rows:
+    def join(self, columns: Sequence[Any], encodings: Encodings) -> EncodedRows:
         """Encoded columns, as rows."""
 
     @abstractmethod
-    def store(self, chunks: Iterable[Rows], encodings: Encodings, limit: int, work: str) -> Iterator[Staged]:
+    def store(self, chunks: Iterable[EncodedRows], encodings: Encodings, limit: int, work: str) -> Iterator[StagedFile]:
         """Writes one part."""
 
     @abstractmethod
-    def finish(self, parts: Sequence[Part], schema: Schema, work: str, taken: Collection[str]) -> list[Move]:
+    def finish(self, parts: Sequence[WrittenPart], schema: Schema, work: str, taken: Collection[str]) -> list[Move]:
         """Makes the dataset whole in the work folder. It must not look whole elsewhere before the last move."""
 
     @abstractmethod
@@ -88,3 +96,119 @@ def staged_file(work: str) -> Iterator[tuple[str, BinaryIO]]:
         except BaseException:
             os.unlink(path)
             raise
+
+
+def simplified(column: Column) -> PlainColumn:
+    """The column as one array if its values allow that, so that they can be encoded in bulk."""
+    if isinstance(column, Dense | Vectors) and _is_storable(column.values.dtype):
+        return column
+    if isinstance(column, Batched) and getattr(column, "width", None) and isinstance(column.inner, Vectors):
+        return Dense(column.batches([0, len(column.inner.lengths)])[0])  # padded to one length
+    values = rows_of(with_numpy_rows(column))
+    return _in_bulk(values) or Values(values)
+
+
+def rows_of(column: Column) -> list[Any]:
+    return [None if value is ABSENT else value for value in column.rows()]
+
+
+def _in_bulk(values: list[Any]) -> Dense | Vectors | None:
+    """None unless they are numbers or arrays, all of one type."""
+    kind, *others = set(map(type, values))
+    if others or kind is str:
+        return None
+    if kind in (int, float, bool) or issubclass(kind, np.number | np.bool_):
+        array = np.array(values)
+        is_exact = _is_storable(array.dtype) and (kind is not int or array.dtype == np.int64)
+        return Dense(array, python_numbers=kind is int) if is_exact else None
+    if kind is list and (flat := _of_flat_lists(values)):
+        return flat
+    arrays = values if kind is np.ndarray else list(takewhile(lambda array: array is not None, map(array_in, values)))
+    return _of_arrays(arrays, are_lists=kind is list) if len(arrays) == len(values) else None
+
+
+def _of_flat_lists(lists: list[list[Any]]) -> Vectors | None:
+    """As tokenizers give them."""
+    if (kinds := set(map(type, chain.from_iterable(lists)))) not in ({int}, {float}):
+        return None
+    lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+    try:
+        numbers = np.fromiter(chain.from_iterable(lists), np.int64 if int in kinds else np.float64, lengths.sum())
+    except OverflowError:
+        return None
+    return Vectors(numbers, lengths)
+
+
+def _of_arrays(arrays: list[Any], are_lists: bool) -> Dense | Vectors | None:
+    """Lists never count as having one shape, and an empty one has no dtype of its own."""
+    dtypes = {array.dtype for array in arrays if array.size or not are_lists}
+    shapes = {array.shape for array in arrays}
+    if len(dtypes) != 1 or not _is_storable(*dtypes):
+        return None
+    if len(shapes) == 1 and not are_lists:
+        return Dense(np.array(arrays))
+    if all(len(shape) == 1 for shape in shapes):
+        joined = np.concatenate([array for array in arrays if array.size] or arrays)
+        return Vectors(joined, np.fromiter(map(len, arrays), np.int64, len(arrays)))
+    return None
+
+
+def _is_storable(dtype: np.dtype) -> bool:
+    return dtype.kind in "biuf" and dtype.itemsize <= 8
+
+
+def array_in(value: Any) -> np.ndarray | None:
+    """An array, a tensor or a list of numbers. Python's booleans are no numbers here: JSON keeps them as they are."""
+    if isinstance(value, list | tuple) and _has_booleans(value):
+        return None
+    array = as_array(value)
+    return array if array is not None and _is_storable(array.dtype) else None
+
+
+def _has_booleans(items: list[Any] | tuple[Any, ...]) -> bool:
+    kinds = set(map(type, items))
+    return bool in kinds or (kinds <= {list, tuple} and any(map(_has_booleans, items)))
+
+
+def narrowest(values: np.ndarray, dtypes: tuple[str, ...]) -> str:
+    """The first of the dtypes that holds these integers, or else the last."""
+    low, high = int(values.min(initial=0)), int(values.max(initial=0))
+    return next((name for name in dtypes if np.iinfo(name).min <= low and high <= np.iinfo(name).max), dtypes[-1])
+
+
+def cast(values: np.ndarray, dtype: np.dtype, lengths: Ints | None = None, row: int | None = None) -> np.ndarray:
+    """Floats may be rounded, but no other value may change. `lengths` or `row` say which rows the values are in."""
+    if values.dtype == dtype:
+        return values
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype)
+        if dtype.kind == "f":
+            changed = np.isinf(result) & np.isfinite(values)
+            if values.dtype.kind in "iu":
+                changed |= result.astype(values.dtype) != values
+        elif np.can_cast(values.dtype, dtype):
+            return result
+        else:
+            changed = (result != values) | ((result < 0) != (values < 0))
+    if not changed.any():
+        return result
+    at = int(changed.argmax())
+    if row is None:
+        row = at // values[0].size if lengths is None else int(np.searchsorted(np.cumsum(lengths), at, "right"))
+    raise RowProblem(row, f"{values.flat[at]} does not fit in {dtype.name}. Name a wider type, or none")
+
+
+def is_image(value: Any) -> bool:
+    pillow = sys.modules.get("PIL.Image")
+    return pillow is not None and isinstance(value, pillow.Image)
+
+
+def described(value: Any) -> str:
+    if value is None:
+        return "a null"
+    if is_image(value):
+        return f"an image of mode {value.mode}"
+    if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):
+        return "a dict with keys that are not strings"
+    shape = getattr(value, "shape", None)
+    return f"an array of shape {tuple(shape)}" if shape else f"a value of type {type(value).__name__}"

@@ -1,39 +1,66 @@
-"""One run of `fl.write`, from the sample to the dataset in its place."""
+"""One run of `fl.write`, from its arguments to the dataset in its place.
+
+A job encodes a sample of the rows, cuts the dataset into parts by their size, has a pool write the parts to a hidden
+folder, and then moves the files into place. A fingerprint of the data and the options tells whether it may go on from
+the parts that a killed run left.
+"""
 
 import contextlib
 import errno
+import json
 import os
+import pickle
 import sys
+import types
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+from feedline._checks import check_int, one_of
 from feedline._progress import progress_bar
 from feedline.dataset.base import Dataset
+from feedline.dataset.cached import code_of
+from feedline.dataset.difference import difference
+from feedline.dataset.mapped import Mapped
+from feedline.dataset.text.tokenized import Tokenized
 from feedline.errors import ConfigError, FeedlineError
+from feedline.formats.memory import ArraySource
+from feedline.formats.source import Source
 from feedline.loader.processes.child import Work
-from feedline.writing.destination import refuse_sources_in, replaceable
-from feedline.writing.format import Format, Part, Schema
-from feedline.writing.mds.inference import joined
-from feedline.writing.parts import Cuts, PartWriter
-from feedline.writing.pools import Pool
-from feedline.writing.resuming import difference_between, fingerprint_of
-from feedline.writing.staging import Staging
+from feedline.order import ORDER_VERSION
+from feedline.order.keys import digest_of_value
+from feedline.storage.cache import in_bytes
+from feedline.writing.encodings import merge_kinds
+from feedline.writing.format import OutputFormat, Schema, WrittenPart
+from feedline.writing.mds import LARGEST_SHARD, MdsFormat
+from feedline.writing.parts import Partitioning, PartWriter, RowSample
+from feedline.writing.pools import Pool, ProcessPool, RayPool
+from feedline.writing.staging import Staging, local_folder, refuse_sources_in, replaceable
+from feedline.writing.tokens import TokenFormat
 
 _PACKAGE = os.path.dirname(__file__)
 
+_OPTIONS = {"mds": ("encodings", "compression", "hashes"), "tokens": ("column", "dtype")}
+_SMALLEST_SHARD = 1 << 10
+_MOST_WORKERS = 1 << 16
+
+_VERSION = 1  # of the work folder, and of how parts are cut and encoded
+_SIMPLE = (int, float, str, bytes, type(None))
+
 
 @dataclass
-class Job:
+class WriteJob:
     dataset: Dataset
-    format: Format
+    format: OutputFormat
     folder: str
     shard_size: int | None
     overwrite: bool
     restart: bool
     _schema: Schema = field(default_factory=dict)
-    _parts: dict[int, Part] = field(default_factory=dict)
+    _parts: dict[int, WrittenPart] = field(default_factory=dict)
     _warned_of: set[str] = field(default_factory=set)  # columns
 
     def run(self, pool_for: Callable[[Work], Pool]) -> dict[str, Any]:
@@ -48,20 +75,20 @@ class Job:
 
     def _run(self, staging: Staging, pool: Pool) -> dict[str, Any]:
         (sample,) = [result for result in pool.run([None]) if result is not None]
-        fingerprint = fingerprint_of(self.dataset, self.format, sample, self.shard_size)
+        fingerprint = _fingerprint_of(self.dataset, self.format, sample, self.shard_size)
         if staging.is_committed():  # an earlier run was killed while it put its dataset in place
             earlier, report = staging.publish()
-            if not self.restart and not difference_between(earlier, fingerprint):
+            if not self.restart and not _difference_between(earlier, fingerprint):
                 return {**report, "rows_resumed": report["rows"]}
         replaceable(self.folder, self.overwrite)
         self._resume(staging, fingerprint)
-        cuts = Cuts.of(self.dataset, sample, self.shard_size)
-        resumed = sum(len(cuts.rows_of(number)) for number in self._parts)
+        partitioning = Partitioning.of(self.dataset, sample, self.shard_size)
+        resumed = sum(len(partitioning.rows_of(number)) for number in self._parts)
         for schema in (sample.schema, *(part.schema for part in self._parts.values())):
             self._widen(schema)
         doing = "Writing"
-        while missing := self._missing(cuts):
-            self._write(missing, cuts, staging, pool, doing)
+        while missing := self._missing(partitioning):
+            self._write(missing, partitioning, staging, pool, doing)
             doing = "Rewriting with wider types"
         pool.close()
         return self._finish(staging, fingerprint, resumed)
@@ -70,7 +97,7 @@ class Job:
         self._parts = {} if self.restart else staging.parts()
         if not self._parts:
             staging.begin(fingerprint)
-        elif reason := difference_between(staging.fingerprint(), fingerprint):
+        elif reason := _difference_between(staging.fingerprint(), fingerprint):
             raise ConfigError(
                 f"{self.folder} holds unfinished work that this cannot go on from: {reason}. Run it as it was begun, "
                 "or discard that work with restart=True."
@@ -80,30 +107,30 @@ class Job:
     def _widen(self, schema: Schema) -> None:
         if schema == self._schema:
             return
-        self._schema = {name: joined(kinds, self._schema.get(name, kinds)) for name, kinds in schema.items()}
+        self._schema = {name: merge_kinds(kinds, self._schema.get(name, kinds)) for name, kinds in schema.items()}
         for name, message in self.format.warnings(self._schema).items():
             if name not in self._warned_of:
                 self._warned_of.add(name)
                 warnings.warn(message, stacklevel=_callers_level())
 
-    def _missing(self, cuts: Cuts) -> list[int]:
+    def _missing(self, partitioning: Partitioning) -> list[int]:
         """The parts to write, with those that were written before a later row called for another encoding."""
         done = set(self._parts)
         if self.format.parts_must_match:
             encodings = self.format.encodings(self._schema)
             done = {number for number in done if self.format.encodings(self._parts[number].schema) == encodings}
-        return [number for number in range(cuts.parts) if number not in done]
+        return [number for number in range(partitioning.parts) if number not in done]
 
-    def _write(self, numbers: list[int], cuts: Cuts, staging: Staging, pool: Pool, doing: str) -> None:
-        done = cuts.rows - sum(len(cuts.rows_of(number)) for number in numbers)
-        with progress_bar(doing, cuts.rows, done=done) as bar:
-            for part in pool.run(cuts.task(number, self._schema) for number in numbers):
+    def _write(self, numbers: list[int], partitioning: Partitioning, staging: Staging, pool: Pool, doing: str) -> None:
+        done = partitioning.rows - sum(len(partitioning.rows_of(number)) for number in numbers)
+        with progress_bar(doing, partitioning.rows, done=done) as bar:
+            for part in pool.run(partitioning.task(number, self._schema) for number in numbers):
                 if part:
                     staging.record(part, self._parts.get(part.number))
                     self._parts[part.number] = part
                     self._widen(part.schema)
                 bar.miniters = 0  # so that its clock moves while no part ends
-                bar.update(len(cuts.rows_of(part.number)) if part else 0)
+                bar.update(len(partitioning.rows_of(part.number)) if part else 0)
 
     def _finish(self, staging: Staging, fingerprint: Any, resumed: int) -> dict[str, Any]:
         if staging.parts().keys() != self._parts.keys():
@@ -122,6 +149,30 @@ class Job:
         staging.commit(moves, replaceable(self.folder, self.overwrite), outcome=(fingerprint, report))
         staging.publish()
         return report
+
+
+def job_for(
+    ds: Dataset, folder: Any, format: str, options: dict[str, Any], shard_size: Any, overwrite: bool, restart: bool
+) -> WriteJob:
+    if not isinstance(ds, Dataset):
+        raise ConfigError(
+            f"fl.write takes a dataset and then a folder, and was given a {type(ds).__name__} first. "
+            "Make a dataset with fl.open, fl.from_arrays or fl.from_source."
+        )
+    folder = local_folder(folder)
+    if not len(ds):
+        raise ConfigError("The dataset has no rows, and readers refuse an empty one.")
+    flags = _flag("overwrite", overwrite), _flag("restart", restart)
+    return WriteJob(ds, _format(ds, format, options), folder, _shard_size(shard_size), *flags)
+
+
+def pool_for(workers: int | None, ray: bool) -> Callable[[Work], Pool]:
+    fewest = 1 if _flag("ray", ray) else 0
+    count = None if workers is None else check_int("workers", workers, fewest, _MOST_WORKERS)
+    if ray:
+        return partial(RayPool, count=count)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return Pool if count == 0 else partial(ProcessPool, count=count or cores)
 
 
 @contextlib.contextmanager
@@ -143,3 +194,102 @@ def _callers_level() -> int:
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, depth = frame.f_back, depth + 1
     return depth
+
+
+def _shard_size(given: Any) -> int | None:
+    try:
+        size = None if given is None else in_bytes(given)
+    except ConfigError:
+        raise ConfigError(f"shard_size must be a number of bytes, or a size such as '256MB', not {given!r}.") from None
+    return size and check_int("shard_size, in bytes,", size, _SMALLEST_SHARD, LARGEST_SHARD)
+
+
+def _format(ds: Dataset, format: str, options: dict[str, Any]) -> OutputFormat:
+    own = _OPTIONS[one_of("format", format, list(_OPTIONS))]
+    if others := [name for name, value in options.items() if value is not None and name not in own]:
+        raise ConfigError(f"The format {format!r} has no option {others[0]!r}. It has {' and '.join(map(repr, own))}.")
+    if format == "tokens":
+        return TokenFormat(options["column"], options["dtype"], ds.columns)
+    tokenizes = any(isinstance(stage, Tokenized) for stage in ds._stages())
+    return MdsFormat(options["encodings"], options["compression"], options["hashes"], tokenizes)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):  # the text "false" would overwrite
+        raise ConfigError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
+def _fingerprint_of(ds: Dataset, format: OutputFormat, sample: RowSample, shard_size: int | None) -> Any:
+    """As JSON. Files' paths and URLs are only hashed."""
+    sources = [[source.identity(), source.edition(), _checksum(source)] for source in ds._sources_read()]
+    functions = [[stage._seed, *_function(stage._fn)] for stage in ds._stages() if isinstance(stage, Mapped)]
+    fingerprint = {
+        "version": [_VERSION, ORDER_VERSION],
+        "options": {"format": format.name, "shard_size": shard_size, **format.settings()},
+        "pipeline": ds._describe(),
+        "sources": digest_of_value(sources),
+        "functions": digest_of_value(functions),
+        "sample": sample.digest,
+    }
+    return json.loads(json.dumps(fingerprint))
+
+
+class _Checksum:
+    """A file for a pickler to write to."""
+
+    value = 0
+
+    def write(self, data: Any) -> None:
+        self.value = zlib.crc32(data.raw() if isinstance(data, pickle.PickleBuffer) else data, self.value)
+
+
+class _ChecksumPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A tensor's own pickle holds its address in memory."""
+        is_tensor = type(value).__module__ == "torch" and hasattr(value, "numpy") and not isinstance(value, type)
+        return (list, (value.numpy(),)) if is_tensor else NotImplemented
+
+
+def _checksum(source: Source) -> int | str | None:
+    """Of data in memory. The source's own digest visits each number in Python, which takes longer than writing it."""
+    if not isinstance(source, ArraySource):
+        return None
+    pickler = _ChecksumPickler(checksum := _Checksum(), 5)
+    pickler.fast = True  # no memo, so that it does not matter which equal values are one object
+    try:
+        pickler.dump(source.arrays)
+    except Exception:  # an object's own code may raise anything
+        return source.contents_digest()
+    return checksum.value
+
+
+def _function(fn: Any) -> Iterator[Any]:
+    """Its own code, and the numbers and strings that it names. What it calls shows only in the sampled rows."""
+    yield from code_of(fn)
+    if isinstance(fn, types.FunctionType):
+        named = [fn.__globals__.get(name) for name in fn.__code__.co_names]
+        yield [value for value in [*named, *map(_contents, fn.__closure__ or ())] if isinstance(value, _SIMPLE)]
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+def _difference_between(saved: Any, fingerprint: Any) -> str | None:
+    """The first, in words."""
+    if not isinstance(saved, dict) or saved.get("version") != fingerprint["version"]:
+        return "it was begun by another version of feedline"
+    for name, value in fingerprint["options"].items():
+        if (was := saved["options"].get(name)) != value:
+            return f"{name} was {was!r}, and is now {value!r}"
+    reasons = {
+        "sources": "the source is another, or has changed",
+        "functions": "a function of the pipeline has changed",
+        "sample": "the same rows come out differently now",
+    }
+    differing = (reason for key, reason in reasons.items() if saved[key] != fingerprint[key])
+    return difference(saved["pipeline"], fingerprint["pipeline"]) or next(differing, None)

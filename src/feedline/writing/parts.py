@@ -17,7 +17,7 @@ from feedline.errors import ConfigError
 from feedline.formats.source import spread
 from feedline.formats.stacking import RowProblem
 from feedline.order.keys import digest
-from feedline.writing.format import Format, Part, Rows, Schema, Staged
+from feedline.writing.format import EncodedRows, OutputFormat, Schema, StagedFile, WrittenPart
 
 _SAMPLED_PLACES, _SAMPLED_ROWS, _SAMPLED_BYTES = 8, 64, 1 << 20  # rows and bytes in each place
 _SMALLEST_SHARD, _LARGEST_SHARD, _ENOUGH_PARTS = 1 << 20, 1 << 26, 32
@@ -26,13 +26,13 @@ _BYTES_PER_READ = 2 << 20
 _MOST_ROWS_PER_READ, _MOST_ROWS_FOR_USERS_CODE = 1 << 14, 1 << 10  # which may make little of large inputs
 
 
-class Sample(NamedTuple):
+class RowSample(NamedTuple):
     schema: Schema
     row_size: float
     digest: str  # of the encoded rows
 
 
-class Task(NamedTuple):
+class PartTask(NamedTuple):
     number: int
     rows: range
     rows_per_read: int
@@ -40,7 +40,7 @@ class Task(NamedTuple):
     schema: Schema
 
 
-class Cuts(NamedTuple):
+class Partitioning(NamedTuple):
     """They depend on the data and the options alone, never on the workers."""
 
     rows: int
@@ -49,7 +49,7 @@ class Cuts(NamedTuple):
     shard_size: int
 
     @classmethod
-    def of(cls, ds: Dataset, sample: Sample, shard_size: int | None) -> "Cuts":
+    def of(cls, ds: Dataset, sample: RowSample, shard_size: int | None) -> "Partitioning":
         row_size = sample.row_size + 4  # with its offset or length
         if shard_size is None:  # a small dataset gets small shards, to keep all cores busy
             share = 1 << math.ceil(math.log2(len(ds) * row_size / _ENOUGH_PARTS + 1))
@@ -67,8 +67,8 @@ class Cuts(NamedTuple):
     def rows_of(self, part: int) -> range:
         return range(part * self.rows_per_part, min((part + 1) * self.rows_per_part, self.rows))
 
-    def task(self, part: int, schema: Schema) -> Task:
-        return Task(part, self.rows_of(part), self.rows_per_read, self.shard_size, schema)
+    def task(self, part: int, schema: Schema) -> PartTask:
+        return PartTask(part, self.rows_of(part), self.rows_per_read, self.shard_size, schema)
 
 
 class _Widened(Exception):
@@ -83,16 +83,16 @@ class PartWriter:
     """What a worker runs."""
 
     dataset: Dataset
-    format: Format
+    format: OutputFormat
     work: str
 
-    def __call__(self, task: Task | None) -> Part | Sample:
+    def __call__(self, task: PartTask | None) -> WrittenPart | RowSample:
         """With no task it takes the sample, which like the parts then has the workers' seeds and machines."""
         if not os.path.isdir(self.work):
             raise ConfigError(f"A worker cannot see {self.work}. Write to a folder that every node has mounted.")
         return self._sample() if task is None else self._part(task)
 
-    def _sample(self) -> Sample:
+    def _sample(self) -> RowSample:
         """A few rows from end to end. The first tells how many are safe to read at once."""
         length = len(self.dataset)
         first, schema = self._encoded(range(1), {})
@@ -103,12 +103,12 @@ class PartWriter:
             rows, schema = self._encoded(range(start, start + count), schema)
             digests.append(digest(rows.data, rows.sizes))
             size += len(rows.data)
-        return Sample(schema, size / (count * len(starts)), digest(*digests))
+        return RowSample(schema, size / (count * len(starts)), digest(*digests))
 
-    def _part(self, task: Task) -> Part:
+    def _part(self, task: PartTask) -> WrittenPart:
         """It begins again if one of its rows calls for a wider encoding."""
         while True:
-            files: list[Staged] = []
+            files: list[StagedFile] = []
             try:
                 return self._attempt(task, files)
             except BaseException as error:
@@ -119,12 +119,12 @@ class PartWriter:
                     raise
                 task = task._replace(schema=error.schema)
 
-    def _attempt(self, task: Task, files: list[Staged]) -> Part:
+    def _attempt(self, task: PartTask, files: list[StagedFile]) -> WrittenPart:
         step = task.rows_per_read
         first, schema = self._encoded(task.rows[:step], task.schema)
         encodings = self.format.encodings(schema)
 
-        def others() -> Iterator[Rows]:
+        def others() -> Iterator[EncodedRows]:
             nonlocal schema
             for start in range(step, len(task.rows), step):
                 known = schema
@@ -135,9 +135,9 @@ class PartWriter:
 
         for file in self.format.store(chain([first], others()), encodings, task.shard_size, self.work):
             files.append(file)  # one by one, so that the caller knows of them after an error
-        return Part(task.number, schema, files)
+        return WrittenPart(task.number, schema, files)
 
-    def _encoded(self, rows: range, known: Schema) -> tuple[Rows, Schema]:
+    def _encoded(self, rows: range, known: Schema) -> tuple[EncodedRows, Schema]:
         """The rows, and the known schema with their kinds."""
         request = Request.of(np.arange(rows.start, rows.stop), 0, self.format.columns)
         table = self.dataset._read(request)

@@ -16,8 +16,23 @@ from feedline.formats.tokens.headers import INDEX_DTYPES, INDEX_HEADER, INDEX_MA
 from feedline.native import Ints
 from feedline.order.keys import as_bytes
 from feedline.order.layout import cumulative
-from feedline.writing.format import Encodings, Format, Kinds, Move, Part, Rows, Schema, Staged, staged_file
-from feedline.writing.values import Plain, array_in, cast, described, narrowest, simplified
+from feedline.writing.format import (
+    EncodedRows,
+    Encodings,
+    Kinds,
+    Move,
+    OutputFormat,
+    PlainColumn,
+    Schema,
+    StagedFile,
+    WrittenPart,
+    array_in,
+    cast,
+    described,
+    narrowest,
+    simplified,
+    staged_file,
+)
 
 TOKENS_NAME, TOKENS_INDEX_NAME = "tokens.bin", "tokens.idx"
 
@@ -27,7 +42,7 @@ _LONGEST = 2**31 - 1
 _AT_ONCE = 1 << 22
 
 
-class TokenFormat(Format):
+class TokenFormat(OutputFormat):
     """A part's file has its tokens, and then their lengths. Parts are joined, and widened, at the end."""
 
     name, parts_must_match = "tokens", False
@@ -53,15 +68,15 @@ class TokenFormat(Format):
         """The kinds are the dtypes that the reads so far have needed."""
         return self._dtype or max(kinds, key=_NARROWEST_FIRST.index)
 
-    def encode(self, name: str, column: Column, known: Kinds) -> tuple[Rows, Kinds]:
+    def encode(self, name: str, column: Column, known: Kinds) -> tuple[EncodedRows, Kinds]:
         documents = _documents(simplified(column))
         if (longest := documents.lengths.max()) > _LONGEST:
             raise RowProblem(int(documents.lengths.argmax()), f"its {longest:,} tokens are too many for one document")
         kinds = known | {self._dtype or narrowest(documents.values, _NARROWEST_FIRST)}
         tokens = cast(documents.values, np.dtype(self._dtype_for(kinds)), documents.lengths)
-        return Rows(as_bytes(tokens), documents.lengths * tokens.itemsize), kinds
+        return EncodedRows(as_bytes(tokens), documents.lengths * tokens.itemsize), kinds
 
-    def join(self, columns: Sequence[Rows], encodings: Encodings) -> Rows:
+    def join(self, columns: Sequence[EncodedRows], encodings: Encodings) -> EncodedRows:
         return columns[0]
 
     def warnings(self, schema: Schema) -> dict[str, str]:
@@ -71,7 +86,7 @@ class TokenFormat(Format):
         )
         return {self._column: message} if self._dropped else {}
 
-    def store(self, chunks: Iterable[Rows], encodings: Encodings, limit: int, work: str) -> Iterator[Staged]:
+    def store(self, chunks: Iterable[EncodedRows], encodings: Encodings, limit: int, work: str) -> Iterator[StagedFile]:
         dtype, sizes = np.dtype(encodings[self._column]), []
         with staged_file(work) as (name, file):
             for rows in chunks:
@@ -82,7 +97,7 @@ class TokenFormat(Format):
             size = file.tell()
         yield {"name": name, "size": size, "dtype": dtype.name, "rows": len(lengths), "tokens": int(lengths.sum())}
 
-    def finish(self, parts: Sequence[Part], schema: Schema, work: str, taken: Collection[str]) -> list[Move]:
+    def finish(self, parts: Sequence[WrittenPart], schema: Schema, work: str, taken: Collection[str]) -> list[Move]:
         files = [file for part in parts for file in part.files]
         if not any(file["tokens"] for file in files):
             raise ConfigError(f"Every row of {self._column!r} is empty, so there are no tokens to write.")
@@ -99,7 +114,7 @@ class TokenFormat(Format):
         return [Move(index, TOKENS_INDEX_NAME), Move(tokens, TOKENS_NAME)]  # a lone .bin would pass for bare tokens
 
 
-def _documents(column: Plain) -> Vectors:
+def _documents(column: PlainColumn) -> Vectors:
     if isinstance(column, Dense) and column.values.ndim == 2:
         column = Vectors(column.values.reshape(-1), np.full(len(column.values), column.values.shape[1]))
     if isinstance(column, Vectors) and column.values.dtype.kind in "iu":
@@ -114,10 +129,10 @@ def _documents(column: Plain) -> Vectors:
     return Vectors(np.concatenate(arrays), np.fromiter(map(len, arrays), np.int64, len(arrays)))
 
 
-def _write_index(out: BinaryIO, files: Sequence[Staged], dtype: np.dtype, work: str) -> None:
+def _write_index(out: BinaryIO, files: Sequence[StagedFile], dtype: np.dtype, work: str) -> None:
     """The lengths, the pointers and the document boundaries, with one part's in memory at a time."""
 
-    def lengths_in(file: Staged) -> Ints:
+    def lengths_in(file: StagedFile) -> Ints:
         at = file["size"] - 4 * file["rows"]
         return np.fromfile(os.path.join(work, file["name"]), "<i4", offset=at).astype(np.int64)
 

@@ -1,1 +1,1 @@
-"""What the commands share: their arguments, the pipeline that those name, and printing."""
+"""What the commands share: their arguments, their output, and following a run without reading its rows."""

@@ -1,12 +1,27 @@
-"""The arguments that several commands take, and reading their values."""
+"""The arguments that several commands take, and the pipeline and loader that they name by a path or a config."""
 
 import argparse
+import json
+import os
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from feedline._checks import MAX_ROWS
+from feedline._checks import MAX_ROWS, check_int
+from feedline.config.document import Place
+from feedline.config.pipeline import Pipeline, parse
+from feedline.dataset import opening
+from feedline.dataset.base import Dataset
 from feedline.errors import ConfigError
+from feedline.loader.evaluation import EvalLoader
+from feedline.loader.training import Loader
+
+_ONLY_FOR_PATHS = ("split", "columns", "format", "option", "shuffle", "seed", "window")
+_RANKS_PER_NODE = "LOCAL_WORLD_SIZE"
+_SIZES = ("batch_size", "global_batch_size", "last", "world_size")
+# Of a config's loader block. The others ask for tensors, a device or a mesh, which no command has a use for.
+_KEPT = (*_SIZES, "locality", "prefetch", "workers", "on_error", "max_bad_rows")
 
 
 def add_data(parser: argparse.ArgumentParser, shuffle: bool = False, batches: bool = False) -> None:
@@ -71,3 +86,102 @@ def pairs_of(texts: list[str] | None, flag: str, read: Callable[[str], Any]) -> 
     if not all(key and equals for key, equals, _ in pairs):
         raise ConfigError(f"{flag} takes KEY=VALUE.")  # not quoted, as it may be a secret
     return {key: read(value) for key, _, value in pairs}
+
+
+def is_config(args: argparse.Namespace) -> bool:
+    return bool(args.paths[0].lower().endswith((".yaml", ".yml")))
+
+
+def pipeline_of(args: argparse.Namespace) -> Pipeline:
+    """Checked, but not opened. Its loader is rank 0's, whatever launcher the command runs under."""
+    if "" in args.paths:  # such as an unset shell variable, which must not stand for the working folder
+        raise ConfigError("A path is empty. For the working folder, pass a dot.")
+    given = {key: value for key, value in vars(args).items() if value is not None}
+    beside: dict[str, Any] = {key: given[key] for key in ("cache", "cache_limit") if key in given}
+    beside["storage_options"] = pairs_of(args.storage_option, "--storage-option", _flag_or_text) or None
+    if not is_config(args):
+        source = _source(args, beside)
+        pipeline = Pipeline(partial(_opened, source, args), [source], Loader, {}, None, Place(None, {}))
+    elif len(args.paths) > 1:
+        raise ConfigError("Pass one config, or one or more paths of data.")
+    elif flags := [key for key in _ONLY_FOR_PATHS if key in given]:
+        raise ConfigError(f"--{flags[0]} is for a dataset's path. With a config, set it in the file.")
+    else:
+        pipeline = parse(args.paths[0], {**beside, "allow_pickle": args.allow_pickle})
+    options = {key: value for key, value in pipeline.options.items() if key in _KEPT and value is not None}
+    if pipeline.kind is EvalLoader:
+        options["last"] = "pad"
+    options |= {key: given[key] for key in _SIZES if key in given}
+    with pipeline.place.blamed():
+        world_size = check_int("world_size", options.get("world_size", 1), 1)
+    return pipeline._replace(kind=Loader, options={**options, "world_size": world_size, "rank": 0})
+
+
+def with_options(pipeline: Pipeline, **options: Any) -> Pipeline:
+    return pipeline._replace(options={**pipeline.options, **options})
+
+
+def has_batch_size(pipeline: Pipeline) -> bool:
+    return bool(pipeline.options.keys() & {"batch_size", "global_batch_size"})
+
+
+def loader_of(pipeline: Pipeline, ds: Dataset | None = None) -> Loader:
+    """It opens the data, unless that is given."""
+    if not has_batch_size(pipeline):
+        raise ConfigError("This needs a batch size. Pass --global-batch-size or --batch-size.")
+    pipeline.check_sizes()
+    loader = pipeline.loader(pipeline.dataset() if ds is None else ds)
+    assert isinstance(loader, Loader)
+    return loader
+
+
+def loader_on_nodes(pipeline: Pipeline, nodes: int) -> Loader:
+    """A loader's warnings depend on the ranks per node, which it learns from its launcher. Here that is us."""
+    before = os.environ.get(_RANKS_PER_NODE)
+    os.environ[_RANKS_PER_NODE] = str(pipeline.options["world_size"] // nodes)
+    try:
+        return loader_of(pipeline)
+    finally:
+        if before is None:
+            del os.environ[_RANKS_PER_NODE]
+        else:
+            os.environ[_RANKS_PER_NODE] = before
+
+
+def on_nodes(pipeline: Pipeline, args: argparse.Namespace) -> Pipeline:
+    """With the world size that --nodes implies: one rank on each, unless more are known of."""
+    known = args.world_size or (pipeline.options["world_size"] if pipeline.options["world_size"] > 1 else None)
+    world_size = args.nodes * args.ranks_per_node if args.ranks_per_node else known or args.nodes
+    if world_size % args.nodes or args.world_size not in (None, world_size):
+        raise ConfigError(f"A world size of {known} does not fit {args.nodes} nodes. Pass --ranks-per-node alone.")
+    return with_options(pipeline, world_size=world_size)
+
+
+def _source(args: argparse.Namespace, beside: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `fl.open`."""
+    options = pairs_of(args.option, "--option", _json_or_text)
+    if args.allow_pickle:
+        options["allow_pickle"] = True
+    named = {"split": args.split, "columns": args.columns, "format": args.format, **beside}
+    if "path" in options or any(named.get(key) is not None for key in options):
+        raise ConfigError("--option repeats something that has an argument of its own.")
+    return {"path": args.paths[0] if len(args.paths) == 1 else args.paths, **named, **options}
+
+
+def _opened(source: dict[str, Any], args: argparse.Namespace) -> Dataset:
+    ds = opening.open(**source)
+    if any(getattr(args, key, None) is not None for key in ("shuffle", "seed", "window")):
+        return ds.shuffle(args.seed or 0, args.window)
+    return ds
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _flag_or_text(text: str) -> Any:
+    """A long run of digits is a key or an account, not a number."""
+    return text if len(text) > 6 and not text.startswith("{") else _json_or_text(text)

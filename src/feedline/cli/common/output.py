@@ -1,14 +1,31 @@
-"""Output. Every line passes through `emit`, so nothing in a dataset can act on a terminal."""
+"""What the commands put out: lines and tables, the values of rows, and files.
 
+Every line passes through `emit`, so nothing in a dataset can act on a terminal.
+"""
+
+import argparse
+import base64
+import contextlib
+import json
 import math
+import os
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TextIO
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, TextIO
+
+import numpy as np
+
+from feedline.dataset.base import Dataset
+from feedline.dataset.request import Request
+from feedline.errors import ConfigError, RowError
 
 Report = dict[str, Any]
 
 _JOINERS = "\u200c\u200d"  # part of ordinary spelling in Persian, in Indic scripts and in emoji
 _WIDEST_ALIGNED = 100
+
+_VALUE_WIDTH = 100
+_ERROR = "(error)"
 
 
 def safe(text: str) -> str:
@@ -54,6 +71,58 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def add_full(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--full", action="store_true", help=f"print whole values, not {_VALUE_WIDTH} characters of each"
+    )
+
+
+def rows_of(ds: Dataset, request: Request) -> list[dict[str, Any]]:
+    """A row that does not decode may be the one that the user is after, so it hides no other."""
+    try:
+        return ds._rows(request)
+    except RowError as error:
+        if len(request.positions) == 1:
+            return [{_ERROR: str(error)}]
+    return [row for item in range(len(request.positions)) for row in rows_of(ds, request.part(np.array([item])))]
+
+
+def shown(row: Mapping[Any, Any], args: argparse.Namespace) -> dict[str, Any]:
+    """Whole values for --json, and otherwise a line of text for each."""
+    if args.json:
+        return {str(name): _as_json(value) for name, value in row.items()}
+    return {
+        str(name): _brief(value, None if args.full or name == _ERROR else _VALUE_WIDTH) for name, value in row.items()
+    }
+
+
+def indented(values: Mapping[str, str]) -> Iterator[str]:
+    return (f"  {line}" for line in table(None, values.items()))
+
+
+def require_free(path: str, force: bool) -> None:
+    if not os.path.isdir(folder := os.path.dirname(os.path.abspath(path))):
+        raise ConfigError(f"There is no folder {folder}.")
+    if not path or (os.path.exists(path) and not os.path.isfile(path)):
+        raise ConfigError(f"{path!r} is not a regular file. Choose another name.")
+    if os.path.lexists(path) and not force:
+        raise ConfigError(f"{path} exists. Pass --force to replace it, or choose another name.")
+
+
+@contextlib.contextmanager
+def new_file(path: str, force: bool) -> Iterator[BinaryIO]:
+    """It gets its name only once it is complete."""
+    partial = os.path.join(os.path.dirname(path), f".feedline-{os.urandom(6).hex()}.part")
+    try:
+        with open(partial, "xb") as file:
+            yield file
+        require_free(path, force)
+        os.replace(partial, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+
+
 def _cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
@@ -68,3 +137,36 @@ def _width(text: str) -> int:
         return len(text)
     shown = (char for char in text if not unicodedata.combining(char) and char not in _JOINERS)
     return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in shown)
+
+
+def _as_json(value: Any) -> Any:
+    """What strict JSON can hold."""
+    if isinstance(value, np.ndarray | np.generic):
+        return _as_json(value.tolist() if value.dtype.kind not in "mM" else value.astype(str).tolist())
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, str | int | None):
+        return value
+    if isinstance(value, bytes | bytearray):
+        return {"base64": base64.b64encode(value).decode()}
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if type(value).__module__.startswith("PIL."):
+        return f"<{value.mode} image, {value.width} x {value.height}>"
+    return str(value)
+
+
+def _brief(value: Any, width: int | None) -> str:
+    if isinstance(value, np.ndarray) and value.ndim:
+        text = f"{value.dtype}{list(value.shape)} {json.dumps(_as_json(value.reshape(-1)[:width]), ensure_ascii=False)}"
+    elif isinstance(value, bytes):
+        text = f"{len(value):,} bytes {value[:width]!r}"
+    elif isinstance(value, str):
+        text = value[: width and width + 1]
+    else:
+        value = _as_json(value)
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = safe(text)
+    return text if width is None or len(text) <= width else f"{text[: width - 3]}..."

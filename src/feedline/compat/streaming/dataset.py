@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from feedline._checks import one_of, whole
+from feedline._checks import check_int, one_of
 from feedline.compat.passes import Passes, Start, this_worker
 from feedline.compat.share import Share, refuse_second_sharding
 from feedline.compat.streaming.order import Order, default_window
@@ -70,9 +70,9 @@ class StreamingDataset(IterableDataset[Any]):
         one_of("sampling_method", sampling_method, ("balanced", "fixed"))
         one_of("shuffle_algo", shuffle_algo, ("py1e", "py1br", "py1s", "py2s", "naive"))
         one_of("batching_method", batching_method, ("random", "stratified", "per_stream", "device_per_stream"))
-        self.batch_size = None if batch_size is None else whole("batch_size", batch_size, 1)
+        self.batch_size = None if batch_size is None else check_int("batch_size", batch_size, 1)
         self.replication, self.shuffle = replication, shuffle
-        self.shuffle_seed = whole("shuffle_seed", shuffle_seed)
+        self.shuffle_seed = check_int("shuffle_seed", shuffle_seed)
         self._process = find_coordinates(None, None)
         self._coordinates = _replicated(self._process, replication)
 
@@ -121,7 +121,7 @@ class StreamingDataset(IterableDataset[Any]):
 
     @next_epoch.setter
     def next_epoch(self, epoch: int) -> None:
-        if (epoch := whole("next_epoch", epoch)) != self.next_epoch:
+        if (epoch := check_int("next_epoch", epoch)) != self.next_epoch:
             self._passes.move(_start(epoch, 0))
 
     def __len__(self) -> int:
@@ -173,7 +173,7 @@ class StreamingDataset(IterableDataset[Any]):
         They count from the start of the epoch, or else from where its iterator began. As in Composer, no rows from
         the start of an epoch means that the last iterator's epoch is over.
         """
-        num_samples = whole("num_samples", num_samples)
+        num_samples = check_int("num_samples", num_samples)
         current, upcoming = self._passes.starts()
         start = upcoming if current is None or (from_beginning and not num_samples) else current
         position = num_samples + (0 if from_beginning else start["position"])
@@ -226,7 +226,7 @@ def _start(epoch: int, position: int) -> Start:
 
 
 def _replicated(process: Coordinates, replication: int | None) -> Coordinates:
-    copies = 1 if replication is None else whole("replication", replication, 1)
+    copies = 1 if replication is None else check_int("replication", replication, 1)
     if process.world_size % copies:
         raise ConfigError(f"replication={copies} must divide the world size, which is {process.world_size}.")
     return Coordinates(process.rank // copies, process.world_size // copies)

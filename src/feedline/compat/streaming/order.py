@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from feedline._checks import whole
+from feedline._checks import check_int
 from feedline.config.streaming import window_for
 from feedline.dataset.base import Dataset
 from feedline.dataset.combined import concat
@@ -22,8 +22,8 @@ def default_window(stored: list[Dataset], algorithm: str, nodes: int | None, blo
     shards_per_block = 1
     if block_size and algorithm in ("py1e", "py1br"):
         shards, rows = sum(ds._layout.blocks for ds in stored), sum(map(len, stored))
-        shards_per_block = -(-whole("shuffle_block_size", block_size, 1) * shards // rows)
-    return window_for(algorithm, whole("num_canonical_nodes", nodes or 1, 1), shards_per_block)
+        shards_per_block = -(-check_int("shuffle_block_size", block_size, 1) * shards // rows)
+    return window_for(algorithm, check_int("num_canonical_nodes", nodes or 1, 1), shards_per_block)
 
 
 class Order(NamedTuple):

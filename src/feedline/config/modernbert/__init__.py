@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline.config.arguments import checked, parameters_of
+from feedline.config.document import KEYWORDS, Place
 from feedline.config.modernbert.batches import BatchForm, with_form
 from feedline.config.modernbert.block import Keywords, parse_block
 from feedline.config.modernbert.data import TextData, tokens_per_row
 from feedline.config.modernbert.sizes import Sizes, sizes_of
 from feedline.config.pipeline import Pipeline
-from feedline.config.place import KEYWORDS, Place
 from feedline.dataset.base import Dataset
 from feedline.loader.evaluation import EvalLoader
 from feedline.loader.ranks import find_coordinates, mesh_coordinates

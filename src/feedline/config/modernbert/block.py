@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from feedline._checks import whole
+from feedline._checks import check_int
 from feedline.config.arguments import checked, parameters_of
-from feedline.config.place import Place
+from feedline.config.document import Place
 from feedline.config.streaming import Stream
 from feedline.storage.cache import CacheOption
 
@@ -92,9 +92,9 @@ def parse_block(document: dict[Any, Any], place: Place) -> tuple[Block, Data]:
     if not 0 <= (data.mlm_probability or 0) <= 1:
         raise (place / "mlm_probability").error(f"this must be from 0 to 1, not {data.mlm_probability}.")
     with place.blamed():
-        whole("max_seq_len", data.max_seq_len, 1)
-        whole("shuffle_seed", data.shuffle_seed)
-        whole("num_canonical_nodes", data.num_canonical_nodes, 1)
+        check_int("max_seq_len", data.max_seq_len, 1)
+        check_int("shuffle_seed", data.shuffle_seed)
+        check_int("num_canonical_nodes", data.num_canonical_nodes, 1)
     return block, data
 
 

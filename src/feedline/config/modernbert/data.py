@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from feedline._checks import listed
+from feedline.config.document import Place
 from feedline.config.modernbert.batches import Labels
 from feedline.config.modernbert.block import Data, Keywords, parse_streams
-from feedline.config.place import Place
 from feedline.config.streaming import bytes_in, check_weights, open_arguments, rows_in, weigh, window_for
 from feedline.dataset import opening
 from feedline.dataset.base import Dataset

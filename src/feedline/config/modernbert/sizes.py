@@ -6,7 +6,7 @@ from fractions import Fraction
 from itertools import accumulate
 from typing import NamedTuple
 
-from feedline._checks import whole
+from feedline._checks import check_int
 from feedline.config.modernbert.block import Block, Keywords
 from feedline.errors import ConfigError
 from feedline.loader.sizes import step_sizes
@@ -37,7 +37,7 @@ def sizes_of(block: Block, keywords: Keywords, world_size: int) -> Sizes | None:
         return None
     if per_device is not None and per_step is not None:
         raise ConfigError("Pass device_batch_size or global_batch_size, not both.")
-    per_device = None if per_device is None else whole("device_batch_size", per_device, 1)
+    per_device = None if per_device is None else check_int("device_batch_size", per_device, 1)
     ((_, final),) = step_sizes(per_device, per_step, world_size)
     least, tokens = block.batch_size_warmup_min_size, block.batch_size_warmup_tokens
     if (least is None) != (tokens is None):
@@ -53,7 +53,7 @@ def sizes_of(block: Block, keywords: Keywords, world_size: int) -> Sizes | None:
             f"and at most the device's batch size, {final // world_size}."
         )
     warm_up = range(least * world_size, final, micro * world_size)
-    whole("The number of batch sizes in a warm-up", len(warm_up), 0, _MOST_PHASES)
+    check_int("The number of batch sizes in a warm-up", len(warm_up), 0, _MOST_PHASES)
     count = _tokens(tokens)
     return Sizes(final, micro, warm_up, count) if count else Sizes(final, micro)
 
@@ -61,7 +61,7 @@ def sizes_of(block: Block, keywords: Keywords, world_size: int) -> Sizes | None:
 def _microbatch(given: int | str | None, device_batch_size: int) -> int:
     if given is None or given == "auto":
         raise ConfigError(f"Packing and warm-up need a number as device_microbatch_size, not {given!r}.")
-    if device_batch_size % (micro := whole("device_microbatch_size", given, 1)):
+    if device_batch_size % (micro := check_int("device_microbatch_size", given, 1)):
         raise ConfigError(f"device_microbatch_size={micro} must divide the device's batch size, {device_batch_size}.")
     return micro
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import columns_among, listed, one_of, seed_of, whole
+from feedline._checks import check_int, columns_among, listed, one_of, seed_of
 from feedline._lazy import cached_property
 from feedline.dataset.base import Dataset
 from feedline.dataset.fills import Fills, FillValue, widened_for
@@ -50,7 +50,9 @@ class Packed(View):
             raise ConfigError(f"cache_key must be a string or None, not {cache_key!r}.")
         self._parent, self._column, self._has_bounds = parent, column, bool(cu_seqlens)
         self._packer, self._documents = packer, Documents(parent, column, packer.longest)
-        self._block_size = usual_block_size(packer.length) if block_size is None else whole("block_size", block_size, 1)
+        self._block_size = (
+            usual_block_size(packer.length) if block_size is None else check_int("block_size", block_size, 1)
+        )
         if columns is not None:
             columns = columns_among([column, *([columns] if isinstance(columns, str) else columns)], parent.columns)
         self._arguments = packer, column, columns, value, cu_seqlens, block_size, cache, cache_key  # for pinning.py
@@ -168,20 +170,20 @@ class Packed(View):
 def packer_for(
     length: int, seed: int, method: str, longest: int | None, overlong: str, group_size: int | None
 ) -> Packer:
-    length = whole("length", length, 1, LONGEST_PACK)
+    length = check_int("length", length, 1, LONGEST_PACK)
     return Packer(
         length,
         seed_of(seed),
         one_of("method", method, ("best_fit", "concatenate")),
-        length if longest is None else whole("max_document_length", longest, 1, length),
+        length if longest is None else check_int("max_document_length", longest, 1, length),
         one_of("overlong", overlong, ("split", "truncate", "error")),
-        usual_group_size(length) if group_size is None else whole("group_size", group_size, 1, _LARGEST_GROUP),
+        usual_group_size(length) if group_size is None else check_int("group_size", group_size, 1, _LARGEST_GROUP),
     )
 
 
 def _check_input(parent: Dataset, column: str) -> None:
     parent._require_fixed("pack", "pack(...)")
-    whole("The number of documents to pack", len(parent), 0, _MOST_DOCUMENTS)
+    check_int("The number of documents to pack", len(parent), 0, _MOST_DOCUMENTS)
     if any(isinstance(stage, Padded) for stage in parent._stages()):
         raise ConfigError("pack after pad would take the padding for tokens. Leave pad out: pack fills its own rows.")
     if column not in parent.columns:

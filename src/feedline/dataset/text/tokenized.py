@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import columns_among, whole
+from feedline._checks import check_int, columns_among
 from feedline.dataset.base import Dataset
 from feedline.dataset.fills import IGNORED_LABEL
 from feedline.dataset.request import Request
@@ -41,7 +41,7 @@ class Tokenized(Transformed):
         chat = self._texts == ("messages",) if chat is None else chat
         if len(self._texts) > (1 if chat else 2) or not (isinstance(column, str) or len(column) == len(self._texts)):
             raise ConfigError(f"tokenize takes one column, or two different ones for a pair of texts, not {column!r}.")
-        self._max_length = None if max_length is None else whole("max_length", max_length, 1, _LONGEST)
+        self._max_length = None if max_length is None else check_int("max_length", max_length, 1, _LONGEST)
         if truncate and max_length is None:
             raise ConfigError("truncate=True needs a length: tokenize(..., max_length=512, truncate=True).")
         self._tokenizer = own = own_copy(tokenizer)
@@ -55,7 +55,7 @@ class Tokenized(Transformed):
             self._eos = None  # the tokenizer adds it already
         if self._max_length:
             eos_tokens = int(self._eos is not None)
-            whole("max_length, which counts special tokens,", max_length, specials + eos_tokens + 1)
+            check_int("max_length, which counts special tokens,", max_length, specials + eos_tokens + 1)
             if truncate:
                 own.truncate_to(self._max_length - eos_tokens)
         # The columns that this stage makes, and those that it uses up.
@@ -170,7 +170,7 @@ def _eos_id(tokenizer: Tokenizer, eos: bool | str | int) -> int | None:
     if eos is False or eos is None:
         return None
     if eos is not True and not isinstance(eos, str):
-        return whole("eos", eos, 0, _LONGEST)
+        return check_int("eos", eos, 0, _LONGEST)
     if (found := tokenizer.id_for("eos_token") if eos is True else tokenizer.id_of(eos)) is None:
         missing = "names no end-of-document token" if eos is True else f"has no token {eos!r}"
         raise ConfigError(f"The tokenizer {missing}. Pass one of its tokens, or an id, as eos=.")

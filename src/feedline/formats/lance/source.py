@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import columns_among, whole
+from feedline._checks import check_int, columns_among
 from feedline.errors import ConfigError
 from feedline.formats.arrow.convert import to_table
 from feedline.formats.arrow.schemas import joint_schema, names_in
@@ -98,4 +98,4 @@ def _versions(version: Any, folders: Sequence[Location]) -> list[int | str | Non
     given = list(version) if isinstance(version, list | tuple) else [version] * len(folders)
     if len(given) != len(folders):
         raise ConfigError(f"version lists {len(given)} versions, but {len(folders)} tables are being opened.")
-    return [each if each is None or isinstance(each, str) else whole("version", each, 1) for each in given]
+    return [each if each is None or isinstance(each, str) else check_int("version", each, 1) for each in given]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import listed, one_of, whole
+from feedline._checks import check_int, listed, one_of
 from feedline.errors import ConfigError, DataError
 from feedline.formats.text.csv_header import TableOptions
 from feedline.formats.text.index import Settings, indexes_of
@@ -57,7 +57,7 @@ def _table_opener(format: str, default_delimiter: str) -> Callable[..., TextSour
         dtypes: Mapping[str, Any] | None = None,
     ) -> TextSource:
         is_quoted = bool(one_of("quoted", quoted, (True, False)))
-        skipped = whole("skip_lines", skip_lines)
+        skipped = check_int("skip_lines", skip_lines)
         options = TableOptions(ord(default_delimiter), _delimiter(delimiter), _names(names), skipped, is_quoted)
         settings = Settings(format, known_encoding(encoding), options.detect, str(tuple(options)))
         return _opened(files, columns, cache, settings, partial(table_types, dtypes=_dtypes(dtypes)))

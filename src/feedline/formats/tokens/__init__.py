@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import columns_among, listed, one_of, whole
+from feedline._checks import check_int, columns_among, listed, one_of
 from feedline.errors import ConfigError
 from feedline.formats.cut_files import numeric_dtype
 from feedline.formats.tokens.catalog import Catalog
@@ -40,8 +40,8 @@ def open_tokens(
     one_of("tail", tail, (None, "drop", "keep"))
     one_of("fetch", fetch, (None, "blocks", "ranges"))
     window = _window(seq_len, stride, tail, eos_id)
-    eos_id = None if eos_id is None else whole("eos_id", eos_id)
-    vocab_size = None if vocab_size is None else whole("vocab_size", vocab_size, 1)
+    eos_id = None if eos_id is None else check_int("eos_id", eos_id)
+    vocab_size = None if vocab_size is None else check_int("vocab_size", vocab_size, 1)
     dtype = None if dtype is None else numeric_dtype("dtype", dtype)
 
     files, mask_files = split_off_masks(files, masks, cache)
@@ -68,8 +68,8 @@ def _window(seq_len: int | None, stride: int | None, tail: str | None, eos_id: i
             "seq_len= makes rows that run across documents, and eos_id= rows that are documents. Pass one of them. "
             "For whole documents in rows of one length, pass eos_id= and then call ds.pack(length)."
         )
-    length = whole("seq_len", seq_len, 1, _LONGEST_ROW)
-    return length, length if stride is None else whole("stride", stride, 1, length)
+    length = check_int("seq_len", seq_len, 1, _LONGEST_ROW)
+    return length, length if stride is None else check_int("stride", stride, 1, length)
 
 
 def _rows(

@@ -4,8 +4,8 @@ from typing import Any
 
 from feedline._checks import one_of, require
 from feedline.errors import ConfigError
-from feedline.loader.meshes import Axes, is_a, jax_sharding
 from feedline.loader.output.base import Output
+from feedline.loader.ranks import Axes, is_a, jax_sharding
 
 __all__ = ["Output", "choose_output"]
 

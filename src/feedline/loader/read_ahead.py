@@ -14,7 +14,7 @@ from typing import Self
 from feedline.formats.fetched import DecodedBlocks, FetchedBlocks
 from feedline.loader.decoding import Choice, place_decoded_blocks
 from feedline.loader.feed import Cursor, Feed
-from feedline.loader.prefetch.threads import Threads
+from feedline.loader.threads import Threads
 from feedline.order.grouping import groups
 from feedline.storage.quota import CacheFull
 from feedline.storage.threads import metered, parallel_requests

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.cli.dry_run.tracing import traced
+from feedline.cli.common.tracing import traced
 from feedline.dataset.base import Dataset
 from feedline.formats.fetched import DecodedBlocks, FetchedBlocks
 from feedline.formats.mds.audit import stored_sizes
@@ -23,7 +23,7 @@ class Uses(NamedTuple):
     passes: Ints
 
 
-class Blocks:
+class BlockCosts:
     def __init__(self, ds: Dataset) -> None:
         self._ds, self.sources = ds, ds._sources_read()
         self.fetched = {source: _kept_on_node(source) for source in self.sources}

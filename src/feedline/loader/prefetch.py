@@ -6,21 +6,115 @@ import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable, Iterator
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from feedline.errors import FeedlineError
 from feedline.formats.stacking import size_of
 from feedline.loader.feed import Chunk, Cursor, Feed, Stretch
-from feedline.loader.prefetch.blocks import ReadAhead
-from feedline.loader.prefetch.sizing import Cost, ReadSize
-from feedline.loader.prefetch.threads import Threads
+from feedline.loader.ranks import Coordinates, check_unchanged
+from feedline.loader.read_ahead import ReadAhead
+from feedline.loader.threads import Threads
+from feedline.order.timeline import FOREVER
 from feedline.storage.threads import Cancelled
+
+T = TypeVar("T")
 
 _THREADS = 2  # most of a read runs without the GIL
 _READS_AHEAD = 3
 _BUSY_CALLER = 0.05  # seconds that it spends on the batches of one read
+
+_BYTES = 8 << 20
+_MOST_BYTES = 32 << 20  # for a busy caller, and where the rows are largest
+_MOST_ROWS = 1 << 15
+_MOST_POSITIONS = 1 << 20  # over all ranks, since lanes are sorted over the global batch
+_CPU_SECONDS = 0.05
+_SECONDS = 0.5
+_MOST_GROWTH = 4  # at a time, in case later rows are larger
+
+
+class Reader:
+    """`detected` is the rank, if it was not given: a process group that starts later may contradict it."""
+
+    def __init__(self, feed: Feed, depth: int | None, detected: Coordinates | None) -> None:
+        self.feed, self.cursor, self.seconds_waited = feed, Cursor(0, 0, 0), 0.0
+        self._depth, self._detected, self._last_epoch = depth, detected, FOREVER
+        self._prefetcher: Prefetcher | None = None
+
+    def next_batch(self) -> Any:
+        prefetcher = self._prefetcher or self._start()
+        try:
+            if not prefetcher.ready:
+                if self._detected:
+                    check_unchanged(self._detected, ask_launcher=False)
+                if self.cursor.epoch > self._last_epoch:  # the run goes on after all
+                    self.end_with(FOREVER)
+                began = time.perf_counter()
+                prefetcher.refill()
+                self.seconds_waited += time.perf_counter() - began
+            batch, cursor = prefetcher.ready.popleft()
+            batch = self.feed.deliver(batch)
+        except BaseException:
+            self.stop()  # the next call reads the failed batch afresh
+            raise
+        self.cursor = cursor
+        return batch
+
+    def next_step(self) -> list[Any]:
+        """The step's remaining micro-batches, or an error and no move."""
+        start, batches = self.cursor, []
+        try:
+            while self.cursor.step == start.step:
+                batches.append(self.next_batch())
+        except BaseException:
+            self.move(start)
+            raise
+        return batches
+
+    def end_with(self, epoch: int) -> None:
+        """Spares the reads, and the downloads, that would run ahead into the epoch after this one."""
+        self._last_epoch = epoch
+        if self._prefetcher:
+            self._prefetcher.end_with(epoch)
+
+    def move(self, cursor: Cursor) -> None:
+        self.stop()
+        self.cursor = cursor
+
+    def stop(self, wait: bool = False) -> None:
+        prefetcher, self._prefetcher = self._prefetcher, None
+        if prefetcher:
+            prefetcher.close(wait)
+
+    def _start(self) -> "Prefetcher":
+        self.feed.start()
+        self._prefetcher = Prefetcher(self.feed, self.cursor, self._depth, self._last_epoch)
+        return self._prefetcher
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_prefetcher": None}
+
+
+class Items(Iterator[T]):
+    """Batches or steps of the current epoch, or else up to `end_epoch`.
+
+    A generator would look finished after an error, whereas this tries again.
+    """
+
+    def __init__(self, reader: Reader, take: Callable[[], T], end_epoch: int | None = None) -> None:
+        self._reader, self._take = reader, take
+        self._epochs = None if end_epoch is None else range(end_epoch)
+
+    def __next__(self) -> T:
+        epoch = self._reader.cursor.epoch
+        if self._epochs is None:  # noted late: a state may be loaded between iter() and next()
+            self._epochs = range(epoch, epoch + 1)
+        if epoch not in self._epochs:
+            self._epochs = range(0)  # a finished iterator stays so
+            raise StopIteration
+        return self._take()
 
 
 class _Read:
@@ -159,3 +253,36 @@ class Prefetcher:
             threads.on_stop(partial(self._queue.put, None))
             threads.start(partial(_run_reads, self._feed, self._queue, threads))
         self._read_ahead = ReadAhead.if_useful(self._feed, self._planned, self._last_epoch, threads)
+
+
+class Cost(NamedTuple):
+    """What a read took."""
+
+    steps: int
+    bytes: int
+    cpu_seconds: float
+    seconds: float
+
+
+class ReadSize:
+    """It starts at one step, and is learnt from the reads so far."""
+
+    def __init__(self, feed: Feed) -> None:
+        largest_rows = max(source.largest_rows() for source in feed.dataset._sources_read())
+        most_rows = min(_MOST_ROWS, _MOST_BYTES // max(largest_rows, 1))
+        self._most_positions = min(most_rows * feed.dealer.world_size, _MOST_POSITIONS)
+        self._steps = 1
+
+    def steps(self, step_size: int) -> int:
+        return min(self._steps, self._most_positions // step_size)
+
+    def learn(self, cost: Cost, caller_is_busy: bool) -> None:
+        load = max(
+            cost.bytes / (_MOST_BYTES if caller_is_busy else _BYTES),
+            cost.cpu_seconds / _CPU_SECONDS,
+            cost.seconds / _SECONDS,
+            1 / _MOST_GROWTH,
+        )
+        fitting = max(int(cost.steps / load), 1)
+        # An epoch's short last read is no reason to shrink.
+        self._steps = fitting if fitting < cost.steps else max(self._steps, fitting)

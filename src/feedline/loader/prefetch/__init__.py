@@ -1,1 +1,0 @@
-"""Working ahead of the caller: `batches` reads the next steps, and `blocks` fetches what later reads will need."""
