@@ -69,7 +69,7 @@ def constants(monkeypatch):
     """Sets the package's private constants for one test. Only this table knows where each is kept."""
     places = {
         "ids_at_once": "feedline.cli.order._IDS_AT_ONCE",
-        "not_fork_safe": "feedline.loader.processes.parent.NOT_FORK_SAFE",
+        "not_fork_safe": "feedline.loader.workers._NOT_FORK_SAFE",
     }
 
     def set_constants(**values):

@@ -10,8 +10,8 @@ from feedline.dataset.combined import concat
 from feedline.dataset.mixture import mix
 from feedline.dataset.opening import from_arrays, from_source, open, range
 from feedline.errors import ConfigError, DataError, FeedlineError, StateError
-from feedline.loader.evaluation import EvalLoader
-from feedline.loader.training import Loader
+from feedline.integrations import _fit_loop  # noqa: F401  # lets a plain Loader resume under Lightning
+from feedline.loader.loader import EvalLoader, Loader
 from feedline.order.reservoir import reservoir_sample
 from feedline.writing import write
 

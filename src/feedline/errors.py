@@ -35,6 +35,14 @@ class SplitNeededError(ConfigError):
         self.splits = list(splits)
 
 
+class ShortStepError(ConfigError):
+    """An epoch's last step is too short to divide. `problem` says so without the remedy, which a trainer may reword."""
+
+    def __init__(self, message: str, problem: str = "") -> None:  # unpickling passes only the message
+        super().__init__(message)
+        self.problem = problem
+
+
 class StoreDownError(DataError):
     """A store did not answer before its deadline. It says nothing about any one row."""
 

@@ -10,6 +10,7 @@ from support import even_corpus, flat, ids, ranks
 
 import feedline as fl
 from feedline.cli.common.tracing import NodeRows
+from feedline.loader.loader import Internals
 from feedline.storage.cache import find_cache
 
 
@@ -81,10 +82,10 @@ def test_plan_against_a_measured_run_with_a_second_pass(cli, config, store, zipp
 def test_a_node_is_its_ranks_together(last):
     loaders = ranks(fl.range(1000, 10).shuffle(0, 28), 6, global_batch_size=[(0, 12), (100, 30)], last=last)
     for number in range(2):
-        node = NodeRows(loaders[0]._feed, 0, number, 2)
+        node = NodeRows(Internals(loaders[0]).schedule, 0, number, 2)
         positions, steps = node.at(np.arange(node.rows))
         expected = [flat(batches) for batches in zip(*map(ids, loaders[3 * number : 3 * number + 3]), strict=True)]
-        assert loaders[0]._feed.dataset.take(positions)["id"].tolist() == flat(expected)
+        assert Internals(loaders[0]).dataset.take(positions)["id"].tolist() == flat(expected)
         assert steps.tolist() == flat([step] * len(rows) for step, rows in enumerate(expected))
 
 

@@ -119,4 +119,4 @@ def check_large_integers_never_wrap():
 
 def check_conversion_can_be_sent_to_a_process_without_jax():
     loader = fl.Loader(tokens(), 8, output="jax", mesh=mesh_of(data=8))
-    assert b"jax" not in pickle.dumps(loader._feed.output.convert)
+    assert b"jax" not in pickle.dumps(loader._setup.output.convert)

@@ -228,8 +228,8 @@ def test_workers_start_while_another_thread_is_printing():
 
 def test_a_worker_that_is_still_starting_ignores_ctrl_c(how):
     with fl.Loader(with_pid(fl.range(4)), 4, workers=1) as loader:
-        loader._feed.start()
-        (started,) = loader._feed.workers._running
+        loader._setup.start()
+        (started,) = loader._setup.workers._running
         os.kill(started.pid, signal.SIGINT)
         assert pids_of(loader) == {started.pid}
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from feedline.order.timeline import Point, Timeline
+from feedline.order.steps import Cursor, Timeline
 
 
 def step_by_step(rows, schedule, drop, steps):
@@ -12,7 +12,7 @@ def step_by_step(rows, schedule, drop, steps):
 
     points, epoch, position, dropped = [], 0, 0, 0
     for step in range(steps):
-        points.append((Point(step, epoch, position), dropped))
+        points.append((Cursor(step, epoch, position), dropped))
         position = min(position + size_at(epoch * rows + position), rows)
         if position == rows or (drop and rows - position < size_at(epoch * rows + position)):
             epoch, position, dropped = epoch + 1, 0, dropped + rows - position
@@ -38,4 +38,4 @@ def test_random_schedules(seed):
 
 def test_a_far_step_needs_no_walk():
     timeline = Timeline(10, [(0, 2), (20, 4)], drop=False)
-    assert timeline.advance(Point(0, 0, 0), 10 + 3 * 10**15 + 1) == Point(10 + 3 * 10**15 + 1, 2 + 10**15, 4)
+    assert timeline.advance(Cursor(0, 0, 0), 10 + 3 * 10**15 + 1) == Cursor(10 + 3 * 10**15 + 1, 2 + 10**15, 4)

@@ -26,7 +26,7 @@ from feedline.dataset.mixture import Mixture
 from feedline.dataset.views import Reordered
 from feedline.errors import ConfigError
 from feedline.formats.stacking import size_of
-from feedline.loader.training import Loader
+from feedline.loader.loader import Internals, Loader
 
 _BATCH_SIZE = 64
 
@@ -99,7 +99,7 @@ def _rate(loader: Loader, batches: Iterator[Any], seconds: float) -> Report:
     rows = (sum(after["rows"].values()) - sum(before["rows"].values())) / loader.world_size
     return {
         "seconds": taken,
-        "epochs": rows * loader.world_size / len(loader._feed.dataset),
+        "epochs": rows * loader.world_size / len(Internals(loader).dataset),
         "rows_per_second": rows / taken,
         "batches_per_second": count / taken,
         "bytes_read_per_second": (after["bytes_fetched"] - before["bytes_fetched"]) / taken,

@@ -13,7 +13,8 @@ from feedline.cli.common.arguments import add_data, add_epoch, has_batch_size, l
 from feedline.cli.common.output import Report, counted, new_file, require_free, size, table
 from feedline.cli.common.tracing import NodeRows, leaves_of, trace
 from feedline.errors import ConfigError
-from feedline.loader.feed import Feed
+from feedline.loader.loader import Internals
+from feedline.loader.schedule import Schedule
 from feedline.native import Ints
 from feedline.order.layout import cumulative
 
@@ -30,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Report:
     require_free(args.out, args.force)
     pipeline = pipeline_of(args)
-    feed = loader_of(pipeline)._feed if has_batch_size(pipeline) else None
-    ds = pipeline.dataset() if feed is None else feed.dataset
+    loader = Internals(loader_of(pipeline)) if has_batch_size(pipeline) else None
+    ds, schedule = (loader.dataset, loader.schedule) if loader else (pipeline.dataset(), None)
     needed, free = 8 * len(ds), shutil.disk_usage(os.path.dirname(os.path.abspath(args.out))).free
     if needed > free:
         raise ConfigError(f"The ids of {len(ds):,} rows take {size(needed)}, and the disk has {size(free)} free.")
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> Report:
     firsts = cumulative(np.array([len(leaf.dataset) for leaf in leaves]))
     with new_file(args.out, args.force) as file, progress_bar("Writing", len(ds), " ids") as bar:
         npy.write_array_header_1_0(file, {"descr": "<i8", "fortran_order": False, "shape": (len(ds),)})
-        for positions in _positions(feed, len(ds), args.epoch):
+        for positions in _positions(schedule, len(ds), args.epoch):
             numbers, rows = trace(ds, positions, args.epoch)
             file.write((firsts[numbers] + rows).astype("<i8").data)
             bar.update(len(positions))
@@ -57,11 +58,11 @@ def lines(report: Report) -> Iterator[str]:
         yield from table(["source", "first id", "rows"], [list(source.values()) for source in report["sources"]])
 
 
-def _positions(feed: Feed | None, length: int, epoch: int) -> Iterator[Ints]:
+def _positions(schedule: Schedule | None, length: int, epoch: int) -> Iterator[Ints]:
     """Each step as a loader arranges it, so that a replay gives every rank the same rows. Then any dropped tail."""
     done = 0
-    if feed is not None:
-        for positions in NodeRows(feed, epoch, 0, 1).walk(_IDS_AT_ONCE):
+    if schedule is not None:
+        for positions in NodeRows(schedule, epoch, 0, 1).walk(_IDS_AT_ONCE):
             yield positions[: length - done]  # filler comes last
             done += len(positions)
     for start in range(done, length, _IDS_AT_ONCE):

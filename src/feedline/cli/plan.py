@@ -24,9 +24,9 @@ from feedline.cli.common.blocks import BlockCosts
 from feedline.cli.common.output import Report, counted, new_file, percent, require_free, size, table
 from feedline.cli.common.tracing import NodeRows, leaves_of, trace
 from feedline.formats.source import spread
-from feedline.loader.feed import Cursor, Feed
+from feedline.loader.loader import Internals
 from feedline.native import Ints
-from feedline.order.timeline import Point
+from feedline.order.steps import Cursor
 
 _SAMPLE = 1 << 23
 _FEWEST_ROWS, _ROWS_PER_BLOCK, _MOST_NODES = 1 << 20, 8, 64  # for a node that is traced
@@ -53,10 +53,13 @@ def run(args: argparse.Namespace) -> Report:
         one_of("The suffix of --plot", _suffix(args.plot), ("png", "svg", "pdf"))
         require_free(args.plot, args.force)
         require("matplotlib.figure", "plot", "--plot")
-    feed = loader_on_nodes(on_nodes(pipeline_of(args), args), args.nodes)._feed
-    legs, blocks = list(feed.timeline.legs_to_epoch_end(Point(0, args.epoch, 0))), BlockCosts(feed.dataset)
-    steps, rows = sum(leg.steps for leg in legs), legs[-1].stop
-    demands, nodes = _traced(feed, blocks, args)
+    loader = Internals(loader_on_nodes(on_nodes(pipeline_of(args), args), args.nodes))
+    ranges, blocks = (
+        list(loader.schedule.timeline.ranges_to_epoch_end(Cursor(0, args.epoch, 0))),
+        BlockCosts(loader.dataset),
+    )
+    steps, rows = sum(each.steps for each in ranges), ranges[-1].stop
+    demands, nodes = _traced(loader, blocks, args)
     if args.plot is not None:
         with new_file(args.plot, args.force) as file:
             _figure(demands, blocks).savefig(file, format=_suffix(args.plot))
@@ -64,18 +67,18 @@ def run(args: argparse.Namespace) -> Report:
         "epoch": args.epoch,
         "steps": steps,
         "rows": rows,
-        "rows_dropped": len(feed.dataset) - rows,
-        "global_batch_sizes": list(dict.fromkeys(leg.size for leg in legs)),
-        "world_size": feed.dealer.world_size,
+        "rows_dropped": len(loader.dataset) - rows,
+        "global_batch_sizes": list(dict.fromkeys(each.size for each in ranges)),
+        "world_size": loader.schedule.sharding.world_size,
         "node_count": args.nodes,
-        "sources": _passes(feed, args.epoch, rows),
+        "sources": _passes(loader, args.epoch, rows),
         "blocks": sum(source.layout.blocks for source in blocks.sources),
         "bytes_remote": int(blocks.downloaded.sum()),
         "bytes_downloaded": sum(node["bytes_downloaded"] for node in nodes) * args.nodes // len(nodes),
-        "cache_room": _room(blocks, feed.dealer.world_size // args.nodes),
+        "cache_room": _room(blocks, loader.schedule.sharding.world_size // args.nodes),
         "exact": len(nodes) == args.nodes and all(node["rows_traced"] == node["rows"] for node in nodes),
         "nodes": nodes,
-        "shuffle": _shuffle_quality(feed, blocks, args.epoch, steps),
+        "shuffle": _shuffle_quality(loader, blocks, args.epoch, steps),
     }
 
 
@@ -155,14 +158,14 @@ class _UseSteps:
         return _corrected(demand, self._hits[seen], source_firsts, fraction) if fraction < 1 and len(seen) else demand
 
 
-def _traced(feed: Feed, blocks: BlockCosts, args: argparse.Namespace) -> tuple[dict[int, _Demand], list[Report]]:
+def _traced(loader: Internals, blocks: BlockCosts, args: argparse.Namespace) -> tuple[dict[int, _Demand], list[Report]]:
     """Fewer nodes are traced rather than too few rows of each."""
-    share = max(len(feed.dataset) // args.nodes, 1)
+    share = max(len(loader.dataset) // args.nodes, 1)
     enough = min(share, max(_FEWEST_ROWS, _ROWS_PER_BLOCK * len(blocks)))
     count = min(max(args.sample // enough, 1), args.nodes, _MOST_NODES)
     numbers = spread(args.nodes, count) if count > 1 else [0]
-    nodes = {number: NodeRows(feed, args.epoch, number, args.nodes) for number in numbers}
-    most = args.sample if len(feed.dataset) <= args.sample else args.sample // count
+    nodes = {number: NodeRows(loader.schedule, args.epoch, number, args.nodes) for number in numbers}
+    most = args.sample if len(loader.dataset) <= args.sample else args.sample // count
     demands, reports, ones = {}, [], np.ones(len(blocks), np.int64)
     with progress_bar("Tracing the order", sum(min(node.rows, most) for node in nodes.values())) as bar:
         for number, node in nodes.items():
@@ -224,9 +227,9 @@ def _room(blocks: BlockCosts, ranks: int) -> int | None:
     return min((fetcher.capacity * (1 if fetcher.on_disk else ranks) for fetcher in fetchers), default=None)
 
 
-def _passes(feed: Feed, epoch: int, rows: int) -> list[Report]:
+def _passes(loader: Internals, epoch: int, rows: int) -> list[Report]:
     """Over each source, in the first `rows` positions of an epoch."""
-    ds, leaves = feed.dataset, leaves_of(feed.dataset)
+    ds, leaves = loader.dataset, leaves_of(loader.dataset)
     before = ds._drawn(epoch, 0)
     after = ds._drawn(epoch + 1, 0) if rows == len(ds) else ds._drawn(epoch, rows)
     if len(leaves) == 1:
@@ -243,18 +246,19 @@ def _passes(feed: Feed, epoch: int, rows: int) -> list[Report]:
     ]
 
 
-def _shuffle_quality(feed: Feed, blocks: BlockCosts, epoch: int, steps: int) -> Report:
+def _shuffle_quality(loader: Internals, blocks: BlockCosts, epoch: int, steps: int) -> Report:
     """Mean distinct blocks in a step and in a rank's part of it, beside the same epoch fully shuffled."""
-    count = min(max(_POSITIONS_FOR_QUALITY // max(feed.timeline.sizes), 2), _STEPS_FOR_QUALITY)
-    start, rng = feed.timeline.settle(Point(0, epoch, 0)), np.random.default_rng(0)
-    points = [feed.timeline.advance(start, step) for step in spread(max(steps - 1, 1), count)]
-    stretches = [feed.stretch(Cursor(*point), 1) for point in points]
-    report: Report = {"steps_sampled": len(points)}
-    for name, ranks in (("global_batch", 1), ("rank_batch", feed.dealer.world_size)):
-        dealers = (replace(feed.dealer, rank=i % ranks, world_size=ranks, batch_size=None) for i in range(len(points)))
-        real = [feed._replace(dealer=d).hand(stretch).positions for d, stretch in zip(dealers, stretches, strict=True)]
-        length = len(feed.dataset)
-        ideal = [rng.choice(length, min(len(batch), length), replace=False) for batch in real]
+    timeline, sharding = loader.schedule
+    count = min(max(_POSITIONS_FOR_QUALITY // max(timeline.sizes), 2), _STEPS_FOR_QUALITY)
+    start, rng = timeline.settle(Cursor(0, epoch, 0)), np.random.default_rng(0)
+    sampled = [loader.schedule.steps_from(timeline.advance(start, step)) for step in spread(max(steps - 1, 1), count)]
+    report: Report = {"steps_sampled": len(sampled)}
+    for name, ranks in (("global_batch", 1), ("rank_batch", sharding.world_size)):
+        real = [
+            replace(sharding, rank=i % ranks, world_size=ranks).positions(step.start.position, step.stop, step.size)
+            for i, step in enumerate(sampled)
+        ]
+        ideal = [rng.choice(timeline.rows, min(len(batch), timeline.rows), replace=False) for batch in real]
         report[name] = {"blocks": _distinct(blocks, real, epoch), "if_fully_shuffled": _distinct(blocks, ideal, epoch)}
     return report
 

@@ -23,7 +23,7 @@ from feedline.cli.common.blocks import BlockCosts
 from feedline.cli.common.output import Report, counted, size
 from feedline.cli.common.tracing import NodeRows
 from feedline.errors import ConfigError, DataError
-from feedline.loader.feed import Feed
+from feedline.loader.loader import Internals
 from feedline.storage.quota import CacheFull
 from feedline.storage.threads import Meter, in_parallel, metered
 
@@ -47,15 +47,15 @@ def run(args: argparse.Namespace) -> Report:
         pipeline = on_nodes(pipeline, args)
     elif not has_batch_size(pipeline):
         pipeline = with_options(pipeline, batch_size=1, last="drop")
-    feed = loader_on_nodes(pipeline, args.nodes or 1)._feed
-    blocks = BlockCosts(feed.dataset)
+    loader = Internals(loader_on_nodes(pipeline, args.nodes or 1))
+    blocks = BlockCosts(loader.dataset)
     blocks.read_at(np.array([0]), args.epoch)  # a sampler may build its ids on first use
     wanted = np.flatnonzero(blocks.cached).tolist()
     if wanted and (is_share or len(_fitting(blocks, wanted)) < len(_for_disk(blocks, wanted))):
-        wanted = _as_needed(feed, blocks, args)
+        wanted = _as_needed(loader, blocks, args)
     for_disk, chosen = _for_disk(blocks, wanted), _fitting(blocks, wanted)
     downloaded = _fetch(blocks, chosen)
-    feed.dataset._describe()  # what a state's fingerprint reads
+    loader.dataset._describe()  # what a state's fingerprint reads
     caches = [cache.folder for source in blocks.sources if (cache := source.cache())]
     return {
         "caches": list(dict.fromkeys(caches)),
@@ -79,9 +79,9 @@ def lines(report: Report) -> Iterator[str]:
         yield "There is nothing to fetch: the data is read or decoded where it is. Any scans are done."
 
 
-def _as_needed(feed: Feed, blocks: BlockCosts, args: argparse.Namespace) -> list[int]:
+def _as_needed(loader: Internals, blocks: BlockCosts, args: argparse.Namespace) -> list[int]:
     """The blocks that the node has to fetch, in the order of their first use."""
-    node, unseen, needed = NodeRows(feed, args.epoch, args.node or 0, args.nodes or 1), blocks.cached > 0, []
+    node, unseen, needed = NodeRows(loader.schedule, args.epoch, args.node or 0, args.nodes or 1), blocks.cached > 0, []
     with progress_bar("Tracing the order", node.rows) as bar:
         for positions in node.walk(_AT_ONCE):
             items, read, _ = blocks.read_at(positions, args.epoch)

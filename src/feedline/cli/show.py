@@ -12,12 +12,11 @@ from feedline.cli.common.arguments import add_data, loader_of, pipeline_of, whol
 from feedline.cli.common.output import Report, add_full, counted, indented, rows_of, shown
 from feedline.config.pipeline import Pipeline
 from feedline.dataset.base import Dataset
-from feedline.dataset.request import Origin, Request
+from feedline.dataset.request import Origin
 from feedline.errors import ConfigError, StateError
-from feedline.loader.feed import Cursor
-from feedline.loader.sizes import step_sizes
+from feedline.loader.loader import Internals, Loader
+from feedline.loader.schedule import step_sizes
 from feedline.loader.state import State, StepSizes, from_bytes
-from feedline.loader.training import Loader
 
 _TOKEN_COLUMNS = ("input_ids", "tokens")
 _LARGEST_STATE = 64 << 20
@@ -44,17 +43,19 @@ def run(args: argparse.Namespace) -> Report:
     if args.rank is not None and args.rank >= pipeline.options["world_size"]:
         raise ConfigError(f"There is no rank {args.rank} among {pipeline.options['world_size']}. Pass --world-size.")
     loader = _with_own_sizes(pipeline, args) if args.state is None else _restored(pipeline, args)
-    feed, point = loader._feed, loader._point_at(loader.step if args.step is None else args.step)
-    decode = _decoder(args.tokenizer or pipeline.tokenizer, feed.dataset)
-    stretch, rows = feed.stretch(Cursor(*point), 1), []
+    internals = Internals(loader)
+    ds, schedule = internals.dataset, internals.schedule
+    cursor = internals.cursor_at(loader.step if args.step is None else args.step)
+    decode, rows = _decoder(args.tokenizer or pipeline.tokenizer, ds), []
     for rank in range(loader.world_size) if args.rank is None else [args.rank]:
-        hand = feed._replace(dealer=replace(feed.dealer, rank=rank)).hand(stretch)
-        read = rows_of(feed.dataset, Request.of(hand.positions, point.epoch, None, hand.bounds, hand.valid))
-        for item, origin in enumerate(feed.dataset._origins(hand.positions, point.epoch)):
-            filler = hand.valid is not None and not hand.valid[item]
+        request, _ = schedule._replace(sharding=replace(schedule.sharding, rank=rank)).next(cursor)
+        read = rows_of(ds, request)
+        for item, origin in enumerate(ds._origins(request.positions, cursor.epoch)):
+            filler = request.valid is not None and not request.valid[item]
             values = shown({**read[item], **_decoded(read[item], decode)}, args)
             rows.append({"rank": rank, "filler": filler, "origins": _documents(origin), "values": values})
-    return {**point._asdict(), "world_size": loader.world_size, "rows": rows}
+    place = {"step": cursor.step, "epoch": cursor.epoch, "position": cursor.position}
+    return {**place, "world_size": loader.world_size, "rows": rows}
 
 
 def lines(report: Report) -> Iterator[str]:
@@ -81,8 +82,10 @@ def _with_own_sizes(pipeline: Pipeline, args: argparse.Namespace) -> Loader:
 
 def _restored(pipeline: Pipeline, args: argparse.Namespace) -> Loader:
     saved = _saved(args.state)
-    sizes = State.from_dict(saved).step_sizes
-    loader = _with_own_sizes(pipeline, args) if args.resumed else loader_of(_with_saved_sizes(pipeline, sizes, args))
+    saved_sizes = State.from_dict(saved).step_sizes
+    loader = (
+        _with_own_sizes(pipeline, args) if args.resumed else loader_of(_with_saved_sizes(pipeline, saved_sizes, args))
+    )
     try:  # from the start of the state's step, however much of it was delivered
         loader.load_state_dict({**saved, "micro_batches": 0, "micro_sizes": ""}, remix=args.resumed)
     except StateError as error:
@@ -100,23 +103,23 @@ def _saved(path: str) -> Any:
         raise StateError(f"{path} is not JSON. Save the state on its own, as loader.get_state() gives it.") from error
 
 
-def _with_saved_sizes(pipeline: Pipeline, sizes: StepSizes, args: argparse.Namespace) -> Pipeline:
+def _with_saved_sizes(pipeline: Pipeline, saved_sizes: StepSizes, args: argparse.Namespace) -> Pipeline:
     """The state's own batch sizes hold, since with others its steps would be other rows."""
     options, world_size = pipeline.options, pipeline.options["world_size"]
     batch_size, whole_step = options.get("batch_size"), options.get("global_batch_size")
     is_known = whole_step is not None or (batch_size is not None and (args.world_size or world_size > 1))
-    sizes_differ = is_known and step_sizes(batch_size, whole_step, world_size) != sizes.schedule
-    last_differs = "last" in options and (options["last"] == "drop") != sizes.drop
+    sizes_differ = is_known and step_sizes(batch_size, whole_step, world_size) != saved_sizes.sizes
+    last_differs = "last" in options and (options["last"] == "drop") != saved_sizes.drop
     if sizes_differ or last_differs:
         warnings.warn(
             "The state's batch sizes or its `last` differ from those given, and are used in their place. "
             "If the run went on from this state with those given, pass --resumed.",
             stacklevel=1,
         )
-    if batch_size and any(size % (batch_size * world_size) for _, size in sizes.schedule):
+    if batch_size and any(size % (batch_size * world_size) for _, size in saved_sizes.sizes):
         batch_size = None  # otherwise it stays, since padding goes by the batch
-    last = "drop" if sizes.drop else "pad" if options.get("last") == "pad" else "short"
-    return with_options(pipeline, global_batch_size=sizes.schedule, batch_size=batch_size, last=last)
+    last = "drop" if saved_sizes.drop else "pad" if options.get("last") == "pad" else "short"
+    return with_options(pipeline, global_batch_size=saved_sizes.sizes, batch_size=batch_size, last=last)
 
 
 def _documents(origin: Origin) -> list[Report]:

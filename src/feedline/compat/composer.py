@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from feedline.compat.states import malformed
 from feedline.errors import ConfigError
-from feedline.loader.training import Loader
+from feedline.loader.loader import Internals, Loader
 
 _EPOCH_IS_OPEN = "epoch_is_open"
 
@@ -23,8 +23,8 @@ class ComposerDataLoader(DataLoader[Any]):
             )
         super().__init__(CheckpointedBatches(loader), batch_size=None, collate_fn=_unchanged)
         # Composer reads this for its default micro-batch. Passed to torch, it would batch the batches.
-        feed = loader._feed
-        vars(self)["batch_size"] = feed.dealer.batch_size or max(feed.timeline.sizes) // loader.world_size
+        timeline, sharding = Internals(loader).schedule
+        vars(self)["batch_size"] = sharding.batch_size or max(timeline.sizes) // loader.world_size
         self.loader = loader
 
     def __len__(self) -> int:

@@ -17,7 +17,7 @@ from feedline.config.pipeline import key_of
 from feedline.dataset import opening
 from feedline.dataset.request import Request
 from feedline.errors import ConfigError, StateError
-from feedline.loader.evaluation import EvalLoader
+from feedline.loader.loader import EvalLoader
 
 _NEW_DATA = (
     "To keep the model and start the data afresh, as for a new phase of training, pass Composer's Trainer "

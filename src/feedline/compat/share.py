@@ -10,8 +10,8 @@ from feedline.compat.passes import Worker
 from feedline.errors import ConfigError
 from feedline.loader.ranks import Coordinates
 from feedline.native import Ints
-from feedline.order.dealing import Dealer
 from feedline.order.grouping import groups
+from feedline.order.steps import Sharding
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Share:
         return self._dealt(self.stop - rows, self.stop, -(-rows // ranks) * ranks if pad else self._step_size, pad)
 
     def _dealt(self, start: int, stop: int, size: int, pad: bool) -> Ints:
-        return Dealer(*self.coordinates, None, self.lanes, pad).deal(start, stop, size).positions
+        return Sharding(*self.coordinates, None, self.lanes, pad).positions(start, stop, size)
 
 
 def refuse_second_sharding(coordinates: Coordinates, remedy: str) -> None:

@@ -4,8 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from feedline.loader.evaluation import EvalLoader
-from feedline.loader.training import Loader
+from feedline.loader.loader import EvalLoader, Loader
 from feedline.storage.cache import CacheOption
 
 

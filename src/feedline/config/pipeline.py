@@ -7,9 +7,8 @@ from feedline.config.arguments import checked, parameters_of, typed
 from feedline.config.datasets import Context, Opener, Tokenizers, parse_dataset, schedule, tokenizer_at
 from feedline.config.document import KEYWORDS, Place, load
 from feedline.dataset.base import Dataset
-from feedline.loader.evaluation import EvalLoader
-from feedline.loader.sizes import step_sizes
-from feedline.loader.training import Loader
+from feedline.loader.loader import EvalLoader, Loader
+from feedline.loader.schedule import step_sizes
 
 _FOR_SOURCES = ("cache", "cache_limit", "storage_options")
 

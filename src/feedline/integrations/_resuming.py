@@ -6,8 +6,8 @@ from typing import Any, Literal
 from feedline._checks import one_of
 from feedline.dataset.difference import difference
 from feedline.errors import StateError
+from feedline.loader.loader import Internals, Loader
 from feedline.loader.state import State
-from feedline.loader.training import Loader
 
 OnNewData = Literal["error", "restart", "remix"]
 
@@ -18,7 +18,7 @@ def checked_policy(on_new_data: OnNewData) -> OnNewData:
 
 def resume(loader: Loader, state: Mapping[str, Any], on_new_data: OnNewData) -> None:
     """A state for the same data always loads, so a script that asks for a restart survives a later pre-emption."""
-    found = difference(State.from_dict(state).pipeline, loader._feed.dataset._describe())
+    found = difference(State.from_dict(state).pipeline, Internals(loader).dataset._describe())
     if found and on_new_data == "error":
         raise StateError(
             f"The checkpoint is for other data or another pipeline: {found}. To keep the model, pass "
@@ -31,12 +31,12 @@ def resume(loader: Loader, state: Mapping[str, Any], on_new_data: OnNewData) -> 
 
 def steps_left(loader: Loader) -> int:
     """In this epoch, counting one that is under way."""
-    here = loader._reader.cursor.point
-    return loader._feed.timeline.start_of(here.epoch + 1, here).step - here.step
+    internals = Internals(loader)
+    here = internals.cursor
+    return internals.schedule.timeline.start_of(here.epoch + 1, here).step - here.step
 
 
 def batches_done(loader: Loader) -> int:
     """In this epoch, as if all of it had been read with the loader's present sizes."""
-    cursor = loader._reader.cursor
-    left = loader._feed.batches_left(cursor.point) - cursor.delivered
-    return max(len(loader) - left, 0)
+    internals = Internals(loader)
+    return max(len(loader) - internals.schedule.batches_left(internals.cursor), 0)

@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from accelerate.utils import recursively_apply
 
-from feedline.dataset.request import VALID
-from feedline.loader.evaluation import EvalLoader
-from feedline.loader.training import Loader
-from feedline.order.dealing import Hand
+from feedline.dataset.request import VALID, Request
+from feedline.loader.loader import EvalLoader, Internals, Loader
 
 Adapt = Callable[[Any], Any]
 
@@ -33,7 +31,7 @@ class TrainingBatches:
     """It has no `set_epoch`: the loader knows its epoch, and after a change of data the Trainer does not."""
 
     def __init__(self, loader: Loader, adapt: Adapt) -> None:
-        self.loader, self.dataset, self._adapt = loader, loader._feed.dataset, adapt
+        self.loader, self.dataset, self._adapt = loader, Internals(loader).dataset, adapt
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -51,10 +49,10 @@ class EvaluationBatches:
     remainder = 0  # or accelerate would trim as well
 
     def __init__(self, loader: EvalLoader, adapt: Adapt, accelerator: Any) -> None:
-        self.loader, self.dataset = loader, loader._feed.dataset
+        self.loader, self.dataset = loader, Internals(loader).dataset
         self._adapt, self._accelerator = adapt, accelerator
         self.end_of_dataloader = False
-        (self._size,) = loader._feed.timeline.sizes
+        (self._size,) = Internals(loader).schedule.timeline.sizes
         self._share = self._size // loader.world_size  # of each rank
         self._real_rows = self._size  # in the present step, over all ranks
 
@@ -98,9 +96,6 @@ class EvaluationBatches:
 
     def _without_filler(self, start: int) -> Any:
         """It is read again, since what a collator has made cannot be cut by row."""
-        feed, rows = self.loader._feed, self._own_rows()
-        positions = feed.dealer.deal(start, len(self.dataset), self._size).positions[:rows]
-        batches, error = feed.batches(Hand(positions, [0, rows], None), 0)
-        if error:
-            raise error
-        return feed.deliver(batches[0])
+        internals = Internals(self.loader)
+        positions = internals.schedule.sharding.positions(start, len(self.dataset), self._size)
+        return internals.read(Request.of(positions[: self._own_rows()], 0))

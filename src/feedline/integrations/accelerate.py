@@ -7,8 +7,7 @@ from accelerate.utils import send_to_device
 
 from feedline.errors import ConfigError
 from feedline.integrations._resuming import OnNewData, batches_done, checked_policy, resume
-from feedline.loader.evaluation import EvalLoader
-from feedline.loader.training import Loader
+from feedline.loader.loader import EvalLoader, Internals, Loader
 
 __all__ = ["PreparedLoader", "prepare"]
 
@@ -34,16 +33,17 @@ class PreparedLoader:
     def __init__(self, accelerator: Any, loader: Any, on_new_data: OnNewData) -> None:
         if not isinstance(loader, Loader | EvalLoader):
             raise ConfigError(f"prepare takes an fl.Loader or an fl.EvalLoader, not a {type(loader).__name__}.")
-        loader._check_rank()
+        self._internals = internals = Internals(loader)
+        internals.check_rank()
         peers = accelerator.parallelism_config.non_data_parallel_size if accelerator.parallelism_config else 1
-        if peers > 1 and loader._detected:
+        if peers > 1 and internals.rank_is_detected:
             raise ConfigError(
                 f"The accelerator has model-parallel groups of {peers}, whose members need the same rows. "
                 "Give the loader mesh=accelerator.torch_device_mesh."
             )
-        timeline, dealer = loader._feed.timeline, loader._feed.dealer
-        self._has_micro_batches = any(dealer.batches_in(size, size) > 1 for size in timeline.sizes)
-        if dealer.pad and (self._has_micro_batches or len(timeline.sizes) > 1):
+        timeline, sharding = internals.schedule
+        self._has_micro_batches = any(sharding.batches_in(size, size) > 1 for size in timeline.sizes)
+        if sharding.pad and (self._has_micro_batches or len(timeline.sizes) > 1):
             raise ConfigError(
                 "gather_for_metrics can leave out filler rows only if all steps are one batch of one size. "
                 "Give a padded loader batch_size or one global_batch_size, not both."
@@ -53,19 +53,19 @@ class PreparedLoader:
         # accelerate reads these two: the real rows, over all ranks, come first in a padded last batch.
         self.end_of_dataloader, self.remainder = False, 0
         # Where peers have the same rows, a gather has them again, and trimming its end would cut real ones.
-        self._trims = dealer.pad and loader.world_size == accelerator.num_processes
+        self._trims = sharding.pad and loader.world_size == accelerator.num_processes
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        accelerator, feed = self._accelerator, self.loader._feed
+        accelerator, timeline = self._accelerator, self._internals.schedule.timeline
         self.end_of_dataloader = False
         accelerator.gradient_state._add_dataloader(self)
         try:
             for batch, rows_left in self._batches():
                 self.end_of_dataloader = rows_left is not None
-                self.remainder = (rows_left or 0) % feed.timeline.sizes[0] if self._trims else 0
+                self.remainder = (rows_left or 0) % timeline.sizes[0] if self._trims else 0
                 yield send_to_device(batch, accelerator.device) if accelerator.device_placement else batch
         finally:
             accelerator.gradient_state._remove_dataloader(self)
@@ -77,18 +77,18 @@ class PreparedLoader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         resume(self.loader, state, self._on_new_data)
         # accelerate's own count of batches is for the old sizes, and ranks that are new have none.
-        delivered = self.loader._reader.cursor.delivered
+        delivered = self._internals.cursor.delivered
         self._accelerator.step = delivered if self._has_micro_batches else batches_done(self.loader)
 
     def _batches(self) -> Iterator[tuple[Any, int | None]]:
         """Each batch, and for an epoch's last, the rows that the epoch had left over all ranks."""
-        loader, rows = self.loader, self.loader._feed.timeline.rows
+        loader, rows = self.loader, len(self._internals.dataset)
         if isinstance(loader, EvalLoader):
             last = len(loader) - 1
             for number, batch in enumerate(loader):
                 yield batch, (rows if number == last else None)
             return
-        before = loader._reader.cursor
+        before = self._internals.cursor
         for batch in loader:
             yield batch, (rows - before.position if loader.epoch > before.epoch else None)
-            before = loader._reader.cursor
+            before = self._internals.cursor

@@ -12,7 +12,7 @@ from feedline.dataset.request import VALID
 from feedline.errors import ConfigError, StateError
 from feedline.integrations._resuming import OnNewData, batches_done, checked_policy, resume
 from feedline.integrations.torch import TrackedLoader
-from feedline.loader.training import Loader
+from feedline.loader.loader import Loader
 
 __all__ = ["ExactResume", "log_mean"]
 

@@ -11,11 +11,11 @@ from feedline._checks import MAX_ROWS, one_of, positions_in
 from feedline.dataset.base import Dataset
 from feedline.dataset.request import Request
 from feedline.errors import ConfigError, StateError
-from feedline.loader.feed import Cursor
+from feedline.loader.loader import Internals, Loader
 from feedline.loader.ranks import Axes
-from feedline.loader.sizes import GlobalBatchSize
+from feedline.loader.schedule import GlobalBatchSize
 from feedline.loader.state import State
-from feedline.loader.training import Loader
+from feedline.order.steps import Cursor
 
 __all__ = ["BatchSampler", "MapDataset", "TrackedLoader"]
 
@@ -89,7 +89,7 @@ class BatchSampler(data.Sampler[list[int]]):
             last=one_of("last", last, ("short", "drop")),
             locality=locality,
         )
-        self._tracking = False
+        self._internals, self._tracking = Internals(self._loader), False
 
     def track(self, dataloader: data.DataLoader[Any]) -> "TrackedLoader":
         """The DataLoader's batches. The state counts those that you have taken, not those that workers have."""
@@ -129,21 +129,19 @@ class BatchSampler(data.Sampler[list[int]]):
                 "A DataLoader draws from its sampler ahead of you, so the sampler alone cannot tell where you are. "
                 "Loop over sampler.track(dataloader), and give trainers that in place of the DataLoader."
             )
-        return (indices for indices, _ in self._rest_of_epoch(self._loader._reader.cursor))
+        return (indices for indices, _ in self._rest_of_epoch(self._internals.cursor))
 
     def _rest_of_epoch(self, start: Cursor, with_indices: bool = True) -> Iterator[tuple[list[int], Cursor]]:
         """Each batch, and the cursor after it."""
-        feed, epoch = self._loader._feed, start.epoch
+        schedule, epoch = self._internals.schedule, start.epoch
         while start.epoch == epoch:
-            stretch = feed.stretch(start, max(_POSITIONS_AT_ONCE // max(feed.timeline.sizes), 1))
-            hand = feed.hand(stretch)
-            indices = self._indices(hand.positions, epoch) if with_indices else []
-            batches = (indices[first:last] for first, last in pairwise(hand.bounds[start.delivered :]))
-            yield from zip(batches, feed._cursors(stretch, len(hand.bounds) - 1), strict=True)
-            start = stretch.end
+            request, cursors = schedule.next(start, max(_POSITIONS_AT_ONCE // max(schedule.timeline.sizes), 1))
+            indices = self._indices(request.positions, epoch) if with_indices else []
+            yield from zip((indices[first:last] for first, last in pairwise(request.bounds)), cursors, strict=True)
+            start = cursors[-1]
 
     def _indices(self, positions: np.ndarray, epoch: int) -> list[int]:
-        ds = self._loader._feed.dataset
+        ds = self._internals.dataset
         indices = positions + epoch * len(ds) if self._by_position else ds.take(positions, epoch)["id"]
         return np.asarray(indices).tolist()  # type: ignore[no-any-return]
 
@@ -169,17 +167,17 @@ class TrackedLoader:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        self._loader._check_rank()
-        reader = self._loader._reader
+        internals = Internals(self._loader)
+        internals.check_rank()
         self._sampler._tracking = True  # the DataLoader takes the sampler's iterator as it makes its own
         try:
             batches = iter(self._dataloader)
         finally:
             self._sampler._tracking = False
-        cursors = self._sampler._rest_of_epoch(reader.cursor, with_indices=False)
+        cursors = self._sampler._rest_of_epoch(internals.cursor, with_indices=False)
         for batch, (_, cursor) in zip(batches, cursors, strict=True):
-            reader.move(cursor)
+            internals.cursor = cursor
             yield batch
-            if reader.cursor != cursor:  # a state was loaded, so what the workers have read ahead is stale
+            if internals.cursor != cursor:  # a state was loaded, so what the workers have read ahead is stale
                 yield from self
                 return

@@ -12,13 +12,11 @@ import transformers
 from feedline._checks import listed
 from feedline.dataset.base import Dataset
 from feedline.dataset.packing.packed import Packed
-from feedline.errors import ConfigError, StateError
+from feedline.errors import ConfigError, ShortStepError, StateError
 from feedline.integrations._resuming import OnNewData, checked_policy, resume, steps_left
 from feedline.integrations._trainer_data import Adapt, EvaluationBatches, TrainingBatches, as_collated
-from feedline.loader.base import BaseLoader
-from feedline.loader.evaluation import EvalLoader
+from feedline.loader.loader import BaseLoader, EvalLoader, Loader
 from feedline.loader.state import from_bytes
-from feedline.loader.training import Loader
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -79,10 +77,8 @@ class TrainerMixin:
         last: Any = "drop" if self.args.dataloader_drop_last else "short"
         try:
             self.loader = Loader(ds, size, global_batch_size=step, last=last, **options)
-        except ConfigError as error:
-            if "last='short'" not in str(error):
-                raise
-            raise ConfigError(f"{str(error).partition(' Use last=')[0]} Set dataloader_drop_last=True.") from None
+        except ShortStepError as error:
+            raise ConfigError(f"{error.problem} Set dataloader_drop_last=True.") from None
         return TrainingBatches(self.loader, self._adapter(ds))
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:

@@ -9,10 +9,10 @@ import numpy as np
 from feedline.dataset.base import Dataset
 from feedline.dataset.sampled import Sampled
 from feedline.formats.fetched import FetchedBlocks, Use
+from feedline.loader.batches import LoaderSetup, fetched_blocks_in
 from feedline.loader.decoding import Choice, place_decoded_blocks, room_in_memory
-from feedline.loader.feed import Feed, fetched_blocks_in
-from feedline.order.dealing import Dealer
 from feedline.order.shuffles import WindowShuffle
+from feedline.order.steps import Sharding
 
 _LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
 _TOLERABLE_COPIES = 1.1
@@ -22,27 +22,27 @@ _WORTH_A_WARNING = 100 << 20  # bytes that every node would download
 _Shuffled = list[tuple[Sampled, FetchedBlocks]]
 
 
-def shuffle_warnings(feed: Feed) -> Iterator[str]:
-    for stage in feed.dataset._stages():
-        if message := stage._warning(feed.dealer.world_size, feed.timeline.sizes):
+def shuffle_warnings(setup: LoaderSetup) -> Iterator[str]:
+    for stage in setup.dataset._stages():
+        if message := stage._warning(setup.schedule.sharding.world_size, setup.schedule.timeline.sizes):
             yield message
-    choices = place_decoded_blocks(feed)
+    choices = place_decoded_blocks(setup)
     uses: dict[FetchedBlocks, Use] = {choice.play.source: choice.use for choice in choices}
-    found = ((stage, source) for stage in _shuffles(feed.dataset) for source in fetched_blocks_in(stage))
+    found = ((stage, source) for stage in _shuffles(setup.dataset) for source in fetched_blocks_in(stage))
     by_block = [(stage, source) for stage, source in found if uses.get(source) != "rows"]
     cached = [(stage, source) for stage, source in by_block if uses.get(source) not in ("memory", "all")]
-    nodes = max(feed.dealer.world_size // _ranks_per_node(), 1)
+    nodes = max(setup.schedule.sharding.world_size // _ranks_per_node(), 1)
     if message := (
-        _outgrows_memory(feed, choices)
-        or _outgrows_the_cache(feed, cached, nodes)
-        or _repeats_downloads(feed, by_block, nodes)
+        _outgrows_memory(setup, choices)
+        or _outgrows_the_cache(setup, cached, nodes)
+        or _repeats_downloads(setup, by_block, nodes)
     ):
         yield message
     if message := _decodes_from_the_start(choices):
         yield message
 
 
-def _outgrows_memory(feed: Feed, choices: list[Choice]) -> str | None:
+def _outgrows_memory(setup: LoaderSetup, choices: list[Choice]) -> str | None:
     """Of decoded blocks in play that memory does not hold. A window may well use the cache instead."""
     shuffled = [choice for choice in choices if _is_shuffle(choice.play.stage) and choice.use != "rows"]
     unfit = [
@@ -52,7 +52,7 @@ def _outgrows_memory(feed: Feed, choices: list[Choice]) -> str | None:
     ]
     if not unfit:
         return None
-    ranks, is_cached = feed.dealer.world_size, all(choice.use == "cache" for choice in unfit)
+    ranks, is_cached = setup.schedule.sharding.world_size, all(choice.use == "cache" for choice in unfit)
     needed, sources = sum(choice.play.size for choice in shuffled), [choice.play.source for choice in shuffled]
     one_each = sum(source.block_size for source in sources)
     fitting = max(room_in_memory() // one_each - 1, 1) * ranks
@@ -60,7 +60,7 @@ def _outgrows_memory(feed: Feed, choices: list[Choice]) -> str | None:
         fitting = max(fitting, min(4 * ranks, sources[0].disk_fetcher.capacity // (2 * one_each)))
     is_once = is_cached and needed <= sources[0].disk_fetcher.capacity
     outcome = "all of it would first be decoded into the cache" if is_once else "blocks would be decoded over and over"
-    fix = _window_advice(feed, min(fitting, *(len(choice.play.source.fetched_sizes) - 1 for choice in unfit)))
+    fix = _window_advice(setup, min(fitting, *(len(choice.play.source.fetched_sizes) - 1 for choice in unfit)))
     return (
         f"This shuffle has about {_in_words(needed)} of decoded data in play, with room for "
         f"{_in_words(room_in_memory())} in this process's memory, so {outcome}. Use {fix}."
@@ -88,7 +88,7 @@ def _is_full_shuffle(stage: Dataset | None) -> bool:
     return isinstance(stage, Sampled) and not stage._lanes and not isinstance(stage._sampler, WindowShuffle)
 
 
-def _outgrows_the_cache(feed: Feed, shuffled: _Shuffled, nodes: int) -> str | None:
+def _outgrows_the_cache(setup: LoaderSetup, shuffled: _Shuffled, nodes: int) -> str | None:
     by_cache: dict[object, _Shuffled] = {}
     for stage, source in shuffled:
         by_cache.setdefault(source.fetcher.disk_cache, []).append((stage, source))
@@ -101,20 +101,23 @@ def _outgrows_the_cache(feed: Feed, shuffled: _Shuffled, nodes: int) -> str | No
             return (
                 f"This shuffle has about {_in_words(needed)} of compressed or remote data in play on each node, with "
                 f"room for {_in_words(fetcher.capacity)} in {'the cache' if fetcher.on_disk else 'memory'}, so blocks "
-                f"would be fetched over and over. Use {_window_advice(feed, fitting)}, or a larger cache."
+                f"would be fetched over and over. Use {_window_advice(setup, fitting)}, or a larger cache."
             )
     return None
 
 
-def _repeats_downloads(feed: Feed, shuffled: _Shuffled, nodes: int) -> str | None:
+def _repeats_downloads(setup: LoaderSetup, shuffled: _Shuffled, nodes: int) -> str | None:
     remote = [(stage, source) for stage, source in shuffled if source.is_remote and nodes > 1]
-    size, fix = feed.timeline.sizes[-1], _window_advice(feed)
+    size, fix = setup.schedule.timeline.sizes[-1], _window_advice(setup)
     for stage, source in remote:
         blocks = 0 if stage._lanes else int(_blocks_in_play(stage, source, nodes))
         if blocks > nodes and (blocks > _USUAL_WINDOW or blocks * source.block_size > _WORTH_A_WARNING):
-            fix = _window_advice(feed, blocks - 1)  # a window of all the blocks is a full shuffle
+            fix = _window_advice(setup, blocks - 1)  # a window of all the blocks is a full shuffle
             return f"With this shuffle, every node downloads the whole dataset. Use {fix} to share the work."
-    if any(stage._lanes for stage, _ in remote) and (copies := _copies(feed.dealer, size, nodes)) > _TOLERABLE_COPIES:
+    if (
+        any(stage._lanes for stage, _ in remote)
+        and (copies := _copies(setup.schedule.sharding, size, nodes)) > _TOLERABLE_COPIES
+    ):
         return (
             f"With a global batch of {size} on {nodes} nodes, each block would be downloaded about {copies:.2g} "
             f"times. Use {fix} for every source, and leave locality on."
@@ -138,18 +141,18 @@ def _blocks_in_play(stage: Sampled, source: FetchedBlocks, nodes: int) -> float:
     return min(blocks, max(stage._lanes / nodes, 1)) if stage._lanes else blocks
 
 
-def _copies(dealer: Dealer, size: int, nodes: int) -> float:
+def _copies(sharding: Sharding, size: int, nodes: int) -> float:
     """How many nodes read each lane, judging by the middle one's share of the first steps."""
-    if not dealer.lanes or dealer.lanes == 1:
+    if not sharding.lanes or sharding.lanes == 1:
         return nodes
-    node = Dealer(nodes // 2, nodes, None, dealer.lanes, pad=False)
-    steps = max(min(dealer.lanes, 2**20 // size), 1)
-    return len(np.unique(node.deal(0, steps * size, size).positions % dealer.lanes)) * nodes / dealer.lanes
+    node = Sharding(nodes // 2, nodes, None, sharding.lanes, pad=False)
+    steps = max(min(sharding.lanes, 2**20 // size), 1)
+    return len(np.unique(node.positions(0, steps * size, size) % sharding.lanes)) * nodes / sharding.lanes
 
 
-def _window_advice(feed: Feed, fitting: int = 2**62) -> str:
+def _window_advice(setup: LoaderSetup, fitting: int = 2**62) -> str:
     """A window of the usual size that fits, divides the global batch, and if possible divides among the ranks."""
-    ranks, size = feed.dealer.world_size, feed.timeline.sizes[-1]
+    ranks, size = setup.schedule.sharding.world_size, setup.schedule.timeline.sizes[-1]
     most = max(min(fitting, size, max(_USUAL_WINDOW, 4 * ranks)), 1)
     divisors = [window for window in range(1, most + 1) if size % window == 0]
     return f"shuffle(window={max([window for window in divisors if window % ranks == 0] or divisors)})"

@@ -9,7 +9,7 @@ from feedline.dataset.sampled import Sampled
 from feedline.dataset.selected import Selected, Sliced
 from feedline.dataset.split import SplitPart
 from feedline.formats.fetched import SMALL_SOURCE, DecodedBlocks, Use
-from feedline.loader.feed import Feed, fetched_blocks_in
+from feedline.loader.batches import LoaderSetup, fetched_blocks_in
 from feedline.order.shuffles import FullScan
 from feedline.storage.pool import memory_budget
 
@@ -35,16 +35,16 @@ def room_in_memory() -> int:
     return memory_budget().limit // 2
 
 
-def place_decoded_blocks(feed: Feed) -> list[Choice]:
-    """Tells each decoded source how this feed will read it. The smallest needs get memory first."""
+def place_decoded_blocks(setup: LoaderSetup) -> list[Choice]:
+    """Tells each decoded source how this loader will read it. The smallest needs get memory first."""
     plays: dict[DecodedBlocks, InPlay] = {}
-    if any(isinstance(source, DecodedBlocks) for source in feed.fetched_blocks()):
-        for play in _in_play(feed.dataset, feed):
+    if any(isinstance(source, DecodedBlocks) for source in setup.fetched_blocks()):
+        for play in _in_play(setup.dataset, setup):
             plays[play.source] = max(plays.get(play.source, play), play, key=lambda each: each.size)
     choices, room = [], room_in_memory()
     for play in sorted(plays.values(), key=lambda play: play.size):
         fits = play.size <= room
-        choices.append(choice := Choice(play, _use(play, fits, feed.workers is not None), fits))
+        choices.append(choice := Choice(play, _use(play, fits, setup.workers is not None), fits))
         room -= play.size * (choice.use in ("memory", "all"))
         play.source.expect(choice.use, play.size)
     return choices
@@ -62,15 +62,17 @@ def _use(play: InPlay, fits: bool, has_workers: bool) -> Use:
     return "all" if fits and play.is_scattered else "memory"
 
 
-def _in_play(dataset: Dataset, feed: Feed, stage: Dataset | None = None, is_sparse: bool = False) -> Iterator[InPlay]:
+def _in_play(
+    dataset: Dataset, setup: LoaderSetup, stage: Dataset | None = None, is_sparse: bool = False
+) -> Iterator[InPlay]:
     stage = stage or (dataset if _reorders(dataset) else None)
     if inputs := dataset._inputs():
         for _, child in inputs:
-            yield from _in_play(child, feed, stage, is_sparse or _is_sparse(dataset, child))
+            yield from _in_play(child, setup, stage, is_sparse or _is_sparse(dataset, child))
         return
     for source in fetched_blocks_in(dataset):
         if isinstance(source, DecodedBlocks):
-            blocks = _blocks_in_play(stage, feed) * _blocks_in_one(stage, source)
+            blocks = _blocks_in_play(stage, setup) * _blocks_in_one(stage, source)
             size = min(math.ceil(blocks * source.block_size), int(source.fetched_sizes.sum()))
             yield InPlay(source, size, stage, stage is not None and not stage._lanes, is_sparse)
 
@@ -81,12 +83,12 @@ def _reorders(dataset: Dataset) -> bool:
     return isinstance(dataset, Sampled) and type(dataset._sampler) is not FullScan
 
 
-def _blocks_in_play(stage: Dataset | None, feed: Feed) -> float:
+def _blocks_in_play(stage: Dataset | None, setup: LoaderSetup) -> float:
     """One more than are being read, since the next must be decoded meanwhile."""
     if stage is None:
         return 2
     if stage._lanes:
-        return math.ceil(stage._lanes / min(feed.dealer.world_size, feed.dealer.lanes or 1)) + 1
+        return math.ceil(stage._lanes / min(setup.schedule.sharding.world_size, setup.schedule.sharding.lanes or 1)) + 1
     return _blocks_drawn_on(stage._parent if isinstance(stage, Sampled) else stage)
 
 

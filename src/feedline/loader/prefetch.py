@@ -1,31 +1,36 @@
-"""Reading batches ahead of the caller, many at a time."""
+"""Reading batches ahead of the caller, many at a time.
+
+Each return to the GIL can cost 5 ms beside a busy trainer, and each read has fixed costs. So a read covers as many
+steps as fit in a few megabytes, past which it gains little. A caller that is slower than the reads gets fewer and
+larger ones, since each of a read's turns at the GIL interrupts it.
+"""
 
 import math
+import operator
 import os
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from feedline.errors import FeedlineError
 from feedline.formats.stacking import size_of
-from feedline.loader.feed import Chunk, Cursor, Feed, Stretch
+from feedline.loader.batches import LoaderSetup
 from feedline.loader.ranks import Coordinates, check_unchanged
 from feedline.loader.read_ahead import ReadAhead
 from feedline.loader.threads import Threads
-from feedline.order.timeline import FOREVER
+from feedline.order.steps import FOREVER, Cursor, StepRange
 from feedline.storage.threads import Cancelled
-
-T = TypeVar("T")
 
 _THREADS = 2  # most of a read runs without the GIL
 _READS_AHEAD = 3
 _BUSY_CALLER = 0.05  # seconds that it spends on the batches of one read
 
+# The limits of one read.
 _BYTES = 8 << 20
 _MOST_BYTES = 32 << 20  # for a busy caller, and where the rows are largest
 _MOST_ROWS = 1 << 15
@@ -34,28 +39,32 @@ _CPU_SECONDS = 0.05
 _SECONDS = 0.5
 _MOST_GROWTH = 4  # at a time, in case later rows are larger
 
+_Ready = tuple[Any, Cursor, int, Sequence[str]]
+"""A batch waits with the cursor after it, its number of positions, and what was wrong with its masked rows."""
 
-class Reader:
-    """`detected` is the rank, if it was not given: a process group that starts later may contradict it."""
 
-    def __init__(self, feed: Feed, depth: int | None, detected: Coordinates | None) -> None:
-        self.feed, self.cursor, self.seconds_waited = feed, Cursor(0, 0, 0), 0.0
+class Prefetcher:
+    """A prefetcher hands over one rank's batches in order. Its cursor moves only when a batch is handed over.
+
+    Args:
+        depth: The most batches to read ahead. With 0 there are no threads, and with None it goes by bytes.
+        detected: The rank, if the user did not give it. A process group that starts later may contradict it.
+    """
+
+    def __init__(self, setup: LoaderSetup, depth: int | None, detected: Coordinates | None) -> None:
+        self.setup, self.cursor, self.seconds_waited = setup, Cursor(0, 0, 0), 0.0
         self._depth, self._detected, self._last_epoch = depth, detected, FOREVER
-        self._prefetcher: Prefetcher | None = None
+        self._queue: _ReadQueue | None = None
 
     def next_batch(self) -> Any:
-        prefetcher = self._prefetcher or self._start()
+        queue = self._queue or self._start()
         try:
-            if not prefetcher.ready:
-                if self._detected:
-                    check_unchanged(self._detected, ask_launcher=False)
-                if self.cursor.epoch > self._last_epoch:  # the run goes on after all
-                    self.end_with(FOREVER)
-                began = time.perf_counter()
-                prefetcher.refill()
-                self.seconds_waited += time.perf_counter() - began
-            batch, cursor = prefetcher.ready.popleft()
-            batch = self.feed.deliver(batch)
+            if not queue.ready:
+                self._wait_for(queue)
+            batch, cursor, size, bad_rows = queue.ready.popleft()
+            if self.setup.bad_rows:
+                self.setup.bad_rows.admit(size, bad_rows)
+            batch = self.setup.output.deliver(batch)
         except BaseException:
             self.stop()  # the next call reads the failed batch afresh
             raise
@@ -63,7 +72,7 @@ class Reader:
         return batch
 
     def next_step(self) -> list[Any]:
-        """The step's remaining micro-batches, or an error and no move."""
+        """Returns the step's remaining micro-batches. After an error, the cursor is where it was before the call."""
         start, batches = self.cursor, []
         try:
             while self.cursor.step == start.step:
@@ -74,107 +83,105 @@ class Reader:
         return batches
 
     def end_with(self, epoch: int) -> None:
-        """Spares the reads, and the downloads, that would run ahead into the epoch after this one."""
+        """Keeps reads and downloads from running ahead into the epoch after this one."""
         self._last_epoch = epoch
-        if self._prefetcher:
-            self._prefetcher.end_with(epoch)
+        if self._queue:
+            self._queue.end_with(epoch)
 
     def move(self, cursor: Cursor) -> None:
         self.stop()
         self.cursor = cursor
 
     def stop(self, wait: bool = False) -> None:
-        prefetcher, self._prefetcher = self._prefetcher, None
-        if prefetcher:
-            prefetcher.close(wait)
+        """Discards all that has been read ahead. Asking for a batch starts reading again, at the cursor."""
+        queue, self._queue = self._queue, None
+        if queue:
+            queue.close(wait)
 
-    def _start(self) -> "Prefetcher":
-        self.feed.start()
-        self._prefetcher = Prefetcher(self.feed, self.cursor, self._depth, self._last_epoch)
-        return self._prefetcher
+    def _start(self) -> "_ReadQueue":
+        self.setup.start()
+        self._queue = _ReadQueue(self.setup, self.cursor, self._depth, self._last_epoch)
+        return self._queue
+
+    def _wait_for(self, queue: "_ReadQueue") -> None:
+        if self._detected:
+            check_unchanged(self._detected, ask_launcher=False)
+        if self.cursor.epoch > self._last_epoch:  # the run goes on after all
+            self.end_with(FOREVER)
+        began = time.perf_counter()
+        queue.refill()
+        self.seconds_waited += time.perf_counter() - began
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_prefetcher": None}
+        return {**vars(self), "_queue": None}
 
 
-class Items(Iterator[T]):
-    """Batches or steps of the current epoch, or else up to `end_epoch`.
+def _read_steps(setup: LoaderSetup, start: Cursor, steps: int) -> tuple[list[_Ready], BaseException | None]:
+    """Returns the batches of some steps as far as the first error, and that error."""
+    request, cursors = setup.schedule.next(start, steps)
+    batches, bad_rows, error = setup.read(request)
+    sizes = map(operator.sub, request.bounds[1:], request.bounds)
+    return list(zip(batches, cursors, sizes, bad_rows, strict=False)), error
 
-    A generator would look finished after an error, whereas this tries again.
-    """
 
-    def __init__(self, reader: Reader, take: Callable[[], T], end_epoch: int | None = None) -> None:
-        self._reader, self._take = reader, take
-        self._epochs = None if end_epoch is None else range(end_epoch)
-
-    def __next__(self) -> T:
-        epoch = self._reader.cursor.epoch
-        if self._epochs is None:  # noted late: a state may be loaded between iter() and next()
-            self._epochs = range(epoch, epoch + 1)
-        if epoch not in self._epochs:
-            self._epochs = range(0)  # a finished iterator stays so
-            raise StopIteration
-        return self._take()
+class _ReadCost(NamedTuple):
+    steps: int
+    bytes: int
+    cpu_seconds: float
+    seconds: float
 
 
 class _Read:
-    def __init__(self, stretch: Stretch) -> None:
-        self.stretch, self.chunk = stretch, Chunk([], None)
-        self.cost: Cost | None = None
-        self.done = threading.Event()
+    """One of the threads carries out this read, and then sets `done`."""
 
-    def run(self, feed: Feed) -> None:
-        began, began_cpu = time.perf_counter(), time.thread_time()
+    def __init__(self, steps: StepRange) -> None:
+        self.steps, self.done = steps, threading.Event()
+        self.ready: list[_Ready] = []
+        self.error: BaseException | None = None
+        self.cost: _ReadCost | None = None
+
+    def run(self, setup: LoaderSetup) -> None:
+        began, began_cpu, steps = time.perf_counter(), time.thread_time(), self.steps.steps
         try:
-            self.chunk = feed.read(self.stretch)
-            if batches := self.chunk.batches:
-                size = size_of(batches[0][0]) * len(batches)
-                self.cost = Cost(self.stretch.steps, size, time.thread_time() - began_cpu, time.perf_counter() - began)
+            self.ready, self.error = _read_steps(setup, self.steps.start, steps)
+            if self.ready:
+                size = size_of(self.ready[0][0]) * len(self.ready)
+                self.cost = _ReadCost(steps, size, time.thread_time() - began_cpu, time.perf_counter() - began)
         except Cancelled:
-            self.chunk = Chunk([], _closed())
+            self.ready, self.error = [], _closed()
         except BaseException as error:  # the caller waits for this read, and must hear of anything
-            self.chunk = Chunk([], error)
+            self.ready, self.error = [], error
         self.done.set()
 
 
-def _run_reads(feed: Feed, queue: "SimpleQueue[_Read | None]", threads: Threads) -> None:
-    while (read := queue.get()) and not threads.stopping.is_set():
-        read.run(feed)
-        del read  # or an idle thread would keep its batches alive
+class _ReadQueue:
+    """This keeps reads under way from `start` on, and collects their batches in order. A seek discards it."""
 
-
-def _closed() -> FeedlineError:
-    return FeedlineError("The loader was closed or moved, from another thread, while this batch was being read.")
-
-
-class Prefetcher:
-    """Batches from `start` on, reading ahead by at most about `depth`, and no further than `last_epoch`."""
-
-    def __init__(self, feed: Feed, start: Cursor, depth: int | None, last_epoch: int) -> None:
-        self.ready: deque[tuple[Any, Cursor]] = deque()
-        self._feed, self._depth, self._last_epoch = feed, depth, last_epoch
+    def __init__(self, setup: LoaderSetup, start: Cursor, depth: int | None, last_epoch: int) -> None:
+        self.ready: deque[_Ready] = deque()
+        self._setup, self._schedule, self._depth, self._last_epoch = setup, setup.schedule, depth, last_epoch
         self._reads: deque[_Read] = deque()  # under way, in order
         self._planned = start  # where the last of them ends
-        self._size = ReadSize(feed)
+        self._size = _ReadSize(setup)
         self._error: BaseException | None = None
         self._refilled_at, self._caller_is_busy = math.inf, False
         self._threads: Threads | None = None
         self._read_ahead: ReadAhead | None = None
-        self._thread_count = feed.workers.count if feed.workers else 1 if feed.reads_in_order else _THREADS
-        self._most_reads = self._thread_count + 2 if feed.workers else _READS_AHEAD
+        self._thread_count = setup.workers.count if setup.workers else 1 if setup.reads_in_order else _THREADS
+        self._most_reads = self._thread_count + 2 if setup.workers else _READS_AHEAD
 
     def refill(self) -> None:
         """Waits until `ready` holds a batch, or raises the error that the next batch met."""
         if self._threads and self._threads.pid != os.getpid():
             self._forget_parents_reads()
-        self._caller_is_busy = time.perf_counter() - self._refilled_at > _BUSY_CALLER and not self._feed.workers
+        self._caller_is_busy = time.perf_counter() - self._refilled_at > _BUSY_CALLER and not self._setup.workers
         while not self.ready:
             if isinstance(self._error, StopIteration):  # it would pass for the end of the epoch
                 raise RuntimeError("Making a batch raised StopIteration.") from self._error
             if self._error:
                 raise self._error
-            batches, self._error = self._read_here() if self._depth == 0 else self._next_from_threads()
-            self.ready.extend(batches)
+            ready, self._error = self._read_here() if self._depth == 0 else self._next_from_threads()
+            self.ready.extend(ready)
         self._refilled_at = time.perf_counter()
 
     def end_with(self, epoch: int) -> None:
@@ -189,94 +196,88 @@ class Prefetcher:
                 self._threads.join()
 
     def _forget_parents_reads(self) -> None:
-        """A forked child has the reads, but not the threads that would finish them."""
-        self._planned = self._reads[0].stretch.start if self._reads else self._planned
+        """Starts afresh in a forked child, which has the reads but not the threads that would finish them."""
+        self._planned = self._reads[0].steps.start if self._reads else self._planned
         self._reads, self._threads = deque(), None
-        self._feed.start()
+        self._setup.start()
 
-    def _read_here(self) -> Chunk:
-        stretch = self._feed.stretch(self._planned, 1)
-        self._planned = stretch.end
-        return self._feed.read(stretch)
+    def _read_here(self) -> tuple[list[_Ready], BaseException | None]:
+        ready, error = _read_steps(self._setup, self._planned, 1)
+        if ready:
+            self._planned = ready[-1][1]
+        return ready, error
 
-    def _next_from_threads(self) -> Chunk:
+    def _next_from_threads(self) -> tuple[list[_Ready], BaseException | None]:
         if not self._reads:
             self._submit()
-            while self._feed.workers and len(self._reads) < self._thread_count and self._has_steps_left():
+            while self._setup.workers and len(self._reads) < self._thread_count and self._has_steps_left():
                 self._submit()
         while not self._reads[0].done.wait(1):
             if self._threads and self._threads.stopping.is_set():
                 raise _closed()
         read = self._reads.popleft()
         if self._read_ahead:
-            self._read_ahead.move_to(read.stretch.end.step)
+            self._read_ahead.move_to(read.steps.end.step)
         if read.cost:
             self._size.learn(read.cost, self._caller_is_busy)
-        while not read.chunk.error and self._has_steps_left() and self._has_room(read.chunk):
+        while not read.error and self._has_steps_left() and self._has_room(read):
             self._submit()
-        return read.chunk
+        return read.ready, read.error
 
     def _has_steps_left(self) -> bool:
         return self._planned.epoch <= self._last_epoch
 
-    def _has_room(self, current: Chunk) -> bool:
+    def _has_room(self, finished: _Read) -> bool:
+        """Tells whether one more read may start, beside those under way and the one that has just finished."""
         if self._depth is None:
             return len(self._reads) < self._most_reads - self._caller_is_busy
-        waiting = len(current.batches) - 1 + sum(self._batches_in(read.stretch) for read in self._reads)
-        return not self._reads or waiting + self._batches_in(self._next_stretch()) <= self._depth
+        waiting = len(finished.ready) - 1 + sum(self._most_batches(read.steps) for read in self._reads)
+        return not self._reads or waiting + self._most_batches(self._next_steps()) <= self._depth
 
-    def _batches_in(self, stretch: Stretch) -> int:
-        return stretch.steps * self._feed.dealer.batches_in(stretch.size, stretch.size)
+    def _most_batches(self, steps: StepRange) -> int:
+        return steps.steps * self._schedule.sharding.batches_in(steps.size, steps.size)
 
-    def _next_stretch(self) -> Stretch:
-        step = self._feed.stretch(self._planned, 1)
-        steps = self._size.steps(step.size)
+    def _next_steps(self) -> StepRange:
+        """Chooses the steps of the next read."""
+        following = self._schedule.timeline.range_at(self._planned)
+        count = self._size.steps(following.size)
         if self._read_ahead and (reach := self._read_ahead.reach) is not None:
-            steps = min(steps, reach // (self._most_reads + 1))  # or the reads would evict each other's blocks
+            count = min(count, reach // (self._most_reads + 1))  # or the reads would evict each other's blocks
         if self._depth is not None:
-            steps = min(steps, self._depth // 2 // self._batches_in(step))
-        return self._feed.stretch(self._planned, max(steps, 1))
+            count = min(count, self._depth // 2 // self._most_batches(following.first(1)))
+        return following.first(max(count, 1))
 
     def _submit(self) -> None:
         if self._threads is None:
             self._start_threads()
-        read = _Read(self._next_stretch())
+        read = _Read(self._next_steps())
         self._reads.append(read)
-        self._planned = read.stretch.end
-        self._queue.put(read)
+        self._planned = read.steps.end
+        self._submitted.put(read)
 
     def _start_threads(self) -> None:
         self._threads = threads = Threads()
-        self._queue: SimpleQueue[_Read | None] = SimpleQueue()
+        self._submitted: SimpleQueue[_Read | None] = SimpleQueue()
         weakref.finalize(self, threads.stop)
         for _ in range(self._thread_count):
-            threads.on_stop(partial(self._queue.put, None))
-            threads.start(partial(_run_reads, self._feed, self._queue, threads))
-        self._read_ahead = ReadAhead.if_useful(self._feed, self._planned, self._last_epoch, threads)
+            threads.on_stop(partial(self._submitted.put, None))
+            threads.start(partial(_run_reads, self._setup, self._submitted, threads))
+        self._read_ahead = ReadAhead.if_useful(self._setup, self._planned, self._last_epoch, threads)
 
 
-class Cost(NamedTuple):
-    """What a read took."""
+class _ReadSize:
+    """This decides how many steps a read covers. It starts at one, and learns from what the reads have cost."""
 
-    steps: int
-    bytes: int
-    cpu_seconds: float
-    seconds: float
-
-
-class ReadSize:
-    """It starts at one step, and is learnt from the reads so far."""
-
-    def __init__(self, feed: Feed) -> None:
-        largest_rows = max(source.largest_rows() for source in feed.dataset._sources_read())
+    def __init__(self, setup: LoaderSetup) -> None:
+        largest_rows = max(source.largest_rows() for source in setup.dataset._sources_read())
         most_rows = min(_MOST_ROWS, _MOST_BYTES // max(largest_rows, 1))
-        self._most_positions = min(most_rows * feed.dealer.world_size, _MOST_POSITIONS)
+        self._most_positions = min(most_rows * setup.schedule.sharding.world_size, _MOST_POSITIONS)
         self._steps = 1
 
     def steps(self, step_size: int) -> int:
         return min(self._steps, self._most_positions // step_size)
 
-    def learn(self, cost: Cost, caller_is_busy: bool) -> None:
+    def learn(self, cost: _ReadCost, caller_is_busy: bool) -> None:
         load = max(
             cost.bytes / (_MOST_BYTES if caller_is_busy else _BYTES),
             cost.cpu_seconds / _CPU_SECONDS,
@@ -286,3 +287,13 @@ class ReadSize:
         fitting = max(int(cost.steps / load), 1)
         # An epoch's short last read is no reason to shrink.
         self._steps = fitting if fitting < cost.steps else max(self._steps, fitting)
+
+
+def _run_reads(setup: LoaderSetup, submitted: "SimpleQueue[_Read | None]", threads: Threads) -> None:
+    while (read := submitted.get()) and not threads.stopping.is_set():
+        read.run(setup)
+        del read  # or an idle thread would keep its batches alive
+
+
+def _closed() -> FeedlineError:
+    return FeedlineError("The loader was closed or moved, from another thread, while this batch was being read.")

@@ -12,10 +12,11 @@ from queue import SimpleQueue
 from typing import Self
 
 from feedline.formats.fetched import DecodedBlocks, FetchedBlocks
+from feedline.loader.batches import LoaderSetup
 from feedline.loader.decoding import Choice, place_decoded_blocks
-from feedline.loader.feed import Cursor, Feed
 from feedline.loader.threads import Threads
 from feedline.order.grouping import groups
+from feedline.order.steps import Cursor
 from feedline.storage.quota import CacheFull
 from feedline.storage.threads import metered, parallel_requests
 
@@ -43,23 +44,28 @@ class ReadAhead:
     """Only ever saves time: a block that is late, or that fails here, is fetched by the read that needs it."""
 
     @classmethod
-    def if_useful(cls, feed: Feed, start: Cursor, last_epoch: int, threads: Threads) -> Self | None:
-        choices = place_decoded_blocks(feed)
+    def if_useful(cls, setup: LoaderSetup, start: Cursor, last_epoch: int, threads: Threads) -> Self | None:
+        choices = place_decoded_blocks(setup)
         by_row = {choice.play.source for choice in choices if choice.use == "rows"}
         sources = [
             source
-            for source in feed.fetched_blocks()
-            if source not in by_row and (source.fetcher.on_disk or not feed.workers)  # they don't see our memory
+            for source in setup.fetched_blocks()
+            if source not in by_row and (source.fetcher.on_disk or not setup.workers)  # they don't see our memory
         ]
-        return cls(feed, _allowances(sources, choices), start, last_epoch, threads) if sources else None
+        return cls(setup, _allowances(sources, choices), start, last_epoch, threads) if sources else None
 
     def __init__(
-        self, feed: Feed, allowances: dict[FetchedBlocks, float], start: Cursor, last_epoch: int, threads: Threads
+        self,
+        setup: LoaderSetup,
+        allowances: dict[FetchedBlocks, float],
+        start: Cursor,
+        last_epoch: int,
+        threads: Threads,
     ) -> None:
         self.reach: int | None = None  # how many steps ahead the blocks still fit at hand, if that is a limit
-        self._feed, self.last_epoch, self._threads = feed, last_epoch, threads
+        self._setup, self.last_epoch, self._threads = setup, last_epoch, threads
         self._allowances, self._sources = allowances, list(allowances)
-        self._step, self._looked, self._steps_per_look = start.step, Cursor(*start.point), 1
+        self._step, self._looked, self._steps_per_look = start.step, start.step_start, 1
         self._needs: dict[tuple[FetchedBlocks, int], _Need] = {}
         self._requests: SimpleQueue[tuple[_Need, float] | None] = SimpleQueue()
         self._moved = threading.Event()
@@ -125,26 +131,32 @@ class ReadAhead:
     def _should_look_further(self, step: int, live: list[_Need]) -> bool:
         if self._looked.epoch > self.last_epoch or all(source.are_all_open() for source in self._sources):
             return False
-        rows = (self._looked.step - step) * max(self._feed.timeline.sizes) // self._feed.dealer.world_size
+        rows = (
+            (self._looked.step - step)
+            * max(self._setup.schedule.timeline.sizes)
+            // self._setup.schedule.sharding.world_size
+        )
         upcoming, known = sum(need.uses[0][0] > step for need in live), sum(len(need.uses) for need in live)
         return upcoming < _BLOCKS_AHEAD and rows < _ROWS_AHEAD and known < _MOST_USES_KNOWN
 
     def _look_further(self, step: int) -> None:
-        feed, known = self._feed, len(self._needs)
+        setup, known = self._setup, len(self._needs)
         if self._looked.step < step:  # the reads have overtaken us
-            self._looked = Cursor(*feed.timeline.advance(self._looked.point, step - self._looked.step))
-        stretch = feed.stretch(self._looked, self._steps_per_look)
-        for stored, _, items, rows in feed.dataset._resolve(feed.hand(stretch).positions, stretch.start.epoch):
+            self._looked = setup.schedule.timeline.advance(self._looked, step - self._looked.step)
+        looked = setup.schedule.steps_from(self._looked, self._steps_per_look)
+        for stored, _, items, rows in setup.dataset._resolve(
+            setup.schedule.request(looked).positions, looked.start.epoch
+        ):
             if (source := stored.fetched_blocks()) and source in self._allowances:
-                steps = stretch.start.step + items // (stretch.size // feed.dealer.world_size)
+                steps = looked.start.step + items // (looked.size // setup.schedule.sharding.world_size)
                 for block, uses in groups(source.blocks_of(rows)):
                     if size := int(source.fetched_sizes[block]):
                         need = self._needs.setdefault((source, block), _Need(source, block, size))
                         insort(need.uses, (int(steps[uses].min()), int(steps[uses].max())))
-        self._looked, new = stretch.end, len(self._needs) - known
+        self._looked, new = looked.end, len(self._needs) - known
         if new > 4 * _NEW_BLOCKS_PER_LOOK:
             self._steps_per_look = max(self._steps_per_look // 2, 1)
-        elif new < _NEW_BLOCKS_PER_LOOK and self._steps_per_look * stretch.size < _POSITIONS_PER_LOOK:
+        elif new < _NEW_BLOCKS_PER_LOOK and self._steps_per_look * looked.size < _POSITIONS_PER_LOOK:
             self._steps_per_look *= 2
 
     def _release(self, need: _Need, step: int) -> None:
@@ -174,7 +186,7 @@ class ReadAhead:
             need, lease = request
             try:
                 if need.requested:  # else it was released while it waited its turn
-                    with metered(self._feed.meter):
+                    with metered(self._setup.meter):
                         need.source.fetch_ahead(need.block, lease)
                     if not need.requested:
                         need.source.release(need.block)

@@ -1,20 +1,34 @@
-"""A loader's state, as docs/state.md specifies it."""
+"""A loader's state, as docs/state.md specifies it, and restoring one.
+
+A state is a cursor, with the anchor from which its steps count. A skip, a remix or a new batch size moves the anchor,
+since from there on steps map to other rows.
+"""
 
 import json
 import operator
-from collections.abc import Mapping
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
 
-from feedline._checks import listed
-from feedline.dataset.remix import Handover
+from feedline._checks import MAX_ROWS, check_int, listed, schedule_of
+from feedline.dataset.base import Dataset
+from feedline.dataset.difference import difference
+from feedline.dataset.pinning import Pinning
+from feedline.dataset.remix import Handover, handed_over, mixture_in, remix, saved_mixing
 from feedline.dataset.request import Description
-from feedline.errors import StateError
-from feedline.loader.feed import Cursor, Feed
-from feedline.loader.tally import Tally
+from feedline.errors import ConfigError, StateError
+from feedline.loader.batches import LoaderSetup
+from feedline.loader.decoding import place_decoded_blocks
+from feedline.loader.schedule import Schedule
 from feedline.order import ORDER_VERSION
-from feedline.order.timeline import Point
+from feedline.order.steps import Cursor, Sharding, Timeline
+
+_Drawn = Callable[[int, int], dict[str, int]]
+"""Such a function counts the rows of each source before an epoch and position."""
 
 STATE_VERSION = 1
 
@@ -27,35 +41,63 @@ _TEXTS = ("step_sizes", "micro_sizes", "pipeline", "tally", "remix")
 class StepSizes(NamedTuple):
     """All that decides where steps begin."""
 
-    schedule: list[tuple[int, int]]
+    sizes: list[tuple[int, int]]  # pairs of (first_row, size)
     drop: bool
+
+    @classmethod
+    def of(cls, timeline: Timeline) -> "StepSizes":
+        return cls(timeline.step_sizes, timeline.drop)
+
+
+class RowCounts(NamedTuple):
+    delivered: dict[str, int]
+    dropped: int
+    skipped: int
+
+    def after(self, drawn: _Drawn, timeline: Timeline, start: Cursor, stop: Cursor) -> "RowCounts":
+        """The tally once the steps from `start` to `stop` have been delivered."""
+        delivered, dropped = Counter(self.delivered), self.dropped
+        delivered.update(drawn(stop.epoch, stop.position))
+        delivered.subtract(drawn(start.epoch, start.position))
+        for epochs, position in timeline.dropped(start, stop):
+            rows = (epochs.stop - epochs.start) * (timeline.rows - position)
+            dropped += rows
+            if "" in delivered:
+                delivered[""] -= rows
+                continue
+            for epoch in epochs:  # each tail of a mixture has its own make-up
+                delivered.subtract(drawn(epoch + 1, 0))
+                delivered.update(drawn(epoch, position))
+        return RowCounts(dict(delivered), dropped, self.skipped)
 
 
 class State(NamedTuple):
     cursor: Cursor
-    anchor: Point  # steps count from here
+    anchor: Cursor  # steps count from here
     step_sizes: StepSizes
     micro_sizes: str  # how the cursor's step is cut; empty between steps
     pipeline: Description
-    tally: Tally  # at the anchor
+    counts: RowCounts  # at the anchor
     remix: Handover | None
 
     @classmethod
-    def of(cls, feed: Feed, cursor: Cursor, anchor: Point, tally: Tally, remix: Handover | None) -> "State":
-        sizes = StepSizes(feed.timeline.schedule, feed.timeline.drop)
-        cut = micro_sizes(feed) if cursor.delivered else ""
-        return cls(cursor, anchor, sizes, cut, feed.dataset._describe(), tally, remix)
+    def of(
+        cls, setup: LoaderSetup, cursor: Cursor, anchor: Cursor, counts: RowCounts, remix: Handover | None
+    ) -> "State":
+        sizes = StepSizes.of(setup.schedule.timeline)
+        cut = _micro_sizes(setup.schedule.sharding) if cursor.delivered else ""
+        return cls(cursor, anchor, sizes, cut, setup.dataset._describe(), counts, remix)
 
     def to_dict(self) -> dict[str, Any]:
         """Flat, with fixed keys: torch's distributed checkpoint fills in a fresh state as its template."""
-        numbers = STATE_VERSION, ORDER_VERSION, *self.cursor, *self.anchor
-        texts = _to_json(self.step_sizes), self.micro_sizes, *map(_to_json, (self.pipeline, self.tally, self.remix))
+        numbers = STATE_VERSION, ORDER_VERSION, *self.cursor, *self.anchor[:3]
+        texts = _to_json(self.step_sizes), self.micro_sizes, *map(_to_json, (self.pipeline, self.counts, self.remix))
         return dict(zip(_NUMBERS + _TEXTS, numbers + texts, strict=True))
 
     @classmethod
     def from_dict(cls, saved: Any) -> "State":
         if not isinstance(saved, Mapping):
-            raise malformed(f"it is a {type(saved).__name__}, not a dict")
+            raise _malformed(f"it is a {type(saved).__name__}, not a dict")
         for key, known in (("state_version", STATE_VERSION), ("order_version", ORDER_VERSION)):
             if key in saved and (version := _number(saved, key)) != known:
                 raise StateError(
@@ -63,25 +105,20 @@ class State(NamedTuple):
                     "Load it with the release that saved it, or a later one."
                 )
         if missing := [key for key in _NUMBERS + _TEXTS if key not in saved]:
-            raise malformed(f"it lacks {listed(missing)}")
+            raise _malformed(f"it lacks {listed(missing)}")
         if unknown := [key for key in saved if key not in _NUMBERS + _TEXTS]:
-            raise malformed(f"it has the unknown keys {listed(unknown)}")
+            raise _malformed(f"it has the unknown keys {listed(unknown)}")
         if bool(_number(saved, "micro_batches")) != bool(_text(saved, "micro_sizes")):
-            raise malformed("micro_batches and micro_sizes do not agree")
+            raise _malformed("micro_batches and micro_sizes do not agree")
         return cls(
             Cursor(*(_number(saved, key) for key in _CURSOR)),
-            Point(*(_number(saved, key) for key in _ANCHOR)),
+            Cursor(*(_number(saved, key) for key in _ANCHOR)),
             _from_json(saved, "step_sizes", StepSizes),
             _text(saved, "micro_sizes"),
             _from_json(saved, "pipeline", list[dict[str, Any]]),
-            _from_json(saved, "tally", Tally),
+            _from_json(saved, "tally", RowCounts),
             _from_json(saved, "remix", Handover | None),
         )
-
-
-def micro_sizes(feed: Feed) -> str:
-    dealer = feed.dealer
-    return f"{dealer.world_size}x{dealer.batch_size} lanes={dealer.lanes} pad={dealer.pad}"
 
 
 def to_bytes(saved: dict[str, Any]) -> bytes:
@@ -92,10 +129,14 @@ def from_bytes(data: Any) -> Any:
     try:
         return json.loads(data)
     except (TypeError, ValueError, RecursionError) as error:
-        raise malformed(f"it is not JSON ({error})") from error
+        raise _malformed(f"it is not JSON ({error})") from error
 
 
-def malformed(reason: str) -> StateError:
+def _micro_sizes(sharding: Sharding) -> str:
+    return f"{sharding.world_size}x{sharding.batch_size} lanes={sharding.lanes} pad={sharding.pad}"
+
+
+def _malformed(reason: str) -> StateError:
     return StateError(f"This is not a feedline loader state: {reason}. Pass what a loader saved, unchanged.")
 
 
@@ -109,13 +150,13 @@ def _number(saved: Mapping[str, Any], key: str) -> int:
     except TypeError:
         number = -1
     if isinstance(saved[key], bool) or not 0 <= number < 2**63:
-        raise malformed(f"{key} is not a whole number in 0..2^63")
+        raise _malformed(f"{key} is not a whole number in 0..2^63")
     return number
 
 
 def _text(saved: Mapping[str, Any], key: str) -> str:
     if not isinstance(text := saved[key], str):
-        raise malformed(f"{key} is not a string")
+        raise _malformed(f"{key} is not a string")
     return text
 
 
@@ -123,4 +164,130 @@ def _from_json(saved: Mapping[str, Any], key: str, shape: Any) -> Any:
     try:
         return msgspec.convert(from_bytes(_text(saved, key)), shape)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise malformed(f"{key} is damaged ({error})") from error
+        raise _malformed(f"{key} is damaged ({error})") from error
+
+
+# Restoring
+
+
+class Restored(NamedTuple):
+    setup: LoaderSetup
+    cursor: Cursor
+    anchor: Cursor
+    counts: RowCounts  # at the anchor
+    remix: Handover | None
+
+
+def restore(saved: State, setup: LoaderSetup, may_remix: bool) -> Restored:
+    pinning = Pinning()
+    try:
+        dataset = pinning.pinned(setup.dataset, _with_retired(saved))
+        restored = _placed(saved, setup if dataset is setup.dataset else _with_dataset(dataset, setup), may_remix)
+    except StateError as error:
+        if pinning.advice:
+            raise StateError(f"{error} {pinning.advice}") from error.__cause__
+        raise
+    place_decoded_blocks(restored.setup)
+    return restored
+
+
+def _with_retired(saved: State) -> Description:
+    """The saved pipeline, in whose mixture a source that returns finds its version too."""
+    if not (saved.remix and saved.pipeline and isinstance(sources := saved.pipeline[0].get("sources"), dict)):
+        return saved.pipeline
+    return [{**saved.pipeline[0], "sources": {**saved.remix.retired, **sources}}, *saved.pipeline[1:]]
+
+
+def _with_dataset(dataset: Dataset, setup: LoaderSetup) -> LoaderSetup:
+    """The feed over an earlier version of its data."""
+    timeline, sharding = setup.schedule
+    if len(dataset) < (max(timeline.sizes) if timeline.drop else 1):
+        raise StateError(f"The state's data has {len(dataset):,} rows, too few for one step.")
+    has_locality = sharding.lanes == setup.dataset._lanes
+    sharding = replace(sharding, lanes=dataset._lanes if has_locality else None)
+    timeline = Timeline(len(dataset), timeline.step_sizes, timeline.drop)
+    return setup._replace(dataset=dataset, schedule=Schedule(timeline, sharding))
+
+
+def _placed(saved: State, setup: LoaderSetup, may_remix: bool) -> Restored:
+    found = difference(saved.pipeline, setup.dataset._describe())
+    both_mix = bool(mixture_in(setup.dataset) and saved.pipeline and saved.pipeline[0].get("op") == "mix")
+    if found and not (may_remix and both_mix):
+        raise StateError(f"The state is for other data or another pipeline: {found}. {_remedy(both_mix, may_remix)}")
+    if saved.remix and not (both_mix and saved.remix.is_sound() and saved.remix[:2] <= saved.anchor[1:3]):
+        raise _malformed("remix is damaged")
+    restored = _remixed(saved, setup) if found else _continued(saved, setup)
+    restored.setup.schedule.check_tails(restored.cursor)
+    if saved.cursor.delivered and not restored.cursor.delivered:
+        warnings.warn(
+            f"The state was saved {saved.cursor.delivered} micro-batches into step {saved.cursor.step:,}, with "
+            "other sizes or weights, so that step starts again. Discard any gradients accumulated for it.",
+            stacklevel=4,
+        )
+    return restored
+
+
+def _remedy(both_mix: bool, may_remix: bool) -> str:
+    if both_mix:
+        return "If the mixture is meant to change, pass remix=True."
+    if may_remix:
+        return "remix=True needs, before and after, one fl.mix followed only by stages that keep rows in place."
+    return "Resume with the dataset that it was saved for, or leave the state out to start afresh."
+
+
+def _continued(saved: State, setup: LoaderSetup) -> Restored:
+    setup, cursor = _after_remix(saved.remix, setup), saved.cursor
+    schedule, old = setup.schedule, _saved_timeline(saved, len(setup.dataset))
+    if saved.step_sizes != StepSizes.of(schedule.timeline):
+        counts = saved.counts.after(setup.dataset._drawn, old, saved.anchor, cursor.step_start)
+        return _anchored_at(cursor.step_start, setup, counts, saved.remix)
+    if cursor.delivered and saved.micro_sizes != _micro_sizes(schedule.sharding):
+        cursor = cursor.step_start
+    elif cursor.delivered and cursor.delivered >= schedule.batches_in(schedule.steps_from(cursor)):
+        raise _malformed(f"its step does not have more than {cursor.delivered:,} micro-batches")
+    return Restored(setup, cursor, saved.anchor, saved.counts, saved.remix)
+
+
+def _remixed(saved: State, setup: LoaderSetup) -> Restored:
+    (names, mixing), here = saved_mixing(saved.pipeline, saved.remix), saved.cursor.step_start
+    old = _saved_timeline(saved, mixing.recipe.epoch_size)
+    handover = remix(saved.pipeline, saved.remix, here.epoch, here.position, setup.dataset)
+    if not handover.is_sound():  # or else the next state would be refused
+        raise _malformed("its counts of rows have passed 2^63")
+    counts = saved.counts.after(lambda *place: mixing.rows_before(names, *place), old, saved.anchor, here)
+    start = Cursor(here.step, handover.epoch, handover.position)
+    return _anchored_at(start, _after_remix(handover, setup), counts, handover)
+
+
+def _anchored_at(here: Cursor, setup: LoaderSetup, counts: RowCounts, handover: Handover | None) -> Restored:
+    anchor = setup.schedule.timeline.settle(here)
+    counts = counts._replace(dropped=counts.dropped + setup.schedule.timeline.rows_between(here, anchor))
+    return Restored(setup, anchor, anchor, counts, handover)
+
+
+def _after_remix(handover: Handover | None, setup: LoaderSetup) -> LoaderSetup:
+    timeline, sharding = setup.schedule
+    timeline = Timeline(timeline.rows, timeline.step_sizes, timeline.drop, _origin(handover, timeline.rows))
+    return setup._replace(dataset=handed_over(setup.dataset, handover), schedule=Schedule(timeline, sharding))
+
+
+def _origin(handover: Handover | None, rows: int) -> int:
+    return handover.row - handover.epoch * rows - handover.position if handover else 0
+
+
+def _saved_timeline(saved: State, rows: int) -> Timeline:
+    """The timeline that the state was saved on, which must lead from its anchor to its cursor."""
+    sizes, drop = saved.step_sizes
+    try:
+        schedule_of("step_sizes", sizes, lambda size: check_int("size", size, 1, rows if drop else MAX_ROWS))
+    except ConfigError as error:
+        raise _malformed("step_sizes is damaged") from error
+    timeline = Timeline(rows, sizes, drop, _origin(saved.remix, rows))
+    anchor, here = saved.anchor, saved.cursor.step_start
+    steps = here.step - anchor.step
+    if timeline.settle(anchor) != anchor or steps < 0 or timeline.advance(anchor, steps) != here:
+        raise StateError(
+            f"The state's step, epoch and position ({here.step:,}, {here.epoch:,}, {here.position:,}) do not "
+            "agree. Load it unchanged, then move with seek, skip or set_epoch."
+        )
+    return timeline

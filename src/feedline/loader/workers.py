@@ -1,19 +1,50 @@
-"""`workers=n`: processes that make batches, for pipelines that spend their time in Python."""
+"""Worker processes, for pipelines that spend their time in Python, and for the writer.
 
+The parent's side comes first, then the life of a worker, and last the messages between them. A message is a pickle
+whose arrays travel beside it, and arrive in one block of memory with one system call.
+"""
+
+import contextlib
+import gc
+import io
 import os
+import pickle
+import signal
+import socket
+import struct
+import sys
 import threading
+import time
+import traceback
+import warnings
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
+from itertools import accumulate
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NoReturn
 
-from feedline.dataset.base import Dataset
-from feedline.loader.batching import Batcher, Made
-from feedline.loader.processes import child, wire
-from feedline.loader.processes.parent import Process, opening_message
-from feedline.order.dealing import Hand
-from feedline.storage.threads import Meter, count_fetched, metered
+import cloudpickle
+import numpy as np
+
+from feedline._locks import ProcessLock
+from feedline.dataset.randomness import take_over_globals
+from feedline.errors import ConfigError, FeedlineError
+from feedline.storage.recycling import new_array
+
+_NOT_FORK_SAFE = ("jax", "lance")
+_SOCKET_BUFFER = 4 << 20
+_HALF_A_SECOND = struct.pack("ll", 0, 500_000)
+
+Work = Callable[[Any], Any]
+
+_IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+"""A worker starts with these signals blocked, and then ignores them."""
+
+Message = list[memoryview | bytes]
+
+_ALIGNMENT = 64
+_HEADER = struct.Struct("<QQ")  # the number of buffers, and the size of all that follows
 
 
 class Workers:
@@ -22,30 +53,30 @@ class Workers:
     def __init__(self, count: int) -> None:
         self.count = count
         self._running: list[Process] = []
-        self._serving: tuple[int, Dataset] | None = None
+        self._serving: tuple[int, object] | None = None
         self._idle: SimpleQueue[Process] = SimpleQueue()
         weakref.finalize(self, _end_all, self._running)
 
-    def start(self, dataset: Dataset, batcher: Batcher) -> None:
-        """Does nothing if all are running, for this dataset."""
-        if self._serving == (os.getpid(), dataset) and not any(each.has_ended() for each in self._running):
+    def start(self, work: Work, key: object) -> None:
+        """Starts processes that apply `work` to each task. It does nothing if all are running for the same `key`."""
+        if self._serving == (os.getpid(), key) and not any(each.has_ended() for each in self._running):
             return
         self.close()
-        work = partial(_make, dataset, batcher)
         opening, self._idle = opening_message(work), SimpleQueue()
         self._running.extend(Process(work, forks=not opening) for _ in range(self.count))
         for each in self._running:
             each.send(opening)
             self._idle.put(each)
-        self._serving = os.getpid(), dataset
+        self._serving = os.getpid(), key
 
-    def make(self, hand: Hand, epoch: int) -> Made:
-        idle, reply = self._idle, Future[tuple[Made, int]]()
+    def run(self, task: Any) -> Any:
+        """Gives a task to the next idle process, and waits for its result. Several threads may call it at once."""
+        idle, reply = self._idle, Future[Any]()
 
         def ask() -> None:
             chosen = idle.get()
             try:
-                chosen.send(wire.pack((hand, epoch)))
+                chosen.send(pack(task))
                 reply.set_result(chosen.result("making a batch"))
             except BaseException as error:
                 reply.set_exception(error)
@@ -55,9 +86,7 @@ class Workers:
             threading.Thread(target=ask, name="feedline-worker-call", daemon=True).start()
         else:
             ask()
-        made, fetched = reply.result()
-        count_fetched(fetched)
-        return made
+        return reply.result()
 
     def close(self) -> None:
         self._serving = None
@@ -67,13 +96,258 @@ class Workers:
         return Workers, (self.count,)
 
 
-def _make(dataset: Dataset, batcher: Batcher, task: tuple[Hand, int]) -> tuple[Made, int]:
-    """Runs in a worker. It gives the batches, and the bytes fetched for them."""
-    with metered(meter := Meter()):
-        made = batcher.make(dataset, *task)
-    return made._replace(error=made.error and child.portable(made.error)), meter.bytes
+class Process:
+    """A fork starts at once, shares the parent's memory and needs nothing pickled, so it is used where it is safe."""
+
+    def __init__(self, work: Work, forks: bool) -> None:
+        self.connection, theirs = socket.socketpair()
+        self._parent, self._lock = os.getpid(), ProcessLock()
+        self._status: int | None = None
+        with theirs:
+            theirs.setblocking(True)  # whatever socket.setdefaulttimeout says
+            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+            blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED_SIGNALS)
+            try:
+                self.pid = self._forked(theirs, work) if forks else self._spawned(theirs)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        self.connection.setblocking(True)
+        # The end of the socket tells of a death, unless a process that the worker started holds it open.
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _HALF_A_SECOND)
+
+    def _forked(self, theirs: socket.socket, work: Work) -> int:
+        _flush_output()
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of threads; our locks renew
+            pid = os.fork()
+        if not pid:
+            self.connection.close()
+            _serve(theirs, self._parent, work)
+        return pid
+
+    def _spawned(self, theirs: socket.socket) -> int:
+        """The main script is not run again, so it needs no guard."""
+        code = (
+            f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {__name__} as worker; "
+            f"worker._serve_stdin({self._parent})"
+        )
+        as_stdin = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)]
+        return os.posix_spawn(sys.executable, [sys.executable, "-c", code], os.environ, file_actions=as_stdin)
+
+    def send(self, message: Message) -> None:
+        with contextlib.suppress(ConnectionError):  # waiting for the result will tell that it died
+            _send(self.connection, message)
+
+    def result(self, doing: str) -> Any:
+        """That of the task it was sent, or that task's error. `doing` is for the error if it dies."""
+
+        def check() -> None:
+            if self.has_ended():
+                raise EOFError
+
+        try:
+            reply = _receive(self.connection, check)
+        except (EOFError, ConnectionError):
+            self.end()
+            raise FeedlineError(f"Worker process {self.pid} {_fate(self._status)} while {doing}.") from None
+        except BaseException:
+            self.end()  # half a message may be left in the socket
+            raise
+        return unwrapped(reply)
+
+    def has_ended(self, wait: bool = False) -> bool:
+        with self._lock:
+            if self._status is None:
+                try:
+                    pid, status = os.waitpid(self.pid, 0 if wait else os.WNOHANG)
+                    self._status = os.waitstatus_to_exitcode(status) if pid else None
+                except ChildProcessError:  # a handler of SIGCHLD was there first
+                    self._status = 0
+            return self._status is not None
+
+    def end(self) -> None:
+        if os.getpid() == self._parent:
+            with self._lock:
+                if not self.has_ended():
+                    os.kill(self.pid, signal.SIGKILL)  # the cache is safe against that
+                    self.has_ended(wait=True)
+
+    def __del__(self) -> None:
+        self.connection.close()
+
+
+def opening_message(work: Work) -> Message:
+    """What a new process must be sent first. It is empty where processes can be forked."""
+    if sys.platform == "linux" and not any(name in sys.modules for name in _NOT_FORK_SAFE):
+        return []
+    message: Message = pickled(work, pack, "off Linux, or beside JAX or Lance")
+    return message
+
+
+def pickled(work: Work, dumps: Callable[[Work], Any], where: str) -> Any:
+    try:
+        return dumps(work)
+    except Exception as error:
+        raise ConfigError(
+            f"Workers cannot be forked here ({where}), so the dataset and its functions must be picklable: "
+            f"{type(error).__name__}: {error}. Open such objects inside the function, or use workers=0."
+        ) from error
 
 
 def _end_all(workers: list[Process]) -> None:
     while workers:
         workers.pop().end()
+
+
+def _fate(status: int | None) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed, perhaps for want of memory,"
+    return f"died of {signal.strsignal(-status)}" if status and status < 0 else f"exited with code {status}"
+
+
+# In the worker
+
+
+def _serve_stdin(parent: int) -> NoReturn:
+    """For a spawned worker, whose socket arrives as its standard input."""
+    connection = socket.socket(fileno=os.dup(0))
+    with open(os.devnull) as nothing:  # or a program that users' code runs would read from the socket
+        os.dup2(nothing.fileno(), 0)
+    _serve(connection, parent, None)
+
+
+def _serve(connection: socket.socket, parent: int, work: Work | None) -> NoReturn:
+    """Answers tasks until the parent goes. Without `work`, the first message brings it."""
+    try:
+        _settle_in(parent)
+        with contextlib.suppress(EOFError, ConnectionError):
+            work = work or _receive(connection)
+            while True:
+                _send(connection, _packed(attempt(work, _receive(connection))))
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        _flush_output()
+    os._exit(1)  # a forked child must not return into its parent's code, nor run its exit handlers
+
+
+def attempt(work: Work, task: Any) -> Any:
+    """The result, or else the error in a form that can travel."""
+    if (torch := sys.modules.get("torch")) and torch.get_num_threads() > 1:
+        torch.set_num_threads(1)  # the workers are the parallelism, and its threads don't survive a fork
+    try:
+        return work(task)
+    except Exception as error:
+        return portable(error)
+    finally:
+        _flush_output()
+
+
+def unwrapped(result: Any) -> Any:
+    if isinstance(result, BaseException):
+        raise result
+    return result
+
+
+def _settle_in(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(0)
+
+    gc.freeze()  # collecting the parent's objects would copy their pages, and run their finalisers
+    _renew_streams()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the workers are the parallelism, and its threads don't fork
+    signal.set_wakeup_fd(-1)
+    # The trainer's handlers, which may save a checkpoint, are for the trainer. So are the signals that a
+    # terminal or a scheduler sends to a whole job: it may want batches while it winds down.
+    for number in signal.valid_signals():
+        if number in _IGNORED_SIGNALS or callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL if number == signal.SIGCHLD else lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _IGNORED_SIGNALS)
+    threading.Thread(target=watch, daemon=True).start()
+    take_over_globals()
+
+
+def _renew_streams() -> None:
+    """A thread of the parent that was printing at the fork holds the stream's lock for ever. This makes a new one."""
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        if isinstance(buffer := getattr(stream, "buffer", None), io.BufferedWriter):
+            with contextlib.suppress(ValueError, OSError):
+                io.BufferedWriter.__init__(buffer, buffer.raw)
+
+
+def _packed(result: Any) -> Message:
+    try:
+        return pack(result)
+    except Exception as error:
+        return pack(ConfigError(f"What a worker makes must be picklable: {type(error).__name__}: {error}"))
+
+
+def portable(error: BaseException) -> BaseException:
+    """A traceback does not pickle, so it goes as a note. Nor does every exception."""
+    text = "".join(traceback.format_exception(error))
+    try:
+        error = pickle.loads(pickle.dumps(error))
+    except Exception:
+        error = FeedlineError(f"{type(error).__name__}: {error}")
+    error.add_note(f"\nIn worker process {os.getpid()}:\n{text}")
+    return error
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+# Messages
+
+
+class _TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch and type(value) is torch.Tensor:
+            try:  # its own way is to save a file in memory
+                return torch.from_numpy, (value.contiguous().numpy(),)
+            except (TypeError, RuntimeError):
+                pass
+        return super().reducer_override(value)
+
+
+def pack(value: Any) -> Message:
+    """Raises whatever pickling does, before anything is sent."""
+    buffers: list[pickle.PickleBuffer] = []
+    _TensorPickler(stream := io.BytesIO(), 5, buffer_callback=buffers.append).dump(value)
+    views = [*(buffer.raw() for buffer in buffers), stream.getbuffer()]
+    sizes = np.array([len(view) for view in views], "<u8").tobytes()
+    body: Message = []
+    for view in filter(len, [memoryview(sizes), *views]):
+        body += view, bytes(-len(view) % _ALIGNMENT)
+    return [_HEADER.pack(len(views), sum(map(len, body))), *body]
+
+
+def _send(connection: socket.socket, parts: Message) -> None:
+    for part in [b"".join(parts)] if sum(map(len, parts)) < 1 << 16 else parts:
+        connection.sendall(part)
+
+
+def _receive(connection: socket.socket, while_waiting: Callable[[], None] = lambda: None) -> Any:
+    """Raises EOFError if the other end has gone. `while_waiting` is called whenever the socket times out."""
+
+    def filled(size: int) -> memoryview:
+        buffer = left = new_array((size,), np.uint8).data
+        while left:
+            try:
+                if not (count := connection.recv_into(left, len(left), socket.MSG_WAITALL)):
+                    raise EOFError
+                left = left[count:]
+            except BlockingIOError:
+                while_waiting()
+        return buffer
+
+    count, size = _HEADER.unpack(filled(_HEADER.size))
+    body = filled(size)
+    sizes = [8 * count, *np.frombuffer(body, "<u8", count).tolist()]
+    starts = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
+    _, *buffers, stream = (body[start : start + size] for start, size in zip(starts, sizes, strict=False))
+    return pickle.loads(stream, buffers=buffers)

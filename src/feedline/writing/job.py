@@ -29,7 +29,7 @@ from feedline.dataset.text.tokenized import Tokenized
 from feedline.errors import ConfigError, FeedlineError
 from feedline.formats.memory import ArraySource
 from feedline.formats.source import Source
-from feedline.loader.processes.child import Work
+from feedline.loader.workers import Work
 from feedline.order import ORDER_VERSION
 from feedline.order.keys import digest_of_value
 from feedline.storage.cache import in_bytes

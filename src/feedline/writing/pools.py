@@ -12,9 +12,7 @@ import cloudpickle
 from feedline._checks import require
 from feedline.dataset.randomness import take_over_globals
 from feedline.errors import ConfigError, FeedlineError
-from feedline.loader.processes import wire
-from feedline.loader.processes.child import Work, attempt, unwrapped
-from feedline.loader.processes.parent import Process, opening_message, pickled
+from feedline.loader.workers import Process, Work, attempt, opening_message, pack, pickled, unwrapped
 
 _LONGEST_WAIT = 1.0  # seconds, after which a progress bar gets to move its clock
 
@@ -47,7 +45,7 @@ class ProcessPool(Pool):
         while True:
             for task in islice(tasks, self._count - len(busy)):
                 busy.append(idle.pop() if idle else self._started())
-                busy[-1].send(wire.pack(task))
+                busy[-1].send(pack(task))
             if not busy:
                 return
             for process in (ready := _finished(busy)):

@@ -14,8 +14,7 @@ from feedline.config.pipeline import Pipeline, parse
 from feedline.dataset import opening
 from feedline.dataset.base import Dataset
 from feedline.errors import ConfigError
-from feedline.loader.evaluation import EvalLoader
-from feedline.loader.training import Loader
+from feedline.loader.loader import EvalLoader, Loader
 
 _ONLY_FOR_PATHS = ("split", "columns", "format", "option", "shuffle", "seed", "window")
 _RANKS_PER_NODE = "LOCAL_WORLD_SIZE"

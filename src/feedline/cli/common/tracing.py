@@ -14,27 +14,28 @@ from feedline.dataset.base import Dataset
 from feedline.dataset.combined import Combined
 from feedline.dataset.request import Epochs
 from feedline.dataset.views import Reordered, Transformed
-from feedline.loader.feed import Feed
+from feedline.loader.schedule import Schedule
 from feedline.native import Ints, locate
 from feedline.order.grouping import groups
 from feedline.order.layout import cumulative
-from feedline.order.timeline import Point
+from feedline.order.steps import Cursor
 
 
 class NodeRows:
     """Its rows are numbered as it reads them: its share of the whole steps of each size, then of a short last step."""
 
-    def __init__(self, feed: Feed, epoch: int, number: int, nodes: int) -> None:
-        self._nodes, dealer = nodes, feed.dealer
-        self._legs = list(feed.timeline.legs_to_epoch_end(Point(0, epoch, 0)))
-        whole_steps = [leg.steps - (leg.last_size < leg.size) for leg in self._legs]
+    def __init__(self, schedule: Schedule, epoch: int, number: int, nodes: int) -> None:
+        self._nodes, sharding = nodes, schedule.sharding
+        self._ranges = list(schedule.timeline.ranges_to_epoch_end(Cursor(0, epoch, 0)))
+        whole_steps = [each.steps - (each.last_size < each.size) for each in self._ranges]
         # In a whole step, neighbouring ranks hold together what one rank in their place would. Not so in a short one.
-        self._dealer = replace(dealer, rank=number, world_size=nodes, batch_size=None)
-        last, per_node = self._legs[-1], dealer.world_size // nodes
+        self._sharding = replace(sharding, rank=number, world_size=nodes, batch_size=None)
+        last, per_node = self._ranges[-1], sharding.world_size // nodes
         ranks = range(number * per_node, (number + 1) * per_node) if last.last_size < last.size else ()
-        hands = (replace(dealer, rank=rank).deal(last.stop - last.last_size, last.stop, last.size) for rank in ranks)
-        self._tail = np.concatenate([np.empty(0, np.int64), *(hand.positions for hand in hands)])
-        shares = [steps * leg.size // nodes for steps, leg in zip(whole_steps, self._legs, strict=True)]
+        start = last.stop - last.last_size
+        tails = (replace(sharding, rank=rank).positions(start, last.stop, last.size) for rank in ranks)
+        self._tail = np.concatenate([np.empty(0, np.int64), *tails])
+        shares = [steps * each.size // nodes for steps, each in zip(whole_steps, self._ranges, strict=True)]
         self._starts = cumulative(np.array([*shares, len(self._tail)]))
         self._first_steps = cumulative(np.array(whole_steps))
         self.rows = int(self._starts[-1])
@@ -49,20 +50,20 @@ class NodeRows:
         positions, steps = np.empty((2, len(numbers)), np.int64)
         parts, offsets = locate(self._starts, numbers)
         for part, items in groups(parts):
-            if part == len(self._legs):
+            if part == len(self._ranges):
                 positions[items], steps[items] = self._tail[offsets[items]], self._first_steps[part]
                 continue
-            leg = self._legs[part]
-            within, slots = np.divmod(offsets[items], leg.size // self._nodes)
-            positions[items] = self._dealt(leg.start.position + within * leg.size, slots, leg.size)
+            each = self._ranges[part]
+            within, slots = np.divmod(offsets[items], each.size // self._nodes)
+            positions[items] = self._positions_in_steps(each.start.position + within * each.size, slots, each.size)
             steps[items] = self._first_steps[part] + within
         return positions, steps
 
-    def _dealt(self, starts: Ints, slots: Ints, size: int) -> Ints:
-        """Steps that begin in the same lane are dealt alike."""
+    def _positions_in_steps(self, starts: Ints, slots: Ints, size: int) -> Ints:
+        """Steps that begin in the same lane are divided alike."""
         positions = starts.copy()
-        for lane, items in groups(starts % (self._dealer.lanes or 1)):
-            positions[items] += self._dealer.deal(lane, lane + size, size).positions[slots[items]] - lane
+        for lane, items in groups(starts % (self._sharding.lanes or 1)):
+            positions[items] += self._sharding.positions(lane, lane + size, size)[slots[items]] - lane
         return positions
 
 

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from feedline.compat.streaming.dataset import StreamingDataset
 from feedline.compat.streaming.state import state_at
 from feedline.errors import ConfigError
-from feedline.loader.lightning import load_overlooked_states
+from feedline.integrations._fit_loop import load_overlooked_states
 
 
 class StreamingDataLoader(DataLoader[Any]):

@@ -10,8 +10,8 @@ from feedline.compat.share import Share
 from feedline.dataset.base import Dataset
 from feedline.dataset.request import Batch, Epochs
 from feedline.dataset.views import Reordered
+from feedline.loader.loader import Loader
 from feedline.loader.ranks import Coordinates
-from feedline.loader.training import Loader
 from feedline.native import Ints
 from feedline.order.layout import Layout
 

@@ -5,15 +5,15 @@ from typing import Any
 
 from feedline.config.arguments import checked, parameters_of
 from feedline.config.document import KEYWORDS, Place
-from feedline.config.modernbert.batches import BatchForm, with_form
+from feedline.config.modernbert.batches import BatchForm
 from feedline.config.modernbert.block import Keywords, parse_block
 from feedline.config.modernbert.data import TextData, tokens_per_row
 from feedline.config.modernbert.sizes import Sizes, sizes_of
 from feedline.config.pipeline import Pipeline
 from feedline.dataset.base import Dataset
-from feedline.loader.evaluation import EvalLoader
+from feedline.loader.loader import EvalLoader, Internals, Loader
 from feedline.loader.ranks import find_coordinates, mesh_coordinates
-from feedline.loader.training import Loader
+from feedline.order.steps import EvenTailSharding
 
 _FOR_LOADER = ("rank", "world_size", "mesh", "data_axes", "output", "device", "prefetch", "locality", "workers")
 
@@ -35,7 +35,9 @@ class _TextPipeline(Pipeline):
             options["global_batch_size"] = sizes.schedule(tokens_per_row(ds))
         with self.place.blamed():
             loader = self.kind(ds, **options)
-        return with_form(loader, form) if form else loader
+        if form:  # it is no stage of the dataset, since it changes a batch's number of rows
+            Internals(loader).customize(form, EvenTailSharding)
+        return loader
 
 
 def parse(document: dict[Any, Any], place: Place, given: dict[str, Any], name: str | None) -> Pipeline:

@@ -1,21 +1,14 @@
 """The batches that ModernBERT's trainer takes."""
 
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass
 
 import numpy as np
 
-from feedline.dataset.base import Dataset
 from feedline.dataset.fills import IGNORED_LABEL
 from feedline.dataset.labels import MaskedLM
 from feedline.dataset.mapped import ReadyMade
 from feedline.dataset.request import VALID, Batch
-from feedline.loader.base import BaseLoader
-from feedline.loader.batching import Batcher
-from feedline.native import Ints, Words
-from feedline.order.dealing import Dealer, Hand
-
-AnyLoader = TypeVar("AnyLoader", bound=BaseLoader)
+from feedline.native import Words
 
 
 @dataclass(frozen=True)
@@ -73,28 +66,3 @@ class BatchForm:
             for row, count in zip(is_start, counts.tolist(), strict=True)
         ]
         return {**joined, "cu_seqlens": bounds, "max_seqlen": [int(np.diff(row).max()) for row in bounds]}
-
-
-@dataclass(frozen=True)
-class _FormingBatcher(Batcher):
-    form: BatchForm = field(kw_only=True)
-
-    def _batches(self, dataset: Dataset, hand: Hand, epoch: int) -> list[Any]:
-        return list(map(self.form, super()._batches(dataset, hand, epoch)))
-
-
-class _EvenDealer(Dealer):
-    """Spreads a partial step evenly. A rank that gets none of its rows has one of filler."""
-
-    def _tail(self, start: int, rows: int, size: int) -> tuple[Ints, int]:
-        positions = self._slices(start, 1, rows, 0, rows)
-        share = np.array_split(positions, self.world_size)[self.rank]
-        return (share, 0) if len(share) else (positions[[self.rank % rows]], 1)
-
-
-def with_form(loader: AnyLoader, form: BatchForm) -> AnyLoader:
-    """Changes a fresh loader. `form` is no stage of its dataset, as it changes a batch's number of rows."""
-    plain = loader._feed.batcher
-    batcher = _FormingBatcher(plain.convert, plain.collate, plain.masks, form=form)
-    loader._replace_feed(loader._feed._replace(batcher=batcher, dealer=_EvenDealer(**vars(loader._feed.dealer))))
-    return loader

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from feedline._checks import check_int
 from feedline.config.modernbert.block import Block, Keywords
 from feedline.errors import ConfigError
-from feedline.loader.sizes import step_sizes
+from feedline.loader.schedule import step_sizes
 
 _TOKENS = re.compile(r"(\d{1,30}(?:\.\d{0,30})?(?:e\+?\d{1,2})?)(?:tok)?")
 _MOST_PHASES = 1 << 16

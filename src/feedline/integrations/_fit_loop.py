@@ -1,6 +1,7 @@
 """What keeps a loader right under Lightning with no callback. Lightning is not imported here.
 
-Both functions run as Lightning announces an epoch, which is the last moment before it takes a batch.
+`import feedline` imports this module, which adds its hook to every loader. The hook runs as Lightning announces an
+epoch, which is the last moment before it takes a batch.
 """
 
 import warnings
@@ -8,6 +9,7 @@ from typing import Any
 
 from feedline._callers import caller
 from feedline.errors import ConfigError, StateError
+from feedline.loader.loader import FIRST_EPOCH_HOOKS, Internals, Loader
 
 
 def load_overlooked_states() -> None:
@@ -26,7 +28,13 @@ def load_overlooked_states() -> None:
     iter(loop._data_fetcher)  # torchdata's loaders apply a state only to a new iterator
 
 
-def check_fresh_start(detected_ranks: int | None) -> None:
+def _on_first_epoch(loader: Loader) -> None:
+    load_overlooked_states()
+    if (internals := Internals(loader)).is_fresh:
+        _check_fresh_start(loader.world_size if internals.rank_is_detected else None)
+
+
+def _check_fresh_start(detected_ranks: int | None) -> None:
     """For a loader that no state has reached."""
     if (loop := _fit_loop()) is None:
         return
@@ -41,10 +49,13 @@ def check_fresh_start(detected_ranks: int | None) -> None:
         warnings.warn(
             f"The checkpoint is {batches.current.processed:,} batches into an epoch, but has no state for this "
             "loader, so that epoch's data starts again. To repeat no row, switch loaders at the end of an epoch.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
 def _fit_loop() -> Any:
     loop = caller("_FitLoop")
     return loop if loop is not None and loop.trainer.training else None
+
+
+FIRST_EPOCH_HOOKS.append(_on_first_epoch)

@@ -1,0 +1,253 @@
+"""Turning a request into batches.
+
+`make_batches` reads all of a request's rows at once and then cuts them up, in a thread or in a worker process. A batch
+must come out the same however many others were read with it.
+"""
+
+import logging
+from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from feedline._checks import check_int
+from feedline._locks import ProcessLock
+from feedline.dataset.base import Dataset
+from feedline.dataset.mapped import lends_values
+from feedline.dataset.randomness import global_seeds, seed_globals
+from feedline.dataset.request import VALID, Epochs, Request
+from feedline.dataset.results import copied
+from feedline.errors import ConfigError, DataError, RowError, StoreDownError
+from feedline.formats.columns import Table
+from feedline.formats.fetched import FetchedBlocks
+from feedline.loader.output import Output
+from feedline.loader.schedule import Schedule, some_batches
+from feedline.native import Ints
+from feedline.storage.threads import Meter, count_fetched, metered
+
+if TYPE_CHECKING:
+    from feedline.loader.workers import Workers
+
+Collate = Callable[[list[dict[str, Any]]], Any]
+
+_STAND_INS_TRIED = 64
+_ROWS_BEFORE_A_SHARE_COUNTS = 100
+
+_log = logging.getLogger("feedline")
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    """These options say how rows become batches. They hold no device, so they can be sent to a worker process."""
+
+    convert: Callable[[Table], Table]  # changes dtypes, for all the batches of a read at once
+    collate: Collate | None
+    masks: bool  # whether a bad row is replaced and marked, rather than raised
+    finish: Callable[[Any], Any] | None = None  # an adapter's last change to each batch
+    # `batch_at`, or a read begun before a seek, may run beside the prefetch.
+    collate_lock: ProcessLock = field(default_factory=ProcessLock)
+
+
+class ReadResult(NamedTuple):
+    """A read gives its batches as far as the first error, so that those before a bad one are still delivered."""
+
+    batches: list[Any]
+    bad_rows: list[Sequence[str]]  # for each batch, what was wrong with each of its masked rows
+    error: BaseException | None = None
+
+
+class LoaderSetup(NamedTuple):
+    """A setup holds all that a loader was made with. It has no position, so any thread may read through it."""
+
+    dataset: Dataset
+    schedule: Schedule
+    options: BatchOptions
+    output: Output
+    workers: "Workers | None"
+    bad_rows: "BadRowLimit | None"  # if they are masked
+    meter: Meter
+
+    @property
+    def reads_in_order(self) -> bool:
+        """Tells whether all reads must come from one thread, since users' code may keep state."""
+        return self.options.collate is not None or any(stage._reads_in_order for stage in self.dataset._stages())
+
+    def start(self) -> None:
+        """Gets the workers and the output ready. It must run in the caller's thread, before any read."""
+        if self.workers:
+            self.workers.start(partial(_make_in_worker, self.dataset, self.options), self.dataset)
+        self.output.start()
+
+    def read(self, request: Request) -> ReadResult:
+        """Makes a request's batches, here or in a worker, and prepares each for the output."""
+        with metered(self.meter):
+            if self.workers:
+                result, fetched = self.workers.run(request)
+                count_fetched(fetched)
+            else:
+                result = make_batches(self.dataset, request, self.options)
+        prepared = []
+        try:
+            for batch in result.batches:
+                prepared.append(self.output.prepare(batch))
+        except Exception as error:
+            return ReadResult(prepared, result.bad_rows[: len(prepared)], error)
+        return ReadResult(prepared, result.bad_rows, result.error)
+
+    def fetched_blocks(self) -> list[FetchedBlocks]:
+        return fetched_blocks_in(self.dataset)
+
+
+def make_batches(dataset: Dataset, request: Request, options: BatchOptions) -> ReadResult:
+    """Makes all of a request's batches from one read. If that fails, it reads them singly to find the one at fault."""
+    if options.masks and request.valid is None:
+        request = request._replace(valid=np.ones(len(request.positions), bool))
+    count = len(request.bounds) - 1
+    try:
+        return ReadResult(_read_and_cut(dataset, request, options), [()] * count)
+    except Exception as error:
+        if isinstance(error, StoreDownError) or (count == 1 and not options.masks):
+            return ReadResult([], [], error)
+    result = ReadResult([], [])
+    try:
+        for number in range(count):
+            batch, bad_rows = _one_batch(dataset, some_batches(request, number, number + 1), options)
+            result.batches.append(batch)
+            result.bad_rows.append(bad_rows)
+    except Exception as error:
+        return result._replace(error=error)
+    return result
+
+
+def fetched_blocks_in(dataset: Dataset) -> list[FetchedBlocks]:
+    return [blocks for source in dataset._sources_read() if (blocks := source.fetched_blocks())]
+
+
+def valid_is_taken() -> ConfigError:
+    return ConfigError(f"last='pad' and on_error='mask' add the column {VALID!r}, but the dataset has one already.")
+
+
+def _make_in_worker(dataset: Dataset, options: BatchOptions, request: Request) -> tuple[ReadResult, int]:
+    """Returns the batches in a form that can go back to the parent, and the bytes that were fetched for them."""
+    from feedline.loader.workers import portable  # it costs import time
+
+    with metered(meter := Meter()):
+        result = make_batches(dataset, request, options)
+    return result._replace(error=result.error and portable(result.error)), meter.bytes
+
+
+def _read_and_cut(dataset: Dataset, request: Request, options: BatchOptions) -> list[Any]:
+    if options.collate is None:
+        batches: list[Any] = dataset._cut(options.convert(dataset._read(request)), request)
+    else:
+        batches = _collated(dataset, request, options.collate, options.collate_lock)
+    if request.valid is not None:
+        for batch, (start, stop) in zip(batches, pairwise(request.bounds), strict=True):
+            _add_valid(batch, request.valid[start:stop])
+    return list(map(options.finish, batches)) if options.finish else batches
+
+
+def _collated(dataset: Dataset, request: Request, collate: Collate, lock: ProcessLock) -> list[Any]:
+    rows, seeds, batches = dataset._rows(request), global_seeds(request), []
+    rows = copied(rows) if lends_values(dataset) else rows
+    with lock:
+        for start, stop in pairwise(request.bounds):
+            if seeds:
+                seed_globals(seeds[start])
+            try:
+                batches.append(collate(rows[start:stop]))
+            except Exception as error:
+                error.add_note(f"collate failed on the batch that begins with {dataset._where(request, start)}.")
+                raise
+    return batches
+
+
+def _add_valid(batch: Any, valid: np.ndarray) -> None:
+    if not isinstance(batch, MutableMapping):
+        raise ConfigError(
+            f"last='pad' and on_error='mask' add {VALID!r} to each batch, so collate must return a dict, "
+            f"not a {type(batch).__name__}."
+        )
+    if VALID in batch:
+        raise valid_is_taken()
+    batch[VALID] = valid
+
+
+# Masking bad rows
+
+
+class BadRowLimit:
+    """This logs and counts masked rows as their batches are delivered, and stops a run that has too many."""
+
+    def __init__(self, most: float) -> None:
+        self._is_share = isinstance(most, float) and 0 < most <= 1
+        self._most = most if self._is_share else check_int("max_bad_rows, unless it is a share such as 0.05,", most)
+        self.count, self._rows = 0, 0
+        # So many different rows are always allowed, however many epochs or evaluations meet them.
+        self._tolerated = _ROWS_BEFORE_A_SHARE_COUNTS if self._is_share else self._most
+        self._known: set[str] = set()
+
+    def admit(self, batch_size: int, bad_rows: Sequence[str]) -> None:
+        """Counts one batch, or raises a DataError and counts nothing if its bad rows pass the limit."""
+        count, rows = self.count + len(bad_rows), self._rows + batch_size
+        if len(self._known) <= self._tolerated:
+            self._known.update(bad_rows)
+        is_over = len(self._known) > self._tolerated and (not self._is_share or count > self._most * rows)
+        if is_over and bad_rows:
+            raise DataError(
+                f"{count:,} of the {rows:,} rows that this loader has read are bad, which is more than "
+                f"max_bad_rows={self._most} allows. Mend the data, or raise that. The latest: {bad_rows[-1]}"
+            )
+        self.count, self._rows = count, rows
+        for reason in bad_rows:
+            _log.warning("Masked a bad row. %s", reason)
+
+
+def _one_batch(dataset: Dataset, request: Request, options: BatchOptions) -> tuple[Any, list[str]]:
+    """Returns a batch, in which a good row stands in for any masked one, and what was wrong with each of those."""
+    read = partial(_row_error, dataset, request.epochs, options.collate is not None)
+    try:
+        return _read_and_cut(dataset, request, options)[0], []
+    except RowError as error:
+        if not options.masks or request.valid is None:
+            raise
+        bad = _bad_items(read, request.positions, error)
+    positions, valid = request.positions.copy(), request.valid.copy()
+    good = np.delete(positions, list(bad))
+    positions[list(bad)] = good[0] if len(good) else _stand_in(read, int(positions[0]), len(dataset))
+    valid[list(bad)] = False
+    (batch,) = _read_and_cut(dataset, Request.of(positions, request.epochs, None, request.bounds, valid), options)
+    return batch, [reason for item, reason in bad.items() if request.valid[item]]
+
+
+def _row_error(dataset: Dataset, epoch: Epochs, as_rows: bool, positions: Ints) -> RowError | None:
+    """Reads some positions only to learn whether any of their rows is bad."""
+    request = Request.of(positions, epoch)
+    try:
+        _ = dataset._rows(request) if as_rows else dataset._cut(dataset._read(request), request)
+    except RowError as error:
+        return error
+    return None
+
+
+def _bad_items(read: Callable[[Ints], RowError | None], positions: Ints, error: RowError) -> dict[int, str]:
+    """Finds by halving which of the positions that failed with `error` are bad, and why."""
+    if len(positions) == 1:
+        return {0: str(error)}
+    bad: dict[int, str] = {}
+    for start, stop in pairwise([0, len(positions) // 2, len(positions)]):
+        if found := read(half := positions[start:stop]):
+            bad |= {start + item: why for item, why in _bad_items(read, half, found).items()}
+    return bad
+
+
+def _stand_in(read: Callable[[Ints], RowError | None], position: int, length: int) -> int:
+    """Finds a readable position elsewhere in the epoch, so that a batch with no good row keeps its usual shape."""
+    for step in range(1, _STAND_INS_TRIED + 1):
+        candidate = (position + step * max(length // _STAND_INS_TRIED, 1)) % length
+        if not (error := read(np.array([candidate]))):
+            return candidate
+    raise DataError(f"No row of this batch can be read, nor any of {_STAND_INS_TRIED} others. {error}") from error

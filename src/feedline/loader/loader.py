@@ -1,0 +1,525 @@
+"""`fl.Loader` and `fl.EvalLoader`, and the `Internals` that adapters and commands use.
+
+A loader holds a `Prefetcher`, which asks a `Schedule` for the next request and has `make_batches` read it.
+"""
+
+import warnings
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+
+from feedline._checks import check_int, one_of
+from feedline.dataset.base import Dataset
+from feedline.dataset.mapped import Mapped
+from feedline.dataset.remix import Handover
+from feedline.dataset.request import VALID, Origin, Request
+from feedline.errors import ConfigError
+from feedline.loader.advice import shuffle_warnings
+from feedline.loader.batches import BadRowLimit, BatchOptions, Collate, LoaderSetup, valid_is_taken
+from feedline.loader.output import choose_output
+from feedline.loader.prefetch import Prefetcher
+from feedline.loader.ranks import Axes, check_unchanged, find_coordinates, mesh_coordinates
+from feedline.loader.schedule import GlobalBatchSize, Schedule, step_sizes
+from feedline.loader.state import RowCounts, State, from_bytes, restore, to_bytes
+from feedline.order.steps import FOREVER, Cursor, Sharding, Timeline
+from feedline.storage.threads import Meter
+
+if TYPE_CHECKING:
+    from feedline.loader.workers import Workers
+
+Last = Literal["short", "drop", "pad"]
+OnError = Literal["raise", "mask"]
+OutputKind = Literal["numpy", "torch", "jax"]
+
+T = TypeVar("T")
+
+FIRST_EPOCH_HOOKS: list[Callable[["Loader"], None]] = []
+"""These run when a trainer announces an epoch to a loader that has not moved yet. One may load a state into it."""
+
+_MOST_WORKERS = 1024
+
+
+class BaseLoader(ABC):
+    """Both loaders check their arguments, find their rank and close in the same way."""
+
+    def __init__(
+        self,
+        ds: Dataset,
+        *,
+        batch_size: int | None,
+        global_batch_size: GlobalBatchSize | None,
+        rank: int | None,
+        world_size: int | None,
+        mesh: Any,
+        data_axes: Axes | None,
+        last: Last,
+        output: OutputKind,
+        device: Any,
+        collate: Collate | None,
+        prefetch: int | None,
+        locality: bool,
+        workers: int,
+        on_error: OnError,
+        max_bad_rows: float,
+    ) -> None:
+        _check_dataset(ds)
+        if collate is not None and not callable(collate):
+            raise ConfigError(f"collate must be a function of a list of rows, not {collate!r}.")
+        masks = one_of("on_error", on_error, ("raise", "mask")) == "mask"
+        adds_valid = one_of("last", last, ("short", "drop", "pad")) == "pad" or masks
+        if adds_valid and not any(isinstance(stage, Mapped) for stage in ds._stages()) and VALID in ds.columns:
+            raise valid_is_taken()
+
+        chosen_output = choose_output(output, device, mesh, data_axes)
+        chosen_output.check(ds)
+        placed = mesh_coordinates(mesh, data_axes) or chosen_output.coordinates
+        given = rank is not None or world_size is not None
+        if placed and given:
+            raise ConfigError("A mesh or a sharding decides rank and world_size, so leave those out.")
+        self._coordinates = placed or find_coordinates(rank, world_size)
+        self._detected = not placed and not given
+        self._depth = None if prefetch is None else check_int("prefetch", prefetch)
+
+        batch_size = None if batch_size is None else check_int("batch_size", batch_size, 1)
+        timeline = Timeline(len(ds), step_sizes(batch_size, global_batch_size, self.world_size), drop=last == "drop")
+        if timeline.drop and max(timeline.sizes) > len(ds):
+            raise ConfigError(
+                f"With last='drop', a global batch of {max(timeline.sizes):,} would drop all {len(ds):,} rows. "
+                "Use a smaller batch, or last='pad'."
+            )
+        sharding = Sharding(*self._coordinates, batch_size, ds._lanes if locality else None, pad=last == "pad")
+        schedule = Schedule(timeline, sharding)
+        schedule.check_pieces(Cursor(0, 0, 0), chosen_output.pieces)
+        schedule.check_tails(Cursor(0, 0, 0))
+
+        options = BatchOptions(chosen_output.convert, collate, masks)
+        bad_rows = BadRowLimit(max_bad_rows) if masks else None
+        self._setup = LoaderSetup(ds, schedule, options, chosen_output, _workers(workers), bad_rows, Meter())
+        for message in dict.fromkeys(shuffle_warnings(self._setup)):
+            warnings.warn(message, stacklevel=3)
+
+    @property
+    def rank(self) -> int:
+        return self._coordinates.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._coordinates.world_size
+
+    def close(self) -> None:
+        """Stops reading ahead, and ends the workers. The position is kept, and iterating starts both again."""
+        for prefetcher in self._prefetchers():
+            prefetcher.stop(wait=not self._setup.workers)
+        if self._setup.workers:
+            self._setup.workers.close()
+
+    @abstractmethod
+    def _prefetchers(self) -> list[Prefetcher]: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _new_prefetcher(self) -> Prefetcher:
+        return Prefetcher(self._setup, self._depth, self._coordinates if self._detected else None)
+
+    def _replace_setup(self, setup: LoaderSetup) -> None:
+        self._setup = setup
+        for prefetcher in self._prefetchers():
+            prefetcher.stop()
+            prefetcher.setup = setup
+
+    def _check_rank(self) -> None:
+        if self._detected:
+            check_unchanged(self._coordinates, ask_launcher=True)
+
+    def _read_now(self, request: Request) -> Any:
+        self._setup.start()
+        batches, _, error = self._setup.read(request._replace(bounds=[0, len(request.positions)]))
+        if error:
+            raise error
+        return self._setup.output.deliver(batches[0])
+
+    def _batches_in_epoch(self, epoch: int) -> int:
+        self._check_rank()
+        return self._setup.schedule.batches_left(Cursor(0, epoch, 0))
+
+
+class Loader(BaseLoader):
+    """A cursor over one rank's batches. Iterating continues where it stopped, and ends with the epoch.
+
+    Args:
+        batch_size: Rows in each batch of this rank.
+        global_batch_size: Rows in a step over all ranks, or a schedule of (first_row, size). With both
+            sizes, a step is several micro-batches.
+        rank, world_size: Data-parallel coordinates. By default, the process group's or the launcher's.
+        mesh, data_axes: A torch or JAX device mesh, to take the coordinates from, and the axes that split the
+            data. By default their names tell.
+        last: What becomes of an epoch's partial last step: "short", "drop" or "pad".
+        output, device: "numpy", "torch" or "jax", and where the arrays go. A JAX sharding gives global arrays.
+        collate: Makes a batch from a list of rows, in place of stacking.
+        prefetch: The most batches to read ahead; 0 reads in the caller's thread. By default, a few megabytes.
+        locality: Whether to sort each global batch by lane, which keeps each block on one rank.
+        workers: Processes that make the batches, for heavy Python in `map`. With 0, threads do.
+        on_error: "raise", or "mask" to keep a bad row's place and mark it in the column `_valid`.
+        max_bad_rows: How many may be masked: a count, or a share of the rows so far.
+    """
+
+    def __init__(
+        self,
+        ds: Dataset,
+        batch_size: int | None = None,
+        *,
+        global_batch_size: GlobalBatchSize | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        mesh: Any = None,
+        data_axes: Axes | None = None,
+        last: Last = "short",
+        output: OutputKind = "numpy",
+        device: Any = None,
+        collate: Collate | None = None,
+        prefetch: int | None = None,
+        locality: bool = True,
+        workers: int = 0,
+        on_error: OnError = "raise",
+        max_bad_rows: float = 0.05,
+    ) -> None:
+        super().__init__(
+            ds,
+            batch_size=batch_size,
+            global_batch_size=global_batch_size,
+            rank=rank,
+            world_size=world_size,
+            mesh=mesh,
+            data_axes=data_axes,
+            last=last,
+            output=output,
+            device=device,
+            collate=collate,
+            prefetch=prefetch,
+            locality=locality,
+            workers=workers,
+            on_error=on_error,
+            max_bad_rows=max_bad_rows,
+        )
+        self._prefetcher = self._new_prefetcher()
+        self._anchor = Cursor(0, 0, 0)  # steps count from here
+        self._counts = RowCounts({}, 0, 0)  # at the anchor
+        self._counted = self._anchor, self._anchor, self._counts  # the last counts, after their anchor and step
+        self._remix: Handover | None = None
+        self._restored = False
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self._prefetcher.cursor.epoch
+
+    @property
+    def step(self) -> int:
+        """The global batches delivered since the run began."""
+        return self._prefetcher.cursor.step
+
+    @property
+    def sampler(self) -> Any:
+        """Where Lightning announces each epoch."""
+        return SimpleNamespace(set_epoch=self._join_at)
+
+    def __len__(self) -> int:
+        """The batches that this rank yields in the whole of the current epoch."""
+        return self._batches_in_epoch(self.epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._check_rank()
+        return _EpochIterator(self._prefetcher, self._prefetcher.next_batch)
+
+    def steps(self) -> Iterator[list[Any]]:
+        """The rest of this epoch, as a list of micro-batches for each step."""
+        self._check_rank()
+        return _EpochIterator(self._prefetcher, self._prefetcher.next_step)
+
+    def stream(self, epochs: int | None = None) -> Iterator[Any]:
+        """Batches across epochs, until the run as a whole has had `epochs` of them, or for ever."""
+        end = FOREVER if epochs is None else check_int("epochs", epochs)
+        self._prefetcher.end_with(end - 1)
+        self._check_rank()
+        return _EpochIterator(self._prefetcher, self._prefetcher.next_batch, end)
+
+    def seek(self, step: int) -> None:
+        """Moves to the start of a step."""
+        self._prefetcher.move(self._cursor_at(step))
+
+    def skip(self, steps: int) -> None:
+        """Passes over the data of some steps, and leaves `step` as it is."""
+        if not (steps := check_int("steps", steps)):
+            return
+        timeline, here, counts = self._setup.schedule.timeline, self._prefetcher.cursor.step_start, self._counts_now()
+        there = timeline.advance(here, steps)
+        self._counts = counts._replace(skipped=counts.skipped + timeline.rows_between(here, there))
+        self._anchor = there._replace(step=here.step)
+        self._prefetcher.move(self._anchor)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Seeks to the first step of an epoch, unless the loader is in that epoch already."""
+        if (epoch := check_int("epoch", epoch)) == self.epoch:
+            return
+        if (epoch, 0) < (self._anchor.epoch, self._anchor.position):
+            raise self._before_anchor(f"The start of epoch {epoch:,}")
+        self.seek(self._setup.schedule.timeline.start_of(epoch, self._anchor).step)
+
+    def batch_at(self, step: int) -> Any:
+        """This rank's whole slice of a step, as one batch. The cursor stays where it is."""
+        return self._read_now(self._request_at(step))
+
+    def rows_at(self, step: int) -> list[Origin]:
+        """The `source`, `file`, `row` and `row_in_source` of each row of `batch_at(step)`. No data is read."""
+        request = self._request_at(step)
+        return self._setup.dataset._origins(request.positions, request.epochs)
+
+    def stats(self) -> dict[str, Any]:
+        """Row counts for the whole run on all ranks, and this loader's own masked rows, bytes and waiting."""
+        counts, dataset = self._counts_now(), self._setup.dataset
+        return {
+            "rows": {name or dataset._name(): rows for name, rows in counts.delivered.items()},
+            "rows_dropped": counts.dropped,
+            "rows_skipped": counts.skipped,
+            "rows_masked": self._setup.bad_rows.count if self._setup.bad_rows else 0,
+            "bytes_fetched": self._setup.meter.bytes,
+            "seconds_waited": self._prefetcher.seconds_waited,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered. It is small, JSON-able and equal on every rank."""
+        return State.of(self._setup, self._prefetcher.cursor, self._anchor, self._counts, self._remix).to_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any], remix: bool = False) -> None:
+        """Resumes from any rank's state, saved at any world size. On an error, nothing changes.
+
+        With `remix`, a mixture may have new weights or sources. Each source goes on at its next unseen row.
+        """
+        restored = restore(State.from_dict(state), self._setup, remix)
+        restored.setup.schedule.check_pieces(restored.cursor, self._setup.output.pieces)
+        self._replace_setup(restored.setup)
+        self._prefetcher.move(restored.cursor)
+        self._anchor, self._counts, self._remix = restored.anchor, restored.counts, restored.remix
+        self._restored = True
+
+    def get_state(self) -> bytes:
+        """`state_dict()` as JSON bytes."""
+        return to_bytes(self.state_dict())
+
+    def set_state(self, state: bytes, remix: bool = False) -> None:
+        """`load_state_dict` from JSON bytes."""
+        self.load_state_dict(from_bytes(state), remix)
+
+    def _prefetchers(self) -> list[Prefetcher]:
+        return [self._prefetcher]
+
+    @property
+    def _is_fresh(self) -> bool:
+        return not self._restored and not any(self._prefetcher.cursor)
+
+    def _join_at(self, epoch: int) -> None:
+        """Starts a fresh loader in the trainer's epoch. A loader that has a position keeps it."""
+        if not self._is_fresh:
+            return
+        for hook in FIRST_EPOCH_HOOKS:
+            hook(self)
+        if self._is_fresh:
+            self.set_epoch(epoch)
+
+    def _cursor_at(self, step: int) -> Cursor:
+        if (step := check_int("step", step)) < self._anchor.step:
+            raise self._before_anchor(f"Step {step:,}")
+        return self._setup.schedule.timeline.advance(self._anchor, step - self._anchor.step)
+
+    def _request_at(self, step: int) -> Request:
+        self._check_rank()
+        return self._setup.schedule.next(self._cursor_at(step))[0]
+
+    def _counts_now(self) -> RowCounts:
+        """It goes on from the last answer, since each dropped tail of a mixture takes time to count."""
+        anchor, since, counts = self._counted
+        here = self._prefetcher.cursor.step_start
+        if anchor is not self._anchor or here < since:
+            since, counts = self._anchor, self._counts
+        counts = counts.after(self._setup.dataset._drawn, self._setup.schedule.timeline, since, here)
+        self._counted = self._anchor, here, counts
+        return counts
+
+    def _before_anchor(self, what: str) -> ConfigError:
+        return ConfigError(
+            f"{what} lies before step {self._anchor.step:,}, where a skip, a remix or a new batch size changed "
+            "how steps map to rows. To go there, load a state that was saved before then."
+        )
+
+
+class EvalLoader(BaseLoader):
+    """Each pass is the whole dataset, in the order of epoch 0, however early the last pass stopped.
+
+    Every rank gets the same number of full batches. The boolean column `_valid` is False for filler rows.
+    The arguments are those of `Loader`.
+    """
+
+    def __init__(
+        self,
+        ds: Dataset,
+        batch_size: int | None = None,
+        *,
+        global_batch_size: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        mesh: Any = None,
+        data_axes: Axes | None = None,
+        output: OutputKind = "numpy",
+        device: Any = None,
+        collate: Collate | None = None,
+        prefetch: int | None = None,
+        locality: bool = True,
+        workers: int = 0,
+        on_error: OnError = "raise",
+        max_bad_rows: float = 0.05,
+    ) -> None:
+        super().__init__(
+            ds,
+            batch_size=batch_size,
+            global_batch_size=global_batch_size,
+            rank=rank,
+            world_size=world_size,
+            mesh=mesh,
+            data_axes=data_axes,
+            last="pad",
+            output=output,
+            device=device,
+            collate=collate,
+            prefetch=prefetch,
+            locality=locality,
+            workers=workers,
+            on_error=on_error,
+            max_bad_rows=max_bad_rows,
+        )
+        self._passes: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
+
+    def __len__(self) -> int:
+        """The batches that this rank yields in a pass."""
+        return self._batches_in_epoch(0)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._check_rank()
+        prefetcher = self._new_prefetcher()
+        prefetcher.end_with(0)
+        self._passes.add(prefetcher)
+        return _EpochIterator(prefetcher, prefetcher.next_batch)
+
+    def _prefetchers(self) -> list[Prefetcher]:
+        return list(self._passes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_passes": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _passes=weakref.WeakSet())
+
+
+class Internals:
+    """This is all that adapters and commands may know of a loader beyond its public methods.
+
+    It is a view: what it gives follows the loader through seeks and restores. Only a `Loader` has a cursor.
+    """
+
+    def __init__(self, loader: BaseLoader) -> None:
+        self._loader = loader
+
+    @property
+    def dataset(self) -> Dataset:
+        """Returns the dataset that is being read, which after a restore may be an earlier version or a remix."""
+        return self._loader._setup.dataset
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._loader._setup.schedule
+
+    @property
+    def rank_is_detected(self) -> bool:
+        """Tells whether the rank came from a process group or a launcher, and not from an argument or a mesh."""
+        return self._loader._detected
+
+    def check_rank(self) -> None:
+        """Raises a ConfigError if this process is no longer the rank that was detected."""
+        self._loader._check_rank()
+
+    def read(self, request: Request) -> Any:
+        """Reads any positions as one batch, in the form of the loader's own. The cursor stays where it is."""
+        return self._loader._read_now(request)
+
+    def customize(self, finish: Callable[[Any], Any], sharding: type[Sharding]) -> None:
+        """Gives a fresh loader a last change to make to each batch, and another rule for dividing steps."""
+        setup = self._loader._setup
+        schedule = setup.schedule._replace(sharding=sharding(**vars(setup.schedule.sharding)))
+        self._loader._replace_setup(setup._replace(schedule=schedule, options=replace(setup.options, finish=finish)))
+
+    @property
+    def cursor(self) -> Cursor:
+        """Returns the cursor of the next batch. Setting it moves the loader there, even within a step."""
+        return self._training._prefetcher.cursor
+
+    @cursor.setter
+    def cursor(self, cursor: Cursor) -> None:
+        self._training._prefetcher.move(cursor)
+
+    def cursor_at(self, step: int) -> Cursor:
+        """Returns where a step begins, allowing for skips, remixes and changes of batch size."""
+        return self._training._cursor_at(step)
+
+    @property
+    def is_fresh(self) -> bool:
+        """Tells whether the loader has neither moved nor loaded a state."""
+        return self._training._is_fresh
+
+    @property
+    def _training(self) -> Loader:
+        assert isinstance(self._loader, Loader)
+        return self._loader
+
+
+class _EpochIterator(Iterator[T]):
+    """This yields batches or steps to the end of the current epoch, or else up to `end_epoch`.
+
+    A generator would look finished after an error, whereas this tries again.
+    """
+
+    def __init__(self, prefetcher: Prefetcher, take: Callable[[], T], end_epoch: int | None = None) -> None:
+        self._prefetcher, self._take = prefetcher, take
+        self._epochs = None if end_epoch is None else range(end_epoch)
+
+    def __next__(self) -> T:
+        epoch = self._prefetcher.cursor.epoch
+        if self._epochs is None:  # noted late: a state may be loaded between iter() and next()
+            self._epochs = range(epoch, epoch + 1)
+        if epoch not in self._epochs:
+            self._epochs = range(0)  # a finished iterator stays so
+            raise StopIteration
+        return self._take()
+
+
+def _check_dataset(ds: object) -> None:
+    if not isinstance(ds, Dataset):
+        raise ConfigError(
+            f"A loader takes a feedline dataset, not a {type(ds).__name__}. "
+            "Make one with fl.open, fl.from_arrays or fl.from_source."
+        )
+    if not len(ds):
+        raise ConfigError("The dataset has no rows, so a loader over it would never yield a batch.")
+
+
+def _workers(count: int) -> "Workers | None":
+    if not (count := check_int("workers", count, 0, _MOST_WORKERS)):
+        return None
+    from feedline.loader.workers import Workers  # it costs import time only when it is used
+
+    return Workers(count)

@@ -1,1 +1,0 @@
-"""Worker processes, for loaders and for the writer: the `parent`'s side, the `child`'s, and the `wire` between."""
