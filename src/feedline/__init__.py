@@ -4,7 +4,7 @@ The names here, in `feedline.samplers`, `feedline.transforms` and the other modu
 """
 
 from feedline import samplers, transforms
-from feedline.config import from_config
+from feedline._from_config import from_config
 from feedline.dataset.base import Dataset
 from feedline.dataset.combined import concat
 from feedline.dataset.mixture import mix

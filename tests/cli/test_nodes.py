@@ -97,6 +97,8 @@ def test_a_sampled_plan_is_close_to_the_exact_one(cli, config, shuffle):
     assert (exact["exact"], sampled["exact"]) == (True, False)
     assert sampled["nodes"][0]["blocks"] == pytest.approx(exact["nodes"][0]["blocks"], rel=0.05)
     assert sampled["nodes"][0]["blocks_in_play"] == pytest.approx(exact["nodes"][0]["blocks_in_play"], rel=0.3)
+    assert all(sampled["nodes"][0][key] <= exact["nodes"][0][key] for key in ("blocks", "blocks_in_play"))
+    assert "lower bounds" in cli.text(*args, "--sample", 8000)
 
 
 def test_ten_billion_rows(cli, config):

@@ -13,7 +13,7 @@ from support import FIXTURES, ROOT, even_corpus, flat, run_python, snapshot, str
 import feedline as fl
 from feedline import compat
 from feedline.compat import Stream, StreamingDataset
-from feedline.config.streaming import bytes_in, rows_in
+from feedline.compat.streams import bytes_in, rows_in
 from feedline.order.keys import digest
 from feedline.storage import remote
 
@@ -265,7 +265,7 @@ def test_refusals(data):
 def test_a_name_imports_only_its_own_peer():
     code = """
         import json, sys
-        import feedline.compat.streaming.order
+        import feedline.compat.streams
         from feedline import compat
         seen = []
         for name in sys.argv[1:]:

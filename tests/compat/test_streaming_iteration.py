@@ -15,8 +15,7 @@ from torch.utils.data import DataLoader
 
 import feedline as fl
 from feedline.compat import ComposerDataLoader, Stream, StreamingDataLoader, StreamingDataset
-from feedline.compat.passes import Worker
-from feedline.compat.share import Share
+from feedline.compat.workers import Worker, WorkerShare
 from feedline.formats.mds.source import MdsSource
 from feedline.loader.ranks import Coordinates
 
@@ -52,7 +51,9 @@ def test_shares_cover_the_rest_of_an_epoch_as_a_loader_deals_it():
         for rank in range(ranks):
             by_worker = []
             for worker in range(workers):
-                share = Share(start, rows, size, Coordinates(rank, ranks), Worker(worker, workers, 0), lanes, equal)
+                share = WorkerShare(
+                    start, rows, size, Coordinates(rank, ranks), Worker(worker, workers, 0), lanes, equal
+                )
                 positions = share.positions(np.arange(len(share))).tolist()
                 by_worker.append([positions[i : i + size] for i in range(0, len(positions), size)])
             dealt.append([batch for turn in itertools.zip_longest(*by_worker) for batch in turn if batch])
@@ -217,7 +218,7 @@ def test_loaders_that_could_not_resume_are_refused(folder):
 
 def test_a_dataset_made_before_its_group_is_refused(folder, monkeypatch):
     ds = dataset(folder, 4)
-    monkeypatch.setattr("feedline.compat.streaming.dataset.process_group", lambda: Coordinates(1, 2))
+    monkeypatch.setattr("feedline.compat.streaming.process_group", lambda: Coordinates(1, 2))
     for use in (iter, pickle.dumps):
         with pytest.raises(fl.ConfigError, match="Make it after the group"):
             use(ds)

@@ -32,11 +32,9 @@ _SAMPLE = 1 << 23
 _FEWEST_ROWS, _ROWS_PER_BLOCK, _MOST_NODES = 1 << 20, 8, 64  # for a node that is traced
 _ROWS_FOR_PASSES = 1 << 21
 _POSITIONS_FOR_QUALITY, _STEPS_FOR_QUALITY = 1 << 20, 128
-
 _ROWS_AT_ONCE = 1 << 19
+_MOST_BARS, _MOST_POINTS, _MOST_NAMED = 2000, 2000, 8  # in a plot
 _NEVER = 2**62
-
-_MOST_BARS, _MOST_POINTS, _MOST_NAMED = 2000, 2000, 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,10 +52,8 @@ def run(args: argparse.Namespace) -> Report:
         require_free(args.plot, args.force)
         require("matplotlib.figure", "plot", "--plot")
     loader = Internals(loader_on_nodes(on_nodes(pipeline_of(args), args), args.nodes))
-    ranges, blocks = (
-        list(loader.schedule.timeline.ranges_to_epoch_end(Cursor(0, args.epoch, 0))),
-        BlockCosts(loader.dataset),
-    )
+    ranges = list(loader.schedule.timeline.ranges_to_epoch_end(Cursor(0, args.epoch, 0)))
+    blocks = BlockCosts(loader.dataset)
     steps, rows = sum(each.steps for each in ranges), ranges[-1].stop
     demands, nodes = _traced(loader, blocks, args)
     if args.plot is not None:
@@ -105,26 +101,65 @@ def lines(report: Report) -> Iterator[str]:
     yield f"These are means over {counted(shuffle['steps_sampled'], 'step')}."
 
 
+def _node_lines(report: Report) -> Iterator[str]:
+    nodes = report["nodes"]
+    in_bytes = "bytes_downloaded", "peak_cache", "least_cache"
+    rows = [
+        [node["node"], node["blocks"], node["blocks_in_play"], *(size(node[k]) for k in in_bytes)] for node in nodes
+    ]
+    yield from table(["node", "blocks read", "in play", "download", "peak cache", "least cache"], rows)
+    if not report["exact"]:
+        traced, rows_in_all = sum(node["rows_traced"] for node in nodes), sum(node["rows"] for node in nodes)
+        yield f"Traced {len(nodes)} of {report['node_count']:,} nodes, and {traced:,} of their {rows_in_all:,} rows."
+        if traced < rows_in_all:
+            yield "A sample can miss blocks, and their first and last uses, so these figures are lower bounds."
+        if traced < rows_in_all or len(nodes) < min(report["node_count"], _MOST_NODES):
+            yield "A larger --sample traces more."
+    if report["bytes_remote"]:
+        downloaded, stored = report["bytes_downloaded"], report["bytes_remote"]
+        yield f"All nodes download {size(downloaded)}: {downloaded / stored:.2f} times the {size(stored)} stored."
+    else:
+        copies = sum(node["blocks"] for node in nodes) / len(nodes) * report["node_count"] / report["blocks"]
+        yield f"The data is local, or read by range. On average, {copies:.2f} nodes read each of its blocks."
+    if report["cache_room"] is not None:
+        yield from _room_lines(report["cache_room"], nodes)
+
+
+def _room_lines(room: int, nodes: list[Report]) -> Iterator[str]:
+    least, peak, whole = (max(node[key] for node in nodes) for key in ("least_cache", "peak_cache", "bytes_of_blocks"))
+    if least > room:
+        yield f"With the {size(room)} of room here, blocks would be fetched over and over. Use a smaller window."
+    elif peak > room:
+        yield f"With the {size(room)} of room here, some blocks would be fetched again in a later pass."
+    elif peak > least and whole > room:  # the cache cannot know which blocks the next pass will want
+        yield (
+            f"With the {size(room)} of room here, some blocks may be fetched again in a later pass. "
+            f"All the blocks that a node reads take {size(whole)}."
+        )
+
+
+# Which blocks a node needs, and when
+
+
 class _Demand(NamedTuple):
     """A node's blocks, with the steps of their first and last use."""
 
     blocks: Ints
-    firsts: np.ndarray
-    lasts: np.ndarray
-    weights: np.ndarray  # how many blocks each stands for: over 1 where a sample has missed some
+    firsts: Ints
+    lasts: Ints
 
     def total(self, sizes: Ints) -> int:
-        return round(float(self.weights @ sizes[self.blocks]))
+        return int(sizes[self.blocks].sum())
 
     def held(self, sizes: Ints) -> tuple[np.ndarray, np.ndarray]:
         """Steps, and from each on the size of the blocks that have been used and will be again."""
         steps, slots = np.unique(np.concatenate([self.firsts, self.lasts + 1]), return_inverse=True)
-        amounts = self.weights * sizes[self.blocks]
+        amounts = sizes[self.blocks]
         return steps, np.bincount(slots, np.concatenate([amounts, -amounts]), len(steps)).cumsum()
 
     def among(self, first: int, stop: int) -> "_Demand":
         own = slice(*np.searchsorted(self.blocks, [first, stop]))
-        return _Demand(self.blocks[own], self.firsts[own], self.lasts[own], self.weights[own])
+        return _Demand(self.blocks[own], self.firsts[own], self.lasts[own])
 
     def peak(self, sizes: Ints) -> int:
         return round(float(self.held(sizes)[1].max(initial=0)))
@@ -145,17 +180,15 @@ class _UseSteps:
     """How often each block is read, and in which steps first and last."""
 
     def __init__(self, blocks: int) -> None:
-        self._hits, self._firsts, self._lasts = np.zeros(blocks, np.int64), np.full(blocks, _NEVER), np.full(blocks, -1)
+        self._firsts, self._lasts = np.full(blocks, _NEVER), np.full(blocks, -1)
 
     def add(self, blocks: Ints, steps: Ints) -> None:
-        np.add.at(self._hits, blocks, 1)
         np.minimum.at(self._firsts, blocks, steps)
         np.maximum.at(self._lasts, blocks, steps)
 
-    def demand(self, source_firsts: Ints, fraction: float) -> _Demand:
-        seen = np.flatnonzero(self._hits)
-        demand = _Demand(seen, self._firsts[seen], self._lasts[seen], np.ones(len(seen)))
-        return _corrected(demand, self._hits[seen], source_firsts, fraction) if fraction < 1 and len(seen) else demand
+    def demand(self) -> _Demand:
+        seen = np.flatnonzero(self._lasts >= 0)
+        return _Demand(seen, self._firsts[seen], self._lasts[seen])
 
 
 def _traced(loader: Internals, blocks: BlockCosts, args: argparse.Namespace) -> tuple[dict[int, _Demand], list[Report]]:
@@ -204,10 +237,7 @@ def _demand_of(node: NodeRows, blocks: BlockCosts, epoch: int, most_rows: int, b
         for number, uses in enumerate(by_pass):
             uses.add(read[passes == number], steps[passes == number])
         bar.update(len(numbers))
-    fraction = count / node.rows
-    return _NodeDemand(
-        whole.demand(blocks.firsts, fraction), [uses.demand(blocks.firsts, fraction) for uses in by_pass]
-    )
+    return _NodeDemand(whole.demand(), [uses.demand() for uses in by_pass])
 
 
 def _scattered(total: int, count: int) -> Ints:
@@ -219,6 +249,9 @@ def _scattered(total: int, count: int) -> Ints:
     offsets = np.random.default_rng(0).integers(length + (numbers < longer))
     chosen: Ints = numbers * length + np.minimum(numbers, longer) + offsets
     return chosen
+
+
+# The other figures of the report
 
 
 def _room(blocks: BlockCosts, ranks: int) -> int | None:
@@ -273,54 +306,7 @@ def _suffix(path: str) -> str:
     return os.path.splitext(path)[1][1:].lower()
 
 
-def _node_lines(report: Report) -> Iterator[str]:
-    nodes = report["nodes"]
-    in_bytes = "bytes_downloaded", "peak_cache", "least_cache"
-    rows = [
-        [node["node"], node["blocks"], node["blocks_in_play"], *(size(node[k]) for k in in_bytes)] for node in nodes
-    ]
-    yield from table(["node", "blocks read", "in play", "download", "peak cache", "least cache"], rows)
-    if not report["exact"]:
-        traced, rows_in_all = sum(node["rows_traced"] for node in nodes), sum(node["rows"] for node in nodes)
-        yield f"Traced {len(nodes)} of {report['node_count']:,} nodes, and {traced:,} of their {rows_in_all:,} rows."
-        if traced < rows_in_all or len(nodes) < min(report["node_count"], _MOST_NODES):
-            yield "A larger --sample traces more."
-    if report["bytes_remote"]:
-        downloaded, stored = report["bytes_downloaded"], report["bytes_remote"]
-        yield f"All nodes download {size(downloaded)}: {downloaded / stored:.2f} times the {size(stored)} stored."
-    else:
-        copies = sum(node["blocks"] for node in nodes) / len(nodes) * report["node_count"] / report["blocks"]
-        yield f"The data is local, or read by range. On average, {copies:.2f} nodes read each of its blocks."
-    if report["cache_room"] is not None:
-        yield from _room_lines(report["cache_room"], nodes)
-
-
-def _room_lines(room: int, nodes: list[Report]) -> Iterator[str]:
-    least, peak, whole = (max(node[key] for node in nodes) for key in ("least_cache", "peak_cache", "bytes_of_blocks"))
-    if least > room:
-        yield f"With the {size(room)} of room here, blocks would be fetched over and over. Use a smaller window."
-    elif peak > room:
-        yield f"With the {size(room)} of room here, some blocks would be fetched again in a later pass."
-    elif peak > least and whole > room:  # the cache cannot know which blocks the next pass will want
-        yield (
-            f"With the {size(room)} of room here, some blocks may be fetched again in a later pass. "
-            f"All the blocks that a node reads take {size(whole)}."
-        )
-
-
-def _corrected(demand: _Demand, hits: Ints, source_firsts: Ints, fraction: float) -> _Demand:
-    """A sample misses some blocks, and the first and last uses of the others. Each source is judged on its own."""
-    gaps, weights = (demand.lasts - demand.firsts) / np.maximum(hits - 1, 1), demand.weights.copy()
-    for first, stop in pairwise(source_firsts):
-        own = slice(*np.searchsorted(demand.blocks, [first, stop]))
-        once, twice = hits[own] == 1, int((hits[own] == 2).sum())
-        if singles := int(once.sum()):
-            # Chao and Lin's estimate of the unseen, for a sample without replacement. They are like those seen once.
-            weights[own][once] += singles / (2 * twice + singles * fraction / (1 - fraction))
-            gaps[own][once] = gaps[own][~once].mean() if not once.all() else 0
-        weights[own] *= min((stop - first) / max(weights[own].sum(), 1), 1)  # no more blocks than the source has
-    firsts, lasts = np.maximum(demand.firsts - gaps, 0), np.minimum(demand.lasts + gaps, demand.lasts.max())
-    return _Demand(demand.blocks, firsts.round(), lasts.round(), weights)
+# The plot, which holds no text from the data
 
 
 def _figure(demands: Mapping[int, _Demand], blocks: BlockCosts) -> Any:

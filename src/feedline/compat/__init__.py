@@ -15,25 +15,25 @@ if TYPE_CHECKING:
     from feedline.compat.lance import FullScanSampler as FullScanSampler
     from feedline.compat.lance import ShardedBatchSampler as ShardedBatchSampler
     from feedline.compat.lance import ShardedFragmentSampler as ShardedFragmentSampler
-    from feedline.compat.modernbert import NoStreamingDataset as NoStreamingDataset
-    from feedline.compat.modernbert import build_text_dataloader as build_text_dataloader
-    from feedline.compat.streaming.dataloader import StreamingDataLoader as StreamingDataLoader
-    from feedline.compat.streaming.dataset import StreamingDataset as StreamingDataset
-    from feedline.config.streaming import Stream as Stream
+    from feedline.compat.modernbert.text_data import NoStreamingDataset as NoStreamingDataset
+    from feedline.compat.modernbert.text_data import build_text_dataloader as build_text_dataloader
+    from feedline.compat.streaming import StreamingDataLoader as StreamingDataLoader
+    from feedline.compat.streaming import StreamingDataset as StreamingDataset
+    from feedline.compat.streams import Stream as Stream
 
 # Each name's module, and the library that it needs, which is also the name of its extra.
 _NAMES = {
-    "ComposerDataLoader": ("compat.composer", "torch"),
-    "DataSource": ("compat.grain", "grain"),
-    "FullScanSampler": ("compat.lance", "lance"),
-    "IndexSampler": ("compat.grain", "grain"),
-    "NoStreamingDataset": ("compat.modernbert", "torch"),
-    "ShardedBatchSampler": ("compat.lance", "lance"),
-    "ShardedFragmentSampler": ("compat.lance", "lance"),
-    "Stream": ("config.streaming", None),
-    "StreamingDataLoader": ("compat.streaming.dataloader", "torch"),
-    "StreamingDataset": ("compat.streaming.dataset", "torch"),
-    "build_text_dataloader": ("compat.modernbert", "torch"),
+    "ComposerDataLoader": ("composer", "torch"),
+    "DataSource": ("grain", "grain"),
+    "FullScanSampler": ("lance", "lance"),
+    "IndexSampler": ("grain", "grain"),
+    "NoStreamingDataset": ("modernbert.text_data", "torch"),
+    "ShardedBatchSampler": ("lance", "lance"),
+    "ShardedFragmentSampler": ("lance", "lance"),
+    "Stream": ("streams", None),
+    "StreamingDataLoader": ("streaming", "torch"),
+    "StreamingDataset": ("streaming", "torch"),
+    "build_text_dataloader": ("modernbert.text_data", "torch"),
 }
 
 
@@ -43,7 +43,7 @@ def __getattr__(name: str) -> Any:
     module, library = _NAMES[name]
     if library:
         require(library, library, f"{__name__}.{name}")
-    return getattr(importlib.import_module(f"feedline.{module}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
 
 
 def __dir__() -> list[str]:

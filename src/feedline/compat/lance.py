@@ -1,24 +1,29 @@
 """Lance's samplers, with equal work for all ranks and a position that can be saved."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
+import numpy as np
 from lance.sampler import Sampler
 
 from feedline._checks import check_int, seed_of
-from feedline.compat.lance_rows import LanceRows
-from feedline.compat.passes import Passes, Start, this_worker
-from feedline.compat.share import Share, refuse_second_sharding
+from feedline._lazy import cached_property
 from feedline.compat.states import KEY, decode_fields, encode_fields, malformed, number_in
+from feedline.compat.workers import PassStart, PassTracker, WorkerShare, refuse_second_sharding, this_worker
 from feedline.errors import ConfigError, StateError
 from feedline.loader.ranks import find_coordinates, process_group
 from feedline.native import Ints
+from feedline.order.keys import digest
 from feedline.order.layout import Layout
 from feedline.order.shuffles import BlockShuffle, RunShuffle, along_lanes
 
+_BYTES_PER_READ = 8 << 20
+_ROWS_PER_READ = 1 << 15
 
-class _Resumable(Sampler):  # type: ignore[misc]
+
+class _ResumableSampler(Sampler):  # type: ignore[misc]
     """What the three samplers share.
 
     An epoch's order depends on one number, its `stride`: the batch size, or for fragments the world size, with which
@@ -30,8 +35,8 @@ class _Resumable(Sampler):  # type: ignore[misc]
     def __init__(self, rank: int, world_size: int, randomize: bool = False, seed: int = 0) -> None:
         self._coordinates = find_coordinates(rank, world_size)
         self._randomize, self._seed = bool(randomize), seed_of(seed)
-        self._passes = Passes(_start_of(0))
-        self._rows: LanceRows | None = None
+        self._passes = PassTracker(_start_of(0))
+        self._rows: _LanceRows | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order of the next pass, in persistent workers too. A position loaded in that epoch is kept."""
@@ -84,11 +89,13 @@ class _Resumable(Sampler):  # type: ignore[misc]
         self._check_sharding()
         batch_size, readahead = check_int("batch_size", batch_size, 1), check_int("batch_readahead", batch_readahead)
         if self._rows is None or not self._rows.is_for(dataset, filter):
-            self._rows = LanceRows(dataset, filter)
+            self._rows = _LanceRows(dataset, filter)
         rows, layout = self._rows, self._rows.layout
         start = self._passes.begin(lambda upcoming: self._plan(upcoming, rows, batch_size))
         lanes, worker = self._lanes(start["stride"]), this_worker()
-        share = Share(start["position"], layout.rows, batch_size, self._coordinates, worker, lanes, equal_rows=False)
+        share = WorkerShare(
+            start["position"], layout.rows, batch_size, self._coordinates, worker, lanes, equal_rows=False
+        )
 
         def rows_at(items: Ints) -> Ints:
             return self._rows_at(layout, start["epoch"], start["stride"], share.positions(items))
@@ -105,7 +112,7 @@ class _Resumable(Sampler):  # type: ignore[misc]
     def _check_sharding(self) -> None:
         refuse_second_sharding(self._coordinates, "use FullScanSampler")
 
-    def _plan(self, upcoming: Start, rows: LanceRows, batch_size: int) -> tuple[Start, Start]:
+    def _plan(self, upcoming: PassStart, rows: "_LanceRows", batch_size: int) -> tuple[PassStart, PassStart]:
         """The start of this pass, with what only a call can tell, and that of the next: the same epoch again."""
         if upcoming["data"] not in (None, rows.fingerprint):
             raise StateError(
@@ -136,7 +143,7 @@ class _Resumable(Sampler):  # type: ignore[misc]
     def _rows_at(self, layout: Layout, epoch: int, stride: int, positions: Ints) -> Ints: ...
 
 
-class FullScanSampler(_Resumable):
+class FullScanSampler(_ResumableSampler):
     """Every row in stored order, on every rank. A DataLoader's workers share the batches."""
 
     _kind = "a FullScanSampler"
@@ -148,7 +155,7 @@ class FullScanSampler(_Resumable):
         return positions
 
 
-class _Sharded(_Resumable):
+class _ShardedSampler(_ResumableSampler):
     @classmethod
     def from_torch(cls, randomize: bool = False, seed: int = 0) -> Self:
         """For this process's rank in torch's process group."""
@@ -157,7 +164,7 @@ class _Sharded(_Resumable):
         return cls(group.rank, group.world_size, randomize, seed)
 
 
-class ShardedFragmentSampler(_Sharded):
+class ShardedFragmentSampler(_ShardedSampler):
     """The fragments are laid end to end, in random order if `randomize`, and each rank reads an equal stretch."""
 
     _kind = "a ShardedFragmentSampler"
@@ -174,7 +181,7 @@ class ShardedFragmentSampler(_Sharded):
         return along_lanes(positions, layout.rows, stride)
 
 
-class ShardedBatchSampler(_Sharded):
+class ShardedBatchSampler(_ShardedSampler):
     """Runs of `batch_size` neighbouring rows, in random order if `randomize`, dealt to the ranks in turn."""
 
     _kind = "a ShardedBatchSampler"
@@ -183,6 +190,67 @@ class ShardedBatchSampler(_Sharded):
         return RunShuffle(stride, self._seed).rows(layout, epoch, positions) if self._randomize else positions
 
 
-def _start_of(epoch: int) -> Start:
+def _start_of(epoch: int) -> PassStart:
     """`stride` and `data`, the rows' fingerprint, are open until a pass begins."""
     return {"epoch": epoch, "position": 0, "stride": None, "data": None}
+
+
+class _LanceRows:
+    """A filter costs one scan of the columns that it names, and 8 bytes for each row that passes."""
+
+    def __init__(self, dataset: Any, filter: Any) -> None:
+        self._dataset, self._version, self._filter = dataset, dataset.version, str(filter)
+        self._ids: np.ndarray | None = None
+        fragments = dataset.get_fragments()
+        self._files = [file.path for fragment in fragments for file in fragment.metadata.files[:1]]
+        if filter is None:
+            self.layout = Layout([fragment.count_rows() for fragment in fragments])
+            return
+        found = dataset.scanner(columns=[], filter=filter, with_row_id=True, with_row_address=True).to_table()
+        addresses = found["_rowaddr"].to_numpy()
+        self._ids = found["_rowid"].to_numpy()[np.argsort(addresses, kind="stable")]  # an index may change the order
+        self.layout = Layout(np.unique(addresses >> np.uint64(32), return_counts=True)[1])
+
+    def is_for(self, dataset: Any, filter: Any) -> bool:
+        """A write through a Lance dataset moves that same object to a new version."""
+        return dataset is self._dataset and (dataset.version, str(filter)) == (self._version, self._filter)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Lance names its data files at random, so they tell datasets apart, wherever those are kept."""
+        return digest(*self._files, self.layout.sizes, b"" if self._ids is None else self._ids)
+
+    def batches(
+        self, count: int, rows_at: Callable[[Ints], Ints], batch_size: int, columns: Any, readahead: int
+    ) -> Iterator[Any]:
+        """Items 0..count-1 as RecordBatches. One read serves many, and the next is under way meanwhile."""
+
+        def read(start: int, batches: int) -> Any:
+            return self._take(rows_at(np.arange(start, min(start + batches * batch_size, count))), columns)
+
+        with ThreadPoolExecutor(1, "feedline-lance") as thread:
+            done, coming = 0, thread.submit(read, 0, 1) if count else None
+            while coming:
+                table = coming.result()
+                done += len(table)
+                batches = max(_rows_to_read_after(table) // batch_size, readahead, 1)
+                coming = thread.submit(read, done, batches) if done < count else None
+                yield from _cut(table, batch_size)
+
+    def _take(self, rows: Ints, columns: Any) -> Any:
+        if self._ids is None:
+            return self._dataset.take(rows.tolist(), columns)
+        return self._dataset._take_rows(self._ids[rows].tolist(), columns)
+
+
+def _rows_to_read_after(table: Any) -> int:
+    """Reads grow by degrees, in case later rows are larger."""
+    fitting: int = _BYTES_PER_READ * len(table) // max(table.nbytes, 1)
+    return min(fitting, _ROWS_PER_READ, 4 * len(table))
+
+
+def _cut(table: Any, batch_size: int) -> list[Any]:
+    starts, chunks = range(0, len(table), batch_size), table.to_batches()
+    if len(chunks) == 1:
+        return [chunks[0].slice(start, batch_size) for start in starts]
+    return [batch for start in starts for batch in table.slice(start, batch_size).combine_chunks().to_batches()]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from feedline.config.arguments import checked, parameters_of, typed
 from feedline.config.datasets import Context, Opener, Tokenizers, parse_dataset, schedule, tokenizer_at
-from feedline.config.document import KEYWORDS, Place, load
+from feedline.config.document import KEYWORDS, Place
 from feedline.dataset.base import Dataset
 from feedline.loader.loader import EvalLoader, Loader
 from feedline.loader.schedule import step_sizes
@@ -23,6 +23,11 @@ class Pipeline(NamedTuple):
     tokenizer: Any  # the one that its steps share, if any
     place: Place  # of the loader's block
 
+    def open(self) -> Loader | EvalLoader:
+        """Opens the data, and returns its loader."""
+        self.check_sizes()
+        return self.loader(self.dataset())
+
     def check_sizes(self) -> None:
         """Opening the data may take a long scan, so sizes that cannot work are refused first."""
         sizes = self.options.get("batch_size"), self.options.get("global_batch_size")
@@ -34,31 +39,9 @@ class Pipeline(NamedTuple):
             return self.kind(ds, **self.options)
 
 
-def parse(config: Any, keywords: Mapping[str, Any]) -> Pipeline:
-    """Checks a config and the keywords beside it. It opens no data."""
-    document, place = load(config)
-    given = {key: value for key, value in keywords.items() if value is not None}
-    if not _is_modernberts(document):
-        return _parse_own(document, place, given)
-    from feedline.config import modernbert  # it builds on this module
-
-    return modernbert.parse(document, place, given, key_of(config))
-
-
-def key_of(config: Any) -> str | None:
-    """The key under which an OmegaConf node stands in its parent."""
-    key = config._key() if hasattr(type(config), "_key") else None
-    return key if isinstance(key, str) else None
-
-
-def _is_modernberts(document: dict[Any, Any]) -> bool:
-    if document.keys() & ("train_loader", "eval_loader") and "dataset" not in document:
-        return True
-    data = document.get("dataset")
-    return document.get("name") == "text" or (isinstance(data, dict) and "max_seq_len" in data)
-
-
-def _parse_own(document: dict[Any, Any], place: Place, keywords: dict[str, Any]) -> Pipeline:
+def parse_pipeline(document: dict[Any, Any], place: Place, keywords: Mapping[str, Any]) -> Pipeline:
+    """Checks a config in feedline's own form, and the keywords beside it. It opens no data."""
+    keywords = {key: value for key, value in keywords.items() if value is not None}
     place.require_known(document, ["dataset", "loader", "tokenizer"])
     if "dataset" not in document:
         raise place.error("it lacks 'dataset'.")

@@ -9,8 +9,9 @@ from functools import partial
 from typing import Any
 
 from feedline._checks import MAX_ROWS, check_int
+from feedline._from_config import parse_config
 from feedline.config.document import Place
-from feedline.config.pipeline import Pipeline, parse
+from feedline.config.pipeline import Pipeline
 from feedline.dataset import opening
 from feedline.dataset.base import Dataset
 from feedline.errors import ConfigError
@@ -106,7 +107,7 @@ def pipeline_of(args: argparse.Namespace) -> Pipeline:
     elif flags := [key for key in _ONLY_FOR_PATHS if key in given]:
         raise ConfigError(f"--{flags[0]} is for a dataset's path. With a config, set it in the file.")
     else:
-        pipeline = parse(args.paths[0], {**beside, "allow_pickle": args.allow_pickle})
+        pipeline = parse_config(args.paths[0], {**beside, "allow_pickle": args.allow_pickle})
     options = {key: value for key, value in pipeline.options.items() if key in _KEPT and value is not None}
     if pipeline.kind is EvalLoader:
         options["last"] = "pad"

@@ -10,10 +10,8 @@ from torch.utils.data import Dataset
 
 from feedline._checks import check_int, positions_in
 from feedline.compat.composer import CheckpointedBatches, ComposerDataLoader
-from feedline.config import from_config
-from feedline.config.modernbert import is_for_evaluation
-from feedline.config.modernbert.data import ModelColumns, token_column
-from feedline.config.pipeline import key_of
+from feedline.compat.modernbert.pipeline import ModelColumns, is_for_evaluation, key_of, parse_modernbert, token_column
+from feedline.config.document import load
 from feedline.dataset import opening
 from feedline.dataset.request import Request
 from feedline.errors import ConfigError, StateError
@@ -42,7 +40,7 @@ def build_text_dataloader(
     name = key_of(cfg)
     is_eval = is_for_evaluation(name) if name else device_microbatch_size is None and not data.get("shuffle")
     sizes = {"device_batch_size": device_batch_size, "device_microbatch_size": device_microbatch_size}
-    loader = from_config(cfg, tokenizer=tokenizer, **{**sizes, "eval": is_eval, **keywords})
+    loader = parse_modernbert(*load(cfg), {"tokenizer": tokenizer, **sizes, "eval": is_eval, **keywords}, name).open()
     if isinstance(loader, EvalLoader):
         return loader
     dataloader = ComposerDataLoader(loader)

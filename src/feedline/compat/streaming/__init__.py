@@ -1,1 +1,0 @@
-"""MosaicML Streaming's interface. `Stream` is in `config/streaming.py`, as ModernBERT's blocks use it too."""
