@@ -21,14 +21,6 @@ def test_errors_share_one_base():
     assert issubclass(fl.ConfigError, ValueError)
 
 
-def test_imports_point_down_the_layers():
-    layers = ["cli", "compat", "integrations", "config", "writing"]
-    layers += ["loader", "dataset", "formats", "storage", "order", "native"]
-    for depth, layer in enumerate(layers):
-        for path in (ROOT / "src/feedline" / layer).rglob("*.py"):
-            assert not [above for above in layers[:depth] if f"from feedline.{above}" in path.read_text()], path
-
-
 def test_the_example_corpus_is_what_streaming_would_write(tmp_path):
     from make_corpus import LENGTH, make_corpus
 
