@@ -5,7 +5,7 @@ from typing import Any
 
 
 def caller(*class_names: str) -> Any:
-    """The innermost object of a class so named that has a method running in this thread, or None."""
+    """Returns the innermost object of a class so named that has a method running in this thread, or None."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_qualname.partition(".")[0] in class_names:

@@ -17,7 +17,7 @@ MAX_ROWS = 2**62
 
 
 def check_int(name: str, value: Any, low: int = 0, high: int = MAX_ROWS) -> int:
-    """`value` as an int in low..high. Floats such as 1e6 pass; booleans do not."""
+    """Returns `value` as an int in low..high. Floats such as 1e6 pass; booleans do not."""
     integral = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
     if not integral or isinstance(value, bool):
         raise ConfigError(f"{name} must be a whole number, not {value!r}.")
@@ -46,7 +46,7 @@ def array_of(name: str, values: Any) -> np.ndarray:
 
 
 def positions_in(values: Any, length: int, name: str = "positions") -> Ints:
-    """`values` as int64, each in 0..length-1."""
+    """Returns `values` as int64, each in 0..length-1."""
     array = array_of(name, values)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise ConfigError(
@@ -60,7 +60,7 @@ def positions_in(values: Any, length: int, name: str = "positions") -> Ints:
 
 
 def columns_among(columns: str | Iterable[str], available: Sequence[str]) -> tuple[str, ...]:
-    """The named columns, without repeats, all of which must be available."""
+    """Returns the named columns, without repeats, all of which must be available."""
     names = (
         (columns,) if isinstance(columns, str) or not isinstance(columns, Iterable) else tuple(dict.fromkeys(columns))
     )
@@ -72,7 +72,7 @@ def columns_among(columns: str | Iterable[str], available: Sequence[str]) -> tup
 
 
 def schedule_of(name: str, phases: Any, check: Callable[[Any], T]) -> list[tuple[int, T]]:
-    """A list of (first_row, value) that starts at row 0 and rises."""
+    """Checks a schedule, which is a list of (first_row, value) that starts at row 0 and rises, and returns it."""
     if not phases or not all(isinstance(phase, list | tuple) and len(phase) == 2 for phase in phases):
         raise ConfigError(f"A {name} schedule is a list of (first_row, {name}) pairs, not {phases!r}.")
     rows = [check_int(f"A first_row in the {name} schedule", row) for row, _ in phases]

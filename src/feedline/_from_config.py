@@ -21,7 +21,9 @@ def from_config(
     storage_options: Mapping[str, Any] | None = None,
     **loader_options: Any,
 ) -> Loader | EvalLoader:
-    """The loader that a YAML file, a dict or an OmegaConf node describes. It is checked before any data is opened.
+    """Returns the loader that a YAML file, a dict or an OmegaConf node describes.
+
+    It is checked before any data is opened.
 
     It may be ModernBERT's `train_loader` or `eval_loader` block, whose keywords docs/from-modernbert.md lists.
 

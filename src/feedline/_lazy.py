@@ -30,7 +30,7 @@ _KEPT = 3  # prefetch runs an epoch ahead of the trainer, and one batch may span
 
 
 class Recent(Generic[T]):
-    """The last few values computed. Threads share them, and a pickled copy starts with none."""
+    """This memo keeps the last few values computed. Threads share them, and a pickled copy starts with none."""
 
     def __init__(self) -> None:
         self._values: dict[Hashable, T] = {}

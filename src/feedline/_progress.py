@@ -6,7 +6,7 @@ from typing import Any
 
 
 def progress_bar(doing: str, total: float, unit: str = " rows", done: int = 0, **options: Any) -> Any:
-    """A tqdm bar on stderr, which appears only if the work takes over a second."""
+    """Returns a tqdm bar on stderr, which appears only if the work takes over a second."""
     from tqdm import tqdm
 
     if not hasattr(tqdm, "_lock"):  # its default lock is a named semaphore, in shared memory

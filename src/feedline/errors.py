@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class FeedlineError(Exception):
-    """The base of every error that feedline raises."""
+    """This is the base of every error that feedline raises."""
 
 
 class DataError(FeedlineError):
@@ -56,7 +56,10 @@ class RowError(DataError):
 
 
 def error_for_row(context: str, error: Exception) -> DataError:
-    """For what users' code raised on a row. Pillow raises OSError for a bad image too, but with no errno."""
+    """Wraps what users' code raised on a row, as a RowError unless the fault lies in I/O or in the code itself.
+
+    Pillow raises OSError for a bad image too, but with no errno.
+    """
     is_bad_row = not isinstance(error, ImportError | NameError) and not _is_io(error)
     return (RowError if is_bad_row else DataError)(f"{context}: {type(error).__name__}: {error}")
 
@@ -66,7 +69,7 @@ _CLIENTS = ("aiohttp", "azure", "botocore", "feedline", "http", "httpx", "obstor
 
 
 def _is_io(error: BaseException, depth: int = 0) -> bool:
-    """Also if it was raised from such a failure."""
+    """Tells whether an error is a failure to reach data, or was raised from one."""
     if isinstance(error, RowError):
         return False
     if isinstance(error, ConnectionError | TimeoutError | MemoryError | FileNotFoundError | PermissionError):

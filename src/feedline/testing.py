@@ -91,7 +91,7 @@ def _check(sampler: Sampler, dataset: Dataset, repeats: bool) -> None:
 
 @contextmanager
 def _other_global_seeds() -> Iterator[None]:
-    """Ranks do not share the state of the global generators."""
+    """Reseeds the global generators for a while, since ranks do not share their state either."""
     states = random.getstate(), np.random.get_state()
     random.seed()
     np.random.seed()

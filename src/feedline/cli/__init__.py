@@ -46,7 +46,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Log(logging.Handler):
-    """The loader logs each row that it masks, in words that may quote the data, and again in every epoch."""
+    """This shows each logged message once, as safe text.
+
+    A masked row's may quote the data, and recurs in every epoch.
+    """
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)

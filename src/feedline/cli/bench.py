@@ -107,7 +107,7 @@ def _rate(loader: Loader, batches: Iterator[Any], seconds: float) -> Report:
 
 
 class _Timers:
-    """The time that reading threads spend in each stage, less that in its inputs."""
+    """This measures the time that reading threads spend in each stage, less that in its inputs."""
 
     def __init__(self, ds: Dataset) -> None:
         self._seconds: defaultdict[str, float] = defaultdict(float)

@@ -72,7 +72,7 @@ def lines(report: Report) -> Iterator[str]:
 
 
 def _scans_beside(cache: Cache) -> dict[str, Cache]:
-    """What took a pass over the data has a folder of its own, outside the cache's limit."""
+    """Returns the folders in which the results of scans are kept, outside the cache's limit."""
     roots = {
         "pack's scans": os.path.join(os.path.dirname(cache.folder), "scans"),
         "indexes of text files": os.path.join(cache.folder, "text-indexes"),

@@ -87,7 +87,10 @@ def lines(report: Report) -> Iterator[str]:
 
 
 def _refuse_nesting(folder: str, paths: str | list[str], split: str | None) -> None:
-    """A folder is searched at any depth, so the output would be found in place of the source from then on."""
+    """Refuses an output folder inside a source.
+
+    A folder is searched at any depth, so the output would be found in place of the source from then on.
+    """
     for given in paths if isinstance(paths, list) else [paths]:
         path = os.path.expanduser(str(given))  # `fl.open` refuses what is no path
         split_folder = Path(path, split or "")

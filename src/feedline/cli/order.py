@@ -59,7 +59,10 @@ def lines(report: Report) -> Iterator[str]:
 
 
 def _positions(schedule: Schedule | None, length: int, epoch: int) -> Iterator[Ints]:
-    """Each step as a loader arranges it, so that a replay gives every rank the same rows. Then any dropped tail."""
+    """Yields an epoch's positions, each step arranged as a loader would and then any dropped tail.
+
+    A replay thus gives every rank the same rows.
+    """
     done = 0
     if schedule is not None:
         for positions in NodeRows(schedule, epoch, 0, 1).walk(_IDS_AT_ONCE):

@@ -142,7 +142,7 @@ def _room_lines(room: int, nodes: list[Report]) -> Iterator[str]:
 
 
 class _Demand(NamedTuple):
-    """A node's blocks, with the steps of their first and last use."""
+    """A demand lists a node's blocks, with the steps of their first and last use."""
 
     blocks: Ints
     firsts: Ints
@@ -152,7 +152,7 @@ class _Demand(NamedTuple):
         return int(sizes[self.blocks].sum())
 
     def held(self, sizes: Ints) -> tuple[np.ndarray, np.ndarray]:
-        """Steps, and from each on the size of the blocks that have been used and will be again."""
+        """Returns some steps, and from each on the total size of the blocks that have been used and will be again."""
         steps, slots = np.unique(np.concatenate([self.firsts, self.lasts + 1]), return_inverse=True)
         amounts = sizes[self.blocks]
         return steps, np.bincount(slots, np.concatenate([amounts, -amounts]), len(steps)).cumsum()
@@ -170,14 +170,14 @@ class _NodeDemand(NamedTuple):
     by_pass: list[_Demand]  # in each source's first pass and in its second, as the first may be nearly over
 
     def peak_within_a_pass(self, sizes: Ints, source_firsts: Ints) -> int:
-        """Blocks that wait for a source's next pass are left out."""
+        """Returns the peak size of the blocks held, leaving out those that wait for a source's next pass."""
         spans = pairwise(source_firsts)
         by_source = (max(demand.among(*span).peak(sizes) for demand in self.by_pass) for span in spans)
         return min(sum(by_source), self.whole.peak(sizes))
 
 
 class _UseSteps:
-    """How often each block is read, and in which steps first and last."""
+    """This collects the first and the last step in which each block is read."""
 
     def __init__(self, blocks: int) -> None:
         self._firsts, self._lasts = np.full(blocks, _NEVER), np.full(blocks, -1)
@@ -192,7 +192,7 @@ class _UseSteps:
 
 
 def _traced(loader: Internals, blocks: BlockCosts, args: argparse.Namespace) -> tuple[dict[int, _Demand], list[Report]]:
-    """Fewer nodes are traced rather than too few rows of each."""
+    """Returns the demand and the report of each traced node. It traces fewer nodes rather than too few rows of each."""
     share = max(len(loader.dataset) // args.nodes, 1)
     enough = min(share, max(_FEWEST_ROWS, _ROWS_PER_BLOCK * len(blocks)))
     count = min(max(args.sample // enough, 1), args.nodes, _MOST_NODES)
@@ -221,7 +221,7 @@ def _traced(loader: Internals, blocks: BlockCosts, args: argparse.Namespace) -> 
 
 
 def _demand_of(node: NodeRows, blocks: BlockCosts, epoch: int, most_rows: int, bar: Any) -> _NodeDemand:
-    """From all its rows, or if there are over `most_rows` from an even sample."""
+    """Finds the blocks that a node needs, from all its rows or, if there are over `most_rows`, an even sample."""
     whole, *by_pass = (_UseSteps(len(blocks)) for _ in range(3))
     first_passes = np.full(len(blocks.sources), _NEVER)
     sample = _scattered(node.rows, most_rows) if most_rows < node.rows else None
@@ -241,7 +241,7 @@ def _demand_of(node: NodeRows, blocks: BlockCosts, epoch: int, most_rows: int, b
 
 
 def _scattered(total: int, count: int) -> Ints:
-    """One number from each of `count` equal stretches of 0..total-1. A fixed stride could fall in step with lanes."""
+    """Picks one number from each of `count` equal parts of 0..total-1. A fixed stride could fall in step with lanes."""
     if count >= total:
         return np.arange(total)
     length, longer = divmod(total, count)
@@ -255,13 +255,13 @@ def _scattered(total: int, count: int) -> Ints:
 
 
 def _room(blocks: BlockCosts, ranks: int) -> int | None:
-    """For fetched blocks, on a node. Its ranks share the cache, but each has memory of its own."""
+    """Returns a node's room for fetched blocks. Its ranks share the cache, but each has memory of its own."""
     fetchers = [fetched.fetcher for fetched in blocks.fetched.values() if fetched]
     return min((fetcher.capacity * (1 if fetcher.on_disk else ranks) for fetcher in fetchers), default=None)
 
 
 def _passes(loader: Internals, epoch: int, rows: int) -> list[Report]:
-    """Over each source, in the first `rows` positions of an epoch."""
+    """Reports the passes over each source that the first `rows` positions of an epoch make."""
     ds, leaves = loader.dataset, leaves_of(loader.dataset)
     before = ds._drawn(epoch, 0)
     after = ds._drawn(epoch + 1, 0) if rows == len(ds) else ds._drawn(epoch, rows)
@@ -280,7 +280,7 @@ def _passes(loader: Internals, epoch: int, rows: int) -> list[Report]:
 
 
 def _shuffle_quality(loader: Internals, blocks: BlockCosts, epoch: int, steps: int) -> Report:
-    """Mean distinct blocks in a step and in a rank's part of it, beside the same epoch fully shuffled."""
+    """Reports the mean number of distinct blocks in a step and in a rank's part, beside those of a full shuffle."""
     timeline, sharding = loader.schedule
     count = min(max(_POSITIONS_FOR_QUALITY // max(timeline.sizes), 2), _STEPS_FOR_QUALITY)
     start, rng = timeline.settle(Cursor(0, epoch, 0)), np.random.default_rng(0)
@@ -335,7 +335,7 @@ def _figure(demands: Mapping[int, _Demand], blocks: BlockCosts) -> Any:
 
 
 def _label_axes(axes: Any, sizes: np.ndarray, title: str, title_without_bytes: str) -> np.ndarray:
-    """Blocks are counted where they take no bytes."""
+    """Labels a panel and returns the sizes to plot in it, which are all 1 if the blocks take no bytes."""
     from matplotlib.ticker import EngFormatter
 
     axes.set(title=title if sizes.any() else title_without_bytes, xlabel="step")

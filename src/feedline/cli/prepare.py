@@ -80,7 +80,7 @@ def lines(report: Report) -> Iterator[str]:
 
 
 def _as_needed(loader: Internals, blocks: BlockCosts, args: argparse.Namespace) -> list[int]:
-    """The blocks that the node has to fetch, in the order of their first use."""
+    """Returns the blocks that the node has to fetch, in the order of their first use."""
     node, unseen, needed = NodeRows(loader.schedule, args.epoch, args.node or 0, args.nodes or 1), blocks.cached > 0, []
     with progress_bar("Tracing the order", node.rows) as bar:
         for positions in node.walk(_AT_ONCE):
@@ -99,7 +99,7 @@ def _for_disk(blocks: BlockCosts, wanted: list[int]) -> list[int]:
 
 
 def _fitting(blocks: BlockCosts, wanted: list[int]) -> list[int]:
-    """The first that fit in each cache. Any more would evict those."""
+    """Returns the first of the wanted blocks that fit in each cache. Any more would evict those."""
     taken: Counter[object] = Counter()
     fitting = []
     for block in _for_disk(blocks, wanted):

@@ -104,7 +104,7 @@ def _saved(path: str) -> Any:
 
 
 def _with_saved_sizes(pipeline: Pipeline, saved_sizes: StepSizes, args: argparse.Namespace) -> Pipeline:
-    """The state's own batch sizes hold, since with others its steps would be other rows."""
+    """Returns the pipeline with the state's own batch sizes, since with others its steps would be other rows."""
     options, world_size = pipeline.options, pipeline.options["world_size"]
     batch_size, whole_step = options.get("batch_size"), options.get("global_batch_size")
     is_known = whole_step is not None or (batch_size is not None and (args.world_size or world_size > 1))
@@ -123,12 +123,12 @@ def _with_saved_sizes(pipeline: Pipeline, saved_sizes: StepSizes, args: argparse
 
 
 def _documents(origin: Origin) -> list[Report]:
-    """A pack has many."""
+    """Returns where a row is stored, or for a pack where each of its documents is."""
     return [document._asdict() for document in getattr(origin, "documents", [origin])]
 
 
 def _decoder(name: str | None, ds: Dataset) -> Callable[[list[int]], str] | None:
-    """By default the pipeline's own tokenizer."""
+    """Returns a function from ids to text, which uses the named tokenizer or else the pipeline's own."""
     from feedline.dataset.text.tokenized import Tokenized
     from feedline.dataset.text.tokenizer import own_copy
 

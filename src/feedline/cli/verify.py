@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    """A config's steps are left out: their scans would stop at the first fault."""
+    """Reads every source. A config's steps are left out, since their scans would stop at the first fault."""
     if not (named := pipeline_of(args).sources):
         raise ConfigError(f"{args.paths[0]} names no stored data, so there is nothing to verify.")
     sources, faults = [], []
@@ -63,7 +63,7 @@ def lines(report: Report) -> Iterator[str]:
 
 
 def _opened(arguments: dict[str, Any]) -> tuple[list[Source], list[Fault]]:
-    """Opening stops at the first bad file. Then each file is opened on its own, to find the others."""
+    """Returns the sources that open and the faults of the rest. After a failure, each file is opened on its own."""
     try:
         return opening.open(**arguments)._sources_read(), []
     except StoreDownError:
@@ -100,7 +100,7 @@ def _each_file(
     storage_options: Any = None,
     **options: Any,
 ) -> list[tuple[str, Callable[[], Source]]]:
-    """Nothing for a format whose files cannot be opened without its index."""
+    """Returns each file with a function that opens it alone, or nothing for a format that needs its index."""
     cache = find_cache(cache, cache_limit)
     if detect.is_hub_dataset(path):
         return []
@@ -122,7 +122,7 @@ def _each_file(
 
 
 def _mds(source: MdsSource, bar: Any) -> tuple[list[Fault], int]:
-    """Its faults, and how many of its shards have hashes."""
+    """Returns an MDS source's faults, and how many of its shards have hashes."""
     audit = Audit(source)
     rows = audit.catalog.rows
 

@@ -32,7 +32,10 @@ class ComposerDataLoader(DataLoader[Any]):
 
 
 class CheckpointedBatches(IterableDataset[Any]):
-    """The loader counts for itself, so Composer's count of samples may be in any unit, as it is with packing."""
+    """This dataset yields a loader's batches and saves its state.
+
+    The loader counts for itself, so Composer's count of samples may be in any unit, as it is with packing.
+    """
 
     def __init__(self, loader: Loader) -> None:
         self.loader = loader

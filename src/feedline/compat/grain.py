@@ -26,7 +26,7 @@ _KEYS_AT_A_TIME = 1 << 12
 
 
 class DataSource:
-    """Epoch 0 of a dataset, with batched reads, and a `repr` that tells the rows and not their path.
+    """This gives Grain epoch 0 of a dataset, with batched reads and a `repr` that tells the rows and not their path.
 
     Grain compares that `repr` when it restores a checkpoint.
     """
@@ -46,7 +46,7 @@ class DataSource:
             return self._dataset[index]
 
     def _getitems(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        """Grain's protocol for batched reads."""
+        """Reads many rows at once. Grain looks for a method of this name."""
         positions = positions_in(indices, len(self), "indices")
         with self._lock:
             return self._dataset._rows(Request.of(positions, 0)) if len(positions) else []

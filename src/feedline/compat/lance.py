@@ -24,7 +24,7 @@ _ROWS_PER_READ = 1 << 15
 
 
 class _ResumableSampler(Sampler):  # type: ignore[misc]
-    """What the three samplers share.
+    """The three samplers differ only in their order, and share all the rest from this class.
 
     An epoch's order depends on one number, its `stride`: the batch size, or for fragments the world size, with which
     the epoch began. A state keeps it until that epoch is over, so the order survives a change of either.
@@ -45,7 +45,7 @@ class _ResumableSampler(Sampler):  # type: ignore[misc]
             self._passes.move(_start_of(epoch))
 
     def state_dict(self, batches: int) -> dict[str, Any]:
-        """The state once the training loop has taken `batches` batches from its latest iterator.
+        """Returns the state once the training loop has taken `batches` batches from its latest iterator.
 
         Only the loop can count them, as `LanceDataset` and a DataLoader both read ahead.
         """
@@ -113,7 +113,7 @@ class _ResumableSampler(Sampler):  # type: ignore[misc]
         refuse_second_sharding(self._coordinates, "use FullScanSampler")
 
     def _plan(self, upcoming: PassStart, rows: "_LanceRows", batch_size: int) -> tuple[PassStart, PassStart]:
-        """The start of this pass, with what only a call can tell, and that of the next: the same epoch again."""
+        """Returns the start of this pass, now that its rows and batch size are known, and that of the next pass."""
         if upcoming["data"] not in (None, rows.fingerprint):
             raise StateError(
                 "The state was saved in the middle of an epoch over other rows. Open the dataset at the same version, "
@@ -144,7 +144,7 @@ class _ResumableSampler(Sampler):  # type: ignore[misc]
 
 
 class FullScanSampler(_ResumableSampler):
-    """Every row in stored order, on every rank. A DataLoader's workers share the batches."""
+    """This sampler gives every row in stored order, on every rank. A DataLoader's workers share the batches."""
 
     _kind = "a FullScanSampler"
 
@@ -158,14 +158,14 @@ class FullScanSampler(_ResumableSampler):
 class _ShardedSampler(_ResumableSampler):
     @classmethod
     def from_torch(cls, randomize: bool = False, seed: int = 0) -> Self:
-        """For this process's rank in torch's process group."""
+        """Returns the sampler for this process's rank in torch's process group."""
         if (group := process_group()) is None:
             raise ConfigError("from_torch needs a process group. Initialise one first, or pass rank and world_size.")
         return cls(group.rank, group.world_size, randomize, seed)
 
 
 class ShardedFragmentSampler(_ShardedSampler):
-    """The fragments are laid end to end, in random order if `randomize`, and each rank reads an equal stretch."""
+    """The fragments are laid end to end, in random order if `randomize`, and each rank reads an equal part."""
 
     _kind = "a ShardedFragmentSampler"
 
@@ -182,7 +182,7 @@ class ShardedFragmentSampler(_ShardedSampler):
 
 
 class ShardedBatchSampler(_ShardedSampler):
-    """Runs of `batch_size` neighbouring rows, in random order if `randomize`, dealt to the ranks in turn."""
+    """The ranks take turns at runs of `batch_size` neighbouring rows, which are in random order if `randomize`."""
 
     _kind = "a ShardedBatchSampler"
 
@@ -191,12 +191,15 @@ class ShardedBatchSampler(_ShardedSampler):
 
 
 def _start_of(epoch: int) -> PassStart:
-    """`stride` and `data`, the rows' fingerprint, are open until a pass begins."""
+    """Returns the start of an epoch. Its `stride` and `data`, the rows' fingerprint, stay open until a pass begins."""
     return {"epoch": epoch, "position": 0, "stride": None, "data": None}
 
 
 class _LanceRows:
-    """A filter costs one scan of the columns that it names, and 8 bytes for each row that passes."""
+    """This numbers the rows of a Lance dataset that pass a filter, and reads them by number.
+
+    A filter costs one scan of the columns that it names, and 8 bytes for each row that passes.
+    """
 
     def __init__(self, dataset: Any, filter: Any) -> None:
         self._dataset, self._version, self._filter = dataset, dataset.version, str(filter)
@@ -212,18 +215,18 @@ class _LanceRows:
         self.layout = Layout(np.unique(addresses >> np.uint64(32), return_counts=True)[1])
 
     def is_for(self, dataset: Any, filter: Any) -> bool:
-        """A write through a Lance dataset moves that same object to a new version."""
+        """Tells whether these are still the dataset's rows. A write moves the same object to a new version."""
         return dataset is self._dataset and (dataset.version, str(filter)) == (self._version, self._filter)
 
     @cached_property
     def fingerprint(self) -> str:
-        """Lance names its data files at random, so they tell datasets apart, wherever those are kept."""
+        """Returns a digest of the rows. Lance names its data files at random, so those names tell datasets apart."""
         return digest(*self._files, self.layout.sizes, b"" if self._ids is None else self._ids)
 
     def batches(
         self, count: int, rows_at: Callable[[Ints], Ints], batch_size: int, columns: Any, readahead: int
     ) -> Iterator[Any]:
-        """Items 0..count-1 as RecordBatches. One read serves many, and the next is under way meanwhile."""
+        """Yields items 0..count-1 as RecordBatches. One read serves many, and the next is under way meanwhile."""
 
         def read(start: int, batches: int) -> Any:
             return self._take(rows_at(np.arange(start, min(start + batches * batch_size, count))), columns)
@@ -244,7 +247,7 @@ class _LanceRows:
 
 
 def _rows_to_read_after(table: Any) -> int:
-    """Reads grow by degrees, in case later rows are larger."""
+    """Returns how many rows the next read should take. Reads grow by degrees, in case later rows are larger."""
     fitting: int = _BYTES_PER_READ * len(table) // max(table.nbytes, 1)
     return min(fitting, _ROWS_PER_READ, 4 * len(table))
 

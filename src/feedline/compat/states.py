@@ -13,7 +13,7 @@ _VERSIONS = {"state_version": 1, "order_version": ORDER_VERSION}
 
 
 def encode_fields(**fields: Any) -> str:
-    """The value for `KEY`. One string, because torch's distributed checkpoint needs the same keys in every state."""
+    """Returns the value for `KEY`, as one string: torch's distributed checkpoint needs the same keys in every state."""
     return json.dumps({**_VERSIONS, **fields}, sort_keys=True, separators=(",", ":"))
 
 

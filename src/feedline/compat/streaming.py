@@ -49,7 +49,9 @@ _IDS_AT_A_TIME = 1 << 13
 
 
 class StreamingDataset(IterableDataset[Any]):
-    """MosaicML Streaming's dataset, in feedline's order. Each iterator yields this rank's rows of the next epoch.
+    """This is MosaicML Streaming's dataset, in feedline's order.
+
+    Each iterator yields this rank's rows of the next epoch.
 
     docs/from-streaming.md says what becomes of each argument. `window` and `storage_options` are feedline's own.
     To transform rows, override `get_item` or `__getitem__`.
@@ -145,12 +147,12 @@ class StreamingDataset(IterableDataset[Any]):
 
     @property
     def size(self) -> int:
-        """The rows stored, in all streams."""
+        """Returns the rows stored, in all streams."""
         return self.num_samples
 
     @property
     def next_epoch(self) -> int:
-        """The epoch of the next iterator."""
+        """Returns the epoch of the next iterator."""
         return int(self._passes.starts()[1]["epoch"])
 
     @next_epoch.setter
@@ -159,11 +161,11 @@ class StreamingDataset(IterableDataset[Any]):
             self._passes.move(_start(epoch, 0))
 
     def __len__(self) -> int:
-        """The rows that each rank yields in a whole epoch."""
+        """Returns the rows that each rank yields in a whole epoch."""
         return -(-self.epoch_size // self._coordinates.world_size)
 
     def get_item(self, sample_id: int, retry: int = 7) -> Any:
-        """A stored row, counting through the streams in turn. `retry` is no longer needed."""
+        """Returns a stored row, counting through the streams in turn. `retry` is no longer needed."""
         if (row := self._already_read.pop(sample_id, None)) is not None:
             return row
         if not 0 <= sample_id < self.num_samples:
@@ -172,7 +174,7 @@ class StreamingDataset(IterableDataset[Any]):
         return self._stored[stream][sample_id - self._first_ids[stream]]
 
     def __getitem__(self, at: Any) -> Any:
-        """A stored row, or a list of them for a slice, a list or an array."""
+        """Returns a stored row, or a list of them for a slice, a list or an array."""
         if isinstance(at, slice):
             return [self.get_item(index) for index in range(*at.indices(self.num_samples))]
         if isinstance(at, list | np.ndarray):
@@ -202,7 +204,7 @@ class StreamingDataset(IterableDataset[Any]):
         return self._through_overrides(_sample_ids_of(view, start["epoch"], self._stored, self._first_ids), rows)
 
     def state_dict(self, num_samples: int, from_beginning: bool) -> dict[str, Any]:
-        """The state once all ranks together have consumed `num_samples` rows.
+        """Returns the state once all ranks together have consumed `num_samples` rows.
 
         They count from the start of the epoch, or else from where its iterator began. As in Composer, no rows from
         the start of an epoch means that the last iterator's epoch is over.
@@ -223,18 +225,18 @@ class StreamingDataset(IterableDataset[Any]):
         return vars(self)
 
     def _is_overridden(self) -> bool:
-        """Whether a subclass transforms rows, or `get_item` has been replaced on this object."""
+        """Tells whether a subclass transforms rows, or `get_item` has been replaced on this object."""
         own_get_item = getattr(self.get_item, "__func__", None) is StreamingDataset.get_item
         return not own_get_item or type(self).__getitem__ is not StreamingDataset.__getitem__
 
     def _through_overrides(self, ids: Iterator[int], rows: Iterator[dict[str, Any]]) -> Iterator[Any]:
-        """An override asks `get_item` for the row, which has been read already."""
+        """Passes each row through a subclass's override, whose call of `get_item` finds the row already read."""
         for sample_id, row in zip(ids, rows, strict=True):
             self._already_read = {sample_id: row}
             yield self[sample_id]
 
     def _check_count(self, first: int, position: int) -> None:
-        """A warning, because an error would cost the model's checkpoint too."""
+        """Warns of a count of samples that cannot resume exactly. An error would cost the model's checkpoint too."""
         ranks = self._coordinates.world_size
         step_size = (self.batch_size or 1) * ranks
         splits_a_step = position and (position - first) % step_size and (ranks > 1 or self._lanes)
@@ -256,7 +258,7 @@ class StreamingDataset(IterableDataset[Any]):
 
 
 class StreamingDataLoader(DataLoader[Any]):
-    """torch's DataLoader, with a state that counts the batches delivered. Other datasets have no state."""
+    """This is torch's DataLoader, with a state that counts the batches delivered. Other datasets have no state."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -279,7 +281,7 @@ class StreamingDataLoader(DataLoader[Any]):
             yield batch
 
     def state_dict(self) -> dict[str, Any] | None:
-        """The position after the last batch delivered. After an epoch's last, it is the next epoch's start."""
+        """Returns the position after the last batch delivered. After an epoch's last, it is the next epoch's start."""
         if not isinstance(dataset := self.dataset, StreamingDataset):
             return None
         current, upcoming = dataset._passes.starts()
@@ -341,7 +343,7 @@ def _state_at(dataset: Dataset, epoch: int, position: int) -> dict[str, Any]:
 
 
 def _place_in(state: Any, dataset: Dataset) -> tuple[int, int]:
-    """The epoch and position at which a state resumes."""
+    """Returns the epoch and position at which a state resumes."""
     if state is None:
         raise StateError(f"The checkpoint has no state for the data. To resume all the same, {_LEAVE_IT_OUT}.")
     if not isinstance(state, Mapping):
@@ -373,7 +375,7 @@ def _place_in_theirs(state: Mapping[str, Any], rows: int) -> tuple[int, int]:
 
 
 class _WorkerRows(Reordered):
-    """One worker's share as a dataset, so that a `Loader` can read it, and fetch its blocks, ahead."""
+    """This stage is one worker's share of an epoch, so that a `Loader` can read it and fetch its blocks ahead."""
 
     _varies = True
 
@@ -404,7 +406,7 @@ def _rows_of(share: Dataset, epoch: int, batch_size: int) -> Iterator[Batch]:
 
 
 def _sample_ids_of(share: Dataset, epoch: int, stored: list[Dataset], first_ids: list[int]) -> Iterator[int]:
-    """The number of each row among all those stored, stream after stream."""
+    """Yields the number of each row among all those stored, stream after stream."""
     first_of = {id(ds._sources_read()[0]): first for ds, first in zip(stored, first_ids, strict=True)}
     for start in range(0, len(share), _IDS_AT_A_TIME):
         positions = np.arange(start, min(start + _IDS_AT_A_TIME, len(share)))
@@ -415,7 +417,7 @@ def _sample_ids_of(share: Dataset, epoch: int, stored: list[Dataset], first_ids:
 
 
 def _loader_warnings(ds: Dataset, batch_size: int, coordinates: Coordinates, locality: bool) -> list[str]:
-    """What a `Loader` would say of a job of this shape."""
+    """Returns the warnings that a `Loader` would give for a job of this shape."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         Loader(ds, batch_size, **coordinates._asdict(), last="pad", locality=locality)

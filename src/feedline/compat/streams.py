@@ -40,7 +40,7 @@ _WINDOW_UNIT = 64
 
 @dataclass(kw_only=True, eq=False)
 class Stream:
-    """One MDS dataset of a mixture, with at most one weight.
+    """A stream is one MDS dataset of a mixture, with at most one weight.
 
     Args:
         remote, local: Where the data is. With both, `local` is the folder of the node cache.
@@ -77,7 +77,7 @@ class Stream:
 
     @property
     def is_fetched(self) -> bool:
-        """Whether its shards are copied from `remote`, rather than read where they are."""
+        """Tells whether its shards are copied from `remote`, rather than read where they are."""
         if not (self.remote and self.local):
             return bool(self.remote)
         return os.path.abspath(self.remote) != os.path.abspath(self.local)
@@ -143,7 +143,7 @@ class StreamSet:
 
 
 class StreamOrder(NamedTuple):
-    """All that decides the order of the streams' rows, but for the batching method."""
+    """This holds all that decides the order of the streams' rows, but for the batching method."""
 
     stored: list[Dataset]
     weights: list[int]
@@ -154,7 +154,7 @@ class StreamOrder(NamedTuple):
     redraw: bool
 
     def by_row(self) -> Dataset:
-        """The method "random", which ignores where batches begin and end."""
+        """Returns the dataset for the batching method "random", which ignores where batches begin and end."""
         stored, counts = self.stored, apportion(self.epoch_size, self.weights)
         if counts == [len(ds) for ds in stored]:  # one shuffle serves, so the window does not grow with the streams
             return self._shuffled(_joined(stored), self.seed)
@@ -165,7 +165,7 @@ class StreamOrder(NamedTuple):
         return mix(self._sources(), self.weights, epoch_size=self.epoch_size, seed=self.seed, redraw=self.redraw)
 
     def by_batch(self, method: str, batch_size: int | None, world_size: int) -> Dataset:
-        """The other methods, whose epochs are whole global batches."""
+        """Returns the dataset for any other batching method, whose epochs are whole global batches."""
         if batch_size is None:
             raise ConfigError(f"batching_method={method!r} needs batch_size.")
         step_size = batch_size * world_size
@@ -194,7 +194,7 @@ class StreamOrder(NamedTuple):
         return ds.shuffle(seed, self.window) if self.shuffle else ds
 
     def _unshuffled(self, number: int, rows: int) -> Dataset:
-        """So many rows of one stream: whole passes, and then a subset."""
+        """Returns so many rows of one stream, as whole passes and then a subset."""
         ds = self.stored[number]
         passes, rest = divmod(rows, len(ds))
         parts = [ds.repeat(passes)]
@@ -203,12 +203,12 @@ class StreamOrder(NamedTuple):
         return _joined(parts)
 
     def _seed_of(self, number: int) -> int:
-        """Streams of equal shape, such as translations of one text, must not be shuffled alike."""
+        """Returns a stream's own seed. Streams of equal shape, such as translations, must not be shuffled alike."""
         return derive_key("stream", self.seed, number)
 
 
 class Subset(Sampler):
-    """`size` random rows, spread over all the blocks, which keep their order. States hold this class's name."""
+    """This sampler picks `size` random rows from all the blocks, and keeps their order. States hold its name."""
 
     def __init__(self, size: int, seed: int, redraw: bool) -> None:
         self.size, self.seed, self.varies_by_epoch = size, seed, redraw
@@ -242,7 +242,7 @@ def default_window(stored: list[Dataset], algorithm: str, nodes: int | None, blo
 
 
 def window_for(shuffle_algo: str, canonical_nodes: int, shards_per_shuffle_block: int = 1) -> int | None:
-    """About as many shards as Streaming would have in play, rounded up to suit the usual batch sizes."""
+    """Returns about as many shards as Streaming would have in play, rounded up to suit the usual batch sizes."""
     if shuffle_algo == "naive":
         return None
     in_play = canonical_nodes * _SHARDS_PER_NODE.get(shuffle_algo, shards_per_shuffle_block)
@@ -250,12 +250,12 @@ def window_for(shuffle_algo: str, canonical_nodes: int, shards_per_shuffle_block
 
 
 def rows_in(name: str, size: int | float | str) -> int:
-    """Decimal: '1.5b' is 1,500,000,000."""
+    """Parses a number of rows, whose units are decimal: '1.5b' is 1,500,000,000."""
     return _in_units(name, size, _ROWS, "'10m'")
 
 
 def bytes_in(name: str, size: int | float | str) -> int:
-    """Binary: '1kb' is 1,024."""
+    """Parses a number of bytes, whose units are binary: '1kb' is 1,024."""
     return min(_in_units(name, size, _BYTES, "'200gb'"), 2**62)
 
 
@@ -300,7 +300,10 @@ def _joined(parts: list[Dataset]) -> Dataset:
 
 
 class _WithoutLanes(Reordered):
-    """The same rows. A mixture of such inputs is exact over every period of its weights, not just in each lane."""
+    """This stage hides its input's lanes.
+
+    A mixture of such inputs is exact over every period of its weights, not just in each lane.
+    """
 
     def __init__(self, parent: Dataset) -> None:
         self._parent, self._length, self._varies = parent, len(parent), parent._varies
@@ -317,7 +320,7 @@ class _WithoutLanes(Reordered):
 
 
 class _WithAbsentColumns(Transformed):
-    """A stream that lists the other streams' columns too, though none of its rows has them."""
+    """This stage lists the other streams' columns too, though none of its rows has them."""
 
     def __init__(self, parent: Dataset, columns: list[str]) -> None:
         super().__init__(parent)

@@ -47,14 +47,17 @@ def this_worker() -> Worker:
 
 
 class PassTracker:
-    """Shared with child processes. Any other copy, by pickle or deepcopy, is independent."""
+    """This records where the latest pass over the data began, and where the next will.
+
+    It is shared with child processes. Any other copy, by pickle or deepcopy, is independent.
+    """
 
     def __init__(self, upcoming: PassStart, current: PassStart | None = None) -> None:
         self._adopt(_nameless_file())
         self._write({"upcoming": upcoming, "current": current, "pending": []})
 
     def starts(self) -> tuple[PassStart | None, PassStart]:
-        """The start of the latest pass, or None after a `move`, and the start of the next pass."""
+        """Returns the start of the latest pass, or None after a `move`, and the start of the next pass."""
         with self._record() as record:
             return record["current"], record["upcoming"]
 
@@ -63,7 +66,7 @@ class PassTracker:
             record.update(upcoming=upcoming, current=None)
 
     def begin(self, plan: Callable[[PassStart], tuple[PassStart, PassStart]]) -> PassStart:
-        """The start of this worker's pass.
+        """Returns the start of this worker's pass.
 
         The first worker to arrive calls `plan` with the upcoming start, for the starts of this pass and the next.
         The pass is then pending until all the others have joined it.
@@ -85,7 +88,10 @@ class PassTracker:
 
     @contextlib.contextmanager
     def _record(self) -> Iterator[dict[str, Any]]:
-        """Locked, and written back on leaving. It is the file's first line, so a shorter one needs no truncation."""
+        """Yields the record under a lock, and writes it back on leaving.
+
+        It is the file's first line, so a shorter one needs no truncation.
+        """
         with self._thread_lock:
             fcntl.lockf(self._file, fcntl.LOCK_EX)  # a process that dies lets go of it
             try:
@@ -111,7 +117,9 @@ class PassTracker:
 
 @dataclass
 class WorkerShare:
-    """Steps are dealt to ranks as a `Loader` deals them, and to workers in turn, as a DataLoader collects them.
+    """A share holds the positions that fall to one worker of one rank, for the rest of an epoch.
+
+    Steps are divided among ranks as by a `Loader`, and go to workers in turn, as a DataLoader collects them.
 
     Every rank gets a batch from a short last step: rows of that step are repeated until no rank is left empty, or
     with `equal_rows` until all have equally many.
@@ -129,11 +137,11 @@ class WorkerShare:
         return self._whole_batches * self.batch_size + len(self._tail)
 
     def positions(self, items: Ints) -> Ints:
-        """The position in the epoch of each of these items of the share."""
+        """Returns the position in the epoch of each of these items of the share."""
         batches, places = np.divmod(items, self.batch_size)
         starts = self.start + (batches * self.worker.total + self.worker.number) * self._step_size
         positions = np.empty_like(items)
-        # Steps that begin on the same lane are dealt alike.
+        # Steps that begin on the same lane are divided alike.
         for lane, alike in groups(starts % (self.lanes or 1)):
             pattern = self._positions_of_rank(lane, lane + self._step_size, self._step_size, pad=False) - lane
             positions[alike] = starts[alike] + pattern[places[alike]]
@@ -165,7 +173,7 @@ class WorkerShare:
 
 
 def refuse_second_sharding(coordinates: Coordinates, remedy: str) -> None:
-    """accelerate takes an iterable for all the data, and would deal one rank's share of it to all the ranks."""
+    """Refuses to run inside accelerate's wrappers, which would take one rank's share for all the data and divide it."""
     wrapper = caller("IterableDatasetShard", "DataLoaderDispatcher") if coordinates.world_size > 1 else None
     if wrapper is not None and getattr(wrapper, "state", wrapper).num_processes > 1:
         raise ConfigError(

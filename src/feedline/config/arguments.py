@@ -23,14 +23,14 @@ def parameters_of(function: Callable[..., Any], but: Collection[str] = ()) -> Pa
 
 
 def by_name(parameters: Parameters, value: Any, place: Place) -> dict[Any, Any]:
-    """A mapping of arguments. Any other value is the first of them, as in `pack: 2048`."""
+    """Returns a block as a mapping of arguments. Any other value is the first of them, as in `pack: 2048`."""
     if isinstance(value, dict | None) or not parameters:
         return place.mapping(value)
     return {next(iter(parameters)): value}
 
 
 def checked(parameters: Parameters, given: dict[Any, Any], place: Place, also: Collection[str] = ()) -> dict[str, Any]:
-    """The arguments, once their names and types fit. `also` names keys that the caller has taken out."""
+    """Returns the arguments, once their names and types fit. `also` names keys that the caller has taken out."""
     place.require_known(given, [*also, *parameters])
     if missing := [name for name, each in parameters.items() if each.default is each.empty and name not in given]:
         raise place.error(f"it lacks {listed(missing)}.")
@@ -38,7 +38,10 @@ def checked(parameters: Parameters, given: dict[Any, Any], place: Place, also: C
 
 
 def typed(value: Any, annotation: Any, place: Place) -> Any:
-    """The value as the annotation has it: 1e6 for an int, `no` for a bool. What a container holds is left open."""
+    """Returns the value as the annotation has it: 1e6 for an int, `no` for a bool.
+
+    What a container holds is left open.
+    """
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     kinds = typing.get_args(annotation) if is_union else (annotation,)
     if not is_plain(value):
@@ -55,7 +58,7 @@ def typed(value: Any, annotation: Any, place: Place) -> Any:
 
 
 def is_plain(value: Any) -> bool:
-    """Whether YAML could have given it."""
+    """Tells whether a value is of a type that YAML could have given."""
     return isinstance(value, str | int | float | list | dict | None)
 
 

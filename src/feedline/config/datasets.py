@@ -36,13 +36,13 @@ _SLICE = ("start", "stop", "step")
 
 
 class Tokenizers(NamedTuple):
-    """For whatever has a parameter `tokenizer`."""
+    """These are the tokenizers on offer to whatever has a parameter `tokenizer`."""
 
     given: Any  # beside the config, in place of any that it names
     shared: Any  # at the top of the config
 
     def fill(self, parameters: Parameters, arguments: dict[Any, Any], place: Place) -> dict[Any, Any]:
-        """The arguments, with the first tokenizer there is of: the given one, their own, and the shared one."""
+        """Returns the arguments with a tokenizer filled in: the given one, else their own, else the shared one."""
         if "tokenizer" in parameters:
             for tokenizer in (self.given, tokenizer_at(arguments.get("tokenizer"), place), self.shared):
                 if tokenizer is not None:
@@ -51,7 +51,7 @@ class Tokenizers(NamedTuple):
 
 
 class Context(NamedTuple):
-    """What the caller passed beside the config, and a list to which each source adds itself."""
+    """A context holds what the caller passed beside the config, and a list to which each source adds itself."""
 
     tokenizers: Tokenizers
     allow_pickle: bool
@@ -60,6 +60,7 @@ class Context(NamedTuple):
 
 
 def parse_dataset(block: Any, place: Place, context: Context) -> Opener:
+    """Checks a dataset's block, and returns the function that opens it."""
     if isinstance(block, Dataset):
         return lambda: block
     given = {"path": block} if isinstance(block, str) else place.mapping(block)
@@ -83,7 +84,7 @@ def parse_dataset(block: Any, place: Place, context: Context) -> Opener:
 
 
 def tokenizer_at(name: Any, place: Place) -> Any:
-    """A file or folder beside the config comes before a model of that name."""
+    """Resolves a tokenizer's name. A file or folder beside the config comes before a model of that name."""
     if not isinstance(name, str):
         return name
     is_path = name.startswith(".") or name.endswith(".json") or os.path.exists(place.path(name))
@@ -91,13 +92,13 @@ def tokenizer_at(name: Any, place: Place) -> Any:
 
 
 def schedule(value: Any) -> Any:
-    """A mapping from first rows to values, as the list of pairs that Python takes."""
+    """Turns a mapping from first rows to values into the list of pairs that Python takes."""
     is_schedule = isinstance(value, dict) and value and all(isinstance(key, int | float) for key in value)
     return list(value.items()) if is_schedule else value
 
 
 def _refuse_misplaced(given: dict[Any, Any], place: Place) -> None:
-    """Keys that other loaders take beside the path. Here `split` is both a step and an argument of `fl.open`."""
+    """Says where the keys belong that other loaders take beside the path. `split` passes, as `fl.open` has it too."""
     for key in given:
         if key in _step_names() and key != "split":
             advice = f"a step. List it under 'steps', as in 'steps: [{key}]'"
@@ -236,7 +237,7 @@ def _step(step: Any, place: Place, tokenizers: Tokenizers) -> Step:
 
 
 def _named(value: Any, place: Place, what: str) -> tuple[Any, Any]:
-    """`name`, or `name: arguments`."""
+    """Splits a block of the form `name` or `name: arguments` into the two."""
     if isinstance(value, str):
         return value, None
     if not isinstance(value, dict) or len(value) != 1:
@@ -245,7 +246,7 @@ def _named(value: Any, place: Place, what: str) -> tuple[Any, Any]:
 
 
 def _rows(value: Any, place: Place) -> Any:
-    """The argument of `select`, where a mapping of start, stop and step is a slice."""
+    """Returns the argument of `select`, where a mapping of start, stop and step is a slice."""
     if not isinstance(value, dict) or "rows" in value:
         return value
     place.require_known(value, [*_SLICE, "rows"])
@@ -253,7 +254,7 @@ def _rows(value: Any, place: Place) -> Any:
 
 
 def _split_step(given: dict[Any, Any], parameters: Parameters, place: Place) -> Step:
-    """The method gives every part, so the step has the key `part` to choose one."""
+    """Parses the step `split`. The method gives every part, so the step has the key `part` to choose one."""
     part = given.pop("part", None)
     arguments = checked(parameters, given, place, also=["part"])
     if not isinstance(part, str):
@@ -270,7 +271,10 @@ def _split_step(given: dict[Any, Any], parameters: Parameters, place: Place) -> 
 def _with_object(
     module: str, value: Any, parameters: Parameters, place: Place, tokenizers: Tokenizers
 ) -> dict[str, Any]:
-    """The arguments of a step such as `sample: {BlockShuffle: {lanes: 8}}`. The class's name stands for the first."""
+    """Parses the arguments of a step such as `sample: {BlockShuffle: {lanes: 8}}`.
+
+    The class's name stands for the first.
+    """
     first, *others = parameters
     given = {value: None} if isinstance(value, str) else by_name(parameters, value, place)
     if not is_plain(given.get(first)):

@@ -31,7 +31,7 @@ _QUOTED_WORD = re.compile(r""" (?:'[^'<]{2,}'|"[^"]{2,}")""")
 
 
 class Place(NamedTuple):
-    """`place / key` is the place of a value within this one."""
+    """A place says where in a config a value stands. `place / key` is the place of a value within this one."""
 
     file: str | None  # None for a dict
     lines: Mapping[Keys, int]  # of every value in the file
@@ -53,7 +53,7 @@ class Place(NamedTuple):
         return ConfigError(_without_secrets(f"{self}: {message}"))
 
     def quote(self, value: Any) -> str:
-        """A value, for an error. Only its kind, where it may be or hold a secret."""
+        """Returns a value as an error should show it: only its kind, where it may be or hold a secret."""
         if isinstance(value, dict | list):
             return "a mapping" if isinstance(value, dict) else "a list"
         if _SECRET_KEYS.intersection(self.keys) or not isinstance(value, str | int | float | None):
@@ -61,7 +61,7 @@ class Place(NamedTuple):
         return _without_secrets(repr(value))[:_LONGEST_QUOTE]
 
     def mapping(self, value: Any) -> dict[Any, Any]:
-        """An empty YAML block is a mapping with no keys."""
+        """Returns a value as a dict, or refuses it. An empty YAML block is a mapping with no keys."""
         if not isinstance(value, dict | None):
             raise self.error(f"this must be a mapping of keys to values, not {self.quote(value)}.")
         return dict(value or {})
@@ -74,13 +74,16 @@ class Place(NamedTuple):
                 raise (self / key).error(f"there is no such {what}. {hint}The {what}s here are {listed(known)}.")
 
     def path(self, text: Any) -> Any:
-        """A relative path as seen from the config's folder. URLs, and values that are no text, stay as they are."""
+        """Returns a relative path as seen from the config's folder.
+
+        URLs, and values that are no text, stay as they are.
+        """
         if not (self.file and isinstance(text, str)) or "://" in text or text.startswith("~"):
             return text
         return os.path.join(os.path.dirname(self.file), text)
 
     def pattern(self, text: Any) -> Any:
-        """Like `path`, for a text that may be a pattern, which the folder's own name is not."""
+        """Works like `path` for a text that may be a pattern. The folder's own name is never read as one."""
         path = self.path(text)
         if self.file and path != text and glob.has_magic(text) and not os.path.exists(path):
             return os.path.join(glob.escape(os.path.dirname(self.file)), text)
@@ -116,12 +119,15 @@ def load(config: Any) -> tuple[dict[Any, Any], Place]:
 
 class _Composer(yaml.BaseLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
-        """No tag is implied, so any that a node has was written out."""
+        """Implies no tag, so any that a node has was written out."""
         return ""
 
 
 def _compose(place: Place) -> yaml.Node | None:
-    """Only the parser runs, never a constructor. Its errors quote the text, and so are not chained."""
+    """Parses the file into YAML nodes, and never runs a constructor.
+
+    The parser's errors quote the text, and so are not chained.
+    """
     try:
         with open(str(place.file), "rb") as file:
             data = file.read(_MOST_BYTES + 1)
@@ -143,14 +149,14 @@ def _compose(place: Place) -> yaml.Node | None:
 
 
 class _Walk:
-    """One pass over a config, which limits its depth and size, and notes the line of each value of a file."""
+    """A walk passes once over a config. It limits the depth and size, and notes the line of each value."""
 
     def __init__(self) -> None:
         self.lines: dict[Keys, int] = {}
         self._count = 0
 
     def plain(self, value: Any, place: Place) -> Any:
-        """A copy of any mappings and sequences, OmegaConf's among them. Other objects stay as they are."""
+        """Returns a copy of any mappings and sequences, OmegaConf's among them. Other objects stay as they are."""
         self._visit(place, len(place.keys))
         if isinstance(value, Mapping):
             return {key: self.plain(_item(value, key, place), place / key) for key in value}
@@ -159,7 +165,7 @@ class _Walk:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     def value(self, node: yaml.Node, place: Place, depth: int = 0) -> Any:
-        """Of a YAML node. A quoted or block scalar, which has a `style`, is always text."""
+        """Returns the value of a YAML node. A quoted or block scalar, which has a `style`, is always text."""
         self._visit(place, depth)
         if node.tag:
             raise place.error("YAML tags are not allowed. Put quotes round a text that begins with '!'.")
@@ -171,7 +177,7 @@ class _Walk:
         return node.value if getattr(node, "style", None) else _scalar(node.value)
 
     def _mapping(self, node: yaml.MappingNode, place: Place, depth: int) -> dict[Any, Any]:
-        """Keys keep the order in which they are written. Those merged in with `<<` give way to the others."""
+        """Returns a YAML mapping with its keys in written order. Those merged in with `<<` give way to the others."""
         found: dict[Any, Any] = {}
         lines: dict[Any, int] = {}
         for key_node, value_node in node.value:

@@ -14,7 +14,7 @@ _FOR_SOURCES = ("cache", "cache_limit", "storage_options")
 
 
 class Pipeline(NamedTuple):
-    """What is needed to open the data and make its loader."""
+    """A pipeline is a checked config: it holds all that is needed to open the data and make its loader."""
 
     dataset: Opener
     sources: list[dict[str, Any]]  # the arguments of each `fl.open`
@@ -29,7 +29,7 @@ class Pipeline(NamedTuple):
         return self.loader(self.dataset())
 
     def check_sizes(self) -> None:
-        """Opening the data may take a long scan, so sizes that cannot work are refused first."""
+        """Refuses batch sizes that cannot work. This comes first, since opening the data may take a long scan."""
         sizes = self.options.get("batch_size"), self.options.get("global_batch_size")
         with self.place.blamed():
             step_sizes(*sizes, self.options.get("world_size") or 1)

@@ -13,7 +13,10 @@ from feedline.loader.loader import FIRST_EPOCH_HOOKS, Internals, Loader
 
 
 def load_overlooked_states() -> None:
-    """Lightning loads none between epochs, nor if `estimated_stepping_batches` made it set the loaders up early."""
+    """Loads the loaders' states from a checkpoint where Lightning has not.
+
+    It loads none between epochs, nor if `estimated_stepping_batches` made it set the loaders up early.
+    """
     if (loop := _fit_loop()) is None:
         return
     states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
@@ -35,7 +38,7 @@ def _on_first_epoch(loader: Loader) -> None:
 
 
 def _check_fresh_start(detected_ranks: int | None) -> None:
-    """For a loader that no state has reached."""
+    """Checks a loader that no state has reached against Lightning's ranks, and warns if an epoch would start again."""
     if (loop := _fit_loop()) is None:
         return
     strategy, batches = loop.trainer.strategy, loop.epoch_loop.batch_progress

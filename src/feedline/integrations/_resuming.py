@@ -17,7 +17,10 @@ def checked_policy(on_new_data: OnNewData) -> OnNewData:
 
 
 def resume(loader: Loader, state: Mapping[str, Any], on_new_data: OnNewData) -> None:
-    """A state for the same data always loads, so a script that asks for a restart survives a later pre-emption."""
+    """Loads a state, and follows `on_new_data` if it is for other data.
+
+    A state for the same data always loads, so a script that asks for a restart survives a later pre-emption.
+    """
     found = difference(State.from_dict(state).pipeline, Internals(loader).dataset._describe())
     if found and on_new_data == "error":
         raise StateError(
@@ -30,13 +33,13 @@ def resume(loader: Loader, state: Mapping[str, Any], on_new_data: OnNewData) -> 
 
 
 def steps_left(loader: Loader) -> int:
-    """In this epoch, counting one that is under way."""
+    """Counts the steps left in the loader's epoch, including one that is under way."""
     internals = Internals(loader)
     here = internals.cursor
     return internals.schedule.timeline.start_of(here.epoch + 1, here).step - here.step
 
 
 def batches_done(loader: Loader) -> int:
-    """In this epoch, as if all of it had been read with the loader's present sizes."""
+    """Counts the batches delivered in the loader's epoch, as if all of it had been read with the present sizes."""
     internals = Internals(loader)
     return max(len(loader) - internals.schedule.batches_left(internals.cursor), 0)

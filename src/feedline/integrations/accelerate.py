@@ -13,7 +13,7 @@ __all__ = ["PreparedLoader", "prepare"]
 
 
 def prepare(accelerator: Any, loader: Loader | EvalLoader, *, on_new_data: OnNewData = "error") -> "PreparedLoader":
-    """What `accelerator.prepare` does for a DataLoader, less the sharding, which the loader has done.
+    """Does what `accelerator.prepare` does for a DataLoader, less the sharding, which the loader has done.
 
     Batches go to the device, `accumulate` steps at an epoch's end, `gather_for_metrics` leaves out filler rows,
     and `save_state` and `load_state` include a `Loader`.
@@ -28,7 +28,7 @@ def prepare(accelerator: Any, loader: Loader | EvalLoader, *, on_new_data: OnNew
 
 
 class PreparedLoader:
-    """Iterate over this. `loader` is the one that it wraps, for `epoch`, `step` and the like."""
+    """This is what `prepare` returns, to iterate over. `loader` is the one that it wraps, for `epoch` and the like."""
 
     def __init__(self, accelerator: Any, loader: Any, on_new_data: OnNewData) -> None:
         if not isinstance(loader, Loader | EvalLoader):
@@ -81,7 +81,7 @@ class PreparedLoader:
         self._accelerator.step = delivered if self._has_micro_batches else batches_done(self.loader)
 
     def _batches(self) -> Iterator[tuple[Any, int | None]]:
-        """Each batch, and for an epoch's last, the rows that the epoch had left over all ranks."""
+        """Yields each batch, and for an epoch's last, the rows that the epoch had left over all ranks."""
         loader, rows = self.loader, len(self._internals.dataset)
         if isinstance(loader, EvalLoader):
             last = len(loader) - 1

@@ -20,7 +20,7 @@ _COUNTERS = ("ready", "started", "processed", "completed")
 
 
 def _package() -> Any:
-    """A Trainer takes only its own package's callbacks."""
+    """Imports Lightning under the name that the user has, since a Trainer takes only its own package's callbacks."""
     old_name = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
     missing = importlib.util.find_spec("lightning") is None
     return importlib.import_module("pytorch_lightning" if old_name or missing else "lightning.pytorch")
@@ -59,7 +59,7 @@ class ExactResume(_package().Callback):  # type: ignore[misc]
             self._states_after_last_step = _states(trainer)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        """A checkpoint holds no gradients, so a step that is under way must start again."""
+        """Saves the states from before a step that is under way, since a checkpoint holds no gradients."""
         loop = checkpoint.get("loops", {}).get("fit_loop")
         batches = trainer.fit_loop.epoch_loop.batch_progress.current
         under_way = batches.processed < batches.ready or trainer.fit_loop._should_accumulate()
@@ -116,7 +116,10 @@ def _our_loader(loader: Any) -> Loader | None:
 
 
 def _finish_epoch(loop: dict[str, Any]) -> None:
-    """Several hooks save after an epoch's last batch, and from some Lightning would go on in the same epoch."""
+    """Marks a checkpoint's epoch as finished.
+
+    Several hooks save after an epoch's last batch, and from some Lightning would go on in the same epoch.
+    """
     for tracker in loop["epoch_progress"].values():
         tracker.update(dict.fromkeys(_COUNTERS, tracker["started"]))
     batches = loop["epoch_loop.batch_progress"]
@@ -128,7 +131,10 @@ def _finish_epoch(loop: dict[str, Any]) -> None:
 
 
 def _count_from(progress: Any, done: int) -> None:
-    """The counters keep their differences, from which Lightning tells in which hook it was stopped."""
+    """Sets Lightning's count of the batches done in this epoch.
+
+    The counters keep their differences, from which Lightning tells in which hook it was stopped.
+    """
     shift = done - progress.current.processed
     for name in _COUNTERS:
         setattr(progress.current, name, getattr(progress.current, name) + shift)

@@ -23,7 +23,7 @@ _POSITIONS_AT_ONCE = 1 << 16
 
 
 class MapDataset(data.Dataset[dict[str, Any]]):
-    """A feedline dataset as a torch one, with one read for each batch.
+    """This presents a feedline dataset as a torch one, with one read for each batch.
 
     Index `epoch * len(ds) + position` is that position of that epoch, so persistent workers need no telling.
     """
@@ -51,7 +51,9 @@ class MapDataset(data.Dataset[dict[str, Any]]):
 
 
 class BatchSampler(data.Sampler[list[int]]):
-    """This rank's batches of indices, with a state that loads on any number of ranks. Iterate through `track`.
+    """This sampler yields this rank's batches of indices, with a state that loads on any number of ranks.
+
+    Iterate through `track`.
 
     Args:
         order: A dataset whose column `id` holds indices into your own, such as `fl.range(n).shuffle(seed=0)`,
@@ -92,7 +94,7 @@ class BatchSampler(data.Sampler[list[int]]):
         self._internals, self._tracking = Internals(self._loader), False
 
     def track(self, dataloader: data.DataLoader[Any]) -> "TrackedLoader":
-        """The DataLoader's batches. The state counts those that you have taken, not those that workers have."""
+        """Wraps the DataLoader, so that the state counts the batches that you have taken, and not the workers'."""
         if getattr(dataloader, "batch_sampler", None) is not self:
             raise ConfigError("track takes the DataLoader(dataset, batch_sampler=sampler) of this very sampler.")
         if not getattr(dataloader, "in_order", True):
@@ -132,7 +134,7 @@ class BatchSampler(data.Sampler[list[int]]):
         return (indices for indices, _ in self._rest_of_epoch(self._internals.cursor))
 
     def _rest_of_epoch(self, start: Cursor, with_indices: bool = True) -> Iterator[tuple[list[int], Cursor]]:
-        """Each batch, and the cursor after it."""
+        """Yields the indices of each batch left in the epoch, with the cursor after it."""
         schedule, epoch = self._internals.schedule, start.epoch
         while start.epoch == epoch:
             request, cursors = schedule.next(start, max(_POSITIONS_AT_ONCE // max(schedule.timeline.sizes), 1))
@@ -147,14 +149,14 @@ class BatchSampler(data.Sampler[list[int]]):
 
 
 class TrackedLoader:
-    """What `BatchSampler.track` returns: a cursor like `fl.Loader`, which no trainer will shard again."""
+    """This is what `BatchSampler.track` returns: a cursor like `fl.Loader`, which no trainer will shard again."""
 
     def __init__(self, sampler: BatchSampler, dataloader: data.DataLoader[Any]) -> None:
         self._sampler, self._dataloader, self._loader = sampler, dataloader, sampler._loader
 
     @property
     def sampler(self) -> Any:
-        """Where Lightning announces each epoch."""
+        """Returns the object to which Lightning announces each epoch."""
         return self._loader.sampler
 
     def state_dict(self) -> dict[str, Any]:

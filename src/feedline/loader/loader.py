@@ -151,7 +151,7 @@ class BaseLoader(ABC):
 
 
 class Loader(BaseLoader):
-    """A cursor over one rank's batches. Iterating continues where it stopped, and ends with the epoch.
+    """A loader is a cursor over one rank's batches. Iterating continues where it stopped, and ends with the epoch.
 
     Args:
         batch_size: Rows in each batch of this rank.
@@ -217,21 +217,21 @@ class Loader(BaseLoader):
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch."""
+        """Returns the epoch of the next batch."""
         return self._prefetcher.cursor.epoch
 
     @property
     def step(self) -> int:
-        """The global batches delivered since the run began."""
+        """Returns the number of global batches delivered since the run began."""
         return self._prefetcher.cursor.step
 
     @property
     def sampler(self) -> Any:
-        """Where Lightning announces each epoch."""
+        """Returns the object to which Lightning announces each epoch."""
         return SimpleNamespace(set_epoch=self._join_at)
 
     def __len__(self) -> int:
-        """The batches that this rank yields in the whole of the current epoch."""
+        """Counts the batches that this rank yields in the whole of the current epoch."""
         return self._batches_in_epoch(self.epoch)
 
     def __iter__(self) -> Iterator[Any]:
@@ -239,12 +239,12 @@ class Loader(BaseLoader):
         return _EpochIterator(self._prefetcher, self._prefetcher.next_batch)
 
     def steps(self) -> Iterator[list[Any]]:
-        """The rest of this epoch, as a list of micro-batches for each step."""
+        """Yields the rest of this epoch, as a list of micro-batches for each step."""
         self._check_rank()
         return _EpochIterator(self._prefetcher, self._prefetcher.next_step)
 
     def stream(self, epochs: int | None = None) -> Iterator[Any]:
-        """Batches across epochs, until the run as a whole has had `epochs` of them, or for ever."""
+        """Yields batches across epochs, until the run as a whole has had `epochs` of them, or for ever."""
         end = FOREVER if epochs is None else check_int("epochs", epochs)
         self._prefetcher.end_with(end - 1)
         self._check_rank()
@@ -273,16 +273,16 @@ class Loader(BaseLoader):
         self.seek(self._setup.schedule.timeline.start_of(epoch, self._anchor).step)
 
     def batch_at(self, step: int) -> Any:
-        """This rank's whole slice of a step, as one batch. The cursor stays where it is."""
+        """Returns this rank's whole slice of a step, as one batch. The cursor stays where it is."""
         return self._read_now(self._request_at(step))
 
     def rows_at(self, step: int) -> list[Origin]:
-        """The `source`, `file`, `row` and `row_in_source` of each row of `batch_at(step)`. No data is read."""
+        """Returns the `source`, `file`, `row` and `row_in_source` of each row of `batch_at(step)`. No data is read."""
         request = self._request_at(step)
         return self._setup.dataset._origins(request.positions, request.epochs)
 
     def stats(self) -> dict[str, Any]:
-        """Row counts for the whole run on all ranks, and this loader's own masked rows, bytes and waiting."""
+        """Returns row counts for the whole run on all ranks, and this loader's own masked rows, bytes and waiting."""
         counts, dataset = self._counts_now(), self._setup.dataset
         return {
             "rows": {name or dataset._name(): rows for name, rows in counts.delivered.items()},
@@ -294,7 +294,7 @@ class Loader(BaseLoader):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered. It is small, JSON-able and equal on every rank."""
+        """Returns the position after the last batch delivered. It is small, JSON-able and equal on every rank."""
         return State.of(self._setup, self._prefetcher.cursor, self._anchor, self._counts, self._remix).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], remix: bool = False) -> None:
@@ -310,11 +310,11 @@ class Loader(BaseLoader):
         self._restored = True
 
     def get_state(self) -> bytes:
-        """`state_dict()` as JSON bytes."""
+        """Returns `state_dict()` as JSON bytes."""
         return to_bytes(self.state_dict())
 
     def set_state(self, state: bytes, remix: bool = False) -> None:
-        """`load_state_dict` from JSON bytes."""
+        """Does what `load_state_dict` does, from JSON bytes."""
         self.load_state_dict(from_bytes(state), remix)
 
     def _prefetchers(self) -> list[Prefetcher]:
@@ -343,7 +343,10 @@ class Loader(BaseLoader):
         return self._setup.schedule.next(self._cursor_at(step))[0]
 
     def _counts_now(self) -> RowCounts:
-        """It goes on from the last answer, since each dropped tail of a mixture takes time to count."""
+        """Returns the row counts at the cursor.
+
+        It goes on from the last answer, since each dropped tail of a mixture takes time to count.
+        """
         anchor, since, counts = self._counted
         here = self._prefetcher.cursor.step_start
         if anchor is not self._anchor or here < since:
@@ -406,7 +409,7 @@ class EvalLoader(BaseLoader):
         self._passes: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
 
     def __len__(self) -> int:
-        """The batches that this rank yields in a pass."""
+        """Counts the batches that this rank yields in a pass."""
         return self._batches_in_epoch(0)
 
     def __iter__(self) -> Iterator[Any]:

@@ -43,7 +43,7 @@ class Coordinates(NamedTuple):
 
 
 def find_coordinates(rank: Any, world_size: Any) -> Coordinates:
-    """The given coordinates, else a process group's, else a launcher's, else a single process's."""
+    """Returns the given coordinates, else a process group's, else a launcher's, else a single process's."""
     if rank is None and world_size is None:
         return process_group() or _launcher() or Coordinates(0, 1)
     if rank is None and world_size == 1:
@@ -54,7 +54,7 @@ def find_coordinates(rank: Any, world_size: Any) -> Coordinates:
 
 
 def mesh_coordinates(mesh: Any, data_axes: Axes | None) -> Coordinates | None:
-    """From a torch mesh. A JAX mesh gives a sharding, and the output finds them from that."""
+    """Returns the coordinates that a torch mesh gives. A JAX mesh gives a sharding, in which the output finds them."""
     if is_a(mesh, "torch.distributed.device_mesh", "DeviceMesh"):
         return Coordinates(*_torch_coordinates(mesh, data_axes))
     if mesh is not None and not is_a(mesh, "jax.sharding", "Mesh"):
@@ -78,7 +78,7 @@ def check_unchanged(detected: Coordinates, ask_launcher: bool) -> None:
 
 
 def process_group() -> Coordinates | None:
-    """From an initialised torch or JAX group. Neither is imported here."""
+    """Returns the coordinates in an initialised torch or JAX process group, if there is one."""
     torch = sys.modules.get("torch.distributed")
     if torch is not None and torch.is_available() and torch.is_initialized():
         return Coordinates(torch.get_rank(), torch.get_world_size())
@@ -90,14 +90,14 @@ def process_group() -> Coordinates | None:
 
 
 def jax_sharding(mesh: Any, data_axes: Axes | None) -> Any:
-    """Rows split over the data axes, and copied along the others."""
+    """Returns the JAX sharding that splits rows over a mesh's data axes, and copies them along the others."""
     kinds = sys.modules["jax.sharding"]
     names = tuple(mesh.axis_names[axis] for axis in _data_axes(mesh.axis_names, mesh.devices.shape, data_axes))
     return kinds.NamedSharding(mesh, kinds.PartitionSpec(names or None))
 
 
 def is_a(value: Any, module: str, name: str) -> bool:
-    """Whether `value` is of a class from a module that may not have been imported."""
+    """Tells whether `value` is of a class from a module that may not have been imported."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 

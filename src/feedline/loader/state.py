@@ -39,7 +39,7 @@ _TEXTS = ("step_sizes", "micro_sizes", "pipeline", "tally", "remix")
 
 
 class StepSizes(NamedTuple):
-    """All that decides where steps begin."""
+    """These two settings decide where steps begin."""
 
     sizes: list[tuple[int, int]]  # pairs of (first_row, size)
     drop: bool
@@ -50,12 +50,14 @@ class StepSizes(NamedTuple):
 
 
 class RowCounts(NamedTuple):
+    """These count where a run's positions went. They are computed from the order, and so are equal on every rank."""
+
     delivered: dict[str, int]
     dropped: int
     skipped: int
 
     def after(self, drawn: _Drawn, timeline: Timeline, start: Cursor, stop: Cursor) -> "RowCounts":
-        """The tally once the steps from `start` to `stop` have been delivered."""
+        """Returns the counts once the steps from `start` to `stop` have been delivered."""
         delivered, dropped = Counter(self.delivered), self.dropped
         delivered.update(drawn(stop.epoch, stop.position))
         delivered.subtract(drawn(start.epoch, start.position))
@@ -72,6 +74,8 @@ class RowCounts(NamedTuple):
 
 
 class State(NamedTuple):
+    """A state holds all that is needed to go on with a run, on any number of ranks."""
+
     cursor: Cursor
     anchor: Cursor  # steps count from here
     step_sizes: StepSizes
@@ -89,7 +93,7 @@ class State(NamedTuple):
         return cls(cursor, anchor, sizes, cut, setup.dataset._describe(), counts, remix)
 
     def to_dict(self) -> dict[str, Any]:
-        """Flat, with fixed keys: torch's distributed checkpoint fills in a fresh state as its template."""
+        """Returns a flat dict with fixed keys, since torch's distributed checkpoint fills in a fresh one."""
         numbers = STATE_VERSION, ORDER_VERSION, *self.cursor, *self.anchor[:3]
         texts = _to_json(self.step_sizes), self.micro_sizes, *map(_to_json, (self.pipeline, self.counts, self.remix))
         return dict(zip(_NUMBERS + _TEXTS, numbers + texts, strict=True))
@@ -171,6 +175,8 @@ def _from_json(saved: Mapping[str, Any], key: str, shape: Any) -> Any:
 
 
 class Restored(NamedTuple):
+    """A loader takes on these values when it loads a state."""
+
     setup: LoaderSetup
     cursor: Cursor
     anchor: Cursor
@@ -179,6 +185,7 @@ class Restored(NamedTuple):
 
 
 def restore(saved: State, setup: LoaderSetup, may_remix: bool) -> Restored:
+    """Works out where a saved state lies in a loader whose sizes, or whose mixture, may have changed."""
     pinning = Pinning()
     try:
         dataset = pinning.pinned(setup.dataset, _with_retired(saved))
@@ -192,14 +199,14 @@ def restore(saved: State, setup: LoaderSetup, may_remix: bool) -> Restored:
 
 
 def _with_retired(saved: State) -> Description:
-    """The saved pipeline, in whose mixture a source that returns finds its version too."""
+    """Returns the saved pipeline with its mixture's retired sources, so that one that returns finds its version too."""
     if not (saved.remix and saved.pipeline and isinstance(sources := saved.pipeline[0].get("sources"), dict)):
         return saved.pipeline
     return [{**saved.pipeline[0], "sources": {**saved.remix.retired, **sources}}, *saved.pipeline[1:]]
 
 
 def _with_dataset(dataset: Dataset, setup: LoaderSetup) -> LoaderSetup:
-    """The feed over an earlier version of its data."""
+    """Returns the setup over an earlier version of its data."""
     timeline, sharding = setup.schedule
     if len(dataset) < (max(timeline.sizes) if timeline.drop else 1):
         raise StateError(f"The state's data has {len(dataset):,} rows, too few for one step.")
@@ -210,6 +217,7 @@ def _with_dataset(dataset: Dataset, setup: LoaderSetup) -> LoaderSetup:
 
 
 def _placed(saved: State, setup: LoaderSetup, may_remix: bool) -> Restored:
+    """Refuses a state for another pipeline, and otherwise continues or remixes from it."""
     found = difference(saved.pipeline, setup.dataset._describe())
     both_mix = bool(mixture_in(setup.dataset) and saved.pipeline and saved.pipeline[0].get("op") == "mix")
     if found and not (may_remix and both_mix):
@@ -236,6 +244,7 @@ def _remedy(both_mix: bool, may_remix: bool) -> str:
 
 
 def _continued(saved: State, setup: LoaderSetup) -> Restored:
+    """Places a state in the same pipeline. A step that was cut into other micro-batches starts again."""
     setup, cursor = _after_remix(saved.remix, setup), saved.cursor
     schedule, old = setup.schedule, _saved_timeline(saved, len(setup.dataset))
     if saved.step_sizes != StepSizes.of(schedule.timeline):
@@ -249,6 +258,7 @@ def _continued(saved: State, setup: LoaderSetup) -> Restored:
 
 
 def _remixed(saved: State, setup: LoaderSetup) -> Restored:
+    """Places a state in a changed mixture, in which each source goes on at its next unseen row."""
     (names, mixing), here = saved_mixing(saved.pipeline, saved.remix), saved.cursor.step_start
     old = _saved_timeline(saved, mixing.recipe.epoch_size)
     handover = remix(saved.pipeline, saved.remix, here.epoch, here.position, setup.dataset)
@@ -260,6 +270,7 @@ def _remixed(saved: State, setup: LoaderSetup) -> Restored:
 
 
 def _anchored_at(here: Cursor, setup: LoaderSetup, counts: RowCounts, handover: Handover | None) -> Restored:
+    """Makes steps count from here, or from the next epoch's start if no step fits before that."""
     anchor = setup.schedule.timeline.settle(here)
     counts = counts._replace(dropped=counts.dropped + setup.schedule.timeline.rows_between(here, anchor))
     return Restored(setup, anchor, anchor, counts, handover)
@@ -272,11 +283,12 @@ def _after_remix(handover: Handover | None, setup: LoaderSetup) -> LoaderSetup:
 
 
 def _origin(handover: Handover | None, rows: int) -> int:
+    """Returns the row of the run at which epoch 0 would have begun, had all epochs been of the present size."""
     return handover.row - handover.epoch * rows - handover.position if handover else 0
 
 
 def _saved_timeline(saved: State, rows: int) -> Timeline:
-    """The timeline that the state was saved on, which must lead from its anchor to its cursor."""
+    """Returns the timeline that the state was saved on, which must lead from its anchor to its cursor."""
     sizes, drop = saved.step_sizes
     try:
         schedule_of("step_sizes", sizes, lambda size: check_int("size", size, 1, rows if drop else MAX_ROWS))

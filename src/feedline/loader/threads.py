@@ -14,7 +14,7 @@ _SECONDS_TO_JOIN = 2.0  # for threads stuck in a read, which are then left behin
 
 
 class Threads:
-    """They refer to no loader, so one that is let go of is collected, and that stops them."""
+    """These threads refer to no loader, so a loader that is let go of is collected, and that stops them."""
 
     def __init__(self) -> None:
         self.stopping = threading.Event()
@@ -53,7 +53,7 @@ _all: weakref.WeakSet[Threads] = weakref.WeakSet()
 
 @atexit.register
 def _stop_all() -> None:
-    """A daemon thread that is inside torch when the interpreter ends can abort the process."""
+    """Stops all threads at exit, since a daemon thread that is inside torch at that moment can abort the process."""
     running = list(_all)
     for threads in running:
         threads.stop()

@@ -48,7 +48,7 @@ _HEADER = struct.Struct("<QQ")  # the number of buffers, and the size of all tha
 
 
 class Workers:
-    """They last through seeks and epochs, until `close`, or until nothing refers to them."""
+    """A loader's worker processes last through seeks and epochs, until `close` or until nothing refers to them."""
 
     def __init__(self, count: int) -> None:
         self.count = count
@@ -97,7 +97,10 @@ class Workers:
 
 
 class Process:
-    """A fork starts at once, shares the parent's memory and needs nothing pickled, so it is used where it is safe."""
+    """This is the parent's handle on one worker.
+
+    A fork starts at once, shares the parent's memory and needs nothing pickled, so it is used where it is safe.
+    """
 
     def __init__(self, work: Work, forks: bool) -> None:
         self.connection, theirs = socket.socketpair()
@@ -125,7 +128,7 @@ class Process:
         return pid
 
     def _spawned(self, theirs: socket.socket) -> int:
-        """The main script is not run again, so it needs no guard."""
+        """Starts a new interpreter. The main script is not run again, so it needs no guard."""
         code = (
             f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {__name__} as worker; "
             f"worker._serve_stdin({self._parent})"
@@ -138,7 +141,7 @@ class Process:
             _send(self.connection, message)
 
     def result(self, doing: str) -> Any:
-        """That of the task it was sent, or that task's error. `doing` is for the error if it dies."""
+        """Waits for the result of the task that was sent, or raises its error. `doing` words the error if it dies."""
 
         def check() -> None:
             if self.has_ended():
@@ -176,7 +179,7 @@ class Process:
 
 
 def opening_message(work: Work) -> Message:
-    """What a new process must be sent first. It is empty where processes can be forked."""
+    """Returns what a new process must be sent first. It is empty where processes can be forked."""
     if sys.platform == "linux" and not any(name in sys.modules for name in _NOT_FORK_SAFE):
         return []
     message: Message = pickled(work, pack, "off Linux, or beside JAX or Lance")
@@ -208,7 +211,7 @@ def _fate(status: int | None) -> str:
 
 
 def _serve_stdin(parent: int) -> NoReturn:
-    """For a spawned worker, whose socket arrives as its standard input."""
+    """Answers tasks in a spawned worker, whose socket arrives as its standard input."""
     connection = socket.socket(fileno=os.dup(0))
     with open(os.devnull) as nothing:  # or a program that users' code runs would read from the socket
         os.dup2(nothing.fileno(), 0)
@@ -231,7 +234,7 @@ def _serve(connection: socket.socket, parent: int, work: Work | None) -> NoRetur
 
 
 def attempt(work: Work, task: Any) -> Any:
-    """The result, or else the error in a form that can travel."""
+    """Runs a task, and returns its result or else its error in a form that can be pickled."""
     if (torch := sys.modules.get("torch")) and torch.get_num_threads() > 1:
         torch.set_num_threads(1)  # the workers are the parallelism, and its threads don't survive a fork
     try:
@@ -269,7 +272,7 @@ def _settle_in(parent: int) -> None:
 
 
 def _renew_streams() -> None:
-    """A thread of the parent that was printing at the fork holds the stream's lock for ever. This makes a new one."""
+    """Gives the output streams new locks, since a thread that was printing at the fork holds the old ones for ever."""
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         if isinstance(buffer := getattr(stream, "buffer", None), io.BufferedWriter):
             with contextlib.suppress(ValueError, OSError):
@@ -284,7 +287,7 @@ def _packed(result: Any) -> Message:
 
 
 def portable(error: BaseException) -> BaseException:
-    """A traceback does not pickle, so it goes as a note. Nor does every exception."""
+    """Returns an error in a form that can be pickled, with its traceback as a note."""
     text = "".join(traceback.format_exception(error))
     try:
         error = pickle.loads(pickle.dumps(error))
@@ -315,7 +318,7 @@ class _TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def pack(value: Any) -> Message:
-    """Raises whatever pickling does, before anything is sent."""
+    """Turns a value into a message. It raises whatever pickling does, before anything is sent."""
     buffers: list[pickle.PickleBuffer] = []
     _TensorPickler(stream := io.BytesIO(), 5, buffer_callback=buffers.append).dump(value)
     views = [*(buffer.raw() for buffer in buffers), stream.getbuffer()]
@@ -332,7 +335,10 @@ def _send(connection: socket.socket, parts: Message) -> None:
 
 
 def _receive(connection: socket.socket, while_waiting: Callable[[], None] = lambda: None) -> Any:
-    """Raises EOFError if the other end has gone. `while_waiting` is called whenever the socket times out."""
+    """Returns the next message's value, or raises EOFError if the other end has gone.
+
+    `while_waiting` is called whenever the socket times out.
+    """
 
     def filled(size: int) -> memoryview:
         buffer = left = new_array((size,), np.uint8).data

@@ -33,17 +33,17 @@ def is_compiled() -> bool:
 
 
 def permute(values: Ints, size: int | Ints, key: int | Words) -> Ints:
-    """The image of each value under a keyed permutation of 0..size-1. Size and key may vary by value."""
+    """Returns the image of each value under a keyed permutation of 0..size-1. Size and key may vary by value."""
     images = np.array(values, np.int64)
     kernels.permute(images, _ints(size), np.ascontiguousarray(key, np.uint64))
     return images
 
 
 def locate(starts: Ints, positions: Ints) -> tuple[Ints, Ints]:
-    """The stretch that holds each position, and the offset in it. Empty stretches are passed over."""
-    offsets, stretches = np.array(positions, np.int64), np.empty(len(positions), np.int64)
-    kernels.locate(_ints(starts), offsets, stretches)
-    return stretches, offsets
+    """Returns the range between `starts` that holds each position, and the offset in it. Empty ranges hold none."""
+    offsets, ranges = np.array(positions, np.int64), np.empty(len(positions), np.int64)
+    kernels.locate(_ints(starts), offsets, ranges)
+    return ranges, offsets
 
 
 def interleave(positions: Ints, starts: Ints, lanes: int, key: int) -> tuple[Ints, Ints]:
@@ -75,7 +75,7 @@ def number_tokens(sizes: Ints, numbers: Ints, positions: Ints, segments: Ints) -
 
 
 def map_file(fd: int, size: int) -> Region:
-    """The first `size` bytes of an open file. The caller may close `fd` afterwards."""
+    """Returns the first `size` bytes of an open file. The caller may close `fd` afterwards."""
     return kernels.map_file(fd, size)
 
 
@@ -95,7 +95,7 @@ def gather(
 def find_mds_fields(
     shards: tuple[Region, ...], which: Ints, rows: Ints, plan: Ints, slots: int
 ) -> tuple[Ints, Ints, Bytes]:
-    """The starts, lengths and dtype bytes, each shaped [slot, item], of fields in `shards[which[i]]`.
+    """Returns the starts, lengths and dtype bytes, each shaped [slot, item], of fields in `shards[which[i]]`.
 
     `plan` is shaped [3, stored column]. It gives each column's size (-1 if variable), its slot in the
     result (-1 to skip it), and what arrays it holds (0 for none, a dtype byte, or DTYPE_IN_ROW).

@@ -29,7 +29,7 @@ _POWERS_OF_TWO = 1 << np.arange(63, dtype=np.int64)
 
 
 def mix(words: Words) -> Words:
-    """SplitMix64's finaliser: a bijection in which every input bit affects every output bit."""
+    """Applies SplitMix64's finaliser, a bijection in which every input bit affects every output bit."""
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return words ^ (words >> np.uint64(31))
@@ -52,7 +52,10 @@ def permute(values: Ints, sizes: Ints, keys: Words) -> None:
 
 
 def _rank_by_hash(values: Ints, sizes: Ints, keys: Words) -> Ints:
-    """Sorting by hash is exactly uniform, which a Feistel network on a few bits is not."""
+    """Permutes a small range by sorting hashes.
+
+    That is exactly uniform, which a Feistel network on a few bits is not.
+    """
     others = np.arange(_RANKED_UP_TO)
     hashes = mix(keys[:, None] + others.astype(np.uint64) * np.uint64(GOLDEN))
     own = hashes[np.arange(len(values)), values]
@@ -76,12 +79,12 @@ def _feistel(values: Ints, sizes: Ints, keys: Words) -> Ints:
     return images
 
 
-def locate(starts: Ints, positions: Ints, stretches: Ints) -> None:
+def locate(starts: Ints, positions: Ints, ranges: Ints) -> None:
     """Finds the last of the rising `starts` that each position has reached, and leaves the offset from it."""
     if not len(starts):
         raise ValueError("give a start at least")
-    stretches[:] = np.maximum(np.searchsorted(starts, positions, side="right") - 1, 0)
-    positions -= starts[stretches]
+    ranges[:] = np.maximum(np.searchsorted(starts, positions, side="right") - 1, 0)
+    positions -= starts[ranges]
 
 
 def interleave(positions: Ints, sources: Ints, starts: Ints, lanes: int, key: int) -> None:
@@ -133,7 +136,7 @@ def _shuffled(count: int, key: int) -> Ints:
 
 
 class Segments(NamedTuple):
-    """Stretches of documents, each within one pack."""
+    """A segment is a run of one document's tokens that lies within one pack."""
 
     documents: Ints
     starts: Ints  # in the document
@@ -187,7 +190,7 @@ def _cut(segments: Segments, every: int, taken: Ints | int) -> Segments:
 
 
 def _best_fit(sizes: Ints, capacity: int) -> Ints:
-    """For each size in turn, the bin with the least room that holds it, and of equals the last added to; or a new."""
+    """Puts each size in turn in the fullest bin that holds it, or in a new one. Of equals, the last added to wins."""
     bins, count = np.empty_like(sizes), 0
     unfilled: list[tuple[int, int, int]] = []  # room, minus the last item's number, bin
     for item, size in enumerate(sizes.tolist()):
@@ -202,7 +205,7 @@ def _best_fit(sizes: Ints, capacity: int) -> Ints:
 
 
 def number_tokens(sizes: Ints, numbers: Ints, positions: Ints, segments: Ints) -> None:
-    """For runs laid end to end, each token's place in its run and that run's number. Runs numbered 0 are all 0."""
+    """Fills in each token's place in its run, and that run's number. Runs numbered 0 are padding, and are all 0."""
     are_possible = len(numbers) == len(sizes) and np.all((sizes >= 0) & (sizes <= positions.size))
     if not (are_possible and sizes.sum() == positions.size == segments.size):
         raise ValueError("the runs do not fill the rows")
@@ -313,7 +316,7 @@ def _find_row(shard: Any, row: int) -> tuple[int, int]:
 
 
 def _split_row(row: bytes, columns: list[list[int]]) -> list[tuple[int, tuple[int, int, int]]]:
-    """(slot, (start, length, dtype)) for each planned field."""
+    """Returns (slot, (start, length, dtype)) for each planned field of a row."""
     fields, head = [], 0
     start = 4 * sum(size < 0 for size, _, _ in columns)
     for length, slot, array in columns:
@@ -329,7 +332,7 @@ def _split_row(row: bytes, columns: list[list[int]]) -> list[tuple[int, tuple[in
 
 
 def _vector_header(field: bytes, array: int) -> tuple[int, int]:
-    """The header's length and the dtype byte of a well-formed one-dimensional array, else zeros."""
+    """Returns the header's length and the dtype byte of a well-formed one-dimensional array, or else zeros."""
     at = int(array == DTYPE_IN_ROW)
     if len(field) <= at:
         return 0, 0

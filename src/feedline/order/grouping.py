@@ -9,7 +9,7 @@ from feedline.native import Ints
 
 
 def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
-    """Each distinct label, rising, with the rising indices at which it occurs."""
+    """Yields each distinct label, rising, with the rising indices at which it occurs."""
     if not len(labels):
         return
     low = labels.min()
@@ -22,7 +22,7 @@ def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
 
 
 def distinct(labels: Ints, limit: int) -> tuple[Ints, Ints]:
-    """The distinct labels, all below `limit`, and each label's index among them."""
+    """Returns the distinct labels, all below `limit`, and each label's index among them."""
     if limit > 16 * len(labels):
         return np.unique(labels, return_inverse=True)
     indices = np.zeros(limit, np.int64)

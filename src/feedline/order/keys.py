@@ -13,19 +13,19 @@ from feedline.native import GOLDEN, Ints, Words
 
 
 def derive_key(role: str, *numbers: int) -> int:
-    """A 64-bit key. Hashed, not added up, so that seed 1 in epoch 1 is unlike seed 2 in epoch 0."""
+    """Hashes a role and some numbers into a 64-bit key. A sum would make seed 1 in epoch 1 like seed 2 in epoch 0."""
     text = " ".join([role, *map(str, numbers)])
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def subkeys(key: int | Words, ids: Ints) -> Words:
-    """A key for each id: the states of a SplitMix64 stream, which `permute` and `mix` scramble."""
+    """Returns a key for each id: the states of a SplitMix64 stream, which `permute` and `mix` scramble."""
     keys: Words = ids.astype(np.uint64) * np.uint64(GOLDEN) + np.asarray(key, np.uint64)
     return keys
 
 
 def digest(*parts: bytes | str | np.ndarray, size: int = 8) -> str:
-    """A hash, in hex, of texts, bytes and the contents of arrays."""
+    """Returns a hash, in hex, of texts, bytes and the contents of arrays."""
     hasher = hashlib.sha256()
     for part in parts:
         if isinstance(part, str):
@@ -37,22 +37,22 @@ def digest(*parts: bytes | str | np.ndarray, size: int = 8) -> str:
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
-    """A flat uint8 view of an array, which is copied only if it is not contiguous."""
+    """Returns a flat uint8 view of an array, which is copied only if it is not contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def digest_of_value(value: Any, size: int = 8) -> str:
-    """A hash of plain data that is equal in every process. Other objects count by their type alone."""
+    """Returns a hash of plain data that is equal in every process. Other objects count by their type alone."""
     return digest(*_parts(value), size=size)
 
 
 def is_plain(value: Any) -> bool:
-    """Whether `digest_of_value` sees all of a value."""
+    """Tells whether `digest_of_value` sees all of a value."""
     return not any(isinstance(part, _Opaque) for part in _parts(value))
 
 
 class _Opaque(str):
-    """The name of a type whose values cannot be hashed."""
+    """This is the name of a type whose values cannot be hashed."""
 
 
 def _parts(value: Any) -> Iterator[bytes | str | np.ndarray]:
@@ -90,7 +90,7 @@ def _parts(value: Any) -> Iterator[bytes | str | np.ndarray]:
 
 
 def _settings_of(value: Any) -> Any:
-    """The fields of a nested sampler, a dataclass or a namespace. Other objects' attributes may be anything."""
+    """Returns the fields of a nested sampler, a dataclass or a namespace. Other objects' attributes may be anything."""
     if isinstance(value, type):
         return None
     if hasattr(value, "varies_by_epoch") and hasattr(value, "settings"):

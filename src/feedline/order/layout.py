@@ -13,7 +13,7 @@ MAX_BLOCKS = 2**25
 
 
 class Layout:
-    """`rows` rows in `blocks` blocks. Block b holds rows `starts[b]` to `starts[b + 1] - 1`.
+    """A layout has `rows` rows in `blocks` blocks. Block b holds rows `starts[b]` to `starts[b + 1] - 1`.
 
     No block is empty, so that empty files never change an order.
     """
@@ -28,7 +28,7 @@ class Layout:
 
     @classmethod
     def even(cls, rows: int, block_size: int | None = None) -> "Layout":
-        """Blocks of one size, the last perhaps shorter; by default, one block. No array is built yet."""
+        """Returns blocks of one size, the last perhaps shorter, or by default one block. No array is built yet."""
         layout = cls([])
         layout._listed, layout._block_size = None, block_size or max(rows, 1)
         layout.rows, layout.blocks = rows, -(-rows // layout._block_size)
@@ -36,7 +36,7 @@ class Layout:
 
     @cached_property
     def sizes(self) -> Ints:
-        """The number of rows in each block."""
+        """Returns the number of rows in each block."""
         if self._listed is not None:
             return _frozen(self._listed)
         self.require_listable()
@@ -44,15 +44,15 @@ class Layout:
 
     @cached_property
     def starts(self) -> Ints:
-        """Each block's first row, and then the number of rows."""
+        """Returns each block's first row, and then the number of rows."""
         return _frozen(cumulative(self.sizes))
 
     def locate(self, rows: Ints) -> tuple[Ints, Ints]:
-        """Each row's block, and its offset in that block."""
+        """Returns each row's block, and its offset in that block."""
         return np.divmod(rows, self._block_size) if self._listed is None else locate(self.starts, rows)
 
     def shuffled(self, key: int) -> tuple[Ints, Ints]:
-        """The blocks in a keyed order, and where each starts when they are laid end to end in that order."""
+        """Returns the blocks in a keyed order, and where each starts when they are laid end to end in that order."""
 
         def arrange() -> tuple[Ints, Ints]:
             order = permute(np.arange(len(self.sizes)), max(self.blocks, 1), key)
@@ -61,7 +61,7 @@ class Layout:
         return self._orders.get(key, arrange)
 
     def repeated(self, rows: int) -> "Layout":
-        """These blocks over and over, cut off after `rows` rows."""
+        """Returns these blocks over and over, cut off after `rows` rows."""
         if not rows:
             return Layout([])
         passes = -(-rows // self.rows)
@@ -71,7 +71,7 @@ class Layout:
 
     @classmethod
     def joined(cls, layouts: Sequence["Layout"]) -> "Layout":
-        """The blocks of each in turn."""
+        """Returns the layout that has the blocks of each of these in turn."""
         rows, blocks = sum(layout.rows for layout in layouts), sum(layout.blocks for layout in layouts)
         if blocks > MAX_BLOCKS:
             return cls.even(rows, rows // blocks)
@@ -94,7 +94,7 @@ class Layout:
 
 
 def cumulative(sizes: Ints) -> Ints:
-    """0, and then the running totals."""
+    """Returns 0, and then the running totals of the sizes."""
     starts = np.zeros(len(sizes) + 1, np.int64)
     np.cumsum(sizes, out=starts[1:])
     return starts

@@ -24,7 +24,7 @@ _SHUFFLED_TURNS = 4096  # turns of a lane that are shuffled together; about a bl
 
 
 class Recipe(NamedTuple):
-    """All that decides a mixture's order, beside its sources, which are listed by name."""
+    """A recipe holds all that decides a mixture's order, beside its sources, which are listed by name."""
 
     epoch_size: int
     schedule: list[tuple[int, list[int]]]  # (first row of the run, weights)
@@ -34,7 +34,7 @@ class Recipe(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """The draws used so far: all below `top`, except for `gaps`.
+    """This is the set of a source's draws that have been used: all below `top`, except for `gaps`.
 
     Gaps arise in a mixture with lanes, each of which is a few rows ahead of or behind the others.
     """
@@ -44,7 +44,7 @@ class Draws(NamedTuple):
 
     @classmethod
     def of_lanes(cls, counts: Sequence[int]) -> "Draws":
-        """From the number used in each lane, where draw d is in lane d % len(counts)."""
+        """Returns the draws used, given how many each lane has used. Draw d is in lane d % len(counts)."""
         lanes = len(counts)
         top = max((count - 1) * lanes + lane + 1 if count else 0 for lane, count in enumerate(counts))
         gaps = (gap for lane, count in enumerate(counts) for gap in range(count * lanes + lane, top, lanes))
@@ -55,13 +55,13 @@ class Draws(NamedTuple):
         return self.top - len(self.gaps)
 
     def then(self, more: "Draws") -> "Draws":
-        """After also using `more`, which numbers the unused draws from 0."""
+        """Returns the draws used after also using `more`, which numbers the unused draws from 0."""
         gaps, shift = self.gaps, self.used
         left_open = (gaps[gap] if gap < len(gaps) else shift + gap for gap in more.gaps)
         return Draws(max(self.top, shift + more.top), (*left_open, *gaps[more.top :]))
 
     def upcoming(self, numbers: Ints, rows: int) -> tuple[Ints, int | Ints]:
-        """The position and pass of unused draws, numbered from 0. A pass that all share is given once."""
+        """Returns the position and pass of unused draws, numbered from 0. A pass that all share is given once."""
         first = self.gaps[0] if self.gaps else self.top
         first_pass, offset = divmod(first, rows)
         places = numbers + (offset + self.used - first)
@@ -75,7 +75,7 @@ class Draws(NamedTuple):
 
 
 class Start(NamedTuple):
-    """Where a recipe takes over from an earlier one."""
+    """This says where a recipe takes over from an earlier one."""
 
     epoch: int
     position: int
@@ -92,7 +92,7 @@ class _Segment(NamedTuple):
 
 
 class Mixing:
-    """The order of a recipe, from the start of the run or from a remix."""
+    """This computes the order of a recipe, from the start of the run or from a remix."""
 
     def __init__(self, recipe: Recipe, start: Start | None = None) -> None:
         self.recipe = recipe
@@ -104,11 +104,11 @@ class Mixing:
         self._segments: Recent[_Segment] = Recent()
 
     def row_of(self, epoch: int, position: int) -> int:
-        """Rows since the run began."""
+        """Counts the rows from the start of the run to a position."""
         return self.start.row + (epoch - self.start.epoch) * self.recipe.epoch_size + position - self.start.position
 
     def route(self, epoch: int, positions: Ints) -> Iterator[tuple[int, Ints, Draws, Ints]]:
-        """Each source, the items that it serves, its draws before their segment, and their numbers among its next."""
+        """Yields each source, the items that it serves, its earlier draws, and the numbers of the new ones."""
         size, cuts = self.recipe.group_size, self._cuts(epoch)
         if len(cuts) == 2:
             by_segment = iter([(0, np.arange(len(positions)))])
@@ -125,7 +125,7 @@ class Mixing:
                 yield source, items[served], segment.draws[source], numbers[served]
 
     def route_all(self, epoch: int, positions: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints] | None:
-        """Each item's source, and its position and pass there, in a time that does not grow with the sources.
+        """Returns each item's source, and its position and pass there, in a time that does not grow with the sources.
 
         None where only `route` can tell: with groups, with gaps in the draws, or across segments.
         """
@@ -139,7 +139,7 @@ class Mixing:
         return sources, places, passes
 
     def draws_before(self, epoch: int, position: int) -> list[Draws]:
-        """What each source has given before a position."""
+        """Returns the draws that each source has used before a position."""
         size, cuts = self.recipe.group_size, self._cuts(epoch)
         number = bisect_right(cuts, position) - 1
         if position == cuts[number]:
@@ -156,7 +156,7 @@ class Mixing:
         return {name: draws.used for name, draws in zip(names, self.draws_before(epoch, position), strict=True)}
 
     def _turns_taken(self, segment: _Segment, count: int) -> list[list[int]]:
-        """Of a segment's first `count` places, how many each source has taken in each of its lanes."""
+        """Counts how many of a segment's first `count` places each source has taken, in each of its lanes."""
         starts, lanes = segment.starts.tolist(), self._lanes
         taken = [[0] * lanes for _ in starts[1:]]
         pending = [(0, len(taken), lane, (count + lanes - 1 - lane) // lanes) for lane in range(lanes)]
@@ -170,7 +170,7 @@ class Mixing:
         return taken
 
     def _cuts(self, epoch: int) -> list[int]:
-        """The positions at which an epoch's segments begin, and then its size."""
+        """Returns the positions at which an epoch's segments begin, and then its size."""
         size, first_row = self.recipe.epoch_size, self.row_of(epoch, 0)
         later = self._first_rows[bisect_right(self._first_rows, first_row) :]
         return [0, *(row - first_row for row in later[: bisect_right(later, first_row + size - 1)]), size]
@@ -187,7 +187,7 @@ class Mixing:
         return self._segments.get((epoch, position), plan)
 
     def _draws_at(self, row: int) -> list[Draws]:
-        """At a row between segments."""
+        """Returns the draws that each source has used at a row where two segments meet."""
         phase = bisect_right(self._first_rows, row) - 1
         return self._after(self._draws_at_phases[phase], phase, row)
 
@@ -199,14 +199,14 @@ class Mixing:
         return draws
 
     def _after(self, draws: Sequence[Draws], phase: int, row: int) -> list[Draws]:
-        """The draws at a row of a phase, from those at its start."""
+        """Returns the draws used at a row of a phase, given those at the phase's start."""
         size = self.recipe.group_size
         counts = apportion((row - self._first_rows[phase]) // size, self._weights[phase])
         return [before.then(Draws(count * size)) for before, count in zip(draws, counts, strict=True)]
 
 
 def reshuffled(positions: Ints, rows: int, lanes: int | None, epoch: int) -> Ints:
-    """A new order each epoch for a fixed subset. With lanes, a row stays in its lane and near its place."""
+    """Permutes a fixed subset anew for each epoch. With lanes, a row stays in its lane and near its place."""
     key = derive_key("subset", epoch)
     if lanes is None:
         return permute(positions, rows, key)

@@ -21,7 +21,7 @@ class Packer(NamedTuple):
     group_size: int
 
     def pack(self, lengths: Ints, group: int) -> tuple[np.ndarray, np.ndarray]:
-        """A group's segments, and the bounds of its packs among them, as `pack_group` gives them."""
+        """Returns a group's segments, and the bounds of its packs among them, as `pack_group` gives them."""
         keys = derive_key("documents", self.seed, group), derive_key("packs", self.seed, group)
         truncates, concatenates = self.overlong == "truncate", self.method == "concatenate"
         return pack_group(lengths, self.length, self.longest, truncates, concatenates, keys)

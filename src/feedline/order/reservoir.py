@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def reservoir_sample(stream: Iterable[T], k: int, seed: int = 0) -> list[T]:
-    """k items of a stream of unknown length, every set of k equally likely, in the stream's order.
+    """Returns k items of a stream of unknown length, in the stream's order. Every set of k is equally likely.
 
     It draws how many items to pass over (Li's Algorithm L), so n items cost O(k (1 + log(n / k))) random
     numbers. A stream of k items or fewer is returned whole.
@@ -42,5 +42,5 @@ def reservoir_sample(stream: Iterable[T], k: int, seed: int = 0) -> list[T]:
 
 
 def _log_of_one_less(log_chance: float) -> float:
-    """log(1 - chance), accurate at both ends."""
+    """Returns log(1 - chance), accurately for chances near both 0 and 1."""
     return math.log(-math.expm1(log_chance)) if log_chance > -1 else math.log1p(-math.exp(log_chance))

@@ -14,7 +14,7 @@ from feedline.order.layout import Layout
 
 
 class Data(Protocol):
-    """What built-in samplers may ask of the dataset that they sample."""
+    """Built-in samplers may ask this much of the dataset that they sample."""
 
     def require_fixed(self, who: str) -> None: ...
 
@@ -24,7 +24,7 @@ class Data(Protocol):
 
 
 class Sampler(ABC):
-    """A pure function from positions in an epoch to rows.
+    """A sampler is a pure function from positions in an epoch to rows.
 
     Define `rows`. Sharding, equal steps, prefetch, seeking and elastic resume then follow.
     """
@@ -40,45 +40,45 @@ class Sampler(ABC):
 
     @abstractmethod
     def rows(self, layout: Layout, epoch: int, positions: Ints) -> Ints:
-        """The row, in 0..layout.rows-1, at each position.
+        """Returns the row, in 0..layout.rows-1, at each position.
 
         A position's row must not depend on the other positions asked for, on earlier calls, or on the
         process that asks.
         """
 
     def length(self, layout: Layout) -> int:
-        """The number of positions in every epoch."""
+        """Returns the number of positions in every epoch."""
         return layout.rows
 
     def lanes(self, layout: Layout) -> int | None:
-        """k, if positions that are equal modulo k read nearby rows and so are best kept on one rank."""
+        """Returns k if positions that are equal modulo k read nearby rows, and so are best kept on one rank."""
         return None
 
     def layout(self, layout: Layout) -> Layout:
-        """The blocks into which the positions fall, for the next sampler."""
+        """Returns the blocks into which the positions fall, for the next sampler."""
         return Layout.even(self.length(layout))
 
     def settings(self) -> dict[str, Any]:
-        """The values that decide the order: by default, all attributes. A state for other values is refused."""
+        """Returns the values that decide the order, by default all attributes. A state for other values is refused."""
         fields: Sequence[Any] = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
         return {**{field.name: getattr(self, field.name) for field in fields}, **vars(self)}
 
     @property
     def _op(self) -> str:
-        """Its name in a state and in the printed tree."""
+        """Returns the sampler's name in a state and in the printed tree."""
         return type(self).__name__
 
     def _bound(self, data: Data) -> Self:
-        """The sampler to use on this data: a copy, if it needs anything from the data."""
+        """Returns the sampler to use on this data: a copy, if it needs anything from the data."""
         return self
 
     def _warning(self, layout: Layout, world_size: int) -> str | None:
-        """What a user should know about this order on so many ranks."""
+        """Returns what a user should know about this order on so many ranks, if anything."""
         return None
 
 
 def checked_rows(sampler: Sampler, layout: Layout, epoch: int, positions: Ints) -> Ints:
-    """A sampler's rows, which must be integers in range, one for each position."""
+    """Returns a sampler's rows, which must be integers in range, one for each position."""
     read_only = positions.view()
     read_only.flags.writeable = False
     rows, name = np.asarray(sampler.rows(layout, epoch, read_only)), type(sampler).__name__
@@ -98,7 +98,7 @@ def checked_rows(sampler: Sampler, layout: Layout, epoch: int, positions: Ints) 
 
 
 def describe(sampler: Sampler) -> dict[str, Any]:
-    """A sampler's name and settings, as short JSON values."""
+    """Returns a sampler's name and settings, as short JSON values."""
     settings = {str(name): _brief(value) for name, value in sampler.settings().items()}
     return {**settings, "op": sampler._op}
 

@@ -14,7 +14,7 @@ _SIMPLE = 10**6
 
 
 def as_fraction(name: str, value: Any) -> Fraction:
-    """The number that the user meant: 0.7 is 7/10, and 1/3 is a third."""
+    """Returns the number that the user meant: 0.7 is 7/10, and 1/3 is a third."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= value < math.inf:  # type: ignore[operator]
         raise ConfigError(f"{name} must be a finite number of 0 or more, not {value!r}.")
     if isinstance(value, numbers.Rational):
@@ -24,7 +24,7 @@ def as_fraction(name: str, value: Any) -> Fraction:
 
 
 def whole_weights(weights: Mapping[Any, Any]) -> list[int]:
-    """The smallest integers in the same proportions, rounded only if they would add up to over 2^62."""
+    """Returns the smallest integers in the same proportions, rounded only if they would add up to over 2^62."""
     fractions = [as_fraction(f"The weight of {name!r}", weight) for name, weight in weights.items()]
     scale = math.lcm(*(fraction.denominator for fraction in fractions))
     whole = [fraction.numerator * (scale // fraction.denominator) for fraction in fractions]
@@ -36,9 +36,9 @@ def whole_weights(weights: Mapping[Any, Any]) -> list[int]:
 
 
 def apportion(rows: int, weights: Sequence[int]) -> list[int]:
-    """Shares of `rows`, by halving the list and rounding each half to the nearest row.
+    """Divides `rows` by weight, by halving the list and rounding each half to the nearest row.
 
-    No share falls when `rows` grows. So counts over a stretch are a difference of two calls, and a weight
+    No share falls when `rows` grows. So counts over a range of rows are a difference of two calls, and a weight
     too small for one row in an epoch still gets its rows over the run.
     """
     totals, counts = list(accumulate(weights, initial=0)), [0] * len(weights)

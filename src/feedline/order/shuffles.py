@@ -19,7 +19,7 @@ _FEWEST_BLOCKS_PER_RANK = 4
 
 
 class FullScan(Sampler):
-    """Every row, in the order of the input."""
+    """This sampler gives every row, in the order of the input."""
 
     varies_by_epoch = False
 
@@ -31,7 +31,7 @@ class FullScan(Sampler):
 
 
 class Shuffle(Sampler):
-    """A full permutation, new in each epoch. It depends on the number of rows, not on their blocks."""
+    """This is a full permutation, new in each epoch. It depends on the number of rows, not on their blocks."""
 
     _sees, _scatters = "rows", True
 
@@ -43,7 +43,7 @@ class Shuffle(Sampler):
 
 
 class WindowShuffle(Sampler):
-    """Blocks in random order, `window` of them in play at a time, each giving its rows in random order."""
+    """This sampler takes blocks in random order, `window` at a time, and each block's rows in random order."""
 
     _sees, _scatters = "blocks in any order", True  # it scatters when it has no lanes
 
@@ -77,7 +77,7 @@ class WindowShuffle(Sampler):
 
 
 class RunShuffle(Sampler):
-    """Runs of `run` consecutive rows, in random order."""
+    """This sampler gives runs of `run` consecutive rows, in random order."""
 
     _sees, _scatters = "rows", True
 
@@ -99,7 +99,7 @@ class RunShuffle(Sampler):
 
 
 class _InLanes(Sampler):
-    """Lays the blocks end to end in random order, and cuts them into equal lanes."""
+    """Such a sampler lays the blocks end to end in random order, and cuts them into equal lanes."""
 
     _sees = "blocks in any order"
 
@@ -129,7 +129,7 @@ class _InLanes(Sampler):
 
 
 class BlockShuffle(_InLanes):
-    """Whole blocks in random order, each read front to back, `lanes` of them at a time.
+    """This sampler gives whole blocks in random order, each read front to back, `lanes` of them at a time.
 
     A rank has lanes of its own when their number is a multiple of the world size.
     """
@@ -142,7 +142,7 @@ class BlockShuffle(_InLanes):
 
 
 class ReservoirShuffle(_InLanes):
-    """Reads like `BlockShuffle`, `run` rows at a time, and draws at random from the last `held` runs.
+    """This sampler reads like `BlockShuffle`, `run` rows at a time, and draws at random from the last `held` runs.
 
     Each lane holds its runs in memory, so storage sees one large read for every `run` rows.
     """
@@ -157,7 +157,7 @@ class ReservoirShuffle(_InLanes):
         return self._rows_in(layout, epoch, runs, offsets)
 
     def _runs_at(self, layout: Layout, epoch: int, positions: Ints) -> tuple[Ints, Ints]:
-        """Each position's run, numbered across the lanes in turn, and its offset in that run.
+        """Returns each position's run, numbered across the lanes in turn, and its offset in that run.
 
         A lane's positions come in periods of `run`. Period t takes an equal share from each of the lane's runs
         t..t+held-1, wrapping round at the lane's end. A last, short run is shuffled on its own.
@@ -173,7 +173,10 @@ class ReservoirShuffle(_InLanes):
         return runs, permute(slots, sizes, subkeys(derive_key("rows", self.seed, epoch), runs))
 
     def _ahead(self, layout: Layout, position: int, runs: Ints) -> Ints:
-        """How many runs of its lane each run lies ahead of a position. Those below `held` are being drawn from."""
+        """Counts how many runs of its lane each run lies ahead of a position.
+
+        Those below `held` are being drawn from.
+        """
         numbers, lane = np.divmod(runs, self.lane_count)
         whole_runs = np.maximum(self._lane_lengths(layout, lane) // self.run, 1)
         ahead: Ints = (numbers - position // self.lane_count // self.run) % whole_runs
@@ -205,7 +208,7 @@ def along_lanes(positions: Ints, rows: int, lanes: int) -> Ints:
 
 
 def in_shuffled_blocks(layout: Layout, places: Ints, key: int) -> tuple[Ints, Ints]:
-    """The block and offset at each place, when the blocks are laid end to end in a keyed order."""
+    """Returns the block and offset at each place, when the blocks are laid end to end in a keyed order."""
     order, starts = layout.shuffled(key)
     slots, offsets = locate(starts, places)
     return order[slots], offsets

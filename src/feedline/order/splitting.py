@@ -13,7 +13,7 @@ from feedline.order.layout import Layout, cumulative
 class _Cut(NamedTuple):
     """Of `rows[b]` rows of block b, `taken[b]` go to one part and the rest to later ones.
 
-    The smaller side gets one random row from each of as many equal stretches. So the n-th row of either side
+    The smaller side gets one random row from each of as many equal intervals. So the n-th row of either side
     has a closed form, and both sides keep their order.
     """
 
@@ -22,19 +22,19 @@ class _Cut(NamedTuple):
     key: int
 
     def place(self, blocks: Ints, numbers: Ints, is_taken: bool) -> Ints:
-        """Where the numbered rows of one side lie among the rows of their blocks."""
+        """Returns where the numbered rows of one side lie among the rows of their blocks."""
         rows, taken = self.rows[blocks], self.taken[blocks]
         minority = np.minimum(taken, rows - taken)
-        is_minority, stretches = (taken == minority) == is_taken, np.maximum(minority, 1)
+        is_minority, intervals = (taken == minority) == is_taken, np.maximum(minority, 1)
         keys = mix(subkeys(self.key, blocks))
-        phase = (keys % stretches.astype(np.uint64)).astype(np.int64)
+        phase = (keys % intervals.astype(np.uint64)).astype(np.int64)
         wide = np.int64 if int(rows.max()) < 2**31 else object  # products of two sizes must not overflow
 
-        majority_stretch = ((numbers + 1).astype(wide) * stretches - phase - 1) // np.maximum(rows - minority, 1)
-        stretch = np.where(is_minority, numbers, np.maximum(majority_stretch, 0)).astype(np.int64)
-        start, stop = ((((stretch + end).astype(wide) * rows + phase) // stretches).astype(np.int64) for end in (0, 1))
-        minority_row = start + (mix(subkeys(keys, stretch)) % (stop - start).astype(np.uint64)).astype(np.int64)
-        majority_row = numbers + stretch + (numbers + stretch >= minority_row)
+        majority_interval = ((numbers + 1).astype(wide) * intervals - phase - 1) // np.maximum(rows - minority, 1)
+        interval = np.where(is_minority, numbers, np.maximum(majority_interval, 0)).astype(np.int64)
+        start, stop = ((((interval + end).astype(wide) * rows + phase) // intervals).astype(np.int64) for end in (0, 1))
+        minority_row = start + (mix(subkeys(keys, interval)) % (stop - start).astype(np.uint64)).astype(np.int64)
+        majority_row = numbers + interval + (numbers + interval >= minority_row)
         return np.where(minority == 0, numbers, np.where(is_minority, minority_row, majority_row))
 
 
@@ -50,7 +50,7 @@ class Part(NamedTuple):
 
 
 def split(layout: Layout, counts: Sequence[int], seed: int) -> Iterator[Part]:
-    """Parts of exactly these sizes. Each takes its share of every block, to within a row."""
+    """Yields parts of exactly these sizes. Each takes its share of every block, to within a row."""
     order, _ = layout.shuffled(derive_key("split blocks", seed))  # decides which blocks round up
     rows, cuts = layout.sizes, list[_Cut]()
     for count in counts:

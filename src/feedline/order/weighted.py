@@ -19,7 +19,7 @@ from feedline.order.shares import apportion, whole_weights
 
 
 class _PerRow(Sampler):
-    """Has a value for each row: an array, or the name of a column to scan once."""
+    """Such a sampler has a value for each row, from an array or from a column that is scanned once."""
 
     _sees, _scatters = "rows", True
 
@@ -96,7 +96,7 @@ class Weighted(_PerRow):
         return np.cumsum(self._values.astype(np.float64) / float(self._values.max()))
 
     def _by_waiting_time(self, key: int) -> Ints:
-        """Rows by exponential waiting times, which is the same as drawing them one by one by weight."""
+        """Sorts rows by exponential waiting times, which is the same as drawing them one by one by weight."""
         rows = np.flatnonzero(self._values)
         waits = _log(-_log(_uniform(key, rows))) - _log(self._values[rows].astype(np.float64))
         return rows[np.argsort(waits, kind="stable")]
@@ -163,7 +163,10 @@ class LabelWeighted(_PerRow):
         return rows
 
     def _counts(self, length: int, epoch: int) -> Ints:
-        """Rounding moves on from epoch to epoch, so that a tiny share is served, unless a label could run out."""
+        """Returns each label's rows in an epoch.
+
+        Rounding moves on from epoch to epoch, so that a tiny share is served, unless a label could run out.
+        """
         before, after = (apportion(length * end, self._weights) for end in (epoch, epoch + 1))
         counts = np.array([late - early for early, late in zip(before, after, strict=True)])
         if self._replacement or (counts <= self._sizes).all():
@@ -181,12 +184,15 @@ def _at_most(length: int | None, most: int) -> int:
 
 
 def _uniform(key: int, ids: Ints) -> np.ndarray:
-    """Strictly between 0 and 1."""
+    """Returns a keyed random number for each id, strictly between 0 and 1."""
     return ((native.mix(subkeys(key, ids)) >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
 
 
 def _log(values: np.ndarray) -> np.ndarray:
-    """From basic arithmetic: `np.log` differs in its last bit between processors, and ranks must agree."""
+    """Takes logarithms by basic arithmetic.
+
+    `np.log` differs in its last bit between processors, and ranks must agree.
+    """
     mantissas, exponents = np.frexp(values)
     low = mantissas < 0.7071067811865476
     mantissas, exponents = np.where(low, 2 * mantissas, mantissas), exponents - low

@@ -57,7 +57,7 @@ def kinds_in(column: PlainColumn) -> Kinds:
 
 
 def merge_kinds(*sets: Set[str]) -> Kinds:
-    """Their union, in which unequal shapes count as any shape."""
+    """Returns the union of some sets of kinds, in which unequal shapes count as any shape."""
     kinds: Kinds = frozenset().union(*sets)
     shapes = {kind for kind in kinds if kind.startswith("shape ")}
     return kinds - shapes | {_ANY_SHAPE} if len(shapes) > 1 else kinds
@@ -65,7 +65,7 @@ def merge_kinds(*sets: Set[str]) -> Kinds:
 
 @functools.lru_cache(1024)
 def encoding_for(kinds: Kinds) -> str | None:
-    """None if only a pickle could hold them all."""
+    """Returns the encoding for values of these kinds, or None if only a pickle could hold them all."""
     if any(kind.startswith(_OBJECT) for kind in kinds):
         return None
     if "bytes" in kinds:
@@ -83,7 +83,7 @@ def encoding_for(kinds: Kinds) -> str | None:
 
 
 def change_of_type(kinds: Kinds) -> str | None:
-    """How values would come back as another type, in words."""
+    """Says in words how values of these kinds would be read back as another type, if they would."""
     encoding = encoding_for(kinds)
     if encoding == "json" and any(kind in _NUMBERS or kind.startswith("array of ") for kind in kinds):
         return f"has {_in_words(kinds)}, which only json holds together. Its batches will be lists, not arrays"
@@ -95,7 +95,7 @@ def change_of_type(kinds: Kinds) -> str | None:
 
 
 def no_encoding_problem(name: str, column: PlainColumn, known: Kinds) -> RowProblem:
-    """For the first row that leaves the column with no encoding."""
+    """Returns the problem to raise for the first row that leaves the column with no encoding."""
     row, kinds = 0, merge_kinds(known, kinds_in(column))
     if isinstance(column, Values):
         kinds = known
@@ -202,7 +202,7 @@ def _in_words(kinds: Kinds) -> str:
 
 
 class _Unfit(Exception):
-    """With the value at fault, in words, and perhaps a remedy."""
+    """An encoding cannot hold a value. `what` describes the value, and `remedy` says what to do."""
 
     def __init__(self, what: str, remedy: str = "Name another encoding, or none") -> None:
         self.what, self.remedy = what, remedy
@@ -227,7 +227,7 @@ def _text(value: Any) -> bytes:
 
 
 def _as_text(value: Any) -> str:
-    """Dates, times and durations in ISO 8601."""
+    """Returns a value as text, with dates, times and durations in ISO 8601."""
     if isinstance(value, np.timedelta64):
         unit, multiple = np.datetime_data(value.dtype)
         if np.isnat(value) or unit not in ("W", "D", "h", "m", "s", "ms", "us", "ns"):
@@ -247,7 +247,7 @@ def _duration(nanoseconds: int) -> str:
 
 
 def _is_json(values: list[Any]) -> bool:
-    """Whether they are made of JSON's own types alone. It looks at one depth of all of them at a time."""
+    """Tells whether values are made of JSON's own types alone. It looks at one depth of all of them at a time."""
     for _ in range(_DEEPEST):
         if (kinds := set(map(type, values))) <= _JSON_LEAVES:
             return True
@@ -260,7 +260,7 @@ def _is_json(values: list[Any]) -> bool:
 
 
 def _non_json_values(value: Any) -> Iterator[Any]:
-    """Whatever JSON has no type for, at any depth. A dict counts if it has a key that is not a string."""
+    """Yields whatever JSON has no type for, at any depth. A dict counts if it has a key that is not a string."""
     if type(value) in _JSON_LEAVES:
         return
     if isinstance(value, Mapping):
@@ -278,7 +278,7 @@ def _non_json_values(value: Any) -> Iterator[Any]:
 
 
 def _for_json(value: Any) -> Any:
-    """One step nearer to JSON's own types."""
+    """Converts a value one step nearer to JSON's own types."""
     if isinstance(value, _TEXT_IN_JSON):
         return _as_text(value)
     if isinstance(value, Mapping):
@@ -335,7 +335,7 @@ def _pixels(value: Any) -> bytes:
 
 
 def _items(encode: Callable[[Any], bytes], lead: bytes, value: Any) -> bytes:
-    """`lead`, the number of items, their sizes, and then the items."""
+    """Encodes a list as `lead`, the number of items, their sizes, and then the items."""
     items = [encode(item) for item in _of_type((list, tuple), value)]
     if not items and not lead:
         raise _Unfit("an empty list", "Use 'list[jpeg]'")

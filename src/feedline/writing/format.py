@@ -31,14 +31,14 @@ PlainColumn = Dense | Vectors | Values
 
 
 class EncodedRows(NamedTuple):
-    """Encoded rows, laid end to end."""
+    """These are the bytes of some rows, laid end to end, with the size of each."""
 
     data: Bytes
     sizes: Ints
 
 
 class WrittenPart(NamedTuple):
-    """A run of rows that has been written. It is the unit of work, and of resuming."""
+    """A part is a run of rows that has been written. It is the unit of work, and of resuming."""
 
     number: int
     schema: Schema
@@ -51,25 +51,27 @@ class Move(NamedTuple):
 
 
 class OutputFormat(ABC):
+    """An output format encodes columns as rows, stores them part by part, and then makes the dataset whole."""
+
     name: str
     columns: Sequence[str] | None  # to read
     parts_must_match: bool  # whether a part is written again if a later one calls for other encodings
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
-        """The options that decide the output, as JSON."""
+        """Returns the options that decide the output, as JSON."""
 
     @abstractmethod
     def encodings(self, schema: Schema) -> Encodings:
-        """By column, sorted."""
+        """Returns the encoding of each column, sorted by name."""
 
     @abstractmethod
     def encode(self, name: str, column: Column, known: Kinds) -> tuple[Any, Kinds]:
-        """The column's bytes as `join` takes them, and the known kinds with its own. Raises RowProblem."""
+        """Returns a column's bytes as `join` takes them, and the known kinds with its own. It may raise RowProblem."""
 
     @abstractmethod
     def join(self, columns: Sequence[Any], encodings: Encodings) -> EncodedRows:
-        """Encoded columns, as rows."""
+        """Joins encoded columns into rows."""
 
     @abstractmethod
     def store(self, chunks: Iterable[EncodedRows], encodings: Encodings, limit: int, work: str) -> Iterator[StagedFile]:
@@ -81,12 +83,15 @@ class OutputFormat(ABC):
 
     @abstractmethod
     def warnings(self, schema: Schema) -> dict[str, str]:
-        """By column, of what will not be read back as it is."""
+        """Returns a warning for each column that will not be read back as it is."""
 
 
 @contextmanager
 def staged_file(work: str) -> Iterator[tuple[str, BinaryIO]]:
-    """Its name has no suffix for a reader to go by, and is new, so a process that outlived its run can do no harm."""
+    """Opens a new file in the work folder, and syncs it on leaving.
+
+    Its name has no suffix for a reader to go by, and is random, so a process that outlived its run can do no harm.
+    """
     path = os.path.join(work, name := secrets.token_hex(8))
     with open(path, "xb") as file:
         try:
@@ -99,7 +104,7 @@ def staged_file(work: str) -> Iterator[tuple[str, BinaryIO]]:
 
 
 def simplified(column: Column) -> PlainColumn:
-    """The column as one array if its values allow that, so that they can be encoded in bulk."""
+    """Returns the column as one array if its values allow that, so that they can be encoded in bulk."""
     if isinstance(column, Dense | Vectors) and _is_storable(column.values.dtype):
         return column
     if isinstance(column, Batched) and getattr(column, "width", None) and isinstance(column.inner, Vectors):
@@ -113,7 +118,7 @@ def rows_of(column: Column) -> list[Any]:
 
 
 def _in_bulk(values: list[Any]) -> Dense | Vectors | None:
-    """None unless they are numbers or arrays, all of one type."""
+    """Gathers values into one array if they are numbers or arrays, all of one type."""
     kind, *others = set(map(type, values))
     if others or kind is str:
         return None
@@ -128,7 +133,7 @@ def _in_bulk(values: list[Any]) -> Dense | Vectors | None:
 
 
 def _of_flat_lists(lists: list[list[Any]]) -> Vectors | None:
-    """As tokenizers give them."""
+    """Gathers flat lists of numbers, such as tokenizers give, into one array."""
     if (kinds := set(map(type, chain.from_iterable(lists)))) not in ({int}, {float}):
         return None
     lengths = np.fromiter(map(len, lists), np.int64, len(lists))
@@ -140,7 +145,7 @@ def _of_flat_lists(lists: list[list[Any]]) -> Vectors | None:
 
 
 def _of_arrays(arrays: list[Any], are_lists: bool) -> Dense | Vectors | None:
-    """Lists never count as having one shape, and an empty one has no dtype of its own."""
+    """Gathers arrays of one dtype into one. Lists never count as having one shape, and an empty one has no dtype."""
     dtypes = {array.dtype for array in arrays if array.size or not are_lists}
     shapes = {array.shape for array in arrays}
     if len(dtypes) != 1 or not _is_storable(*dtypes):
@@ -158,7 +163,10 @@ def _is_storable(dtype: np.dtype) -> bool:
 
 
 def array_in(value: Any) -> np.ndarray | None:
-    """An array, a tensor or a list of numbers. Python's booleans are no numbers here: JSON keeps them as they are."""
+    """Returns an array, a tensor or a list of numbers as an array, and anything else as None.
+
+    Python's booleans are no numbers here: JSON keeps them as they are.
+    """
     if isinstance(value, list | tuple) and _has_booleans(value):
         return None
     array = as_array(value)
@@ -171,13 +179,16 @@ def _has_booleans(items: list[Any] | tuple[Any, ...]) -> bool:
 
 
 def narrowest(values: np.ndarray, dtypes: tuple[str, ...]) -> str:
-    """The first of the dtypes that holds these integers, or else the last."""
+    """Returns the first of the dtypes that holds these integers, or else the last."""
     low, high = int(values.min(initial=0)), int(values.max(initial=0))
     return next((name for name in dtypes if np.iinfo(name).min <= low and high <= np.iinfo(name).max), dtypes[-1])
 
 
 def cast(values: np.ndarray, dtype: np.dtype, lengths: Ints | None = None, row: int | None = None) -> np.ndarray:
-    """Floats may be rounded, but no other value may change. `lengths` or `row` say which rows the values are in."""
+    """Casts values, or raises RowProblem if any would change, except that floats may be rounded.
+
+    `lengths` or `row` say which rows the values are in.
+    """
     if values.dtype == dtype:
         return values
     with np.errstate(all="ignore"):

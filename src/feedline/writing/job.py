@@ -53,6 +53,8 @@ _SIMPLE = (int, float, str, bytes, type(None))
 
 @dataclass
 class WriteJob:
+    """A job is one call of `fl.write`. It keeps the parts that are finished, and the kinds of values seen so far."""
+
     dataset: Dataset
     format: OutputFormat
     folder: str
@@ -114,7 +116,7 @@ class WriteJob:
                 warnings.warn(message, stacklevel=_callers_level())
 
     def _missing(self, partitioning: Partitioning) -> list[int]:
-        """The parts to write, with those that were written before a later row called for another encoding."""
+        """Returns the parts to write, with those that were written before a later row called for another encoding."""
         done = set(self._parts)
         if self.format.parts_must_match:
             encodings = self.format.encodings(self._schema)
@@ -154,6 +156,7 @@ class WriteJob:
 def job_for(
     ds: Dataset, folder: Any, format: str, options: dict[str, Any], shard_size: Any, overwrite: bool, restart: bool
 ) -> WriteJob:
+    """Checks the arguments of `fl.write`, and returns its job."""
     if not isinstance(ds, Dataset):
         raise ConfigError(
             f"fl.write takes a dataset and then a folder, and was given a {type(ds).__name__} first. "
@@ -167,6 +170,7 @@ def job_for(
 
 
 def pool_for(workers: int | None, ray: bool) -> Callable[[Work], Pool]:
+    """Returns the kind of pool that the arguments of `fl.write` ask for."""
     fewest = 1 if _flag("ray", ray) else 0
     count = None if workers is None else check_int("workers", workers, fewest, _MOST_WORKERS)
     if ray:
@@ -189,7 +193,7 @@ def _explained(folder: str) -> Iterator[None]:
 
 
 def _callers_level() -> int:
-    """The `stacklevel` of the caller of `fl.write`."""
+    """Returns the `stacklevel` of the caller of `fl.write`."""
     frame, depth = sys._getframe(1), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, depth = frame.f_back, depth + 1
@@ -221,7 +225,7 @@ def _flag(name: str, value: Any) -> bool:
 
 
 def _fingerprint_of(ds: Dataset, format: OutputFormat, sample: RowSample, shard_size: int | None) -> Any:
-    """As JSON. Files' paths and URLs are only hashed."""
+    """Returns as JSON what must be the same for a run to go on from another's work. Paths and URLs are only hashed."""
     sources = [[source.identity(), source.edition(), _checksum(source)] for source in ds._sources_read()]
     functions = [[stage._seed, *_function(stage._fn)] for stage in ds._stages() if isinstance(stage, Mapped)]
     fingerprint = {
@@ -236,7 +240,7 @@ def _fingerprint_of(ds: Dataset, format: OutputFormat, sample: RowSample, shard_
 
 
 class _Checksum:
-    """A file for a pickler to write to."""
+    """This file keeps only a checksum of what a pickler writes to it."""
 
     value = 0
 
@@ -246,13 +250,16 @@ class _Checksum:
 
 class _ChecksumPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """A tensor's own pickle holds its address in memory."""
+        """Pickles a tensor by its values, since its own pickle holds its address in memory."""
         is_tensor = type(value).__module__ == "torch" and hasattr(value, "numpy") and not isinstance(value, type)
         return (list, (value.numpy(),)) if is_tensor else NotImplemented
 
 
 def _checksum(source: Source) -> int | str | None:
-    """Of data in memory. The source's own digest visits each number in Python, which takes longer than writing it."""
+    """Returns a checksum of data that is held in memory.
+
+    The source's own digest visits each number in Python, which takes longer than writing it.
+    """
     if not isinstance(source, ArraySource):
         return None
     pickler = _ChecksumPickler(checksum := _Checksum(), 5)
@@ -265,7 +272,7 @@ def _checksum(source: Source) -> int | str | None:
 
 
 def _function(fn: Any) -> Iterator[Any]:
-    """Its own code, and the numbers and strings that it names. What it calls shows only in the sampled rows."""
+    """Yields a function's code, and the numbers and strings that it names. What it calls shows only in the sample."""
     yield from code_of(fn)
     if isinstance(fn, types.FunctionType):
         named = [fn.__globals__.get(name) for name in fn.__code__.co_names]
@@ -280,7 +287,7 @@ def _contents(cell: types.CellType) -> Any:
 
 
 def _difference_between(saved: Any, fingerprint: Any) -> str | None:
-    """The first, in words."""
+    """Describes the first difference between two fingerprints, if there is one."""
     if not isinstance(saved, dict) or saved.get("version") != fingerprint["version"]:
         return "it was begun by another version of feedline"
     for name, value in fingerprint["options"].items():

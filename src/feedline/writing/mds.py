@@ -61,7 +61,7 @@ _USUAL_LEVELS = {"br": 11, "bz2": 9, "gz": 9, "snappy": 0, "zstd": 3}  # Streami
 
 
 class RowSpans(NamedTuple):
-    """A run of bytes for each row."""
+    """This holds a run of bytes for each row."""
 
     data: Bytes
     starts: Ints
@@ -105,7 +105,10 @@ class MdsFormat(OutputFormat):
         return {"encodings": self._given, "compression": self._compression, "hashes": self._hashes}
 
     def encodings(self, schema: Schema) -> Encodings:
-        """Empty for a column whose parts no one encoding holds. Writing them again then finds the row at fault."""
+        """Returns each column's encoding, or "" where none holds all its parts.
+
+        Writing those again finds the row at fault.
+        """
         if unknown := [name for name in self._given if name not in schema]:
             raise ConfigError(f"encodings names {listed(unknown)}, but the columns are {listed(schema)}.")
         return {name: self._given.get(name) or encoding_for(schema[name]) or "" for name in sorted(schema)}
@@ -147,7 +150,7 @@ class MdsFormat(OutputFormat):
             yield self._shard(rows, config, text, work)
 
     def _shard(self, rows: list[EncodedRows], config: dict[str, Any], text: bytes, work: str) -> StagedFile:
-        """The number of rows; their offsets, and that of the end; `config` as `text`; and the rows."""
+        """Writes one shard: the number of rows, their offsets and that of the end, `config` as `text`, and the rows."""
         sizes = np.concatenate([each.sizes for each in rows])
         offsets = cumulative(sizes) + (8 + 4 * len(sizes) + len(text))
         if (size := int(offsets[-1])) > LARGEST_SHARD:
@@ -164,7 +167,10 @@ class MdsFormat(OutputFormat):
         return {"name": name, "size": size, "entry": entry}
 
     def finish(self, parts: Sequence[WrittenPart], schema: Schema, work: str, taken: Collection[str]) -> list[Move]:
-        """An old dataset's shards stay until the index is replaced, so the new ones take other names."""
+        """Names the shards and writes the index.
+
+        An old dataset's shards stay until then, so the new take other names.
+        """
         stems = itertools.chain(["shard"], (f"shard-{number}" for number in itertools.count(2)))
         stem = next(stem for stem in stems if not any(name.startswith(f"{stem}.") for name in taken))
         moves, entries = [], []
@@ -180,7 +186,7 @@ class MdsFormat(OutputFormat):
 
 
 def _by_shard(chunks: Iterable[EncodedRows], room: int) -> Iterator[list[EncodedRows]]:
-    """As many rows as fit with their offsets, and one at least."""
+    """Groups rows into shards, each with as many as fit with their offsets, and one at least."""
     held: list[EncodedRows] = []
     left = room
     for data, sizes in chunks:
@@ -203,7 +209,7 @@ def _size_of_encoding(encoding: str) -> int | None:
 
 
 def _rows_from(fields: Sequence[Field], encodings: Sequence[str]) -> EncodedRows:
-    """A row is the size of each field that varies in size, and then all the fields."""
+    """Joins fields into rows. A row is the size of each field that varies in size, and then all the fields."""
     pairs = zip(fields, encodings, strict=True)
     varying = [sum(spans.lengths for spans in field) for field, each in pairs if _size_of_encoding(each) is None]
     pieces = [RowSpans.of_stack(np.stack(varying, axis=1).astype("<u4"))] if varying else []
@@ -220,7 +226,7 @@ def _rows_from(fields: Sequence[Field], encodings: Sequence[str]) -> EncodedRows
 
 
 def _field_of(column: PlainColumn, encoding: str) -> Field:
-    """Raises RowProblem for a value that the encoding cannot hold."""
+    """Encodes a column, or raises RowProblem for a value that the encoding cannot hold."""
     match parse_encoding(encoding):
         case Fixed(dtype, shape):
             return [RowSpans.of_stack(_stacked(column, dtype, shape, encoding))]
@@ -270,12 +276,12 @@ def _arrays(column: PlainColumn, dtype: np.dtype | None, encoding: str) -> Field
 
 
 def _stored_dtype(values: np.ndarray) -> np.dtype:
-    """The array's own, or uint8 for booleans, which MDS lacks."""
+    """Returns the dtype in which an array is stored: its own, or uint8 for booleans, which MDS lacks."""
     return DTYPES[_DTYPE_BYTES.get(values.dtype.name, _DTYPE_BYTES["uint8"])]
 
 
 def _headers(shapes: Ints, dtype: np.dtype | None) -> RowSpans:
-    """Each array's header: its dtype's byte if given, a byte of `ndim << 2 | width`, and its dimensions.
+    """Returns each array's header: its dtype's byte if given, a byte of `ndim << 2 | width`, and its dimensions.
 
     A dimension takes `1 << width` bytes, the fewest that hold all those of its row.
     """

@@ -41,7 +41,7 @@ class PartTask(NamedTuple):
 
 
 class Partitioning(NamedTuple):
-    """They depend on the data and the options alone, never on the workers."""
+    """This says how a dataset is cut into parts. It depends on the data and the options, never on the workers."""
 
     rows: int
     rows_per_part: int
@@ -80,20 +80,20 @@ class _Widened(Exception):
 
 @dataclass
 class PartWriter:
-    """What a worker runs."""
+    """A worker calls this to read, encode and store one part."""
 
     dataset: Dataset
     format: OutputFormat
     work: str
 
     def __call__(self, task: PartTask | None) -> WrittenPart | RowSample:
-        """With no task it takes the sample, which like the parts then has the workers' seeds and machines."""
+        """Writes a part, or with no task takes the sample, which thus has the same seeds and machines as the parts."""
         if not os.path.isdir(self.work):
             raise ConfigError(f"A worker cannot see {self.work}. Write to a folder that every node has mounted.")
         return self._sample() if task is None else self._part(task)
 
     def _sample(self) -> RowSample:
-        """A few rows from end to end. The first tells how many are safe to read at once."""
+        """Encodes a few rows from all over the dataset. The first tells how many are safe to read at once."""
         length = len(self.dataset)
         first, schema = self._encoded(range(1), {})
         count = min(_SAMPLED_BYTES // (len(first.data) + 1) + 1, _SAMPLED_ROWS, length)
@@ -106,7 +106,7 @@ class PartWriter:
         return RowSample(schema, size / (count * len(starts)), digest(*digests))
 
     def _part(self, task: PartTask) -> WrittenPart:
-        """It begins again if one of its rows calls for a wider encoding."""
+        """Writes one part, and begins it again if one of its rows calls for a wider encoding."""
         while True:
             files: list[StagedFile] = []
             try:
@@ -138,7 +138,7 @@ class PartWriter:
         return WrittenPart(task.number, schema, files)
 
     def _encoded(self, rows: range, known: Schema) -> tuple[EncodedRows, Schema]:
-        """The rows, and the known schema with their kinds."""
+        """Reads and encodes some rows, and returns them with the known schema widened by their kinds."""
         request = Request.of(np.arange(rows.start, rows.stop), 0, self.format.columns)
         table = self.dataset._read(request)
         if not all(isinstance(name, str) for name in table):

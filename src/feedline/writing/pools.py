@@ -26,7 +26,7 @@ class Pool:
         self._work = work
 
     def run(self, tasks: Iterable[Any]) -> Iterator[Any]:
-        """The results as they come, and None now and then while waiting. A task is drawn only when it can start."""
+        """Yields results as they come, and None now and then while waiting. A task is drawn only when it can start."""
         return map(self._work, tasks)
 
     def close(self) -> None:
@@ -66,7 +66,7 @@ class ProcessPool(Pool):
 
 
 def _finished(processes: list[Process]) -> list[Process]:
-    """Those that have a result, or have died, after a short wait for any."""
+    """Waits briefly for any of the processes, and returns those that have a result or have died."""
     poll = select.poll()
     for process in processes:
         poll.register(process.connection, select.POLLIN)
@@ -75,7 +75,7 @@ def _finished(processes: list[Process]) -> list[Process]:
 
 
 class RayPool(Pool):
-    """It joins a cluster that is running, and starts none. Ray runs a task again if its worker or node is lost."""
+    """This pool joins a running cluster, and starts none. Ray runs a task again if its worker or node is lost."""
 
     def __init__(self, work: Work, count: int | None) -> None:
         require("ray", "ray", "Writing on a cluster")

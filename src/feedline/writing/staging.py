@@ -34,12 +34,14 @@ _MAY_BE_NOTES = (None, "jsonl", "csv", "tsv", "text")  # which `fl.open` passes 
 
 
 class Staging:
+    """This manages the hidden work folder: its lock, its record of finished parts, and the final moves."""
+
     def __init__(self, folder: str) -> None:
         self.folder, self.work = folder, os.path.join(folder, WORK_NAME)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """If no part is finished in the end, nothing is left behind."""
+        """Holds the work folder against other writers. If no part is finished in the end, nothing is left behind."""
         is_new = not os.path.isdir(self.folder)
         if os.path.islink(self.work):
             raise ConfigError(f"{self.work} is a link, so what it holds is not feedline's to delete. Remove the link.")
@@ -75,7 +77,7 @@ class Staging:
         self._save(_FINGERPRINT, fingerprint)
 
     def parts(self) -> dict[int, WrittenPart]:
-        """Those whose files are whole. A later record of a part replaces an earlier one."""
+        """Returns the finished parts whose files are whole. A later record of a part replaces an earlier one."""
         parts = {}
         with contextlib.suppress(FileNotFoundError), open(self._path(_PARTS), "rb") as log:
             for line in log:
@@ -107,7 +109,10 @@ class Staging:
         return os.path.exists(self._path(_COMMIT))
 
     def commit(self, moves: Sequence[Move], old: Sequence[str], outcome: Any) -> None:
-        """From here on the new dataset is whole, and any later run finishes putting it in place."""
+        """Records what remains to be moved and deleted.
+
+        From here on the new dataset is whole, and any later run finishes putting it in place.
+        """
         stamps = {name: _stamp(os.path.join(self.folder, name)) for name in old}
         self._save(_COMMIT, {"moves": moves, "old": stamps, "outcome": outcome})
 
@@ -193,7 +198,10 @@ def refuse_sources_in(folder: str, ds: Dataset) -> None:
 
 
 def replaceable(folder: str, overwrite: bool) -> list[str]:
-    """The files of the dataset that is there, with first the one that makes it look whole. No other may be deleted."""
+    """Returns the files of the dataset in a folder, which alone may be deleted, or refuses the folder.
+
+    The file that makes that dataset look whole comes first.
+    """
     names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
     names = [name for name in names if not name.startswith(".") and name != "lost+found"]
     if names and not overwrite:
@@ -229,7 +237,7 @@ def _sync(folder: str) -> None:
 
 
 def _mds_files(folder: str) -> list[str]:
-    """Nothing for a merged index, whose shards belong to the datasets in its subfolders too."""
+    """Returns the files of an MDS dataset, but none for a merged index, whose shards belong to its subfolders too."""
     try:
         with open(os.path.join(folder, INDEX_NAME), "rb") as file:
             index = json.load(file)

@@ -43,7 +43,10 @@ _AT_ONCE = 1 << 22
 
 
 class TokenFormat(OutputFormat):
-    """A part's file has its tokens, and then their lengths. Parts are joined, and widened, at the end."""
+    """This writes Megatron's files.
+
+    A part's file has its tokens and then their lengths, and the parts are joined and widened at the end.
+    """
 
     name, parts_must_match = "tokens", False
 
@@ -65,7 +68,7 @@ class TokenFormat(OutputFormat):
         return {name: self._dtype_for(kinds) for name, kinds in schema.items()}
 
     def _dtype_for(self, kinds: Kinds) -> str:
-        """The kinds are the dtypes that the reads so far have needed."""
+        """Returns the dtype to write. A column's kinds are the dtypes that its reads have needed so far."""
         return self._dtype or max(kinds, key=_NARROWEST_FIRST.index)
 
     def encode(self, name: str, column: Column, known: Kinds) -> tuple[EncodedRows, Kinds]:
@@ -130,7 +133,7 @@ def _documents(column: PlainColumn) -> Vectors:
 
 
 def _write_index(out: BinaryIO, files: Sequence[StagedFile], dtype: np.dtype, work: str) -> None:
-    """The lengths, the pointers and the document boundaries, with one part's in memory at a time."""
+    """Writes the lengths, the pointers and the document boundaries, with one part's in memory at a time."""
 
     def lengths_in(file: StagedFile) -> Ints:
         at = file["size"] - 4 * file["rows"]

@@ -25,7 +25,7 @@ _KEPT = (*_SIZES, "locality", "prefetch", "workers", "on_error", "max_bad_rows")
 
 
 def add_data(parser: argparse.ArgumentParser, shuffle: bool = False, batches: bool = False) -> None:
-    """What `pipeline_of` reads: the data, and if asked how it is shuffled and batched."""
+    """Adds the arguments that `pipeline_of` reads: the data, and if asked how it is shuffled and batched."""
     parser.add_argument("paths", nargs="+", metavar="DATA", help="a .yaml config, or a dataset's paths, pattern or URL")
     group = parser.add_argument_group("for a path")
     group.add_argument("--split", metavar="NAME", help="such as train")
@@ -53,7 +53,7 @@ def add_cache(parser: Any) -> None:
 
 
 def add_nodes(parser: argparse.ArgumentParser, default: int | None) -> None:
-    """What `on_nodes` reads."""
+    """Adds the arguments that `on_nodes` reads."""
     parser.add_argument("--nodes", type=whole_number(1), default=default, metavar="N", help="machines in the run")
     parser.add_argument("--ranks-per-node", type=whole_number(1), metavar="N", help="by default 1")
 
@@ -67,7 +67,7 @@ def comma_separated(text: str) -> list[str]:
 
 
 def whole_number(low: int, high: int = MAX_ROWS) -> Callable[[str], int]:
-    """An argument's type. It takes 1,000,000, 1_000_000 and 1e6 alike."""
+    """Returns an argument type for integers, which takes 1,000,000, 1_000_000 and 1e6 alike."""
 
     def read(text: str) -> int:
         if not (parts := re.fullmatch(r"(-?\d+(?:[_,]\d{3})*)(?:e(\d{1,2}))?", text)):
@@ -93,7 +93,10 @@ def is_config(args: argparse.Namespace) -> bool:
 
 
 def pipeline_of(args: argparse.Namespace) -> Pipeline:
-    """Checked, but not opened. Its loader is rank 0's, whatever launcher the command runs under."""
+    """Returns the pipeline that the arguments name, checked but not opened.
+
+    Its loader is rank 0's under any launcher.
+    """
     if "" in args.paths:  # such as an unset shell variable, which must not stand for the working folder
         raise ConfigError("A path is empty. For the working folder, pass a dot.")
     given = {key: value for key, value in vars(args).items() if value is not None}
@@ -126,7 +129,7 @@ def has_batch_size(pipeline: Pipeline) -> bool:
 
 
 def loader_of(pipeline: Pipeline, ds: Dataset | None = None) -> Loader:
-    """It opens the data, unless that is given."""
+    """Returns a pipeline's loader. It opens the data, unless that is given."""
     if not has_batch_size(pipeline):
         raise ConfigError("This needs a batch size. Pass --global-batch-size or --batch-size.")
     pipeline.check_sizes()
@@ -136,7 +139,7 @@ def loader_of(pipeline: Pipeline, ds: Dataset | None = None) -> Loader:
 
 
 def loader_on_nodes(pipeline: Pipeline, nodes: int) -> Loader:
-    """A loader's warnings depend on the ranks per node, which it learns from its launcher. Here that is us."""
+    """Returns a pipeline's loader as if it had been launched on so many nodes, since its warnings depend on that."""
     before = os.environ.get(_RANKS_PER_NODE)
     os.environ[_RANKS_PER_NODE] = str(pipeline.options["world_size"] // nodes)
     try:
@@ -149,7 +152,7 @@ def loader_on_nodes(pipeline: Pipeline, nodes: int) -> Loader:
 
 
 def on_nodes(pipeline: Pipeline, args: argparse.Namespace) -> Pipeline:
-    """With the world size that --nodes implies: one rank on each, unless more are known of."""
+    """Returns the pipeline with the world size that --nodes implies: one rank on each, unless more are known of."""
     known = args.world_size or (pipeline.options["world_size"] if pipeline.options["world_size"] > 1 else None)
     world_size = args.nodes * args.ranks_per_node if args.ranks_per_node else known or args.nodes
     if world_size % args.nodes or args.world_size not in (None, world_size):
@@ -158,7 +161,7 @@ def on_nodes(pipeline: Pipeline, args: argparse.Namespace) -> Pipeline:
 
 
 def _source(args: argparse.Namespace, beside: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `fl.open`."""
+    """Returns the arguments of `fl.open`."""
     options = pairs_of(args.option, "--option", _json_or_text)
     if args.allow_pickle:
         options["allow_pickle"] = True
@@ -183,5 +186,5 @@ def _json_or_text(text: str) -> Any:
 
 
 def _flag_or_text(text: str) -> Any:
-    """A long run of digits is a key or an account, not a number."""
+    """Parses a storage option's value. A long run of digits stays text, since it is a key or an account."""
     return text if len(text) > 6 and not text.startswith("{") else _json_or_text(text)

@@ -16,7 +16,7 @@ from feedline.order.layout import cumulative
 
 
 class Uses(NamedTuple):
-    """An item, a block that it reads, and in which pass over that block's source. A pack has several."""
+    """Each entry is an item, a block that it reads, and the pass over that block's source. A pack has several."""
 
     items: Ints
     blocks: Ints
@@ -24,6 +24,8 @@ class Uses(NamedTuple):
 
 
 class BlockCosts:
+    """This numbers the blocks of all of a pipeline's sources, and knows what each costs a node."""
+
     def __init__(self, ds: Dataset) -> None:
         self._ds, self.sources = ds, ds._sources_read()
         self.fetched = {source: _kept_on_node(source) for source in self.sources}
@@ -47,7 +49,7 @@ class BlockCosts:
         return Uses(*map(np.concatenate, zip(*uses, strict=True)))
 
     def owner(self, block: int) -> tuple[FetchedBlocks, int]:
-        """What fetches a block, and its number there."""
+        """Returns what fetches a block, and its number there."""
         source = self.source_of[block]
         fetched = self.fetched[self.sources[source]]
         assert fetched
@@ -55,7 +57,10 @@ class BlockCosts:
 
 
 def _kept_on_node(source: Source) -> FetchedBlocks | None:
-    """Blocks that are decoded into memory leave only their download behind, if that. A loader must have been made."""
+    """Returns the blocks that a source leaves on a node's disk. A loader must have been made.
+
+    Blocks that are decoded into memory leave only their download behind, if that.
+    """
     fetched = source.fetched_blocks()
     if not isinstance(fetched, DecodedBlocks):
         return fetched
@@ -68,7 +73,7 @@ def _kept_on_node(source: Source) -> FetchedBlocks | None:
 
 
 def _costs_of(source: Source, fetched: FetchedBlocks | None) -> Ints:
-    """The bytes that each block takes on the node, and then those that it takes to download."""
+    """Returns the bytes that each block takes on the node, and then those that it takes to download."""
     if fetched is None:
         source.layout.require_listable()
         return np.zeros((2, source.layout.blocks), np.int64)
@@ -90,11 +95,11 @@ def _stored(source: Source, fetched: FetchedBlocks) -> Ints:
 
 
 def _shared_out(totals: Ints, owners: Ints, weights: Ints) -> Ints:
-    """Each owner's total, divided among its blocks."""
+    """Divides each owner's total among its blocks, by their weights."""
     shares: Ints = (totals[owners] * (weights / np.bincount(owners, weights)[owners])).astype(np.int64)
     return shares
 
 
 def _row_groups(fetched: Any) -> Any:
-    """Untyped, since importing Parquet's reader would import pyarrow."""
+    """Returns a Parquet source's reader. It is untyped, since importing its class would import pyarrow."""
     return fetched._reader

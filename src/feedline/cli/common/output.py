@@ -29,7 +29,7 @@ _ERROR = "(error)"
 
 
 def safe(text: str) -> str:
-    """Control, direction and other invisible characters, written out as Python would."""
+    """Writes out control, direction and other invisible characters, as Python would."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() or char in _JOINERS else ascii(char)[1:-1] for char in text)
@@ -43,7 +43,7 @@ def emit(lines: Iterable[str], stream: TextIO) -> None:
 
 
 def table(header: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -> Iterator[str]:
-    """Columns of numbers are set to the right."""
+    """Yields the lines of a table, in which columns of numbers are set to the right."""
     rows = list(rows)
     cells = [[safe(_cell(value)) for value in row] for row in [*([header] if header else []), *rows]]
     widths = [min(max(map(_width, column)), _WIDEST_ALIGNED) for column in zip(*cells, strict=True)]
@@ -55,7 +55,7 @@ def table(header: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -> Iterat
 
 
 class Figure(str):
-    """A number with its unit, which a table sets to the right."""
+    """A figure is a number with its unit, which a table sets to the right."""
 
 
 def size(count: float) -> Figure:
@@ -78,7 +78,7 @@ def add_full(parser: argparse.ArgumentParser) -> None:
 
 
 def rows_of(ds: Dataset, request: Request) -> list[dict[str, Any]]:
-    """A row that does not decode may be the one that the user is after, so it hides no other."""
+    """Reads a request's rows. One that does not decode is shown as its error, and hides no other."""
     try:
         return ds._rows(request)
     except RowError as error:
@@ -88,7 +88,7 @@ def rows_of(ds: Dataset, request: Request) -> list[dict[str, Any]]:
 
 
 def shown(row: Mapping[Any, Any], args: argparse.Namespace) -> dict[str, Any]:
-    """Whole values for --json, and otherwise a line of text for each."""
+    """Returns a row's whole values for --json, and otherwise a line of text for each."""
     if args.json:
         return {str(name): _as_json(value) for name, value in row.items()}
     return {
@@ -111,7 +111,7 @@ def require_free(path: str, force: bool) -> None:
 
 @contextlib.contextmanager
 def new_file(path: str, force: bool) -> Iterator[BinaryIO]:
-    """It gets its name only once it is complete."""
+    """Opens a file for writing, which gets its name only once it is complete."""
     partial = os.path.join(os.path.dirname(path), f".feedline-{os.urandom(6).hex()}.part")
     try:
         with open(partial, "xb") as file:
@@ -132,7 +132,7 @@ def _cell(value: Any) -> str:
 
 
 def _width(text: str) -> int:
-    """In a terminal's cells."""
+    """Returns the width of a text in a terminal's cells."""
     if text.isascii():
         return len(text)
     shown = (char for char in text if not unicodedata.combining(char) and char not in _JOINERS)
@@ -140,7 +140,7 @@ def _width(text: str) -> int:
 
 
 def _as_json(value: Any) -> Any:
-    """What strict JSON can hold."""
+    """Converts a value to what strict JSON can hold."""
     if isinstance(value, np.ndarray | np.generic):
         return _as_json(value.tolist() if value.dtype.kind not in "mM" else value.astype(str).tolist())
     if isinstance(value, float):

@@ -17,7 +17,7 @@ _MDS_FILE = re.compile(r"index\.json|.*\.mds(\.\w+)?")
 
 
 def splits_of(source: Mapping[str, Any], error: Exception) -> list[str]:
-    """All the splits, if `error` is what `fl.open(**source)` raised for want of one. Never only some of them."""
+    """Returns all the splits if `error` is what `fl.open(**source)` raised for want of one, and otherwise none."""
     if source.get("split") is not None or not isinstance(source["path"], str):
         return []
     if isinstance(error, NoIndexError):
@@ -26,7 +26,7 @@ def splits_of(source: Mapping[str, Any], error: Exception) -> list[str]:
 
 
 def in_no_split(source: Mapping[str, Any], splits: list[str]) -> list[str]:
-    """Where splits go by the names of files: those that are like the splits' own, and belong to none."""
+    """Returns the files that look like those of the splits but belong to none, where splits go by file names."""
     if source["path"].startswith("hf://"):
         return []
     folders, cache = _located(source)
@@ -44,7 +44,7 @@ def _located(source: Mapping[str, Any]) -> tuple[list[Location], Cache | None]:
 
 
 def _mds_splits(folders: list[Location], cache: Cache | None) -> list[str]:
-    """Shards with no index count, since that is a fault of their split."""
+    """Returns the subfolders that hold MDS files. Shards with no index count, since that is a fault of their split."""
     if len(folders) > 1:
         return []
     files = (file for file in files_under(folders[0], cache) if _MDS_FILE.fullmatch(file.name))

@@ -22,7 +22,10 @@ from feedline.order.steps import Cursor
 
 
 class NodeRows:
-    """Its rows are numbered as it reads them: its share of the whole steps of each size, then of a short last step."""
+    """This numbers the rows that one node reads in an epoch. Ranks are numbered node by node.
+
+    Its share of the whole steps of each size comes first, and then its share of a short last step.
+    """
 
     def __init__(self, schedule: Schedule, epoch: int, number: int, nodes: int) -> None:
         self._nodes, sharding = nodes, schedule.sharding
@@ -41,12 +44,12 @@ class NodeRows:
         self.rows = int(self._starts[-1])
 
     def walk(self, at_once: int) -> Iterator[Ints]:
-        """Its positions, in the order in which it reads them."""
+        """Yields the node's positions, in the order in which it reads them."""
         for start in range(0, self.rows, at_once):
             yield self.at(np.arange(start, min(start + at_once, self.rows)))[0]
 
     def at(self, numbers: Ints) -> tuple[Ints, Ints]:
-        """The position, and the step of the epoch, of each of these among the node's rows."""
+        """Returns the position, and the step of the epoch, of each of the node's rows that has one of these numbers."""
         positions, steps = np.empty((2, len(numbers)), np.int64)
         parts, offsets = locate(self._starts, numbers)
         for part, items in groups(parts):
@@ -60,7 +63,7 @@ class NodeRows:
         return positions, steps
 
     def _positions_in_steps(self, starts: Ints, slots: Ints, size: int) -> Ints:
-        """Steps that begin in the same lane are divided alike."""
+        """Returns the position in each slot of the node's share. Steps that begin in one lane are divided alike."""
         positions = starts.copy()
         for lane, items in groups(starts % (self._sharding.lanes or 1)):
             positions[items] += self._sharding.positions(lane, lane + size, size)[slots[items]] - lane
@@ -68,7 +71,7 @@ class NodeRows:
 
 
 class Leaf(NamedTuple):
-    """A stage at which the tracing ends, since its rows are its own. Reports call it a source."""
+    """A leaf is a stage at which the tracing ends, since its rows are its own. Reports call it a source."""
 
     name: str  # a mixture's for it, or else its path
     dataset: Dataset
@@ -84,7 +87,7 @@ def leaves_of(ds: Dataset, name: str = "") -> list[Leaf]:
 
 
 class Traced(NamedTuple):
-    """Some items of a request, at the rows of one leaf."""
+    """This says which rows of one leaf some of a request's items are."""
 
     number: int  # in `leaves_of`
     leaf: Dataset
@@ -94,7 +97,7 @@ class Traced(NamedTuple):
 
 
 def trace(ds: Dataset, positions: Ints, epochs: Epochs) -> tuple[Ints, Ints]:
-    """Each position's leaf, by number, and its row there."""
+    """Returns each position's leaf, by number, and its row there."""
     leaves, rows = np.zeros((2, len(positions)), np.int64)
     for found in traced(ds, positions, epochs):
         leaves[found.items], rows[found.items] = found.number, found.rows

@@ -25,7 +25,7 @@ _MOST_PHASES = 1 << 16
 
 @dataclass(frozen=True)
 class LoaderBlock:
-    """A `train_loader` or an `eval_loader`."""
+    """These are the keys of a `train_loader` or an `eval_loader`."""
 
     dataset: dict[str, Any]
     name: Literal["text"] = "text"
@@ -45,7 +45,7 @@ class LoaderBlock:
 
 @dataclass(frozen=True)
 class DatasetBlock:
-    """A block's `dataset`."""
+    """These are the keys of a loader block's `dataset`."""
 
     max_seq_len: int
     streaming: bool = True
@@ -76,7 +76,7 @@ class DatasetBlock:
 
 @dataclass(frozen=True)
 class Keywords:
-    """What `from_config` takes beside the block, other than the loader's own arguments."""
+    """`from_config` takes these keywords beside a block, as well as the loader's own arguments."""
 
     tokenizer: Any = None
     device_batch_size: int | None = None
@@ -96,7 +96,10 @@ class BatchSizes(NamedTuple):
     warm_up_tokens: int = 0
 
     def schedule(self, tokens_per_row: Fraction) -> int | list[tuple[int, int]]:
-        """Each size of the warm-up lasts equally many steps, so its share of the tokens grows with it."""
+        """Returns the loader's `global_batch_size`.
+
+        Each size of the warm-up lasts equally many steps, so its share of the tokens grows with it.
+        """
         if not self.warm_up:
             return self.final
         steps_per_size = self.warm_up_tokens / tokens_per_row / sum(self.warm_up)
@@ -126,7 +129,7 @@ def parse_block(document: dict[Any, Any], place: Place) -> tuple[LoaderBlock, Da
 
 
 def parse_streams(data: DatasetBlock, place: Place) -> dict[str, Stream]:
-    """Sorted by name. A block without `streams` is one stream."""
+    """Returns a block's streams, sorted by name. A block without `streams` is one stream."""
     if not data.streams:
         return {"": _stream({}, data, place)}
     blocks = {str(name): block for name, block in data.streams.items()}
@@ -134,7 +137,7 @@ def parse_streams(data: DatasetBlock, place: Place) -> dict[str, Stream]:
 
 
 def batch_sizes(block: LoaderBlock, keywords: Keywords, world_size: int) -> BatchSizes | None:
-    """None if no batch size was passed, which the commands that only look at data do not need."""
+    """Checks and returns the batch sizes, or None if none was passed, as by commands that only look at data."""
     per_device, per_step = keywords.device_batch_size, keywords.global_batch_size
     if per_device is None and per_step is None:
         return None
@@ -162,7 +165,7 @@ def batch_sizes(block: LoaderBlock, keywords: Keywords, world_size: int) -> Batc
 
 
 def _stream(block: Any, data: DatasetBlock, place: Place) -> Stream:
-    """The dataset's own keys are the defaults of a stream's."""
+    """Makes one stream from its block. The dataset's own keys are the defaults of the stream's."""
     defaults = {key: getattr(data, key) or None for key in ("local", "remote", "split", "download_timeout")}
     keys = _arguments_of(Stream, block, place)
     keys |= inherited(keys, **defaults)
@@ -174,7 +177,7 @@ def _stream(block: Any, data: DatasetBlock, place: Place) -> Stream:
 
 
 def _arguments_of(kind: type, block: Any, place: Place) -> dict[str, Any]:
-    """A key that is left blank has its default."""
+    """Checks a block's keys against a class's fields, and returns them. A key that is left blank has its default."""
     parameters, given = parameters_of(kind), place.mapping(block)
     place.require_known(given, parameters)
     return checked(parameters, {key: value for key, value in given.items() if value is not None}, place)

@@ -68,7 +68,7 @@ def parse_modernbert(document: dict[Any, Any], place: Place, keywords: Mapping[s
 
 
 def key_of(config: Any) -> str | None:
-    """The key under which an OmegaConf node stands in its parent."""
+    """Returns the key under which an OmegaConf node stands in its parent."""
     key = config._key() if hasattr(type(config), "_key") else None
     return key if isinstance(key, str) else None
 
@@ -78,14 +78,17 @@ def is_for_evaluation(name: str | None) -> bool:
 
 
 def token_column(stored: Dataset) -> str:
-    """The column that a row's tokens come from."""
+    """Returns the column that a row's tokens come from."""
     if found := [name for name in (_TOKENS, _TEXT) if name in stored.columns]:
         return found[0]
     raise DataError(f"{stored._name()} needs a column 'input_ids' or 'text', but has {listed(stored.columns)}.")
 
 
 class ModelColumns(Transformed):
-    """The columns that the model reads. As in ModernBERT, tokens and masks that are stored as bytes are int64."""
+    """This stage keeps the columns that the model reads.
+
+    As in ModernBERT, tokens and masks that are stored as bytes are int64.
+    """
 
     def __init__(self, parent: Dataset, columns: list[str]) -> None:
         super().__init__(parent)
@@ -149,7 +152,10 @@ class _BatchForm:
         return self._joined(batch, self.microbatch) if self.microbatch else batch
 
     def _joined(self, batch: Batch, microbatch: int) -> Batch:
-        """The padding of a row's packs moves to its end, where it is one more sequence."""
+        """Lays each micro-batch of packs out as one row.
+
+        Their padding moves to its end, where it is one more sequence.
+        """
         is_real = batch["segment_ids"] != 0
         packs, length = is_real.shape
         width = microbatch * length
@@ -169,7 +175,7 @@ class _BatchForm:
 
 
 class _TextData:
-    """Making one checks the keys and loads the tokenizer. Only `open` touches the data."""
+    """This is the data of a block. Making one checks the keys and loads the tokenizer; only `open` touches the data."""
 
     def __init__(self, data: DatasetBlock, packs: bool, keywords: Keywords, place: Place) -> None:
         self._data, self._packs, self._place = data, packs, place
@@ -205,12 +211,12 @@ class _TextData:
         return mix(shuffled, dict(zip(names, weights, strict=True)), epoch_size=size, seed=seed)
 
     def _shuffled(self, ds: Dataset, seed: int) -> Dataset:
-        """The window is Streaming's whether or not the block streams, so that both give the same batches."""
+        """Shuffles a stream with Streaming's window whether or not the block streams, so both give the same batches."""
         data = self._data
         return ds.shuffle(seed, window_for(data.shuffle_algo, data.num_canonical_nodes)) if data.shuffle else ds
 
     def _rows(self, stored: Dataset, has_types: bool) -> Dataset:
-        """One stream as padded rows or as packs. `has_types` says whether every stream has `token_type_ids`."""
+        """Returns one stream as padded rows or as packs. `has_types` says whether every stream has `token_type_ids`."""
         length, pad_id = self._data.max_seq_len, self.labels.pad_id
         ds: Dataset
         if token_column(stored) == _TEXT:
@@ -228,7 +234,7 @@ class _TextData:
 
 
 class _TextPipeline(Pipeline):
-    """Beside the loader's own, its options hold `sizes` and `form`. The commands leave both out."""
+    """This pipeline's options hold `sizes` and `form` beside the loader's own. The commands leave both out."""
 
     def check_sizes(self) -> None:
         if "sizes" not in self.options:
@@ -255,7 +261,10 @@ def _world_size(options: Mapping[str, Any]) -> int:
 
 
 def _cache_limit(given: int | str | None) -> int | str | None:
-    """To Streaming, '200gb' is 200 GiB. A size that it does not know, such as '200GiB', is left to `fl.open`."""
+    """Reads a size as Streaming does, to which '200gb' is 200 GiB.
+
+    Any other, such as '200GiB', is left to `fl.open`.
+    """
     try:
         return bytes_in("cache_limit", given or 0) or None
     except ConfigError:
@@ -279,7 +288,7 @@ def _labels(data: DatasetBlock, tokenizer: Any, place: Place) -> Labels:
 
 
 def _tokens_per_row(ds: Dataset) -> Fraction:
-    """The mean, without padding if the rows are packs."""
+    """Returns the mean number of tokens in a row, without padding if the rows are packs."""
     if packed := [stage for stage in ds._stages() if isinstance(stage, Packed)]:
         return Fraction(sum(stage._summary.tokens for stage in packed), sum(map(len, packed)))
     return Fraction(next(stage._width or 1 for stage in ds._stages() if isinstance(stage, Padded)))

@@ -30,7 +30,7 @@ def build_text_dataloader(
     device_microbatch_size: int | str | None = None,
     **keywords: Any,
 ) -> ComposerDataLoader | EvalLoader:
-    """A `train_loader` whose position Composer saves, or an `eval_loader` whose passes are all alike.
+    """Returns a `train_loader` whose position Composer saves, or an `eval_loader` whose passes are all alike.
 
     An OmegaConf node's key tells which. A block without one is for evaluation if it is not shuffled and has no
     `device_microbatch_size`. `keywords` are those of `fl.from_config`, of which `eval` settles the question.
@@ -49,7 +49,7 @@ def build_text_dataloader(
 
 
 class _AdvisingBatches(CheckpointedBatches):
-    """ModernBERT's phases go on from one checkpoint with other data and lengths, so its errors say how."""
+    """This adds to a state's errors how to go on with other data, as ModernBERT's phases of training do."""
 
     def load_state_dict(self, obj: Mapping[str, Any] | None) -> None:
         if obj is None or (isinstance(obj, Mapping) and "num_canonical_nodes" in obj):
@@ -61,7 +61,7 @@ class _AdvisingBatches(CheckpointedBatches):
 
 
 class NoStreamingDataset(Dataset[Any]):
-    """The rows of an MDS folder, by index. Its shards may be compressed.
+    """This torch dataset gives the rows of an MDS folder, by index. Its shards may be compressed.
 
     A row with `input_ids` gives its arrays, cut to `max_seq_len`, with an `attention_mask`. A row of `text` gives
     what the tokenizer makes of it, padded to `max_seq_len` if `pad_sequences` is set.
@@ -93,7 +93,7 @@ class NoStreamingDataset(Dataset[Any]):
         return self.__getitems__([index + len(self) if -len(self) <= index < 0 else index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """torch's DataLoader asks for a whole batch here, which is read and tokenized at once."""
+        """Reads and tokenizes a whole batch at once. torch's DataLoader looks for a method of this name."""
         if not len(positions := positions_in(indices, len(self), "The indices")):
             return []
         rows = self._stored._rows(Request.of(positions, 0))

@@ -9,7 +9,7 @@ from feedline.loader.ranks import Coordinates
 
 
 class Output:
-    """NumPy arrays, which need no conversion."""
+    """An output puts batches into a framework's arrays. This one gives NumPy's, which need no conversion."""
 
     coordinates: Coordinates | None = None  # if a sharding decides them
     pieces = 1  # the equal parts that a sharding cuts a batch into, over all ranks
@@ -39,7 +39,7 @@ class Output:
 
 
 def is_sequence(value: Any) -> bool:
-    """A plain list or tuple, or a named tuple: what `like` can build again."""
+    """Tells whether a value is a plain list or tuple, or a named tuple, which `like` can build again."""
     return type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make"))
 
 

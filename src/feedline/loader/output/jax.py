@@ -17,7 +17,7 @@ from feedline.loader.ranks import Coordinates
 
 
 class JaxOutput(Output):
-    """Arrays that belong to this process alone."""
+    """This output gives arrays that belong to this process alone."""
 
     def __init__(self, device: Any) -> None:
         self._target = device
@@ -34,7 +34,7 @@ class JaxOutput(Output):
 
 
 class ShardedOutput(JaxOutput):
-    """Global arrays. Processes whose devices hold the same pieces of the first axis are one rank."""
+    """This output gives global arrays. Processes whose devices hold the same pieces of the first axis are one rank."""
 
     def __init__(self, sharding: Any) -> None:
         super().__init__(sharding)
@@ -87,7 +87,7 @@ class ShardedOutput(JaxOutput):
         return jax.make_array_from_callback((rows * self.pieces, *array.shape[1:]), self._sharding(array.ndim), part)
 
     def _sharding(self, ndim: int) -> Any:
-        """A column with fewer axes than the sharding names, such as `_valid`, takes the first ones."""
+        """Returns the sharding for a column. One with fewer axes than are named, such as `_valid`, takes the first."""
         if ndim not in self._by_ndim:
             self._by_ndim[ndim] = self._target.update(spec=PartitionSpec(*tuple(self._target.spec)[:ndim]))
         return self._by_ndim[ndim]
@@ -119,7 +119,7 @@ def _overlap(shares: list[tuple[int, ...]]) -> bool:
 
 
 def _narrowed(array: np.ndarray, name: str) -> np.ndarray:
-    """JAX would do the same, but wrap a large value round in silence."""
+    """Narrows 64-bit integers to 32 bits. JAX would do the same, but wrap a large value round in silence."""
     if array.dtype.kind not in "iu" or array.dtype.itemsize < 8:
         return array
     narrow = array.astype(f"{array.dtype.kind}4")
@@ -132,7 +132,7 @@ def _narrowed(array: np.ndarray, name: str) -> np.ndarray:
 
 
 def _on_arrays(value: Any, change: Callable[[np.ndarray, str], Any], name: str = "batch") -> Any:
-    """Lists are left as they are: they hold strings, objects or ragged rows."""
+    """Applies a change to every array of a batch. Lists are left alone: they hold strings, objects or ragged rows."""
     if isinstance(value, MutableMapping):
         return {key: _on_arrays(item, change, key) for key, item in value.items()}
     if isinstance(value, tuple) and is_sequence(value):

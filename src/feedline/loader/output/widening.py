@@ -20,7 +20,10 @@ def widen_columns(table: Table) -> Table:
 
 
 def widened(array: np.ndarray, tokens: bool) -> np.ndarray:
-    """torch can do little with uint16 and uint32, and an embedding takes only int32 and int64."""
+    """Returns an array as int64 if torch needs that.
+
+    Torch can do little with uint16 and uint32, and an embedding takes only int32 and int64.
+    """
     kind, size = array.dtype.kind, array.dtype.itemsize
     if not ((kind == "u" and size in (2, 4)) or (tokens and kind in "iu" and size < 4)):
         return array
