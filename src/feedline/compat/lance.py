@@ -195,6 +195,9 @@ def _start_of(epoch: int) -> PassStart:
     return {"epoch": epoch, "position": 0, "stride": None, "data": None}
 
 
+# Reading rows by number
+
+
 class _LanceRows:
     """This numbers the rows of a Lance dataset that pass a filter, and reads them by number.
 

@@ -29,7 +29,7 @@ from feedline.order.grouping import groups
 from feedline.order.steps import Sharding
 
 PassStart = dict[str, Any]
-"""Where a pass starts, as JSON values."""
+"""This says where a pass starts, in JSON values."""
 
 _MOST_PENDING = 64  # passes that lack a worker, which may have been killed before it could join
 

@@ -21,13 +21,13 @@ from feedline.dataset.mixture import mix
 from feedline.storage.cache import find_cache
 
 Opener = Callable[[], Dataset]
-"""A block that has been checked. Calling it opens the data."""
+"""An opener is a block that has been checked. Calling it opens the data."""
+
+Step = Callable[[Dataset], Dataset]
 
 _RUN_CODE = ("allow_pickle", "trust_remote_code")
 _PATHS = ("path", "masks")
 _STAND_IN_ROWS = 2**40
-
-Step = Callable[[Dataset], Dataset]
 
 _NEED_PYTHON = ("filter", "map")
 # The first argument of these is an object. A config names one of the module's classes, and can name no other.
@@ -95,6 +95,9 @@ def schedule(value: Any) -> Any:
     """Turns a mapping from first rows to values into the list of pairs that Python takes."""
     is_schedule = isinstance(value, dict) and value and all(isinstance(key, int | float) for key in value)
     return list(value.items()) if is_schedule else value
+
+
+# Sources, mixtures and concatenations
 
 
 def _refuse_misplaced(given: dict[Any, Any], place: Place) -> None:
@@ -197,6 +200,9 @@ _KINDS: dict[str, Callable[[dict[Any, Any], Place, Context], Opener]] = {
     "concat": _concat,
     "range": _range,
 }
+
+
+# Steps
 
 
 def _step_names() -> list[str]:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from feedline._checks import check_int, listed
 from feedline.errors import ConfigError
 
+Axes = str | int | Sequence[str | int]
+
 # The innermost launcher comes first: torchrun and mpirun often run inside a Slurm step.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
@@ -24,8 +26,6 @@ _MAKE_IT_LATER = (
     "Make the loader after the group has started (with Lightning, in train_dataloader() or val_dataloader(); "
     "with accelerate, after Accelerator()), or pass rank and world_size."
 )
-
-Axes = str | int | Sequence[str | int]
 
 _DATA_AXES = {
     *("batch", "data", "data_parallel", "ddp", "dp", "dp_replicate", "dp_shard", "fsdp", "hsdp"),

@@ -27,10 +27,10 @@ from feedline.loader.schedule import Schedule
 from feedline.order import ORDER_VERSION
 from feedline.order.steps import Cursor, Sharding, Timeline
 
+STATE_VERSION = 1
+
 _Drawn = Callable[[int, int], dict[str, int]]
 """Such a function counts the rows of each source before an epoch and position."""
-
-STATE_VERSION = 1
 
 _CURSOR = ("step", "epoch", "position", "micro_batches")
 _ANCHOR = ("anchor_step", "anchor_epoch", "anchor_position")

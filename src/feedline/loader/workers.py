@@ -32,16 +32,15 @@ from feedline.dataset.randomness import take_over_globals
 from feedline.errors import ConfigError, FeedlineError
 from feedline.storage.recycling import new_array
 
+Work = Callable[[Any], Any]
+Message = list[memoryview | bytes]
+
 _NOT_FORK_SAFE = ("jax", "lance")
 _SOCKET_BUFFER = 4 << 20
 _HALF_A_SECOND = struct.pack("ll", 0, 500_000)
 
-Work = Callable[[Any], Any]
-
 _IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 """A worker starts with these signals blocked, and then ignores them."""
-
-Message = list[memoryview | bytes]
 
 _ALIGNMENT = 64
 _HEADER = struct.Struct("<QQ")  # the number of buffers, and the size of all that follows

@@ -13,7 +13,7 @@ from feedline.native.twin import DTYPE_IN_ROW, GOLDEN, LONGEST_PACK, Bytes, Ints
 __all__ = ["DTYPE_IN_ROW", "GOLDEN", "LONGEST_PACK", "Bytes", "Ints", "ReadFault", "Region", "Segments", "Words", "mix"]
 
 Region = Any
-"""Bytes to read from: the result of `map_file`, or any contiguous buffer."""
+"""A region is bytes to read from: the result of `map_file`, or any contiguous buffer."""
 
 kernels = twin
 if not TYPE_CHECKING:  # the compiled module has the twin's signatures

@@ -28,6 +28,9 @@ _RANKED_UP_TO = 32
 _POWERS_OF_TWO = 1 << np.arange(63, dtype=np.int64)
 
 
+# Orders
+
+
 def mix(words: Words) -> Words:
     """Applies SplitMix64's finaliser, a bijection in which every input bit affects every output bit."""
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -135,6 +138,9 @@ def _shuffled(count: int, key: int) -> Ints:
     return order
 
 
+# Packing
+
+
 class Segments(NamedTuple):
     """A segment is a run of one document's tokens that lies within one pack."""
 
@@ -216,6 +222,9 @@ def number_tokens(sizes: Ints, numbers: Ints, positions: Ints, segments: Ints) -
 
 def _starts(sizes: Ints) -> Ints:
     return np.cumsum(sizes) - sizes
+
+
+# Reading
 
 
 class _OpenFile:

@@ -110,21 +110,6 @@ def no_encoding_problem(name: str, column: PlainColumn, known: Kinds) -> RowProb
     )
 
 
-def encode_each(values: list[Any], encoding: str) -> list[bytes]:
-    with contextlib.suppress(TypeError, UnicodeError):  # the usual cases, with no call of ours for each row
-        if encoding == "str":
-            return list(map(str.encode, values))
-        if encoding == "json" and _is_json(values):
-            return list(map(str.encode, map(_AS_JSON, values)))
-    encode, fields = _ENCODERS[encoding], []
-    try:
-        for value in values:
-            fields.append(encode(value))
-    except _Unfit as unfit:
-        raise RowProblem(len(fields), f"the encoding {encoding!r} cannot hold {unfit.what}. {unfit.remedy}") from None
-    return fields
-
-
 def _of_stack(values: np.ndarray, is_python: bool = False) -> Kinds:
     if values.ndim > 1:
         shape = f"shape {','.join(map(str, values.shape[1:]))}" if values.size else _ANY_SHAPE
@@ -199,6 +184,24 @@ def _for_arrays(kinds: Kinds) -> str:
 def _in_words(kinds: Kinds) -> str:
     shown = sorted(kind for kind in kinds - {_LONE} if not kind.startswith("shape "))
     return f"values of the kind{'s' * (len(shown) > 1)} {' and '.join(map(repr, shown))}"
+
+
+# Encoding Python objects, which takes a call for each row
+
+
+def encode_each(values: list[Any], encoding: str) -> list[bytes]:
+    with contextlib.suppress(TypeError, UnicodeError):  # the usual cases, with no call of ours for each row
+        if encoding == "str":
+            return list(map(str.encode, values))
+        if encoding == "json" and _is_json(values):
+            return list(map(str.encode, map(_AS_JSON, values)))
+    encode, fields = _ENCODERS[encoding], []
+    try:
+        for value in values:
+            fields.append(encode(value))
+    except _Unfit as unfit:
+        raise RowProblem(len(fields), f"the encoding {encoding!r} cannot hold {unfit.what}. {unfit.remedy}") from None
+    return fields
 
 
 class _Unfit(Exception):

@@ -16,18 +16,18 @@ from feedline.formats.stacking import ABSENT, RowProblem, as_array
 from feedline.native import Bytes, Ints
 
 Kinds = frozenset[str]
-"""What a format has noted of a column's values, such as their types. They decide its encoding, and only ever grow."""
+"""A format notes these of a column's values, such as their types. They decide its encoding, and only ever grow."""
 
 Schema = dict[str, Kinds]
-"""The kinds of values seen so far in each column."""
+"""A schema holds the kinds of values seen so far in each column."""
 
 Encodings = dict[str, str]
 
 StagedFile = dict[str, Any]
-"""A file in the work folder: its "name" and "size", and whatever else its format must remember, as JSON."""
+"""This describes a file in the work folder as JSON: its "name", its "size" and whatever its format must remember."""
 
 PlainColumn = Dense | Vectors | Values
-"""A column as the encoders take it: one array, an array with the rows' lengths, or else a list of objects."""
+"""The encoders take a column as one array, an array with the rows' lengths, or else a list of objects."""
 
 
 class EncodedRows(NamedTuple):
@@ -103,6 +103,9 @@ def staged_file(work: str) -> Iterator[tuple[str, BinaryIO]]:
             raise
 
 
+# Gathering a column into one array, and casting it without loss
+
+
 def simplified(column: Column) -> PlainColumn:
     """Returns the column as one array if its values allow that, so that they can be encoded in bulk."""
     if isinstance(column, Dense | Vectors) and _is_storable(column.values.dtype):
@@ -117,51 +120,6 @@ def rows_of(column: Column) -> list[Any]:
     return [None if value is ABSENT else value for value in column.rows()]
 
 
-def _in_bulk(values: list[Any]) -> Dense | Vectors | None:
-    """Gathers values into one array if they are numbers or arrays, all of one type."""
-    kind, *others = set(map(type, values))
-    if others or kind is str:
-        return None
-    if kind in (int, float, bool) or issubclass(kind, np.number | np.bool_):
-        array = np.array(values)
-        is_exact = _is_storable(array.dtype) and (kind is not int or array.dtype == np.int64)
-        return Dense(array, python_numbers=kind is int) if is_exact else None
-    if kind is list and (flat := _of_flat_lists(values)):
-        return flat
-    arrays = values if kind is np.ndarray else list(takewhile(lambda array: array is not None, map(array_in, values)))
-    return _of_arrays(arrays, are_lists=kind is list) if len(arrays) == len(values) else None
-
-
-def _of_flat_lists(lists: list[list[Any]]) -> Vectors | None:
-    """Gathers flat lists of numbers, such as tokenizers give, into one array."""
-    if (kinds := set(map(type, chain.from_iterable(lists)))) not in ({int}, {float}):
-        return None
-    lengths = np.fromiter(map(len, lists), np.int64, len(lists))
-    try:
-        numbers = np.fromiter(chain.from_iterable(lists), np.int64 if int in kinds else np.float64, lengths.sum())
-    except OverflowError:
-        return None
-    return Vectors(numbers, lengths)
-
-
-def _of_arrays(arrays: list[Any], are_lists: bool) -> Dense | Vectors | None:
-    """Gathers arrays of one dtype into one. Lists never count as having one shape, and an empty one has no dtype."""
-    dtypes = {array.dtype for array in arrays if array.size or not are_lists}
-    shapes = {array.shape for array in arrays}
-    if len(dtypes) != 1 or not _is_storable(*dtypes):
-        return None
-    if len(shapes) == 1 and not are_lists:
-        return Dense(np.array(arrays))
-    if all(len(shape) == 1 for shape in shapes):
-        joined = np.concatenate([array for array in arrays if array.size] or arrays)
-        return Vectors(joined, np.fromiter(map(len, arrays), np.int64, len(arrays)))
-    return None
-
-
-def _is_storable(dtype: np.dtype) -> bool:
-    return dtype.kind in "biuf" and dtype.itemsize <= 8
-
-
 def array_in(value: Any) -> np.ndarray | None:
     """Returns an array, a tensor or a list of numbers as an array, and anything else as None.
 
@@ -171,11 +129,6 @@ def array_in(value: Any) -> np.ndarray | None:
         return None
     array = as_array(value)
     return array if array is not None and _is_storable(array.dtype) else None
-
-
-def _has_booleans(items: list[Any] | tuple[Any, ...]) -> bool:
-    kinds = set(map(type, items))
-    return bool in kinds or (kinds <= {list, tuple} and any(map(_has_booleans, items)))
 
 
 def narrowest(values: np.ndarray, dtypes: tuple[str, ...]) -> str:
@@ -223,3 +176,53 @@ def described(value: Any) -> str:
         return "a dict with keys that are not strings"
     shape = getattr(value, "shape", None)
     return f"an array of shape {tuple(shape)}" if shape else f"a value of type {type(value).__name__}"
+
+
+def _in_bulk(values: list[Any]) -> Dense | Vectors | None:
+    """Gathers values into one array if they are numbers or arrays, all of one type."""
+    kind, *others = set(map(type, values))
+    if others or kind is str:
+        return None
+    if kind in (int, float, bool) or issubclass(kind, np.number | np.bool_):
+        array = np.array(values)
+        is_exact = _is_storable(array.dtype) and (kind is not int or array.dtype == np.int64)
+        return Dense(array, python_numbers=kind is int) if is_exact else None
+    if kind is list and (flat := _of_flat_lists(values)):
+        return flat
+    arrays = values if kind is np.ndarray else list(takewhile(lambda array: array is not None, map(array_in, values)))
+    return _of_arrays(arrays, are_lists=kind is list) if len(arrays) == len(values) else None
+
+
+def _of_flat_lists(lists: list[list[Any]]) -> Vectors | None:
+    """Gathers flat lists of numbers, such as tokenizers give, into one array."""
+    if (kinds := set(map(type, chain.from_iterable(lists)))) not in ({int}, {float}):
+        return None
+    lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+    try:
+        numbers = np.fromiter(chain.from_iterable(lists), np.int64 if int in kinds else np.float64, lengths.sum())
+    except OverflowError:
+        return None
+    return Vectors(numbers, lengths)
+
+
+def _of_arrays(arrays: list[Any], are_lists: bool) -> Dense | Vectors | None:
+    """Gathers arrays of one dtype into one. Lists never count as having one shape, and an empty one has no dtype."""
+    dtypes = {array.dtype for array in arrays if array.size or not are_lists}
+    shapes = {array.shape for array in arrays}
+    if len(dtypes) != 1 or not _is_storable(*dtypes):
+        return None
+    if len(shapes) == 1 and not are_lists:
+        return Dense(np.array(arrays))
+    if all(len(shape) == 1 for shape in shapes):
+        joined = np.concatenate([array for array in arrays if array.size] or arrays)
+        return Vectors(joined, np.fromiter(map(len, arrays), np.int64, len(arrays)))
+    return None
+
+
+def _is_storable(dtype: np.dtype) -> bool:
+    return dtype.kind in "biuf" and dtype.itemsize <= 8
+
+
+def _has_booleans(items: list[Any] | tuple[Any, ...]) -> bool:
+    kinds = set(map(type, items))
+    return bool in kinds or (kinds <= {list, tuple} and any(map(_has_booleans, items)))

@@ -153,6 +153,30 @@ class WriteJob:
         return report
 
 
+@contextlib.contextmanager
+def _explained(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise FeedlineError(
+                f"The disk of {folder} is full ({error.strerror}). Finished parts are kept: make room, and run the "
+                "same again to resume."
+            ) from error
+        raise FeedlineError(f"Cannot write to {folder}: {error}. Any finished parts are kept.") from error
+
+
+def _callers_level() -> int:
+    """Returns the `stacklevel` of the caller of `fl.write`."""
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, depth = frame.f_back, depth + 1
+    return depth
+
+
+# Checking the arguments
+
+
 def job_for(
     ds: Dataset, folder: Any, format: str, options: dict[str, Any], shard_size: Any, overwrite: bool, restart: bool
 ) -> WriteJob:
@@ -179,27 +203,6 @@ def pool_for(workers: int | None, ray: bool) -> Callable[[Work], Pool]:
     return Pool if count == 0 else partial(ProcessPool, count=count or cores)
 
 
-@contextlib.contextmanager
-def _explained(folder: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise FeedlineError(
-                f"The disk of {folder} is full ({error.strerror}). Finished parts are kept: make room, and run the "
-                "same again to resume."
-            ) from error
-        raise FeedlineError(f"Cannot write to {folder}: {error}. Any finished parts are kept.") from error
-
-
-def _callers_level() -> int:
-    """Returns the `stacklevel` of the caller of `fl.write`."""
-    frame, depth = sys._getframe(1), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, depth = frame.f_back, depth + 1
-    return depth
-
-
 def _shard_size(given: Any) -> int | None:
     try:
         size = None if given is None else in_bytes(given)
@@ -222,6 +225,9 @@ def _flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):  # the text "false" would overwrite
         raise ConfigError(f"{name} must be True or False, not {value!r}.")
     return value
+
+
+# What must be the same for a run to go on from another's work
 
 
 def _fingerprint_of(ds: Dataset, format: OutputFormat, sample: RowSample, shard_size: int | None) -> Any:

@@ -82,7 +82,7 @@ class RowSpans(NamedTuple):
 
 
 Field = list[RowSpans]
-"""A column's bytes, such as the headers of its arrays and then their values."""
+"""A field is a column's bytes, such as the headers of its arrays and then their values."""
 
 
 class MdsFormat(OutputFormat):
@@ -203,6 +203,9 @@ def _by_shard(chunks: Iterable[EncodedRows], room: int) -> Iterator[list[Encoded
         yield held
 
 
+# From columns to the bytes of rows
+
+
 def _size_of_encoding(encoding: str) -> int | None:
     parsed = parse_encoding(encoding)
     return parsed.size if isinstance(parsed, Fixed) else None
@@ -299,6 +302,9 @@ def _headers(shapes: Ints, dtype: np.dtype | None) -> RowSpans:
 
 def _unfit(row: int, value: Any, encoding: str) -> RowProblem:
     return RowProblem(row, f"the encoding {encoding!r} cannot hold {described(value)}. Name another encoding, or none")
+
+
+# Compression and hashes
 
 
 def _checked_compression(given: Any) -> str | None:

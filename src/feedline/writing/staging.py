@@ -169,6 +169,26 @@ class Staging:
         return os.path.join(self.work, name)
 
 
+def _stamp(path: str) -> list[int] | None:
+    try:
+        status = os.lstat(path)
+    except FileNotFoundError:
+        return None
+    return [status.st_size, status.st_mtime_ns, status.st_ino]
+
+
+def _sync(folder: str) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # not every filesystem can
+            os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+# What the destination holds, and what of that may be replaced
+
+
 def local_folder(path: Any) -> str:
     if not isinstance(path, str | os.PathLike) or not isinstance(text := os.fspath(path), str) or not text:
         raise ConfigError(f"The destination must be the path of a folder, not {path!r}.")
@@ -217,23 +237,6 @@ def replaceable(folder: str, overwrite: bool) -> list[str]:
             "be hidden by it. Move it away, or name another folder."
         )
     return old
-
-
-def _stamp(path: str) -> list[int] | None:
-    try:
-        status = os.lstat(path)
-    except FileNotFoundError:
-        return None
-    return [status.st_size, status.st_mtime_ns, status.st_ino]
-
-
-def _sync(folder: str) -> None:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # not every filesystem can
-            os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 def _mds_files(folder: str) -> list[str]:

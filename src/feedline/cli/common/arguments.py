@@ -20,7 +20,7 @@ from feedline.loader.loader import EvalLoader, Loader
 _ONLY_FOR_PATHS = ("split", "columns", "format", "option", "shuffle", "seed", "window")
 _RANKS_PER_NODE = "LOCAL_WORLD_SIZE"
 _SIZES = ("batch_size", "global_batch_size", "last", "world_size")
-# Of a config's loader block. The others ask for tensors, a device or a mesh, which no command has a use for.
+# A loader block's other keys ask for tensors, a device or a mesh, which no command has a use for.
 _KEPT = (*_SIZES, "locality", "prefetch", "workers", "on_error", "max_bad_rows")
 
 
@@ -86,6 +86,9 @@ def pairs_of(texts: list[str] | None, flag: str, read: Callable[[str], Any]) -> 
     if not all(key and equals for key, equals, _ in pairs):
         raise ConfigError(f"{flag} takes KEY=VALUE.")  # not quoted, as it may be a secret
     return {key: read(value) for key, _, value in pairs}
+
+
+# From the arguments to a pipeline and its loader
 
 
 def is_config(args: argparse.Namespace) -> bool:

@@ -71,6 +71,25 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    if type(value) is int:
+        return f"{value:,}"
+    return "-" if value is None else str(value)
+
+
+def _width(text: str) -> int:
+    """Returns the width of a text in a terminal's cells."""
+    if text.isascii():
+        return len(text)
+    shown = (char for char in text if not unicodedata.combining(char) and char not in _JOINERS)
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in shown)
+
+
+# The values of rows, for `inspect` and `show`
+
+
 def add_full(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--full", action="store_true", help=f"print whole values, not {_VALUE_WIDTH} characters of each"
@@ -98,45 +117,6 @@ def shown(row: Mapping[Any, Any], args: argparse.Namespace) -> dict[str, Any]:
 
 def indented(values: Mapping[str, str]) -> Iterator[str]:
     return (f"  {line}" for line in table(None, values.items()))
-
-
-def require_free(path: str, force: bool) -> None:
-    if not os.path.isdir(folder := os.path.dirname(os.path.abspath(path))):
-        raise ConfigError(f"There is no folder {folder}.")
-    if not path or (os.path.exists(path) and not os.path.isfile(path)):
-        raise ConfigError(f"{path!r} is not a regular file. Choose another name.")
-    if os.path.lexists(path) and not force:
-        raise ConfigError(f"{path} exists. Pass --force to replace it, or choose another name.")
-
-
-@contextlib.contextmanager
-def new_file(path: str, force: bool) -> Iterator[BinaryIO]:
-    """Opens a file for writing, which gets its name only once it is complete."""
-    partial = os.path.join(os.path.dirname(path), f".feedline-{os.urandom(6).hex()}.part")
-    try:
-        with open(partial, "xb") as file:
-            yield file
-        require_free(path, force)
-        os.replace(partial, path)
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-    if type(value) is int:
-        return f"{value:,}"
-    return "-" if value is None else str(value)
-
-
-def _width(text: str) -> int:
-    """Returns the width of a text in a terminal's cells."""
-    if text.isascii():
-        return len(text)
-    shown = (char for char in text if not unicodedata.combining(char) and char not in _JOINERS)
-    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in shown)
 
 
 def _as_json(value: Any) -> Any:
@@ -170,3 +150,29 @@ def _brief(value: Any, width: int | None) -> str:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     text = safe(text)
     return text if width is None or len(text) <= width else f"{text[: width - 3]}..."
+
+
+# Files, which are written whole and never over another unasked
+
+
+def require_free(path: str, force: bool) -> None:
+    if not os.path.isdir(folder := os.path.dirname(os.path.abspath(path))):
+        raise ConfigError(f"There is no folder {folder}.")
+    if not path or (os.path.exists(path) and not os.path.isfile(path)):
+        raise ConfigError(f"{path!r} is not a regular file. Choose another name.")
+    if os.path.lexists(path) and not force:
+        raise ConfigError(f"{path} exists. Pass --force to replace it, or choose another name.")
+
+
+@contextlib.contextmanager
+def new_file(path: str, force: bool) -> Iterator[BinaryIO]:
+    """Opens a file for writing, which gets its name only once it is complete."""
+    partial = os.path.join(os.path.dirname(path), f".feedline-{os.urandom(6).hex()}.part")
+    try:
+        with open(partial, "xb") as file:
+            yield file
+        require_free(path, force)
+        os.replace(partial, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)

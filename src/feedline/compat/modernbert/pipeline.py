@@ -84,94 +84,31 @@ def token_column(stored: Dataset) -> str:
     raise DataError(f"{stored._name()} needs a column 'input_ids' or 'text', but has {listed(stored.columns)}.")
 
 
-class ModelColumns(Transformed):
-    """This stage keeps the columns that the model reads.
-
-    As in ModernBERT, tokens and masks that are stored as bytes are int64.
-    """
-
-    def __init__(self, parent: Dataset, columns: list[str]) -> None:
-        super().__init__(parent)
-        self._columns = columns
-
-    @property
-    def columns(self) -> list[str]:
-        return list(self._columns)
-
-    def _shapes(self) -> set[Shape]:
-        return {(name, None) for name in self._columns if name != _TEXT}
-
-    def _read(self, request: Request) -> Table:
-        table = dict(self._parent._read(request.only(request.columns or self._columns)))
-        for name in table.keys() & (_TOKENS, *_BESIDE_TOKENS):
-            try:
-                table[name] = _as_numbers(table[name])
-            except RowProblem as problem:
-                raise self._explained(problem, name, request) from None
-        return table
-
-    def _settings(self) -> dict[str, Any]:
-        return {"op": "columns", "names": ",".join(self._columns)}
+def _world_size(options: Mapping[str, Any]) -> int:
+    placed = mesh_coordinates(options.get("mesh"), options.get("data_axes"))
+    return (placed or find_coordinates(options.get("rank"), options.get("world_size"))).world_size
 
 
-@dataclass(frozen=True)
-class Labels(ReadyMade):
-    """Adds `labels`, and the columns that depend on the tokens as they are before masking."""
+class _TextPipeline(Pipeline):
+    """This pipeline's options hold `sizes` and `form` beside the loader's own. The commands leave both out."""
 
-    masking: MaskedLM | None
-    pad_id: int
-    eos_id: int | None
-    bos_id: int | None
+    def check_sizes(self) -> None:
+        if "sizes" not in self.options:
+            super().check_sizes()
+        elif self.options["sizes"] is None:
+            raise KEYWORDS.error("ModernBERT's block has no batch size. Pass device_batch_size or global_batch_size.")
 
-    def __call__(self, batch: Batch, keys: Words) -> Batch:
-        # Filler gets labels too: it is all that its rank has, and a loss over no labels is NaN.
-        batch = {name: np.asarray(values, np.int64) for name, values in batch.items() if name != VALID}
-        tokens = batch["input_ids"]
-        if "segment_ids" in batch:
-            batch["attention_mask"] = (tokens != self.pad_id).astype(np.int64)
-        elif self.bos_id is not None:
-            batch["sequence_id"] = np.cumsum(tokens == self.bos_id, axis=1)
-        elif self.eos_id is not None:
-            is_end = tokens == self.eos_id
-            batch["sequence_id"] = np.cumsum(is_end, axis=1) - is_end
-        if self.masking:
-            return self.masking(batch, keys)
-        is_real = (batch["attention_mask"] != 0) & (tokens != self.pad_id)
-        return {**batch, "labels": np.where(is_real, tokens, IGNORED_LABEL)}
-
-
-@dataclass(frozen=True)
-class _BatchForm:
-    """Lays each `microbatch` packs end to end, and leaves no column that the model would not know."""
-
-    microbatch: int | None  # None without packing
-    pad_id: int
-
-    def __call__(self, batch: Batch) -> Batch:
-        batch.pop(VALID, None)
-        return self._joined(batch, self.microbatch) if self.microbatch else batch
-
-    def _joined(self, batch: Batch, microbatch: int) -> Batch:
-        """Lays each micro-batch of packs out as one row.
-
-        Their padding moves to its end, where it is one more sequence.
-        """
-        is_real = batch["segment_ids"] != 0
-        packs, length = is_real.shape
-        width = microbatch * length
-        counts = np.add.reduceat(is_real.sum(axis=1), np.arange(0, packs, microbatch))  # of each row's real tokens
-        targets = np.arange(width) < counts[:, None]
-        fills = {"input_ids": self.pad_id, "labels": IGNORED_LABEL, "attention_mask": 0, "position_ids": 1}
-        joined: Batch = {}
-        for name, fill in fills.items():
-            joined[name] = np.full(targets.shape, fill, np.int64)
-            joined[name][targets] = batch[name][is_real]
-        is_start = joined.pop("position_ids") == 0
-        bounds = [
-            np.append(np.flatnonzero(row), [count, width] if count < width else [width]).astype(np.int32)
-            for row, count in zip(is_start, counts.tolist(), strict=True)
-        ]
-        return {**joined, "cu_seqlens": bounds, "max_seqlen": [int(np.diff(row).max()) for row in bounds]}
+    def loader(self, ds: Dataset) -> Loader | EvalLoader:
+        options = dict(self.options)
+        sizes: BatchSizes | None = options.pop("sizes", None)
+        form: _BatchForm | None = options.pop("form", None)
+        if sizes:
+            options["global_batch_size"] = sizes.schedule(_tokens_per_row(ds))
+        with self.place.blamed():
+            loader = self.kind(ds, **options)
+        if form:  # it is no stage of the dataset, since it changes a batch's number of rows
+            Internals(loader).customize(form, EvenTailSharding)
+        return loader
 
 
 class _TextData:
@@ -233,33 +170,6 @@ class _TextData:
         return packs
 
 
-class _TextPipeline(Pipeline):
-    """This pipeline's options hold `sizes` and `form` beside the loader's own. The commands leave both out."""
-
-    def check_sizes(self) -> None:
-        if "sizes" not in self.options:
-            super().check_sizes()
-        elif self.options["sizes"] is None:
-            raise KEYWORDS.error("ModernBERT's block has no batch size. Pass device_batch_size or global_batch_size.")
-
-    def loader(self, ds: Dataset) -> Loader | EvalLoader:
-        options = dict(self.options)
-        sizes: BatchSizes | None = options.pop("sizes", None)
-        form: _BatchForm | None = options.pop("form", None)
-        if sizes:
-            options["global_batch_size"] = sizes.schedule(_tokens_per_row(ds))
-        with self.place.blamed():
-            loader = self.kind(ds, **options)
-        if form:  # it is no stage of the dataset, since it changes a batch's number of rows
-            Internals(loader).customize(form, EvenTailSharding)
-        return loader
-
-
-def _world_size(options: Mapping[str, Any]) -> int:
-    placed = mesh_coordinates(options.get("mesh"), options.get("data_axes"))
-    return (placed or find_coordinates(options.get("rank"), options.get("world_size"))).world_size
-
-
 def _cache_limit(given: int | str | None) -> int | str | None:
     """Reads a size as Streaming does, to which '200gb' is 200 GiB.
 
@@ -269,6 +179,81 @@ def _cache_limit(given: int | str | None) -> int | str | None:
         return bytes_in("cache_limit", given or 0) or None
     except ConfigError:
         return given
+
+
+def _tokens_per_row(ds: Dataset) -> Fraction:
+    """Returns the mean number of tokens in a row, without padding if the rows are packs."""
+    if packed := [stage for stage in ds._stages() if isinstance(stage, Packed)]:
+        return Fraction(sum(stage._summary.tokens for stage in packed), sum(map(len, packed)))
+    return Fraction(next(stage._width or 1 for stage in ds._stages() if isinstance(stage, Padded)))
+
+
+# The columns and batches that the model takes
+
+
+class ModelColumns(Transformed):
+    """This stage keeps the columns that the model reads.
+
+    As in ModernBERT, tokens and masks that are stored as bytes are int64.
+    """
+
+    def __init__(self, parent: Dataset, columns: list[str]) -> None:
+        super().__init__(parent)
+        self._columns = columns
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self._columns)
+
+    def _shapes(self) -> set[Shape]:
+        return {(name, None) for name in self._columns if name != _TEXT}
+
+    def _read(self, request: Request) -> Table:
+        table = dict(self._parent._read(request.only(request.columns or self._columns)))
+        for name in table.keys() & (_TOKENS, *_BESIDE_TOKENS):
+            try:
+                table[name] = _as_numbers(table[name])
+            except RowProblem as problem:
+                raise self._explained(problem, name, request) from None
+        return table
+
+    def _settings(self) -> dict[str, Any]:
+        return {"op": "columns", "names": ",".join(self._columns)}
+
+
+def _as_numbers(column: Column) -> Column:
+    if not isinstance(column, Values) or set(map(type, column.values)) != {bytes}:
+        return column
+    sizes = np.fromiter(map(len, column.values), np.int64, len(column.values))
+    if len(odd := np.flatnonzero(sizes % 8)):
+        raise RowProblem(int(odd[0]), f"its {sizes[odd[0]]:,} bytes are no whole number of int64", RowError)
+    return Vectors(np.frombuffer(bytearray().join(column.values), np.int64), sizes // 8)
+
+
+@dataclass(frozen=True)
+class Labels(ReadyMade):
+    """Adds `labels`, and the columns that depend on the tokens as they are before masking."""
+
+    masking: MaskedLM | None
+    pad_id: int
+    eos_id: int | None
+    bos_id: int | None
+
+    def __call__(self, batch: Batch, keys: Words) -> Batch:
+        # Filler gets labels too: it is all that its rank has, and a loss over no labels is NaN.
+        batch = {name: np.asarray(values, np.int64) for name, values in batch.items() if name != VALID}
+        tokens = batch["input_ids"]
+        if "segment_ids" in batch:
+            batch["attention_mask"] = (tokens != self.pad_id).astype(np.int64)
+        elif self.bos_id is not None:
+            batch["sequence_id"] = np.cumsum(tokens == self.bos_id, axis=1)
+        elif self.eos_id is not None:
+            is_end = tokens == self.eos_id
+            batch["sequence_id"] = np.cumsum(is_end, axis=1) - is_end
+        if self.masking:
+            return self.masking(batch, keys)
+        is_real = (batch["attention_mask"] != 0) & (tokens != self.pad_id)
+        return {**batch, "labels": np.where(is_real, tokens, IGNORED_LABEL)}
 
 
 def _labels(data: DatasetBlock, tokenizer: Any, place: Place) -> Labels:
@@ -287,17 +272,35 @@ def _labels(data: DatasetBlock, tokenizer: Any, place: Place) -> Labels:
     return Labels(masking, pad_id, data.eos_token_id, data.bos_token_id)
 
 
-def _tokens_per_row(ds: Dataset) -> Fraction:
-    """Returns the mean number of tokens in a row, without padding if the rows are packs."""
-    if packed := [stage for stage in ds._stages() if isinstance(stage, Packed)]:
-        return Fraction(sum(stage._summary.tokens for stage in packed), sum(map(len, packed)))
-    return Fraction(next(stage._width or 1 for stage in ds._stages() if isinstance(stage, Padded)))
+@dataclass(frozen=True)
+class _BatchForm:
+    """Lays each `microbatch` packs end to end, and leaves no column that the model would not know."""
 
+    microbatch: int | None  # None without packing
+    pad_id: int
 
-def _as_numbers(column: Column) -> Column:
-    if not isinstance(column, Values) or set(map(type, column.values)) != {bytes}:
-        return column
-    sizes = np.fromiter(map(len, column.values), np.int64, len(column.values))
-    if len(odd := np.flatnonzero(sizes % 8)):
-        raise RowProblem(int(odd[0]), f"its {sizes[odd[0]]:,} bytes are no whole number of int64", RowError)
-    return Vectors(np.frombuffer(bytearray().join(column.values), np.int64), sizes // 8)
+    def __call__(self, batch: Batch) -> Batch:
+        batch.pop(VALID, None)
+        return self._joined(batch, self.microbatch) if self.microbatch else batch
+
+    def _joined(self, batch: Batch, microbatch: int) -> Batch:
+        """Lays each micro-batch of packs out as one row.
+
+        Their padding moves to its end, where it is one more sequence.
+        """
+        is_real = batch["segment_ids"] != 0
+        packs, length = is_real.shape
+        width = microbatch * length
+        counts = np.add.reduceat(is_real.sum(axis=1), np.arange(0, packs, microbatch))  # of each row's real tokens
+        targets = np.arange(width) < counts[:, None]
+        fills = {"input_ids": self.pad_id, "labels": IGNORED_LABEL, "attention_mask": 0, "position_ids": 1}
+        joined: Batch = {}
+        for name, fill in fills.items():
+            joined[name] = np.full(targets.shape, fill, np.int64)
+            joined[name][targets] = batch[name][is_real]
+        is_start = joined.pop("position_ids") == 0
+        bounds = [
+            np.append(np.flatnonzero(row), [count, width] if count < width else [width]).astype(np.int32)
+            for row, count in zip(is_start, counts.tolist(), strict=True)
+        ]
+        return {**joined, "cu_seqlens": bounds, "max_seqlen": [int(np.diff(row).max()) for row in bounds]}
