@@ -16,8 +16,8 @@ T = TypeVar("T")
 MAX_ROWS = 2**62
 
 
-def whole(name: str, value: Any, low: int = 0, high: int = MAX_ROWS) -> int:
-    """`value` as an int in low..high. Floats such as 1e6 pass; booleans do not."""
+def check_int(name: str, value: Any, low: int = 0, high: int = MAX_ROWS) -> int:
+    """Returns `value` as an int in low..high. Floats such as 1e6 pass; booleans do not."""
     integral = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
     if not integral or isinstance(value, bool):
         raise ConfigError(f"{name} must be a whole number, not {value!r}.")
@@ -29,7 +29,7 @@ def whole(name: str, value: Any, low: int = 0, high: int = MAX_ROWS) -> int:
 
 
 def seed_of(value: Any) -> int:
-    return whole("seed", value, -(2**128), 2**128)
+    return check_int("seed", value, -(2**128), 2**128)
 
 
 def one_of(name: str, value: T, choices: Sequence[T]) -> T:
@@ -46,7 +46,7 @@ def array_of(name: str, values: Any) -> np.ndarray:
 
 
 def positions_in(values: Any, length: int, name: str = "positions") -> Ints:
-    """`values` as int64, each in 0..length-1."""
+    """Returns `values` as int64, each in 0..length-1."""
     array = array_of(name, values)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise ConfigError(
@@ -60,7 +60,7 @@ def positions_in(values: Any, length: int, name: str = "positions") -> Ints:
 
 
 def columns_among(columns: str | Iterable[str], available: Sequence[str]) -> tuple[str, ...]:
-    """The named columns, without repeats, all of which must be available."""
+    """Returns the named columns, without repeats, all of which must be available."""
     names = (
         (columns,) if isinstance(columns, str) or not isinstance(columns, Iterable) else tuple(dict.fromkeys(columns))
     )
@@ -72,10 +72,10 @@ def columns_among(columns: str | Iterable[str], available: Sequence[str]) -> tup
 
 
 def schedule_of(name: str, phases: Any, check: Callable[[Any], T]) -> list[tuple[int, T]]:
-    """A list of (first_row, value) that starts at row 0 and rises."""
+    """Checks a schedule, which is a list of (first_row, value) that starts at row 0 and rises, and returns it."""
     if not phases or not all(isinstance(phase, list | tuple) and len(phase) == 2 for phase in phases):
         raise ConfigError(f"A {name} schedule is a list of (first_row, {name}) pairs, not {phases!r}.")
-    rows = [whole(f"A first_row in the {name} schedule", row) for row, _ in phases]
+    rows = [check_int(f"A first_row in the {name} schedule", row) for row, _ in phases]
     if rows[0] != 0 or any(later <= earlier for earlier, later in pairwise(rows)):
         raise ConfigError(f"The first rows of a {name} schedule must start at 0 and rise; they are {rows}.")
     return [(row, check(value)) for row, (_, value) in zip(rows, phases, strict=True)]

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class FeedlineError(Exception):
-    """The base of every error that feedline raises."""
+    """This is the base of every error that feedline raises."""
 
 
 class DataError(FeedlineError):
@@ -35,6 +35,14 @@ class SplitNeededError(ConfigError):
         self.splits = list(splits)
 
 
+class ShortStepError(ConfigError):
+    """An epoch's last step is too short to divide. `problem` says so without the remedy, which a trainer may reword."""
+
+    def __init__(self, message: str, problem: str = "") -> None:  # unpickling passes only the message
+        super().__init__(message)
+        self.problem = problem
+
+
 class StoreDownError(DataError):
     """A store did not answer before its deadline. It says nothing about any one row."""
 
@@ -48,7 +56,10 @@ class RowError(DataError):
 
 
 def error_for_row(context: str, error: Exception) -> DataError:
-    """For what users' code raised on a row. Pillow raises OSError for a bad image too, but with no errno."""
+    """Wraps what users' code raised on a row, as a RowError unless the fault lies in I/O or in the code itself.
+
+    Pillow raises OSError for a bad image too, but with no errno.
+    """
     is_bad_row = not isinstance(error, ImportError | NameError) and not _is_io(error)
     return (RowError if is_bad_row else DataError)(f"{context}: {type(error).__name__}: {error}")
 
@@ -58,7 +69,7 @@ _CLIENTS = ("aiohttp", "azure", "botocore", "feedline", "http", "httpx", "obstor
 
 
 def _is_io(error: BaseException, depth: int = 0) -> bool:
-    """Also if it was raised from such a failure."""
+    """Tells whether an error is a failure to reach data, or was raised from one."""
     if isinstance(error, RowError):
         return False
     if isinstance(error, ConnectionError | TimeoutError | MemoryError | FileNotFoundError | PermissionError):

@@ -2,7 +2,7 @@
 
 Each command is a module here, with `add_arguments(parser)`; `run(args)`, which returns the report that `--json` prints;
 and `lines(report)`, which words it. A report that lists "faults" makes the command fail. What the commands
-share is in `common` and `dry_run`.
+share is in `common`.
 """
 
 import argparse
@@ -46,7 +46,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Log(logging.Handler):
-    """The loader logs each row that it masks, in words that may quote the data, and again in every epoch."""
+    """This shows each logged message once, as safe text.
+
+    A masked row's may quote the data, and recurs in every epoch.
+    """
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)

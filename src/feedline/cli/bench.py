@@ -10,16 +10,23 @@ from contextlib import closing
 from typing import Any
 
 from feedline._progress import progress_bar
-from feedline.cli.common.arguments import add_data, whole_number
+from feedline.cli.common.arguments import (
+    add_data,
+    has_batch_size,
+    is_config,
+    loader_of,
+    pipeline_of,
+    whole_number,
+    with_options,
+)
 from feedline.cli.common.output import Report, percent, size, table
-from feedline.cli.common.pipelines import has_batch_size, is_config, loader_of, pipeline_of, with_options
 from feedline.config.pipeline import Pipeline
 from feedline.dataset.base import Dataset
 from feedline.dataset.mixture import Mixture
 from feedline.dataset.views import Reordered
 from feedline.errors import ConfigError
 from feedline.formats.stacking import size_of
-from feedline.loader.training import Loader
+from feedline.loader.loader import Internals, Loader
 
 _BATCH_SIZE = 64
 
@@ -53,6 +60,18 @@ def run(args: argparse.Namespace) -> Report:
     return report
 
 
+def lines(report: Report) -> Iterator[str]:
+    yield (
+        f"One rank: {report['rows_per_second']:,.0f} rows/s in {report['batches_per_second']:,.0f} batches/s, "
+        f"reading {size(report['bytes_read_per_second'])}/s"
+    )
+    yield f"First batch after {report['seconds_to_first_batch']:.3g} s"
+    if report["epochs"] > 1:
+        yield f"That was {report['epochs']:,.1f} epochs, so most rows came from a warm cache."
+    yield from ("", *table(["time", "stage"], [[percent(each["share"]), each["stage"]] for each in report["stages"]]))
+    yield f"The rate is limited by: {report['stages'][0]['stage']}"
+
+
 def _measure(pipeline: Pipeline, ds: Dataset, seconds: float) -> Report:
     began = time.perf_counter()
     with loader_of(pipeline, ds) as loader:
@@ -80,7 +99,7 @@ def _rate(loader: Loader, batches: Iterator[Any], seconds: float) -> Report:
     rows = (sum(after["rows"].values()) - sum(before["rows"].values())) / loader.world_size
     return {
         "seconds": taken,
-        "epochs": rows * loader.world_size / len(loader._feed.dataset),
+        "epochs": rows * loader.world_size / len(Internals(loader).dataset),
         "rows_per_second": rows / taken,
         "batches_per_second": count / taken,
         "bytes_read_per_second": (after["bytes_fetched"] - before["bytes_fetched"]) / taken,
@@ -88,7 +107,7 @@ def _rate(loader: Loader, batches: Iterator[Any], seconds: float) -> Report:
 
 
 class _Timers:
-    """The time that reading threads spend in each stage, less that in its inputs."""
+    """This measures the time that reading threads spend in each stage, less that in its inputs."""
 
     def __init__(self, ds: Dataset) -> None:
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -132,15 +151,3 @@ class _Timers:
         with self._lock:
             total, ranked = sum(self._seconds.values()), sorted(self._seconds.items(), key=lambda pair: -pair[1])
         return [{"stage": label, "share": seconds / total} for label, seconds in ranked]
-
-
-def lines(report: Report) -> Iterator[str]:
-    yield (
-        f"One rank: {report['rows_per_second']:,.0f} rows/s in {report['batches_per_second']:,.0f} batches/s, "
-        f"reading {size(report['bytes_read_per_second'])}/s"
-    )
-    yield f"First batch after {report['seconds_to_first_batch']:.3g} s"
-    if report["epochs"] > 1:
-        yield f"That was {report['epochs']:,.1f} epochs, so most rows came from a warm cache."
-    yield from ("", *table(["time", "stage"], [[percent(each["share"]), each["stage"]] for each in report["stages"]]))
-    yield f"The rate is limited by: {report['stages'][0]['stage']}"

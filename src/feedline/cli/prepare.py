@@ -8,13 +8,22 @@ from collections.abc import Iterator
 import numpy as np
 
 from feedline._progress import progress_bar
-from feedline.cli.common.arguments import add_data, add_epoch, add_nodes, whole_number
+from feedline.cli.common.arguments import (
+    add_data,
+    add_epoch,
+    add_nodes,
+    has_batch_size,
+    loader_on_nodes,
+    on_nodes,
+    pipeline_of,
+    whole_number,
+    with_options,
+)
+from feedline.cli.common.blocks import BlockCosts
 from feedline.cli.common.output import Report, counted, size
-from feedline.cli.common.pipelines import has_batch_size, loader_on_nodes, on_nodes, pipeline_of, with_options
-from feedline.cli.dry_run.blocks import Blocks
-from feedline.cli.dry_run.nodes import Node
+from feedline.cli.common.tracing import NodeRows
 from feedline.errors import ConfigError, DataError
-from feedline.loader.feed import Feed
+from feedline.loader.loader import Internals
 from feedline.storage.quota import CacheFull
 from feedline.storage.threads import Meter, in_parallel, metered
 
@@ -38,15 +47,15 @@ def run(args: argparse.Namespace) -> Report:
         pipeline = on_nodes(pipeline, args)
     elif not has_batch_size(pipeline):
         pipeline = with_options(pipeline, batch_size=1, last="drop")
-    feed = loader_on_nodes(pipeline, args.nodes or 1)._feed
-    blocks = Blocks(feed.dataset)
+    loader = Internals(loader_on_nodes(pipeline, args.nodes or 1))
+    blocks = BlockCosts(loader.dataset)
     blocks.read_at(np.array([0]), args.epoch)  # a sampler may build its ids on first use
     wanted = np.flatnonzero(blocks.cached).tolist()
     if wanted and (is_share or len(_fitting(blocks, wanted)) < len(_for_disk(blocks, wanted))):
-        wanted = _as_needed(feed, blocks, args)
+        wanted = _as_needed(loader, blocks, args)
     for_disk, chosen = _for_disk(blocks, wanted), _fitting(blocks, wanted)
     downloaded = _fetch(blocks, chosen)
-    feed.dataset._describe()  # what a state's fingerprint reads
+    loader.dataset._describe()  # what a state's fingerprint reads
     caches = [cache.folder for source in blocks.sources if (cache := source.cache())]
     return {
         "caches": list(dict.fromkeys(caches)),
@@ -56,52 +65,6 @@ def run(args: argparse.Namespace) -> Report:
         "blocks_without_room": len(for_disk) - len(chosen),
         "blocks_for_memory": len(wanted) - len(for_disk),
     }
-
-
-def _as_needed(feed: Feed, blocks: Blocks, args: argparse.Namespace) -> list[int]:
-    """The blocks that the node has to fetch, in the order of their first use."""
-    node, unseen, needed = Node(feed, args.epoch, args.node or 0, args.nodes or 1), blocks.cached > 0, []
-    with progress_bar("Tracing the order", node.rows) as bar:
-        for positions in node.walk(_AT_ONCE):
-            items, read, _ = blocks.read_at(positions, args.epoch)
-            new = unseen[read]
-            needed += list(dict.fromkeys(read[new][np.argsort(items[new], kind="stable")].tolist()))
-            unseen[read] = False
-            bar.update(len(positions))
-            if not unseen.any():
-                break
-    return needed
-
-
-def _for_disk(blocks: Blocks, wanted: list[int]) -> list[int]:
-    return [block for block in wanted if blocks.owner(block)[0].fetcher.on_disk]
-
-
-def _fitting(blocks: Blocks, wanted: list[int]) -> list[int]:
-    """The first that fit in each cache. Any more would evict those."""
-    taken: Counter[object] = Counter()
-    fitting = []
-    for block in _for_disk(blocks, wanted):
-        fetcher = blocks.owner(block)[0].fetcher
-        taken[fetcher.disk_cache] += int(blocks.cached[block])
-        if taken[fetcher.disk_cache] <= fetcher.capacity_ahead:
-            fitting.append(block)
-    return fitting
-
-
-def _fetch(blocks: Blocks, chosen: list[int]) -> int:
-    def fetch(block: int) -> None:
-        source, number = blocks.owner(block)
-        try:
-            source.fetch_ahead(number, time.time())
-        except CacheFull as error:
-            raise DataError(f"The cache cannot take the next block: {error}. Raise --cache-limit.") from error
-        bar.update(int(blocks.cached[block]))
-
-    meter = Meter()
-    with progress_bar("Fetching", int(blocks.cached[chosen].sum()), "B") as bar, metered(meter):
-        in_parallel(fetch, chosen, int(blocks.cached.max(initial=0)))
-    return meter.bytes
 
 
 def lines(report: Report) -> Iterator[str]:
@@ -114,3 +77,49 @@ def lines(report: Report) -> Iterator[str]:
         yield f"The job will keep {counted(left, 'block')} in memory. For disk, name a cache here and in the job."
     if not (ready or report["blocks_without_room"] or report["blocks_for_memory"]):
         yield "There is nothing to fetch: the data is read or decoded where it is. Any scans are done."
+
+
+def _as_needed(loader: Internals, blocks: BlockCosts, args: argparse.Namespace) -> list[int]:
+    """Returns the blocks that the node has to fetch, in the order of their first use."""
+    node, unseen, needed = NodeRows(loader.schedule, args.epoch, args.node or 0, args.nodes or 1), blocks.cached > 0, []
+    with progress_bar("Tracing the order", node.rows) as bar:
+        for positions in node.walk(_AT_ONCE):
+            items, read, _ = blocks.read_at(positions, args.epoch)
+            new = unseen[read]
+            needed += list(dict.fromkeys(read[new][np.argsort(items[new], kind="stable")].tolist()))
+            unseen[read] = False
+            bar.update(len(positions))
+            if not unseen.any():
+                break
+    return needed
+
+
+def _for_disk(blocks: BlockCosts, wanted: list[int]) -> list[int]:
+    return [block for block in wanted if blocks.owner(block)[0].fetcher.on_disk]
+
+
+def _fitting(blocks: BlockCosts, wanted: list[int]) -> list[int]:
+    """Returns the first of the wanted blocks that fit in each cache. Any more would evict those."""
+    taken: Counter[object] = Counter()
+    fitting = []
+    for block in _for_disk(blocks, wanted):
+        fetcher = blocks.owner(block)[0].fetcher
+        taken[fetcher.disk_cache] += int(blocks.cached[block])
+        if taken[fetcher.disk_cache] <= fetcher.capacity_ahead:
+            fitting.append(block)
+    return fitting
+
+
+def _fetch(blocks: BlockCosts, chosen: list[int]) -> int:
+    def fetch(block: int) -> None:
+        source, number = blocks.owner(block)
+        try:
+            source.fetch_ahead(number, time.time())
+        except CacheFull as error:
+            raise DataError(f"The cache cannot take the next block: {error}. Raise --cache-limit.") from error
+        bar.update(int(blocks.cached[block]))
+
+    meter = Meter()
+    with progress_bar("Fetching", int(blocks.cached[chosen].sum()), "B") as bar, metered(meter):
+        in_parallel(fetch, chosen, int(blocks.cached.max(initial=0)))
+    return meter.bytes

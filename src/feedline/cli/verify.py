@@ -7,9 +7,8 @@ from itertools import chain
 from typing import Any
 
 from feedline._progress import progress_bar
-from feedline.cli.common.arguments import add_data
+from feedline.cli.common.arguments import add_data, pipeline_of
 from feedline.cli.common.output import Report, counted, table
-from feedline.cli.common.pipelines import pipeline_of
 from feedline.cli.common.splits import in_no_split, splits_of
 from feedline.dataset import opening
 from feedline.errors import ConfigError, DataError, StoreDownError
@@ -33,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    """A config's steps are left out: their scans would stop at the first fault."""
+    """Reads every source. A config's steps are left out, since their scans would stop at the first fault."""
     if not (named := pipeline_of(args).sources):
         raise ConfigError(f"{args.paths[0]} names no stored data, so there is nothing to verify.")
     sources, faults = [], []
@@ -51,8 +50,20 @@ def run(args: argparse.Namespace) -> Report:
     return {"sources": sources, "faults": [fault._asdict() for fault in faults]}
 
 
+def lines(report: Report) -> Iterator[str]:
+    for fault in report["faults"]:
+        says_where = fault["first_row"] == fault["last_row"] and (fault["file"] or "") in fault["problem"]
+        yield fault["problem"] if says_where else f"{fault['file']}{_rows(fault)}: {fault['problem']}"
+    if report["sources"]:
+        keys = ("path", "format", "rows", "blocks", "hashed_blocks", "faults")
+        if report["faults"]:
+            yield ""
+        yield from table([key.replace("_", " ") for key in keys], [[s[key] for key in keys] for s in report["sources"]])
+    yield f"Found {counted(len(report['faults']), 'fault')}." if report["faults"] else "Found no fault."
+
+
 def _opened(arguments: dict[str, Any]) -> tuple[list[Source], list[Fault]]:
-    """Opening stops at the first bad file. Then each file is opened on its own, to find the others."""
+    """Returns the sources that open and the faults of the rest. After a failure, each file is opened on its own."""
     try:
         return opening.open(**arguments)._sources_read(), []
     except StoreDownError:
@@ -89,7 +100,7 @@ def _each_file(
     storage_options: Any = None,
     **options: Any,
 ) -> list[tuple[str, Callable[[], Source]]]:
-    """Nothing for a format whose files cannot be opened without its index."""
+    """Returns each file with a function that opens it alone, or nothing for a format that needs its index."""
     cache = find_cache(cache, cache_limit)
     if detect.is_hub_dataset(path):
         return []
@@ -111,7 +122,7 @@ def _each_file(
 
 
 def _mds(source: MdsSource, bar: Any) -> tuple[list[Fault], int]:
-    """Its faults, and how many of its shards have hashes."""
+    """Returns an MDS source's faults, and how many of its shards have hashes."""
     audit = Audit(source)
     rows = audit.catalog.rows
 
@@ -131,18 +142,6 @@ def _any_format(source: Source, bar: Any) -> list[Fault]:
         return faults
 
     return list(chain.from_iterable(in_parallel(check, range(source.layout.blocks), _LARGE_BLOCK)))
-
-
-def lines(report: Report) -> Iterator[str]:
-    for fault in report["faults"]:
-        says_where = fault["first_row"] == fault["last_row"] and (fault["file"] or "") in fault["problem"]
-        yield fault["problem"] if says_where else f"{fault['file']}{_rows(fault)}: {fault['problem']}"
-    if report["sources"]:
-        keys = ("path", "format", "rows", "blocks", "hashed_blocks", "faults")
-        if report["faults"]:
-            yield ""
-        yield from table([key.replace("_", " ") for key in keys], [[s[key] for key in keys] for s in report["sources"]])
-    yield f"Found {counted(len(report['faults']), 'fault')}." if report["faults"] else "Found no fault."
 
 
 def _rows(fault: Report) -> str:

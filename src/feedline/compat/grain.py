@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from grain.python import NoSharding, RecordMetadata, ShardOptions
 
-from feedline._checks import positions_in, whole
+from feedline._checks import check_int, positions_in
 from feedline._lazy import cached_property
 from feedline._locks import ProcessLock
 from feedline.dataset.base import Dataset
@@ -26,7 +26,7 @@ _KEYS_AT_A_TIME = 1 << 12
 
 
 class DataSource:
-    """Epoch 0 of a dataset, with batched reads, and a `repr` that tells the rows and not their path.
+    """This gives Grain epoch 0 of a dataset, with batched reads and a `repr` that tells the rows and not their path.
 
     Grain compares that `repr` when it restores a checkpoint.
     """
@@ -46,7 +46,7 @@ class DataSource:
             return self._dataset[index]
 
     def _getitems(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        """Grain's protocol for batched reads."""
+        """Reads many rows at once. Grain looks for a method of this name."""
         positions = positions_in(indices, len(self), "indices")
         with self._lock:
             return self._dataset._rows(Request.of(positions, 0)) if len(positions) else []
@@ -77,9 +77,9 @@ class IndexSampler:
             raise ConfigError(f"shard_options must be one of Grain's ShardOptions, not {shard_options!r}.")
         if shuffle and seed is None:
             raise ConfigError("shuffle=True needs a seed.")
-        self._num_records = whole("num_records", num_records, 1)
-        self._num_epochs = None if num_epochs is None else whole("num_epochs", num_epochs, 1)
-        self._seed = None if seed is None else whole("seed", seed)
+        self._num_records = check_int("num_records", num_records, 1)
+        self._num_epochs = None if num_epochs is None else check_int("num_epochs", num_epochs, 1)
+        self._seed = None if seed is None else check_int("seed", seed)
         self._shuffle = bool(shuffle)
         self._shard_options = shard_options  # Grain's DataLoader looks for this name
         dropped = self._num_records % shard_options.shard_count if shard_options.drop_remainder else 0

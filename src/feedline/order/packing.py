@@ -21,7 +21,7 @@ class Packer(NamedTuple):
     group_size: int
 
     def pack(self, lengths: Ints, group: int) -> tuple[np.ndarray, np.ndarray]:
-        """A group's segments, and the bounds of its packs among them, as `pack_group` gives them."""
+        """Returns a group's segments, and the bounds of its packs among them, as `pack_group` gives them."""
         keys = derive_key("documents", self.seed, group), derive_key("packs", self.seed, group)
         if self.overlong == "drop":
             lengths = np.where(lengths > self.longest, 0, lengths)

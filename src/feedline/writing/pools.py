@@ -12,9 +12,7 @@ import cloudpickle
 from feedline._checks import require
 from feedline.dataset.randomness import take_over_globals
 from feedline.errors import ConfigError, FeedlineError
-from feedline.loader.processes import wire
-from feedline.loader.processes.child import Work, attempt, unwrapped
-from feedline.loader.processes.parent import Process, opening_message, pickled
+from feedline.loader.workers import Process, Work, attempt, opening_message, pack, pickled, unwrapped
 
 _LONGEST_WAIT = 1.0  # seconds, after which a progress bar gets to move its clock
 
@@ -28,7 +26,7 @@ class Pool:
         self._work = work
 
     def run(self, tasks: Iterable[Any]) -> Iterator[Any]:
-        """The results as they come, and None now and then while waiting. A task is drawn only when it can start."""
+        """Yields results as they come, and None now and then while waiting. A task is drawn only when it can start."""
         return map(self._work, tasks)
 
     def close(self) -> None:
@@ -47,7 +45,7 @@ class ProcessPool(Pool):
         while True:
             for task in islice(tasks, self._count - len(busy)):
                 busy.append(idle.pop() if idle else self._started())
-                busy[-1].send(wire.pack(task))
+                busy[-1].send(pack(task))
             if not busy:
                 return
             for process in (ready := _finished(busy)):
@@ -68,7 +66,7 @@ class ProcessPool(Pool):
 
 
 def _finished(processes: list[Process]) -> list[Process]:
-    """Those that have a result, or have died, after a short wait for any."""
+    """Waits briefly for any of the processes, and returns those that have a result or have died."""
     poll = select.poll()
     for process in processes:
         poll.register(process.connection, select.POLLIN)
@@ -77,7 +75,7 @@ def _finished(processes: list[Process]) -> list[Process]:
 
 
 class RayPool(Pool):
-    """It joins a cluster that is running, and starts none. Ray runs a task again if its worker or node is lost."""
+    """This pool joins a running cluster, and starts none. Ray runs a task again if its worker or node is lost."""
 
     def __init__(self, work: Work, count: int | None) -> None:
         require("ray", "ray", "Writing on a cluster")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import columns_among, listed, whole
+from feedline._checks import check_int, columns_among, listed
 from feedline._lazy import cached_property
 from feedline.dataset.base import Dataset
 from feedline.dataset.fills import IGNORED_LABEL
@@ -89,7 +89,7 @@ class Tokenized(Transformed):
     ) -> None:
         super().__init__(parent)
         self._tokenizer, self._texts, self._truncate = tokenizer, texts, bool(truncate)
-        self._max_length = None if max_length is None else whole("max_length", max_length, 1, _LONGEST)
+        self._max_length = None if max_length is None else check_int("max_length", max_length, 1, _LONGEST)
         self._pad_id, self._eos = tokenizer.id_for("pad_token"), _eos_id(tokenizer, eos)
 
     def _room(self, special_tokens: int) -> int | None:
@@ -97,7 +97,7 @@ class Tokenized(Transformed):
         if self._max_length is None:
             return None
         eos_tokens = int(self._eos is not None)
-        whole("max_length, which counts special tokens,", self._max_length, special_tokens + eos_tokens + 1)
+        check_int("max_length, which counts special tokens,", self._max_length, special_tokens + eos_tokens + 1)
         return self._max_length - eos_tokens if self._truncate else None
 
     @property
@@ -327,7 +327,7 @@ def _eos_id(tokenizer: Tokenizer, eos: bool | str | int) -> int | None:
     if eos is False or eos is None:
         return None
     if eos is not True and not isinstance(eos, str):
-        return whole("eos", eos, 0, _LONGEST)
+        return check_int("eos", eos, 0, _LONGEST)
     if (found := tokenizer.id_for("eos_token") if eos is True else tokenizer.id_of(eos)) is None:
         missing = "names no end-of-document token" if eos is True else f"has no token {eos!r}"
         raise ConfigError(f"The tokenizer {missing}. Pass one of its tokens, or an id, as eos=.")
