@@ -7,7 +7,7 @@ import struct
 import numpy as np
 from cases import FIXTURES, Case, files_in, opened, picked, rows_of, seeds_of
 
-from feedline.formats.tokens.headers import HEADER_BYTES, BadHeader, parse_header, parse_index
+from feedline.formats.tokens.files import HEADER_BYTES, BadHeader, parse_header, parse_index
 
 TOKENS = np.arange(24, dtype=np.uint16)
 

@@ -2,10 +2,11 @@ import os
 
 import pytest
 from servers import Bucket, Proxy, moto_server
+from tuning import CONSTANTS
 
 from feedline import native
 from feedline.native import twin
-from feedline.storage import pool
+from feedline.storage.blocks import file_budget, memory_budget
 
 OUTSIDE_VARIABLES = (
     "RANK",
@@ -57,7 +58,7 @@ def budgets(monkeypatch):
     """Sets the process's limits on open files and on decompressed bytes."""
 
     def set_limits(files=None, memory=None):
-        for budget, limit in ((pool.file_budget(), files), (pool.memory_budget(), memory)):
+        for budget, limit in ((file_budget(), files), (memory_budget(), memory)):
             if limit is not None:
                 monkeypatch.setattr(budget, "limit", limit)
 
@@ -85,3 +86,14 @@ def any_bucket(request):
         pytest.skip("REAL_S3_ENDPOINT is not set")
     with Proxy(endpoint) as proxy:
         yield Bucket(proxy)
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    """Sets constants by their names in tuning.py, so that a few rows make many blocks and retries take no time."""
+
+    def set_constants(**values):
+        for name, value in values.items():
+            monkeypatch.setattr(CONSTANTS[name], value)
+
+    return set_constants

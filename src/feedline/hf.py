@@ -8,9 +8,8 @@ from typing import Any
 
 from feedline._checks import listed, require
 from feedline.errors import ConfigError, DataError, FeedlineError
-from feedline.formats.hf.folders import chosen_split
-from feedline.formats.hub.copies import Copies, default_root, splits_in
-from feedline.formats.hub.request import HubRequest
+from feedline.formats.hf import chosen_split
+from feedline.formats.hf.hub import HubCopies, HubRequest, default_root, splits_in
 from feedline.storage.threads import in_parallel
 
 __all__ = ["load_dataset", "prepare", "refresh"]
@@ -38,7 +37,7 @@ def load_dataset(
     if that process dies. `cache` may be read-only if it has the copy, or a `save_to_disk` folder at path/name/split.
     """
     request = HubRequest.parse(path, name, revision, data_dir=data_dir, data_files=data_files)
-    folder = Copies(_root(cache), request, token).get(_first_split(split))
+    folder = HubCopies(_root(cache), request, token).get(_first_split(split))
     require("datasets", "hub", "feedline.hf.load_dataset")
     import datasets
 
@@ -70,9 +69,9 @@ def prepare(
     """
     root = _root(cache)
     entries = [datasets] if isinstance(datasets, str | Mapping) else datasets
-    jobs = [(Copies(root, request, token), split) for request, split in map(_request_and_split, entries)]
+    jobs = [(HubCopies(root, request, token), split) for request, split in map(_request_and_split, entries)]
 
-    def attempt(job: tuple[Copies, str | None]) -> FeedlineError | None:
+    def attempt(job: tuple[HubCopies, str | None]) -> FeedlineError | None:
         copies, split = job
         try:
             copies.get(split)
@@ -93,7 +92,7 @@ def refresh(path: str, *, revision: str | None = None, cache: _Folder = None, to
 
     The old copies stay, for runs that are reading them and for `revision=<their commit>`.
     """
-    return Copies(_root(cache), HubRequest.parse(path, None, revision), token).refresh()
+    return HubCopies(_root(cache), HubRequest.parse(path, None, revision), token).refresh()
 
 
 def _root(cache: _Folder) -> Path:

@@ -49,7 +49,7 @@ def test_parquet_too_large_for_memory_is_decoded_ahead(cli, bucket, tmp_path, bu
     assert node["bytes_downloaded"] == pytest.approx((folder / "a.parquet").stat().st_size, rel=0.05)
     assert node["peak_cache"] == pytest.approx(8 * 80_000, rel=0.05)
     assert cli.json("prepare", *data)["blocks_ready"] == 8
-    monkeypatch.delattr("feedline.formats.parquet.groups.RowGroups.decode")
+    monkeypatch.delattr("feedline.formats.parquet.source.RowGroupReader.decode")
     with fl.Loader(fl.open(url, cache=cache, storage_options=bucket.options).shuffle(), 10_000) as loader:
         assert sum(batch["a"].sum() for batch in loader) == 80 * sum(range(1000))
 

@@ -9,7 +9,7 @@ from support import FIXTURES, flat, global_steps, ids, order, ranks, tokens_of
 import feedline as fl
 from feedline.dataset.pad import Padded
 from feedline.dataset.stored import Stored
-from feedline.formats.mds.joint import JointShards
+from feedline.formats.mds.source import JointShards
 
 
 def mixed(corpus):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import FIXTURES, copy_fixture, edit_index, even_corpus, patch_bytes, snapshot, write_mds
 
-from feedline.formats.faults import bad_rows
+from feedline.formats.verify import bad_rows
 
 
 def faults(cli, *args):

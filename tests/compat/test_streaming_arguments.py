@@ -15,7 +15,7 @@ from feedline import compat
 from feedline.compat import Stream, StreamingDataset
 from feedline.config.streaming import bytes_in, rows_in
 from feedline.order.keys import digest
-from feedline.storage import remote
+from feedline.storage import stores
 
 PAGE = ROOT / "docs/from-streaming.md"
 NOT_NEEDED = {
@@ -204,7 +204,7 @@ def test_local_data_is_left_alone_and_split_is_inherited(tmp_path):
 def test_a_remote_is_cached_in_local_within_the_limit(data, bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("S3_ENDPOINT_URL", bucket.options["endpoint"])
     streams = [Stream(remote=bucket.upload(data / name, name), local=tmp_path / name) for name in "ab"]
-    with mock.patch.object(remote, "connect", wraps=remote.connect) as connect:
+    with mock.patch.object(stores, "connect", wraps=stores.connect) as connect:
         ds = StreamingDataset(streams=streams, cache_limit="1mb", download_timeout=20, batch_size=4)
     assert {call.args[1]["timeout"] for call in connect.call_args_list} == {20}
     assert epoch(ds) == epoch(ds) == [*range(200), *range(1000, 1060)]

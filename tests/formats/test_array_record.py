@@ -11,9 +11,9 @@ from support import patch_bytes, run_python
 
 import feedline as fl
 from feedline.errors import RowError
-from feedline.formats import array_record, cut_files
-from feedline.formats.array_record import relay
-from feedline.formats.array_record.readers import reader_budget
+from feedline.formats import array_record
+from feedline.formats.array_record import reader_budget
+from feedline.storage import processes
 
 
 def records(count, seed=0, longest=60):
@@ -71,8 +71,8 @@ def test_bad_dtypes(tmp_path, dtypes, message):
         fl.open(write_array_record(tmp_path / "a.array_record", [b""]), dtypes=dtypes)
 
 
-def test_a_large_file_is_several_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(cut_files, "_BLOCK_BYTES", 2**16)
+def test_a_large_file_is_several_blocks(tmp_path, tune):
+    tune(file_block=2**16)
     ds = fl.open(write_array_record(tmp_path / "a.array_record", records(11)))  # the smallest file takes 128 KiB
     assert ds._layout.sizes.tolist() == [5, 6]
 
@@ -122,20 +122,20 @@ def test_forking_while_another_thread_reads(tmp_path):
     assert run_python(code, tmp_path) == [0] * 10
 
 
-def test_a_relay_reports_damage_and_is_replaced_if_it_dies(tmp_path, monkeypatch):
-    monkeypatch.setattr(relay, "_is_needed", True)
-    monkeypatch.setattr(relay, "_relay", None)
+def test_the_helper_process_reports_damage_and_is_replaced_if_it_dies(tmp_path, monkeypatch):
+    monkeypatch.setattr(processes, "_inherited", {processes.ARRAY_RECORD})
     ds = fl.open(write_array_record(tmp_path / "a.array_record", records(5)))
     assert all_of(ds) == records(5)
-    relay._relay._process.kill()
-    with pytest.raises(fl.DataError, match="has died"):
-        all_of(ds)
+    first = processes.running_helper()
+    first.process.kill()
+    first.process.wait()
     assert all_of(ds) == records(5)
     (tmp_path / "b.array_record").write_bytes(b"text")
     with pytest.raises(fl.DataError, match="b.array_record: it is not a complete ArrayRecord file"):
         fl.open(tmp_path)
-    relay._relay._connection.close()
-    assert relay._relay._process.wait(60) == 0
+    second = processes.running_helper()
+    second.control.close()
+    assert second is not first and second.process.wait(60) == 0
 
 
 @pytest.mark.parametrize("size", [0, 70_000, 2**17 - 1])

@@ -16,7 +16,7 @@ from support import checked_ids, patch_bytes, snapshot, token_corpus, tokens_of
 
 import feedline as fl
 from feedline.errors import RowError
-from feedline.formats.arrow import gather, index, source
+from feedline.formats.arrow import index, source
 from feedline.formats.hf.live import _Chunks
 
 ROWS = 40
@@ -149,8 +149,8 @@ def test_very_uneven_record_batches(tmp_path):
     assert_reads_as(fl.open(write(tmp_path / "a.arrow", uneven)), table)
 
 
-def test_lists_that_only_seem_to_have_one_length(tmp_path, monkeypatch):
-    monkeypatch.setattr(gather, "_CHECKED_PER_READ", 100)
+def test_lists_that_only_seem_to_have_one_length(tmp_path, tune):
+    tune(arrow_checked_offsets=100)
     lengths = [2] * 80 + [3] * 40 + [0] * 40 + [1, 3] * 20
     table = pa.table({"v": [[row] * length for row, length in enumerate(lengths)]})
     live = datasets.Dataset(pa.Table.from_batches(table.to_batches(40)))  # slices, whose offsets do not start at 0
@@ -178,9 +178,9 @@ def test_mixes_with_mds(tmp_path):
     assert all(isinstance(row["input_ids"], list) == (row["id"] < 100) for row in ds)
 
 
-def test_the_block_rule(tmp_path, monkeypatch):
+def test_the_block_rule(tmp_path, tune):
     assert source.BLOCK_BYTES == 64 << 20
-    monkeypatch.setattr(source, "BLOCK_BYTES", 1000)
+    tune(arrow_block=1000)
     table = pa.table({"id": range(400)})  # 50 rows take 400 bytes
     write(tmp_path / "a.arrow", table, 50)
     write(tmp_path / "b.arrow", table, 50, "file")

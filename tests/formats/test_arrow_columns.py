@@ -9,11 +9,10 @@ import pytest
 
 from feedline.dataset.pad import _Padding
 from feedline.dataset.ragged import as_lists
-from feedline.formats.arrow.base import digest_of_rows
-from feedline.formats.arrow.convert import BadValue, to_column, to_table
-from feedline.formats.arrow.schemas import describe_schema, shapes_of
-from feedline.formats.columns import Dense, Vectors, merge
-from feedline.formats.stacking import RowProblem
+from feedline.formats.arrow.rows import BadValue, to_column, to_table
+from feedline.formats.arrow.source import digest_of_rows
+from feedline.formats.arrow.types import describe_schema, shapes_of
+from feedline.formats.columns import Dense, RowProblem, Vectors, merge
 
 INT8S = pa.list_(pa.int8())
 ARRAYS = [

@@ -12,8 +12,8 @@ from columnar import counted, one_epoch, varied_table, window_in, write_lance, w
 from support import checked_ids, finish, order, ranks, run_python, start_python
 
 import feedline as fl
-from feedline.formats.parquet import decoding, groups
-from feedline.storage.pool import memory_budget
+from feedline.formats.parquet.source import RowGroupDecoder, RowGroupReader
+from feedline.storage.blocks import memory_budget
 
 BLOCK = 50 * (8 + 2 * 64)  # bytes, decoded
 
@@ -30,16 +30,14 @@ def corpus(tmp_path):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    return counted(monkeypatch, groups.RowGroups, "decode")
+    return counted(monkeypatch, RowGroupReader, "decode")
 
 
 @pytest.fixture
-def huge(tmp_path, monkeypatch):
+def huge(tmp_path, monkeypatch, tune):
     """One row group that makes 40 blocks, and a list of how many rows each step of decoding gave."""
-    monkeypatch.setattr(groups, "LARGEST_WHOLE", 4 * BLOCK)
-    monkeypatch.setattr(groups, "LARGEST_PART", BLOCK)
-    monkeypatch.setattr(groups, "_BYTES_AT_A_TIME", BLOCK // 3)
-    steps = counted(monkeypatch, decoding.RowGroupDecoder, "next_rows")
+    tune(parquet_largest_whole=4 * BLOCK, parquet_largest_part=BLOCK, parquet_step=BLOCK // 3)
+    steps = counted(monkeypatch, RowGroupDecoder, "next_rows")
     return write_parquet(tmp_path / "data", 1, 2000, None, 64), steps
 
 
@@ -186,8 +184,8 @@ def path(request, tmp_path):
     return write_lance(tmp_path / "data.lance", 0, 8000, 100, 256).uri
 
 
-def test_two_ranks_with_two_workers_share_blocks_through_the_cache(path, tmp_path, monkeypatch):
-    monkeypatch.setattr("feedline.loader.decoding.SMALL_SOURCE", 0)
+def test_two_ranks_with_two_workers_share_blocks_through_the_cache(path, tmp_path, tune):
+    tune(small_source=0)
     ds, seen = fl.open(path, cache=tmp_path / "cache").shuffle(0, window=8), []
     for loader in ranks(ds, 2, 50, workers=2):
         with loader:

@@ -10,7 +10,7 @@ from servers import file_server
 from support import FIXTURES, order
 
 import feedline as fl
-from feedline.storage import freshness
+from feedline.storage import fetching
 
 
 def folder_of(root, files):
@@ -180,7 +180,7 @@ def test_a_job_lists_a_store_once_and_asks_about_no_single_file(tmp_path, bucket
     assert sum("list-type" in r.path and "delimiter" not in r.path for r in bucket.proxy.requests) == 1
 
     bucket.proxy.requests.clear()
-    monkeypatch.setattr(freshness, "_opened", set())  # as in the node's next rank
+    monkeypatch.setattr(fetching, "_opened", set())  # as in the node's next rank
     fl.open(url, storage_options=bucket.options)
     assert not bucket.proxy.requests
 

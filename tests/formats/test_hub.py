@@ -15,7 +15,7 @@ from support import FIXTURES, finish, snapshot, start_python
 
 import feedline as fl
 import feedline.hf
-from feedline.formats.hub import claims
+from feedline.storage import locks
 
 URL = "hf://datasets/team/quiz"
 CARD = b"""---
@@ -38,8 +38,8 @@ dataset_info:
 OPEN = f"""
     import json
     import feedline as fl
-    from feedline.formats.hub import claims
-    claims.PATIENCE = float(sys.argv[1])
+    from feedline.storage import locks
+    locks.CLAIM_PATIENCE = float(sys.argv[1])
     print("started", flush=True)
     print(json.dumps([row["id"] for row in fl.open("{URL}", split="train")]))
 """
@@ -69,7 +69,7 @@ def hub(tmp_path, monkeypatch):
     with Hub() as hub:
         hub.push("team/quiz", quiz())
         monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        monkeypatch.setattr("feedline.formats.hub.download._import_datasets", None)  # this process is always warm
+        monkeypatch.setattr("feedline.formats.hf.hub._import_datasets", None)  # this process is always warm
         environment = hub.environment(tmp_path / "home")
         hub.start = lambda code, *args, cold=True, **more: start_python(
             client_code(code, cold), *args, env={**environment, **more}
@@ -276,7 +276,7 @@ def test_mistakes_are_named_and_leave_nothing_behind(hub, tmp_path):
 
 
 def test_waiters_share_a_failure_and_a_later_attempt_does_not(tmp_path, monkeypatch):
-    attempts, waiting, errors, wait = [], threading.Semaphore(0), [], claims._was_abandoned
+    attempts, waiting, errors, wait = [], threading.Semaphore(0), [], locks._was_abandoned
 
     def unreachable(request, token):
         attempts.append([waiting.acquire(timeout=60) for _ in range(0 if attempts else 3)])
@@ -287,8 +287,8 @@ def test_waiters_share_a_failure_and_a_later_attempt_does_not(tmp_path, monkeypa
             feedline.hf.prepare(["team/quiz"], cache=tmp_path)
         errors.append(caught.value)
 
-    monkeypatch.setattr("feedline.formats.hub.download.latest_commit", unreachable)
-    monkeypatch.setattr(claims, "_was_abandoned", lambda *paths: waiting.release() or wait(*paths))
+    monkeypatch.setattr("feedline.formats.hf.hub.latest_commit", unreachable)
+    monkeypatch.setattr(locks, "_was_abandoned", lambda *paths: waiting.release() or wait(*paths))
     threads = [threading.Thread(target=prepare) for _ in range(4)]
     for action in (threading.Thread.start, threading.Thread.join):
         for thread in threads:

@@ -11,8 +11,8 @@ from support import FIXTURES, checked_ids, even_corpus, flat, order, ranks, snap
 
 import feedline as fl
 from feedline.errors import StoreDownError
-from feedline.formats.lance import ranges
-from feedline.formats.lance.snapshot import Snapshot
+from feedline.formats.lance.source import cut_fragments
+from feedline.formats.lance.table import Snapshot
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_blobs_are_bytes(tmp_path):
 
 def test_the_block_rule_is_fixed(tmp_path):
     live, written = np.array([10, 7, 65_537, 2, 5]), np.array([10, 7, 131_073, 2, 5])
-    fragment_of, rows = ranges.cut(live, written, np.array([8 << 20, (16 << 20) + 1, 100, 1 << 30, 0]))
+    fragment_of, rows = cut_fragments(live, written, np.array([8 << 20, (16 << 20) + 1, 100, 1 << 30, 0]))
     assert fragment_of.tolist() == [0, 1, 1, 1, 2, 2, 2, 3, 3, 4]
     assert rows.tolist() == [10, 3, 2, 2, 21_846, 21_846, 21_845, 1, 1, 5]
     write_lance(tmp_path / "a.lance", 0, 70_000, length=1).delete("id < 10")

@@ -11,7 +11,7 @@ from support import FIXTURES, checked_ids, flat, global_steps, ids, order, patch
 
 import feedline as fl
 from feedline.errors import RowError
-from feedline.formats.parquet import footers, groups
+from feedline.formats.parquet import footers, source
 
 
 def write_each(folder, *tables):
@@ -59,12 +59,14 @@ def test_files_folders_patterns_and_splits(tmp_path):
 
 
 def test_the_block_rule_is_fixed(tmp_path, monkeypatch):
-    group_of, rows = groups.cut(np.array([10, 0, 11, 2]), np.array([256 << 20, 0, (256 << 20) + 1, 1 << 40]))
+    group_of, rows = source.cut_row_groups(np.array([10, 0, 11, 2]), np.array([256 << 20, 0, (256 << 20) + 1, 1 << 40]))
     assert (group_of.tolist(), rows.tolist()) == ([0, 2, 2, 2, 2, 2, 3, 3], [10, 3, 2, 2, 2, 2, 1, 1])
     table = token_table(0, 100).append_column("text", pa.array(["ab"] * 100))
     pq.write_table(table, path := tmp_path / "a.parquet")
     stored = pq.read_metadata(path).row_group(0).column(2).total_uncompressed_size
-    monkeypatch.setattr(groups, "cut", lambda *args, cut=groups.cut: seen.append(args[1].tolist()) or cut(*args))
+    monkeypatch.setattr(
+        source, "cut_row_groups", lambda *args, cut=source.cut_row_groups: seen.append(args[1].tolist()) or cut(*args)
+    )
     seen = []
     fl.open(path), fl.open(path, columns=["id"])
     assert seen == [[100 * (8 + 8 * 2 + 4) + stored]] * 2
@@ -201,7 +203,7 @@ def test_a_warm_start_parses_no_footer(tmp_path, monkeypatch):
 
 
 def test_a_filter_decodes_only_its_columns(tmp_path, monkeypatch):
-    decoded = counted(monkeypatch, groups.RowGroups, "decode")
+    decoded = counted(monkeypatch, source.RowGroupReader, "decode")
     ds = fl.open(write_parquet(tmp_path, 2, 20, 10)).filter(lambda batch: batch["id"] % 3 == 0, columns=["id"])
     assert {tuple(names) for _, names in decoded} == {("id",)}
     assert checked_ids(one_epoch(ds)) == list(range(0, 40, 3))

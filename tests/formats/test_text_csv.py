@@ -9,7 +9,6 @@ import pytest
 
 import feedline as fl
 from feedline.errors import RowError
-from feedline.formats.text import csv_files, index, stream, syntax
 
 CLEAN = 'id,name,score\n1,Zoë,1.5\n2,"a, ""b""",2\n3,"two\nlines",-0.25\n'
 ROWS = [
@@ -128,14 +127,14 @@ def test_a_refusal_names_file_line_and_remedy(table, form):
     ids=ascii,
 )
 @pytest.mark.parametrize("chunk", [4, 1000])
-def test_values_stay_exact(table, monkeypatch, cells, values, chunk):
-    monkeypatch.setattr(stream, "_LOCAL_READ", chunk)
+def test_values_stay_exact(table, tune, cells, values, chunk):
+    tune(text_local_read=chunk)
     ds = table("key;value\n" + "".join(f"k;{cell}\n" for cell in cells))
     assert [(row["value"], type(row["value"])) for row in ds] == [(value, type(value)) for value in values]
 
 
-def test_types_are_decided_over_all_rows_of_all_files(table, tmp_path, monkeypatch):
-    monkeypatch.setattr(stream, "_LOCAL_READ", 64)
+def test_types_are_decided_over_all_rows_of_all_files(table, tmp_path, tune):
+    tune(text_local_read=64)
     table("a,b,c\n" + "1,2,3\n" * 500 + "1.5,2,3\n")
     table("c;a;b\n;1;x\n", "u.csv")
     ds = fl.open(tmp_path)
@@ -207,23 +206,25 @@ def test_bad_options(table, options):
         table(CLEAN, **options)
 
 
-def test_limits(table, monkeypatch):
+def test_limits(table, tune):
     with pytest.raises(fl.DataError, match="limit is 100,000"):
         table("a," * 100_001 + "\n")
     with pytest.raises(fl.DataError, match="header does not end"):
         table("a" * (5 << 20))
-    monkeypatch.setattr(syntax, "LONGEST_ROW", 1 << 20)
+    tune(text_longest_row=1 << 20)
     with pytest.raises(fl.DataError, match="line 3 .*longer than the limit of 1 MiB"):
         table('a,b\n1,2\n"' + "3,4\n" * (1 << 20))
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_agrees_with_the_csv_module(table, monkeypatch, seed):
+def test_agrees_with_the_csv_module(table, tune, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(stream, "_LOCAL_READ", rng.choice([1, 7, 100]))
-    monkeypatch.setattr(index, "BLOCK", rng.choice([30, 200]))
-    monkeypatch.setattr(csv_files, "_SLAB", rng.choice([10, 300]))
-    monkeypatch.setattr(csv_files, "_SLAB_PER_COLUMN", 1)
+    tune(
+        text_local_read=rng.choice([1, 7, 100]),
+        text_block=rng.choice([30, 200]),
+        csv_slab=rng.choice([10, 300]),
+        csv_slab_per_column=1,
+    )
     names, delimiter = list("abcd"[: rng.randint(1, 4)]), rng.choice(",;\t")
     rows = [["".join(rng.choices(',;\t"\r\n xé\\', k=rng.randrange(6))) for _ in names] for _ in range(30)]
     rows = [["x"] * len(names), *(row for row in rows if "".join(row).strip(" \t"))]

@@ -10,7 +10,6 @@ import pytest
 
 import feedline as fl
 from feedline.errors import RowError
-from feedline.formats.text import blocks, index, json_files, stream, syntax
 
 ROWS = [{"id": i, "text": f'é {{"{i}\\', "ids": [i, -1], "meta": {"a": [{}]}} for i in range(3)]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
@@ -89,8 +88,8 @@ def test_refusals(opened, text, message):
     ids=range(5),
 )
 @pytest.mark.parametrize("place", [0, 2, 3])
-def test_a_bad_line_is_a_row_that_raises(opened, monkeypatch, line, cause, place):
-    monkeypatch.setattr(index, "BLOCK", 100)
+def test_a_bad_line_is_a_row_that_raises(opened, tune, line, cause, place):
+    tune(text_block=100)
     lines = [text.encode() for text in LINES]
     ds = opened(gzip.compress(b"\r\n\r\n".join([*lines[:place], line, *lines[place:]])), "t.jsonl.gz")
     assert [ds[row] for row in range(4) if row != place] == ROWS
@@ -197,8 +196,8 @@ def test_files_that_conflict(opened, tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-def test_line_numbers_are_right_anywhere_in_a_block(opened, monkeypatch, ending):
-    monkeypatch.setattr(blocks, "_MARK_EVERY", 7)
+def test_line_numbers_are_right_anywhere_in_a_block(opened, tune, ending):
+    tune(text_line_marks=7)
     ds = opened(ending.join([LINES[0], *["bad", ""] * 20]))
     for row in range(1, 21):
         with pytest.raises(RowError, match=f"line {2 * row} of"):
@@ -218,19 +217,17 @@ def test_encodings(opened):
         opened(b"a\ncaf\xe9\n", "t.txt")
 
 
-def test_a_line_past_the_limit_is_refused_before_its_end(opened, monkeypatch):
-    monkeypatch.setattr(syntax, "LONGEST_ROW", 1 << 20)
+def test_a_line_past_the_limit_is_refused_before_its_end(opened, tune):
+    tune(text_longest_row=1 << 20)
     endless = gzip.compress(b"a\n") + gzip.compress(b"x" * (1 << 20)) * 1000 + b"damage that is never reached"
     with pytest.raises(fl.DataError, match="line 2 .*longer than the limit"):
         opened(endless, "t.txt.gz")
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_lines_agree_with_python(opened, tmp_path, monkeypatch, seed):
+def test_lines_agree_with_python(opened, tmp_path, tune, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(stream, "_LOCAL_READ", rng.choice([1, 7, 100]))
-    monkeypatch.setattr(stream, "_LOOKED_AT", 16)
-    monkeypatch.setattr(index, "BLOCK", rng.choice([3, 40]))
+    tune(text_local_read=rng.choice([1, 7, 100]), text_head=16, text_block=rng.choice([3, 40]))
     text = "".join(rng.choices('\r\n\n aé"\u2028\x85', k=80))
     for cache in (None, False):
         every = opened(text, "t.txt", keep_blank_lines=True, cache=cache)
@@ -242,11 +239,9 @@ def test_lines_agree_with_python(opened, tmp_path, monkeypatch, seed):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_arrays_agree_with_the_json_module(opened, monkeypatch, seed):
+def test_arrays_agree_with_the_json_module(opened, tune, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(stream, "_LOCAL_READ", rng.choice([3, 100]))
-    monkeypatch.setattr(index, "BLOCK", 150)
-    monkeypatch.setattr(json_files, "_SLAB", rng.choice([11, 1000]))
+    tune(text_local_read=rng.choice([3, 100]), text_block=150, json_slab=rng.choice([11, 1000]))
     rows = [{"a": {"b": "".join(rng.choices('{}[]"\\,\n', k=rng.randrange(7)))}} for _ in range(40)]
     for cache in (None, False):
         assert list(opened(json.dumps(rows, indent=rng.choice([None, 1])), "t.json", cache=cache)) == rows

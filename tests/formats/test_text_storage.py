@@ -15,7 +15,7 @@ from servers import file_server
 from support import finish, flat, ids, order, snapshot, start_python
 
 import feedline as fl
-from feedline.formats.text import blocks, index, stream, unpacking
+from feedline.formats.text import blocks, index
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -43,11 +43,9 @@ def checked_ids(batches):
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
+def small_blocks(tune):
     """Of 100 rows, which are read in many chunks."""
-    monkeypatch.setattr(index, "BLOCK", 6400)
-    monkeypatch.setattr(stream, "_LOCAL_READ", 1000)
-    monkeypatch.setattr(stream, "CHUNK", 1000)
+    tune(text_block=6400, text_local_read=1000, text_chunk=1000)
 
 
 @pytest.fixture
@@ -55,13 +53,13 @@ def work(monkeypatch):
     """Lists the scans, the streams that are started again, and the blocks whose rows are found again."""
     done = []
 
-    def noting(module, name):
+    def noting(module, name, label):
         real = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *args: done.append(module) or real(*args))
+        monkeypatch.setattr(module, name, lambda *args: done.append(label) or real(*args))
 
-    noting(index, "TextStream")
-    noting(unpacking, "TextStream")
-    noting(blocks, "Splitter")
+    noting(index, "TextStream", "scan")
+    noting(blocks, "TextStream", "unpack")
+    noting(blocks, "Splitter", "split")
     return done
 
 
@@ -141,9 +139,9 @@ def test_the_cache_may_vanish(mixed, tmp_path, work):
     ds = fl.open(mixed, cache=tmp_path / "cache")
     shutil.rmtree(tmp_path / "cache")
     assert checked_ids(ds.take([row]) for row in range(0, 1000, 50)) == list(range(0, 1000, 50))
-    assert work.count(unpacking) == 2  # reading in order goes through each packed file once
+    assert work.count("unpack") == 2  # reading in order goes through each packed file once
     assert checked_ids([pickle.loads(pickle.dumps(ds)).take(np.arange(1000))]) == list(range(1000))
-    assert work.count(unpacking) == 2
+    assert work.count("unpack") == 2
 
 
 def test_an_unwritable_cache(mixed, tmp_path):
@@ -163,7 +161,7 @@ def test_a_corpus_many_times_the_cache(tmp_path, small_blocks, work):
     assert 0 < sum(path.stat().st_size for path in entries) <= 60_100
     with pytest.warns(UserWarning, match="fetched over and over.*window="):
         fl.Loader(fl.open(tmp_path / "data", **options).shuffle(0), 40)
-    assert work.count(index) == 4
+    assert work.count("scan") == 4
 
 
 def test_ranks_that_start_together_scan_each_file_once(tmp_path):
@@ -184,8 +182,8 @@ def test_ranks_that_start_together_scan_each_file_once(tmp_path):
     assert (sum(scans), set(last_ids), set(imported)) == (6, {1799}, {False})
 
 
-def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "BLOCK", 1 << 20)
+def test_memory_does_not_grow_with_the_file(tmp_path, tune):
+    tune(text_block=1 << 20)
     member, peaks = gzip.compress(b"a short line\n" * 100_000), []
     for members in (8, 40):
         path = written(tmp_path / f"{members}.txt.gz", member * members)
@@ -206,15 +204,15 @@ def test_an_object_store_is_downloaded_once(mixed, bucket):
 
 
 @pytest.mark.parametrize("cache", ["cleared", False])
-def test_an_object_store_without_the_scan_s_copies(mixed, bucket, tmp_path, monkeypatch, cache):
-    monkeypatch.setattr(stream, "_REMOTE_READ", 9000)
+def test_an_object_store_without_the_scan_s_copies(mixed, bucket, tmp_path, tune, cache):
+    tune(text_remote_read=9000)
     ds = fl.open(bucket.upload(mixed), storage_options=bucket.options, cache=cache and tmp_path / cache)
     shutil.rmtree(tmp_path / "cleared", ignore_errors=True)
     assert checked_ids(fl.Loader(ds, 100)) == list(range(1000))
 
 
-def test_a_server_without_ranges(mixed, monkeypatch):
-    monkeypatch.setattr(stream, "_REMOTE_READ", 9000)
+def test_a_server_without_ranges(mixed, tune):
+    tune(text_remote_read=9000)
     with file_server(mixed) as server:
         assert order(fl.open(f"{server.url}/a.jsonl")) == list(range(250))
         assert sum(request.method == "GET" for request in server.requests) <= 2

@@ -18,8 +18,8 @@ from formats.token_writers import (
 from support import run_python
 
 import feedline as fl
-from feedline.formats import cut_files
-from feedline.formats.tokens import documents as documents_module
+from feedline.formats.spans import cut_files
+from feedline.formats.tokens import rows as documents_module
 from feedline.storage.listing import StoredFile
 
 EOS = 7
@@ -40,8 +40,8 @@ def rows_of(ds, column="input_ids"):
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(cut_files, "_BLOCK_BYTES", 1000)
+def small_blocks(tune):
+    tune(file_block=1000)
 
 
 @pytest.fixture
@@ -152,8 +152,8 @@ def test_files_that_give_no_rows_are_named(tmp_path):
         fl.open(tmp_path, dtype="uint16", seq_len=17)
 
 
-def test_a_scan_loses_no_token(tmp_path, monkeypatch):
-    monkeypatch.setattr("feedline.formats.tokens.boundaries.CHUNK", 64)
+def test_a_scan_loses_no_token(tmp_path, tune):
+    tune(token_scan_chunk=64)
     rows = [[EOS], [EOS], *documents(50), [11, 12]]
     write_bare(tmp_path / "a.npy", joined(rows))
     write_bare(tmp_path / "b.npy", [13])
@@ -268,7 +268,7 @@ def test_masks_of_any_name_and_with_a_header(tmp_path):
 
 def test_block_rule():
     """It shapes the order, so it may never change."""
-    files, rows = cut_files.cut(np.array([10, 0, 10, 11, 2]), np.array([2**26, 0, 2**26 + 1, 3 * 2**26, 2**30]))
+    files, rows = cut_files(np.array([10, 0, 10, 11, 2]), np.array([2**26, 0, 2**26 + 1, 3 * 2**26, 2**30]))
     assert (files.tolist(), rows.tolist()) == ([0, 2, 2, 3, 3, 3, 4, 4], [10, 5, 5, 3, 4, 4, 1, 1])
 
 

@@ -10,7 +10,7 @@ from formats.token_writers import write_bare, write_llmc, write_megatron, write_
 from support import patch_bytes
 
 import feedline as fl
-from feedline.formats.tokens.headers import BadHeader, parse_header, parse_index
+from feedline.formats.tokens.files import BadHeader, parse_header, parse_index
 
 ROWS = [[1, 2, 3], [4, 5], [6, 7, 8, 9], [10]]
 LENGTHS_AT, POINTERS_AT = 34, 34 + 4 * len(ROWS)

@@ -16,9 +16,8 @@ from support import checked_ids, even_corpus, finish, order, ranks, snapshot, st
 
 import feedline as fl
 from feedline.storage import cache as cache_module
-from feedline.storage import flocks
-from feedline.storage.cache import find_cache
-from feedline.storage.quota import CacheFull
+from feedline.storage import locks
+from feedline.storage.cache import CacheFull, find_cache
 
 ROWS, LENGTH = 20, 500
 SHARD = ROWS * (2 * LENGTH + 12) + 400  # bytes, a little over
@@ -66,7 +65,7 @@ def watching(folder):
 
     def watch():
         while not done.wait(0.002):
-            with flocks.locked(str(folder / "entries-v1/usage"), remove=False):
+            with locks.locked(str(folder / "entries-v1/usage"), remove=False):
                 samples.append(disk_use(folder))
 
     watcher = threading.Thread(target=watch)
@@ -250,13 +249,13 @@ def test_a_cache_damaged_mid_run_gives_no_wrong_row(bucket, tmp_path, damage):
 @pytest.mark.parametrize(
     "error", [OSError(errno.ENOLCK, "No locks available"), BlockingIOError()], ids=["fail", "never grant"]
 )
-def test_locks_that_do_not_work(bucket, tmp_path, monkeypatch, error):
+def test_locks_that_do_not_work(bucket, tmp_path, monkeypatch, tune, error):
     def flock(*args):
         raise error
 
     url, options = remote(bucket, tmp_path, 20, limit=10 * SHARD)
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr(flocks, "_timeout", 0.2)
+    tune(lock_timeout=0.2)
     with fl.Loader(fl.open(url, **options).shuffle(window=4), 8) as loader:
         assert sorted(checked_ids(loader)) == list(range(400))
     assert disk_use(tmp_path / "cache") <= 11 * SHARD
@@ -275,16 +274,15 @@ def test_with_locks_that_do_not_exclude_eight_processes_read_one_shard(bucket, t
     assert [finish(process) for process in processes] == [list(range(ROWS))] * 8
 
 
-def test_a_waiter_stays_while_the_holder_shows_life(tmp_path, monkeypatch):
-    for name, value in (("_HEARTBEAT", 0.02), ("_FULL_TIMEOUT", 1.0), ("_timeout", 1.0)):
-        monkeypatch.setattr(flocks, name, value)
+def test_a_waiter_stays_while_the_holder_shows_life(tmp_path, tune):
+    tune(lock_heartbeat=0.02, lock_full_timeout=1.0, lock_timeout=1.0)
     events = []
 
     def wait():
-        with flocks.locked(str(tmp_path / "lock")):
+        with locks.locked(str(tmp_path / "lock")):
             events.append("waiter")
 
-    with flocks.locked(str(tmp_path / "lock")):
+    with locks.locked(str(tmp_path / "lock")):
         (waiter := threading.Thread(target=wait)).start()
         time.sleep(2)
         events.append("holder")

@@ -15,12 +15,12 @@ import pytest
 from support import checked_ids, edit_index, even_corpus, finish, order, run_python, start_python
 
 import feedline as fl
-from feedline.storage.remote import retries
+from feedline.storage.stores import remote as retries
 
 
 @pytest.fixture(autouse=True)
-def quick_retries(monkeypatch):
-    monkeypatch.setattr(retries, "_FIRST_WAIT", 0.005)
+def quick_retries(tune):
+    tune(first_retry_wait=0.005)
 
 
 @pytest.fixture
@@ -211,7 +211,7 @@ def test_secrets_reach_no_state_repr_log_error_or_cache(bucket, url, tmp_path, c
 
 @pytest.mark.parametrize("path", ["flat", "train/part1", "train/part*"])
 @pytest.mark.parametrize("hashes", [[], ["sha1"]])
-def test_with_a_warm_cache_a_run_goes_on_while_the_store_is_down(bucket, tmp_path, monkeypatch, path, hashes):
+def test_with_a_warm_cache_a_run_goes_on_while_the_store_is_down(bucket, tmp_path, tune, path, hashes):
     for part in range(2):
         even_corpus(tmp_path / f"train/part{part}", 3, first_id=30 * part, compression="gz", hashes=hashes)
     even_corpus(tmp_path / "flat", 3, hashes=hashes)
@@ -221,7 +221,7 @@ def test_with_a_warm_cache_a_run_goes_on_while_the_store_is_down(bucket, tmp_pat
         with fl.Loader(fl.open(url, storage_options=bucket.options).shuffle(), 6) as loader:
             return checked_ids(loader), loader.state_dict()
 
-    monkeypatch.setattr(retries, "_BRIEF_DEADLINE", 0.05)
+    tune(brief_deadline=0.05)
     expected = run()
     bucket.proxy.stop()
     with pytest.warns(UserWarning, match="cannot be reached, so cached copies are used"):
@@ -258,8 +258,8 @@ def test_a_store_that_will_not_answer_does_not_turn_the_fingerprint_off(bucket, 
 
 @pytest.mark.filterwarnings("ignore:.*cannot be reached")
 @pytest.mark.parametrize(("status", "target"), [(429, "index.json"), (503, "shard.00000.mds")])
-def test_a_spell_of_refusals_does_not_bring_back_replaced_data(bucket, tmp_path, monkeypatch, status, target):
-    monkeypatch.setattr(retries, "_BRIEF_DEADLINE", 0.01)
+def test_a_spell_of_refusals_does_not_bring_back_replaced_data(bucket, tmp_path, tune, status, target):
+    tune(brief_deadline=0.01)
     order(fl.open(bucket.upload(even_corpus(tmp_path / "old", 2)), storage_options=bucket.options))
     url = bucket.upload(even_corpus(tmp_path / "new", 3, first_id=100))
     bucket.proxy.fault = at_first(5, (status, "Busy"), lambda request: request.name == target)

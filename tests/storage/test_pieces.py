@@ -7,8 +7,8 @@ import pytest
 import feedline as fl
 from feedline.storage.cache import find_cache
 from feedline.storage.listing import file_at, files_under
-from feedline.storage.pieces import Pieces
-from feedline.storage.urls import locate
+from feedline.storage.paths import locate
+from feedline.storage.ranges import ByteRanges
 
 SIZE, PIECE = 4000, 1000
 
@@ -25,7 +25,7 @@ def pieces_in(location, cache, fetch=None):
     files = files_under(location, cache)
     numbers = np.arange(len(files) * SIZE // PIECE)
     starts = numbers * PIECE % SIZE
-    return Pieces(files, numbers * PIECE // SIZE, starts, starts + PIECE, numbers // 2, np.arange(7), cache, fetch)
+    return ByteRanges(files, numbers * PIECE // SIZE, starts, starts + PIECE, numbers // 2, np.arange(7), cache, fetch)
 
 
 @pytest.mark.parametrize("fetch", [None, "blocks", "ranges"])

@@ -8,7 +8,7 @@ from formats.token_writers import write_megatron
 from support import FIXTURES, order, run_python, write_mds
 
 import feedline as fl
-from feedline.storage.contents import HASHES
+from feedline.storage.fetching import HASHES
 
 
 def documents(count=600, top=50_000):

@@ -18,7 +18,7 @@ from feedline.dataset.base import Dataset
 from feedline.dataset.mixture import Mixture
 from feedline.dataset.views import Reordered
 from feedline.errors import ConfigError
-from feedline.formats.stacking import size_of
+from feedline.formats.columns import size_of
 from feedline.loader.training import Loader
 
 _BATCH_SIZE = 64

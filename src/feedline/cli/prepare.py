@@ -15,7 +15,7 @@ from feedline.cli.dry_run.blocks import Blocks
 from feedline.cli.dry_run.nodes import Node
 from feedline.errors import ConfigError, DataError
 from feedline.loader.feed import Feed
-from feedline.storage.quota import CacheFull
+from feedline.storage.cache import CacheFull
 from feedline.storage.threads import Meter, in_parallel, metered
 
 _AT_ONCE = 1 << 18

@@ -14,16 +14,14 @@ from feedline.cli.common.splits import in_no_split, splits_of
 from feedline.dataset import opening
 from feedline.errors import ConfigError, DataError, StoreDownError
 from feedline.formats import detect
-from feedline.formats.faults import Fault, faults_in_block
-from feedline.formats.finding import data_files, folder_format
-from feedline.formats.mds.audit import Audit
+from feedline.formats.finding import FILE_FORMATS, data_files, folder_format
 from feedline.formats.mds.source import MdsSource
 from feedline.formats.source import Source
-from feedline.formats.suffixes import FILE_FORMATS
+from feedline.formats.verify import Damage, MdsAudit, faults_in_block
 from feedline.storage.cache import find_cache
 from feedline.storage.listing import StoredFile
+from feedline.storage.paths import locate
 from feedline.storage.threads import in_parallel
-from feedline.storage.urls import locate
 
 _LARGE_BLOCK = 1 << 28  # bytes to assume of a block once decoded, which keeps the threads few
 
@@ -51,7 +49,7 @@ def run(args: argparse.Namespace) -> Report:
     return {"sources": sources, "faults": [fault._asdict() for fault in faults]}
 
 
-def _opened(arguments: dict[str, Any]) -> tuple[list[Source], list[Fault]]:
+def _opened(arguments: dict[str, Any]) -> tuple[list[Source], list[Damage]]:
     """Opening stops at the first bad file. Then each file is opened on its own, to find the others."""
     try:
         return opening.open(**arguments)._sources_read(), []
@@ -65,7 +63,7 @@ def _opened(arguments: dict[str, Any]) -> tuple[list[Source], list[Fault]]:
             return [s for sources, _ in each for s in sources], [f for _, faults in each for f in faults]
         if isinstance(error, ConfigError):
             raise
-        whole = Fault(None, str(error))
+        whole = Damage(None, str(error))
     sources, faults = [], []
     for file, open_file in _each_file(**arguments):
         try:
@@ -73,7 +71,7 @@ def _opened(arguments: dict[str, Any]) -> tuple[list[Source], list[Fault]]:
         except StoreDownError:
             raise
         except DataError as error:
-            faults.append(Fault(file, str(error)))
+            faults.append(Damage(file, str(error)))
     if not any(fault.problem == whole.problem for fault in faults):
         faults.insert(0, whole)
     return sources, faults
@@ -110,12 +108,12 @@ def _each_file(
     return [(each[0].url, partial(opener, each, columns, cache, **options)) for each in together.values()]
 
 
-def _mds(source: MdsSource, bar: Any) -> tuple[list[Fault], int]:
+def _mds(source: MdsSource, bar: Any) -> tuple[list[Damage], int]:
     """Its faults, and how many of its shards have hashes."""
-    audit = Audit(source)
+    audit = MdsAudit(source)
     rows = audit.catalog.rows
 
-    def check(shard: int) -> list[Fault]:
+    def check(shard: int) -> list[Damage]:
         faults = audit.faults_in(shard)
         bar.update(int(rows[shard]))
         return faults
@@ -124,8 +122,8 @@ def _mds(source: MdsSource, bar: Any) -> tuple[list[Fault], int]:
     return list(chain.from_iterable(by_shard)), sum(map(audit.is_hashed, rows.nonzero()[0].tolist()))
 
 
-def _any_format(source: Source, bar: Any) -> list[Fault]:
-    def check(block: int) -> list[Fault]:
+def _any_format(source: Source, bar: Any) -> list[Damage]:
+    def check(block: int) -> list[Damage]:
         faults = faults_in_block(source, block)
         bar.update(int(source.layout.sizes[block]))
         return faults

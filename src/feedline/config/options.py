@@ -25,7 +25,7 @@ def open_arguments(given: dict[Any, Any], place: Place) -> dict[str, Any]:
 def _openers(given: dict[Any, Any]) -> Iterator[Callable[..., Any]]:
     path, format = given["path"], given.get("format")
     is_hub = isinstance(path, str) and detect.HUB_DATASET.fullmatch(path)
-    for name in ["hub.open_hub"] if is_hub else [detect.OPENERS[format]] if format else detect.OPENERS.values():
+    for name in ["hf.hub.open_hub"] if is_hub else [detect.OPENERS[format]] if format else detect.OPENERS.values():
         try:
             yield detect.imported_opener(name)
         except ImportError:

@@ -87,6 +87,6 @@ KEYWORDS = Place("from_config's keywords", {})
 
 
 def _without_secrets(text: str) -> str:
-    from feedline.storage.remote.secrets import scrubbed  # its package costs import time
+    from feedline.storage.stores.remote import scrubbed  # its package costs import time
 
     return scrubbed(text)

@@ -15,8 +15,7 @@ from feedline.dataset.ragged import Ragged, as_lists
 from feedline.dataset.request import Description, Epochs, Request, Resolved
 from feedline.dataset.results import mergeable
 from feedline.errors import ConfigError
-from feedline.formats.columns import Table, merge
-from feedline.formats.stacking import RowProblem
+from feedline.formats.columns import RowProblem, Table, merge
 from feedline.native import Ints, locate
 from feedline.order.grouping import groups
 from feedline.order.layout import Layout, cumulative

@@ -13,7 +13,7 @@ from feedline.native import Ints
 from feedline.order.keys import digest
 from feedline.order.layout import Layout
 from feedline.order.sampler import Sampler
-from feedline.storage.arrays import ArrayFile
+from feedline.storage.npy import ArrayFile
 
 _READ_WHOLE = 2**22  # beyond this many ids, start-up looks at samples only
 _STRETCHES, _STRETCH = 64, 512

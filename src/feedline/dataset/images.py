@@ -10,7 +10,7 @@ from feedline._checks import columns_among, one_of, require, whole
 from feedline.dataset.mapped import ReadyMade
 from feedline.dataset.request import Batch
 from feedline.errors import ConfigError, RowError
-from feedline.formats.stacking import RowProblem
+from feedline.formats.columns import RowProblem
 from feedline.native import Words
 
 _LARGEST_SIDE = 1 << 16

@@ -19,8 +19,7 @@ from feedline.dataset.request import VALID, Batch, Description, Request
 from feedline.dataset.results import OfBatch, column_of, copied, has_rows
 from feedline.dataset.views import Transformed
 from feedline.errors import ConfigError, RowError, error_for_row
-from feedline.formats.columns import Column, Dense, Table, Values
-from feedline.formats.stacking import ABSENT, RowProblem
+from feedline.formats.columns import ABSENT, Column, Dense, RowProblem, Table, Values
 
 _ROWS_TRIED = 16  # to learn the columns, in case the first rows are bad
 

@@ -8,7 +8,7 @@ from feedline.dataset.base import Dataset
 from feedline.dataset.stored import Stored, UsersObject
 from feedline.formats.memory import ArraySource, ObjectSource, RangeSource
 from feedline.storage.cache import CacheOption, find_cache
-from feedline.storage.urls import Paths
+from feedline.storage.paths import Paths
 
 
 def open(

@@ -15,8 +15,18 @@ from feedline.dataset.fills import Fills, FillValue, widened_for
 from feedline.dataset.request import Request
 from feedline.dataset.views import Transformed
 from feedline.errors import ConfigError, RowError
-from feedline.formats.columns import Batched, Column, Dense, Table, Values, Vectors
-from feedline.formats.stacking import ABSENT, RowProblem, as_array, as_arrays
+from feedline.formats.columns import (
+    ABSENT,
+    Batched,
+    Column,
+    Dense,
+    RowProblem,
+    Table,
+    Values,
+    Vectors,
+    as_array,
+    as_arrays,
+)
 from feedline.native import Ints
 from feedline.order.keys import as_bytes
 from feedline.order.layout import cumulative

@@ -19,7 +19,7 @@ from feedline.dataset.split import SplitPart
 from feedline.dataset.stored import Stored
 from feedline.dataset.views import Transformed
 from feedline.errors import ConfigError, DataError, StateError, StoreDownError
-from feedline.formats.versioned import Versioned
+from feedline.formats.source import Versioned
 from feedline.order.keys import digest
 from feedline.order.shares import apportion, whole_weights
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from feedline.dataset.request import Request
 from feedline.dataset.views import Transformed
-from feedline.formats.columns import Batched, Column, Dense, Table, Values, Vectors
-from feedline.formats.stacking import as_array
+from feedline.formats.columns import Batched, Column, Dense, Table, Values, Vectors, as_array
 
 
 class Ragged(Transformed):

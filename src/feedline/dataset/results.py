@@ -7,8 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from feedline.formats.columns import Batched, Column, Dense, Values
-from feedline.formats.stacking import RowProblem, has_nulls
+from feedline.formats.columns import Batched, Column, Dense, RowProblem, Values, has_nulls
 from feedline.native import Ints
 
 _IMMUTABLE = {int, float, bool, str, bytes, type(None)}

@@ -11,10 +11,9 @@ from feedline.dataset.base import Dataset
 from feedline.dataset.ragged import as_lists
 from feedline.dataset.request import Batch, Request
 from feedline.errors import ConfigError
-from feedline.formats.columns import Column
-from feedline.formats.stacking import RowProblem, size_of
+from feedline.formats.columns import Column, RowProblem, size_of
 from feedline.order import ORDER_VERSION
-from feedline.storage.arrays import kept_arrays
+from feedline.storage.npy import kept_arrays
 
 _FIRST_BATCH, _LARGEST_BATCH, _BATCH_BYTES = 64, 1 << 16, 16 << 20
 

@@ -25,9 +25,8 @@ import numpy as np
 from feedline._lazy import cached_property
 from feedline.dataset.request import Batch, Description, Epochs, Origin, PackOrigin, Request, Resolved
 from feedline.errors import ConfigError
-from feedline.formats.columns import Column, Table
+from feedline.formats.columns import ABSENT, Column, RowProblem, Table
 from feedline.formats.source import Shape, Source
-from feedline.formats.stacking import ABSENT, RowProblem
 from feedline.native import Ints
 from feedline.order.layout import Layout
 

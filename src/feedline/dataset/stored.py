@@ -8,8 +8,7 @@ from feedline.dataset.base import Dataset
 from feedline.dataset.randomness import global_seeds, seed_globals
 from feedline.dataset.request import Description, Epochs, Request, Resolved
 from feedline.formats.columns import Table, merge
-from feedline.formats.source import UNFETCHED, Shape, Source
-from feedline.formats.versioned import Versioned
+from feedline.formats.source import UNFETCHED, Shape, Source, Versioned
 from feedline.native import Ints
 from feedline.order.keys import digest
 from feedline.order.layout import Layout

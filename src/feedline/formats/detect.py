@@ -9,28 +9,35 @@ from typing import Any
 
 from feedline._checks import listed, one_of
 from feedline.errors import ConfigError, DataError, NoIndexError, StoreDownError
-from feedline.formats.finding import SUPPORTED, data_files, file_or_folder, folder_format
+from feedline.formats.finding import (
+    FILE_FORMATS,
+    MDS_MARKER,
+    SUPPORTED,
+    data_files,
+    file_or_folder,
+    folder_format,
+    format_of,
+)
 from feedline.formats.source import Source
-from feedline.formats.suffixes import FILE_FORMATS, MDS_MARKER, format_of
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault
 from feedline.storage.listing import file_at, listing_once, was_listed
-from feedline.storage.store import Location
-from feedline.storage.urls import locate
+from feedline.storage.paths import locate
+from feedline.storage.stores.base import Location
 
 # A format costs import time only when it is used. An opener's keyword-only parameters are its options.
 OPENERS = {
-    "mds": "mds.open_mds",
+    "mds": "mds.source.open_mds",
     "hf": "hf.open_hf",
     "lance": "lance.open_lance",
     "arrow": "arrow.open_arrow",
     "parquet": "parquet.open_parquet",
     "array_record": "array_record.open_array_record",
-    "tokens": "tokens.open_tokens",
-    "jsonl": "text.open_jsonl",
-    "csv": "text.open_csv",
-    "tsv": "text.open_tsv",
-    "text": "text.open_lines",
+    "tokens": "tokens.source.open_tokens",
+    "jsonl": "text.source.open_jsonl",
+    "csv": "text.source.open_csv",
+    "tsv": "text.source.open_tsv",
+    "text": "text.source.open_lines",
 }
 HUB_DATASET = re.compile(r"hf://datasets/[^/*]+(/[^/*]+)?(@refs/\w+/\w+)?/?")  # a longer URL names files
 _LITDATA_INDEX = re.compile(rb'\s*{\s*"chunks"')
@@ -65,7 +72,7 @@ def open_source(
     if is_hub_dataset(path):
         if storage_options:
             raise ConfigError("A Hub dataset takes no storage_options. Log in to the Hub, or set HF_TOKEN.")
-        return opened("A Hub dataset", "hub.open_hub", path, split)
+        return opened("A Hub dataset", "hf.hub.open_hub", path, split)
 
     with listing_once():
         locations = locate(path, storage_options, cache)

@@ -3,7 +3,7 @@
 from typing import Literal, Protocol, runtime_checkable
 
 from feedline.native import Ints
-from feedline.storage.fetcher import Fetcher
+from feedline.storage.blocks import Fetcher
 
 
 class FetchedBlocks(Protocol):

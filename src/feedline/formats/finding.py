@@ -4,22 +4,45 @@ import os
 import posixpath
 import re
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from statistics import median_low
 
 from feedline._checks import listed
-from feedline.errors import ConfigError, DataError
-from feedline.formats import suffixes
-from feedline.formats.splits import of_split
-from feedline.formats.suffixes import HF_MARKERS, MDS_MARKER, TEXT_FORMATS, format_of, without_codec
+from feedline.errors import ConfigError, DataError, SplitNeededError
 from feedline.storage.cache import Cache
-from feedline.storage.listing import StoredFile, each_of, file_at, files_by_path, is_note, unlistable
-from feedline.storage.store import Location
+from feedline.storage.listing import StoredFile, file_at, files_by_path, is_note, look_up_each, unlistable
+from feedline.storage.stores.base import Location
 
 SUPPORTED = "MDS, Hugging Face datasets, Arrow, Lance, Parquet, ArrayRecord, token files, JSON Lines, CSV, TSV and text"
 
 _MDS_SHARD = re.compile(r"\.mds(\.\w+)?$")
 _TAR_SHARD = re.compile(r"\d\.tar$")
 _CALLER_OF_OPEN = 5  # as a warning's stacklevel
+
+FILE_FORMATS = {
+    "arrow": ("arrow", "arrows", "feather", "ipc"),
+    "parquet": ("parquet", "parq", "pq"),
+    "array_record": ("array_record", "arrayrecord", "array-record", "riegeli"),
+    "tokens": ("bin", "idx", "npy"),
+    "jsonl": ("jsonl", "ndjson", "json"),
+    "csv": ("csv",),
+    "tsv": ("tsv", "tab"),
+    "text": ("txt",),
+}
+TEXT_FORMATS = ("jsonl", "csv", "tsv", "text")
+HF_MARKERS = ("state.json", "dataset_info.json", "dataset_dict.json")
+MDS_MARKER = "index.json"
+LFS_POINTER = b"version https://git-lfs"  # how a file begins in a clone that has not fetched its data
+
+_BY_SUFFIX = {suffix: format for format, suffixes in FILE_FORMATS.items() for suffix in suffixes}
+_SUFFIX = re.compile(r"\.([a-z_-]+?)(?:-\d+-of-\d+)?$")
+_CODEC = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
+_MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"\x93NUMPY": "tokens"}
+_LARGEST_NOTE = 1 << 20  # a larger file may hold rows, however large the others are
+
+USUAL_SPLITS = ("train", "training", "val", "valid", "validation", "dev", "eval", "test")
+
+_USUAL_SPLIT = re.compile(rf"(?<![a-z0-9])({'|'.join(USUAL_SPLITS)})(?![a-z])")
 
 
 def folder_format(location: Location, split: str | None, cache: Cache | None) -> str | None:
@@ -71,7 +94,7 @@ def data_files(
     locations: Sequence[Location], split: str | None, format: str | None, cache: Cache | None
 ) -> tuple[str, list[StoredFile]]:
     """Named files in the order given, and a folder's sorted by path."""
-    found = each_of(locations, lambda location: file_or_folder(location, cache))
+    found = look_up_each(locations, lambda location: file_or_folder(location, cache))
     named = [file for file in found if isinstance(file, StoredFile)]
     inside = [file for folder in found if isinstance(folder, dict) for file in folder.values()]
     chosen = format or _only_format(named, inside, locations[0], cache)
@@ -111,8 +134,8 @@ def _only_format(named: list[StoredFile], inside: list[StoredFile], first: Locat
             f"{tar.url} seems to be a WebDataset shard, and a tar file has no index of its rows. Convert the shards, "
             f"or choose other files with a pattern or format=. feedline reads {SUPPORTED}."
         )
-    examples = {format_of(file.name) or suffixes.sniffed(file, cache): file for file in reversed(named)}
-    examples = examples or suffixes.formats_among(inside, cache)
+    examples = {format_of(file.name) or sniffed(file, cache): file for file in reversed(named)}
+    examples = examples or formats_among(inside, cache)
     if None in examples or not examples:
         seen = [examples[None].url] if examples else [file.name for file in inside]
         raise DataError(
@@ -137,9 +160,9 @@ def _named_of_split(named: list[StoredFile], split: str) -> list[StoredFile]:
 def _chosen_in(
     folder: Location, files: dict[str, StoredFile], format: str, format_is_given: bool, split: str | None
 ) -> list[StoredFile]:
-    kept = suffixes.of_format(files, format, format_is_given, folder.url)
+    kept = of_format(files, format, format_is_given, folder.url)
     chosen = [files[path] for path in of_split(kept, split, folder.url)]
-    if others := suffixes.overlooked(files, kept, format, format_is_given):
+    if others := overlooked(files, kept, format, format_is_given):
         warnings.warn(
             f"In {folder.url}, {format} files such as {kept[0]!r} are read, and {listed(others, 5)} passed over. "
             "Choose the files with a pattern or a list, which also silences this.",
@@ -167,3 +190,114 @@ def _refuse_duplicates(files: list[StoredFile]) -> None:
                 links.append(f"{first.url} and {file.url}")
     if links:
         warnings.warn(f"{links[0]} are one file, so its rows come twice.", stacklevel=_CALLER_OF_OPEN)
+
+
+# Choosing among a folder's files
+
+
+def format_of(path: str) -> str | None:
+    name = without_codec(posixpath.basename(path)).lower()
+    suffix = _SUFFIX.search(name)
+    return _BY_SUFFIX.get(suffix[1]) if suffix and name != MDS_MARKER else None
+
+
+def without_codec(path: str) -> str:
+    return _CODEC.sub("", path)
+
+
+def sniffed(file: StoredFile, cache: Cache | None) -> str | None:
+    """The format that its first bytes tell."""
+    start = file.read(0, 8, cache)
+    return next((format for magic, format in _MAGIC.items() if start.startswith(magic)), None)
+
+
+def formats_among(files: Collection[StoredFile], cache: Cache | None) -> dict[str | None, StoredFile]:
+    """With an example of each. Beside binary files, text files are notes. Beside other text files, so is .json."""
+    known = [(format, file) for file in files if (format := format_of(file.name))][::-1]
+    if not known and (first := next(iter(files), None)) and (format := sniffed(first, cache)):
+        return {format: first}
+    binary = [(format, file) for format, file in known if format not in TEXT_FORMATS]
+    lines = [(format, file) for format, file in known if not _is_plain_json(file.name)]
+    return dict(binary or lines or known)
+
+
+def of_format(paths: Collection[str], format: str, format_is_given: bool, where: str) -> list[str]:
+    """If no file has the format's suffix, those with no known suffix, or else all if they have the same one."""
+    formats = {path: format_of(path) for path in paths}
+    kept = [path for path in paths if formats[path] == format] or [path for path in paths if not formats[path]]
+    if not kept and format_is_given and len(set(formats.values())) == 1:
+        return list(paths)
+    if not kept:
+        raise DataError(f"There are no {format} files in {where}, only {listed(paths, 5) or 'notes'}.")
+    return [path for path in kept if not _is_plain_json(path)] or kept
+
+
+def overlooked(files: Mapping[str, StoredFile], kept: Collection[str], format: str, format_is_given: bool) -> list[str]:
+    """Of the files that are passed over, those whose name and size suggest that they hold rows too."""
+
+    def may_hold_rows(name: str) -> bool:
+        if other := format_of(name):  # beside tokens lie their offsets, and the text that they were made from
+            return other == format or not (format_is_given or format == "tokens")
+        suffixes = name.lower().split(".")[1:]
+        return not suffixes or any(suffix in FILE_FORMATS[format] for suffix in suffixes)
+
+    least = min(median_low(files[path].size for path in kept) // 2 + 1, _LARGEST_NOTE)
+    others = sorted(files.keys() - set(kept))
+    return [path for path in others if files[path].size >= least and may_hold_rows(files[path].name)]
+
+
+def _is_plain_json(path: str) -> bool:
+    return path.lower().endswith(".json")
+
+
+# Splits
+
+
+def of_split(paths: Collection[str], split: str | None, where: str) -> list[str]:
+    """A split is a subfolder, or else a word in the paths. Files that may be of different splits are refused."""
+    if split is None:
+        _refuse_mixed(paths, where)
+        return list(paths)
+    if in_folder := [path for path in paths if path.startswith(f"{split}/")]:
+        return in_folder
+    goes_on = "[a-z0-9]" if split[-1:].isdigit() else "[a-z]"  # train2 is of the split train, but part10 not of part1
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(split.lower())}(?!{goes_on})")
+    kept = [path for path in paths if split and word.search(path.lower())]
+    if not kept:
+        known = sorted({*_splits_named_by_any(paths), *(path.partition("/")[0] for path in paths if "/" in path)})
+        advice = f"The splits are {listed(known)}." if known else "It has no splits: leave split= out."
+        raise DataError(f"{where} has no split {split!r}. {advice}")
+    examples = {tuple(name for name in _splits_named_by(path) if name != split.lower()): path for path in kept}
+    if len(examples) > 1:
+        raise ConfigError(
+            f"In {where}, split={split!r} fits {listed(examples.values(), 4)}, which seem to be of different splits. "
+            "Choose the files with a pattern, and leave split= out."
+        )
+    return kept
+
+
+def _refuse_mixed(paths: Collection[str], where: str) -> None:
+    examples = {tuple(_splits_named_by(path)): path for path in paths}  # a path for each combination of splits
+    if len(examples) < 2:
+        return
+    if len(splits := _splits_named_by_any(paths)) > 1:
+        raise SplitNeededError(
+            f"{where} holds the splits {listed(splits)}. Pass split= with one of them, or a pattern "
+            "to read them together.",
+            splits,
+        )
+    if () in examples and not splits[0].startswith("train"):
+        held_out = next(path for names, path in examples.items() if names)
+        raise ConfigError(
+            f"{where} holds {held_out!r}, which seems to be held out from files such as {examples[()]!r}. "
+            "Choose the files with a pattern, which may also name them all."
+        )
+
+
+def _splits_named_by(path: str) -> list[str]:
+    return _USUAL_SPLIT.findall(path.lower())
+
+
+def _splits_named_by_any(paths: Collection[str]) -> list[str]:
+    found = {name for path in paths for name in _splits_named_by(path)}
+    return [name for name in USUAL_SPLITS if name in found]

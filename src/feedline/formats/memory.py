@@ -8,9 +8,8 @@ import numpy as np
 from feedline._lazy import cached_property
 from feedline._locks import ProcessLock
 from feedline.errors import ConfigError, DataError, error_for_row
-from feedline.formats.columns import Column, Dense, Table, Values
+from feedline.formats.columns import ABSENT, Column, Dense, Table, Values, has_nulls, size_of
 from feedline.formats.source import Shape, Source, spread
-from feedline.formats.stacking import ABSENT, has_nulls, size_of
 from feedline.native import Ints
 from feedline.order.keys import digest_of_value
 from feedline.order.layout import Layout

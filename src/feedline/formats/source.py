@@ -8,11 +8,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from feedline.errors import DataError
 from feedline.formats.columns import Table
 from feedline.formats.fetched import FetchedBlocks
 from feedline.native import Ints
 from feedline.order.keys import digest
-from feedline.order.layout import Layout
+from feedline.order.layout import Layout, cumulative
 from feedline.storage.cache import Cache, find_cache
 
 Shape = tuple[str, tuple[int, ...] | None]
@@ -116,3 +117,26 @@ def common_path(urls: Iterable[str]) -> str:
     """What a source of several files or folders is called."""
     levels = zip(*(url.split("/") for url in urls), strict=False)
     return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)) or "/"
+
+
+class Versioned(Source):
+    version: Any  # as JSON values, and as `version=` takes it
+    is_latest: bool  # whether the user left the version open
+
+    @abstractmethod
+    def at_version(self, version: Any) -> "Versioned":
+        """The same data and options at the version in a state. Raises ConfigError or DataError."""
+
+
+class ConcatReader:
+    """A `JointReader`. `whole` has the rows of each of `sources` in turn."""
+
+    def __init__(self, whole: Source, sources: Sequence[Source]) -> None:
+        self._whole = whole
+        self._first_rows = cumulative(np.array([source.layout.rows for source in sources]))
+
+    def read(self, sources: Ints, rows: Ints, columns: Sequence[str]) -> Table | None:
+        try:
+            return self._whole.read(self._first_rows[sources] + rows, columns)
+        except DataError:
+            return None

@@ -11,12 +11,12 @@ from feedline.dataset.split import SplitPart
 from feedline.formats.fetched import SMALL_SOURCE, DecodedBlocks, Use
 from feedline.loader.feed import Feed, fetched_blocks_in
 from feedline.order.sequential import FullScan
-from feedline.storage.pool import memory_budget
+from feedline.storage.blocks import memory_budget
 
 _SPARSE = 32  # a view that keeps less than one row in so many is cheaper to read row by row
 
 
-class InPlay(NamedTuple):
+class WorkingSet(NamedTuple):
     source: DecodedBlocks
     size: int  # bytes, in this process
     stage: Dataset | None  # the one that decides the order, unless rows are read as they are stored
@@ -25,7 +25,7 @@ class InPlay(NamedTuple):
 
 
 class Choice(NamedTuple):
-    play: InPlay
+    play: WorkingSet
     use: Use
     fits: bool  # in memory
 
@@ -37,7 +37,7 @@ def room_in_memory() -> int:
 
 def place_decoded_blocks(feed: Feed) -> list[Choice]:
     """Tells each decoded source how this feed will read it. The smallest needs get memory first."""
-    plays: dict[DecodedBlocks, InPlay] = {}
+    plays: dict[DecodedBlocks, WorkingSet] = {}
     if any(isinstance(source, DecodedBlocks) for source in feed.fetched_blocks()):
         for play in _in_play(feed.dataset, feed):
             plays[play.source] = max(plays.get(play.source, play), play, key=lambda each: each.size)
@@ -50,7 +50,7 @@ def place_decoded_blocks(feed: Feed) -> list[Choice]:
     return choices
 
 
-def _use(play: InPlay, fits: bool, has_workers: bool) -> Use:
+def _use(play: WorkingSet, fits: bool, has_workers: bool) -> Use:
     source, has_cache = play.source, play.source.disk_fetcher.on_disk
     if source.takes_rows and (play.is_sparse or not (fits or (has_cache and not play.is_scattered))):
         return "rows"
@@ -62,7 +62,9 @@ def _use(play: InPlay, fits: bool, has_workers: bool) -> Use:
     return "all" if fits and play.is_scattered else "memory"
 
 
-def _in_play(dataset: Dataset, feed: Feed, stage: Dataset | None = None, is_sparse: bool = False) -> Iterator[InPlay]:
+def _in_play(
+    dataset: Dataset, feed: Feed, stage: Dataset | None = None, is_sparse: bool = False
+) -> Iterator[WorkingSet]:
     stage = stage or (dataset if _reorders(dataset) else None)
     if inputs := dataset._inputs():
         for _, child in inputs:
@@ -72,7 +74,7 @@ def _in_play(dataset: Dataset, feed: Feed, stage: Dataset | None = None, is_spar
         if isinstance(source, DecodedBlocks):
             blocks = _blocks_in_play(stage, feed) * _blocks_in_one(stage, source)
             size = min(math.ceil(blocks * source.block_size), int(source.fetched_sizes.sum()))
-            yield InPlay(source, size, stage, stage is not None and not stage._lanes, is_sparse)
+            yield WorkingSet(source, size, stage, stage is not None and not stage._lanes, is_sparse)
 
 
 def _reorders(dataset: Dataset) -> bool:

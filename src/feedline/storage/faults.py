@@ -60,7 +60,7 @@ def explained(fault: FileFault, row: int | None = None) -> DataError:
     return kind(f"Cannot read {'' if row is None else f'row {row} of '}{fault.path}: {fault}. {fault.remedy}")
 
 
-def replaced(path: str) -> FileFault:
+def file_changed(path: str) -> FileFault:
     fault = FileFault(path, "it has changed since the dataset was opened")
     fault.remedy = "Open the dataset again."
     return fault

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from feedline.order.keys import digest
 from feedline.storage.cache import Cache
-from feedline.storage.contents import File, Form
 from feedline.storage.faults import FileFault, Missing, explained
-from feedline.storage.freshness import fetch_once, fresh_since
-from feedline.storage.store import Listing, Location, Span, is_hidden, with_folders
+from feedline.storage.fetching import FileContents, StoredForm, fetch_once, fresh_since
+from feedline.storage.stores.base import Listing, Location, Span, is_hidden, with_folders
 from feedline.storage.threads import in_parallel
 
 R = TypeVar("R")
@@ -48,11 +47,11 @@ class StoredFile(NamedTuple):
         """For cache keys. It changes whenever the file does."""
         return f"{self.location.key} {self.size} {self.tag}"
 
-    def contents(self, span: Span | None = None) -> File:
+    def contents(self, span: Span | None = None) -> FileContents:
         """What a Fetcher takes. Reading it fails if the file has been replaced."""
-        form = Form(self.location, self.size, None, {}, self.tag)
+        form = StoredForm(self.location, self.size, None, {}, self.tag)
         span = None if span == (0, self.size) else span
-        return File([form], span[1] - span[0] if span else self.size, self.tag, span)
+        return FileContents([form], span[1] - span[0] if span else self.size, self.tag, span)
 
     def read(self, start: int, stop: int, cache: Cache | None = None) -> bytes:
         """Fewer bytes if the file ends first. With a cache, a node fetches these once: pass it for headers."""
@@ -130,7 +129,7 @@ def file_at(location: Location, cache: Cache | None) -> StoredFile | None:
     return StoredFile(location, *listing[place][1:]) if place < len(listing) and listing[place][0] == path else None
 
 
-def each_of(locations: Sequence[Location], look: Callable[[Location], R]) -> list[R]:
+def look_up_each(locations: Sequence[Location], look: Callable[[Location], R]) -> list[R]:
     """Stores are asked in parallel."""
     is_local = all(location.store.is_local for location in locations)
     return list(map(look, locations)) if is_local else in_parallel(look, locations)

@@ -14,8 +14,8 @@ from feedline._checks import listed
 from feedline.dataset.base import Dataset
 from feedline.dataset.request import Request
 from feedline.errors import ConfigError
+from feedline.formats.columns import RowProblem
 from feedline.formats.source import spread
-from feedline.formats.stacking import RowProblem
 from feedline.order.keys import digest
 from feedline.writing.format import Format, Part, Rows, Schema, Staged
 

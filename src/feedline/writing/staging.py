@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from feedline.errors import ConfigError
-from feedline.storage.flocks import alive
+from feedline.storage.locks import alive
 from feedline.writing.format import Move, Part, staged_file
 from feedline.writing.tokens import TOKENS_NAME
 

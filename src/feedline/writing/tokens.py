@@ -9,10 +9,9 @@ import numpy as np
 from feedline._checks import columns_among, listed, one_of
 from feedline._progress import progress_bar
 from feedline.errors import ConfigError
-from feedline.formats.columns import Column, Dense, Vectors
-from feedline.formats.cut_files import numeric_dtype
-from feedline.formats.stacking import RowProblem
-from feedline.formats.tokens.headers import INDEX_DTYPES, INDEX_HEADER, INDEX_MAGIC
+from feedline.formats.columns import Column, Dense, RowProblem, Vectors
+from feedline.formats.spans import numeric_dtype
+from feedline.formats.tokens.files import INDEX_DTYPES, INDEX_HEADER, INDEX_MAGIC
 from feedline.native import Ints
 from feedline.order.keys import as_bytes
 from feedline.order.layout import cumulative

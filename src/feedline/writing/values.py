@@ -7,8 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from feedline.formats.columns import Batched, Column, Dense, Values, Vectors, with_numpy_rows
-from feedline.formats.stacking import ABSENT, RowProblem, as_array
+from feedline.formats.columns import (
+    ABSENT,
+    Batched,
+    Column,
+    Dense,
+    RowProblem,
+    Values,
+    Vectors,
+    as_array,
+    with_numpy_rows,
+)
 from feedline.native import Ints
 
 Plain = Dense | Vectors | Values

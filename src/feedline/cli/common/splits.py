@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline.errors import NoIndexError, SplitNeededError
-from feedline.formats.finding import data_files, folder_format
-from feedline.formats.suffixes import FILE_FORMATS
+from feedline.formats.finding import FILE_FORMATS, data_files, folder_format
 from feedline.storage.cache import Cache, find_cache
 from feedline.storage.listing import files_under
-from feedline.storage.store import Location
-from feedline.storage.urls import locate
+from feedline.storage.paths import locate
+from feedline.storage.stores.base import Location
 
 _MDS_FILE = re.compile(r"index\.json|.*\.mds(\.\w+)?")
 

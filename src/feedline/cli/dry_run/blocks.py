@@ -7,10 +7,10 @@ import numpy as np
 from feedline.cli.dry_run.tracing import traced
 from feedline.dataset.base import Dataset
 from feedline.formats.fetched import DecodedBlocks, FetchedBlocks
-from feedline.formats.mds.audit import stored_sizes
 from feedline.formats.mds.source import MdsSource
 from feedline.formats.source import Source
-from feedline.formats.text.blocks import Blocks as TextBlocks
+from feedline.formats.text.blocks import TextBlocks
+from feedline.formats.verify import stored_sizes
 from feedline.native import Ints
 from feedline.order.layout import cumulative
 

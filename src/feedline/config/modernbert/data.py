@@ -20,9 +20,8 @@ from feedline.dataset.request import Request
 from feedline.dataset.text.tokenizer import own_copy
 from feedline.dataset.views import Transformed
 from feedline.errors import ConfigError, DataError, RowError
-from feedline.formats.columns import Column, Table, Values, Vectors
+from feedline.formats.columns import Column, RowProblem, Table, Values, Vectors
 from feedline.formats.source import Shape
-from feedline.formats.stacking import RowProblem
 from feedline.order.keys import derive_key
 from feedline.storage.cache import find_cache
 

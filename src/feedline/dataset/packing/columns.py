@@ -10,8 +10,7 @@ from feedline.dataset.packing.documents import as_vectors, read_documents, where
 from feedline.dataset.pad import MASK
 from feedline.dataset.request import Request
 from feedline.errors import ConfigError
-from feedline.formats.columns import with_numpy_rows
-from feedline.formats.stacking import as_array
+from feedline.formats.columns import as_array, with_numpy_rows
 from feedline.native import Ints
 
 TOKENS = "input_ids"

@@ -10,8 +10,7 @@ from feedline._locks import ProcessLock
 from feedline.dataset.base import Dataset
 from feedline.dataset.request import Request
 from feedline.errors import DataError, RowError
-from feedline.formats.columns import Column, Dense, Vectors, with_numpy_rows
-from feedline.formats.stacking import ABSENT, RowProblem, as_array, as_arrays
+from feedline.formats.columns import ABSENT, Column, Dense, RowProblem, Vectors, as_array, as_arrays, with_numpy_rows
 from feedline.native import Ints
 from feedline.order.layout import cumulative
 

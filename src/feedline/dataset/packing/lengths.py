@@ -15,8 +15,8 @@ from feedline.dataset.views import Reordered
 from feedline.errors import ConfigError
 from feedline.native import Ints
 from feedline.order.keys import derive_key
-from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
+from feedline.storage.npy import kept_arrays
 
 _PARTS, _SMALLEST_PART, _LARGEST_PART = 1024, 1 << 12, 1 << 20
 _FIRST_READ, _LARGEST_READ, _TOKENS_PER_READ = 64, 1 << 14, 1 << 20

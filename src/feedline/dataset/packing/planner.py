@@ -24,9 +24,8 @@ from feedline.native import Ints
 from feedline.order import ORDER_VERSION
 from feedline.order.keys import digest
 from feedline.order.packing import Packer
-from feedline.storage.arrays import kept_arrays
-from feedline.storage.cache import Cache, CacheOption, Entry, find_cache
-from feedline.storage.quota import CacheFull
+from feedline.storage.cache import Cache, CacheFull, CacheOption, Entry, find_cache
+from feedline.storage.npy import kept_arrays
 
 _FOLDER = "scans"  # with room of its own: downloads must not evict what took hours to make
 _WITHOUT_BAD_ROWS = """pack must measure every document. To leave out all that cannot be read:

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from feedline.errors import ConfigError
-from feedline.storage.cache import Cache, find_cache
-from feedline.storage.quota import CacheFull
+from feedline.storage.cache import Cache, CacheFull, find_cache
 
 _DEFINITION, _TEMPLATE = "tokenizer.json", "chat_template.jinja"
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # the later one prevails

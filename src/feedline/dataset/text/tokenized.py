@@ -13,9 +13,8 @@ from feedline.dataset.text.chat import BadConversation, Chat
 from feedline.dataset.text.tokenizer import RustTokenizer, Tokenizer, own_copy
 from feedline.dataset.views import Transformed
 from feedline.errors import ConfigError, RowError
-from feedline.formats.columns import Table, Vectors
+from feedline.formats.columns import ABSENT, RowProblem, Table, Vectors
 from feedline.formats.source import Shape
-from feedline.formats.stacking import ABSENT, RowProblem
 from feedline.native import Ints
 from feedline.order.keys import digest_of_value
 

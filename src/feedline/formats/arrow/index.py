@@ -1,40 +1,73 @@
 """The record batches of a dataset's files: found once from their headers, and then kept in the cache."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import os
 import struct
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, count, pairwise
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from feedline.errors import DataError
-from feedline.formats.arrow.features import features_of
-from feedline.formats.arrow.headers import Headers
-from feedline.formats.arrow.messages import DictionaryHeader, Read, read_headers
-from feedline.formats.arrow.nodes import FIELDS, nodes_of
-from feedline.formats.arrow.schemas import describe_schema
+from feedline.formats.arrow.types import describe_schema, features_of
 from feedline.native import Ints
 from feedline.order.keys import digest
 from feedline.order.layout import cumulative
-from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault, explained
-from feedline.storage.files import opened
 from feedline.storage.listing import StoredFile
+from feedline.storage.npy import kept_arrays
+from feedline.storage.stores.local import opened
 from feedline.storage.threads import in_parallel
 
-# The fields of `Index.batches`. DICTIONARIES is how many of its file's dictionary messages precede a record batch.
+# The fields of `ArrowIndex.batches`. DICTIONARIES is how many of its file's dictionary messages precede a record batch.
 FILE, START, DICTIONARIES, ROWS, BODY, STOP, COMPRESSED = range(7)
 
 _SMALLEST_REQUEST, _LARGEST_REQUEST = 1 << 12, 1 << 23
 _WORTH_SKIPPING = 1 << 19  # a gap that costs more to download than another request would
 
+# The fields of a node table. Bitmaps, booleans' too, are addressed in bits, and all else in bytes.
+LENGTH = 0  # how many values the node has
+VALIDITY = 1  # where its validity bitmap starts; negated if it has no nulls
+VALUES = 2  # where its values start, or its offsets for lists and text
+TEXT, TEXT_SIZE = 3, 4  # the start and size of the bytes of text
+FIELDS = 5
 
-class Index(NamedTuple):
+NodeLayout = Literal["null", "boolean", "fixed", "text", "list", "fixed_list", "struct", "other"]
+"""Text is strings or bytes. Only pyarrow reads the other layouts."""
+
+_TEXT_OFFSET_WIDTHS = {pa.string(): 4, pa.binary(): 4, pa.large_string(): 8, pa.large_binary(): 8}
+VIEW_TYPES = (pa.string_view(), pa.binary_view())
+
+_MOST_EMPTY_VALUES = 1 << 22  # that take no bytes, in a record batch, unless it has as many rows or stored values
+
+Read = Callable[[int, int], bytes]
+"""The bytes from a start to a stop."""
+
+_SCHEMA, _DICTIONARY, _RECORD_BATCH = 1, 2, 3  # the kinds of message
+
+# The fields of each table.
+_MESSAGE_KIND, _MESSAGE_HEADER, _MESSAGE_BODY_SIZE = 1, 2, 3
+_BATCH_ROWS, _BATCH_NODES, _BATCH_BUFFERS, _BATCH_COMPRESSION, _BATCH_VIEW_BUFFER_COUNTS = range(5)
+_DICTIONARY_ID, _DICTIONARY_IS_DELTA = 0, 2
+_FOOTER_SCHEMA, _FOOTER_DICTIONARIES, _FOOTER_BATCHES = 1, 2, 3
+_SCHEMA_ENDIANNESS = 0
+
+_FILE_MAGIC = b"ARROW1"
+_CONTINUATION = b"\xff" * 4
+_LONGEST_HEADER = 1 << 28
+_MOST_ROWS = 1 << 40  # in a record batch
+_BLOCK = struct.Struct("<qi4xq")  # in a footer: a message's start, header size and body size
+_I8, _U16, _I32, _I64 = map(struct.Struct, ("<b", "<H", "<i", "<q"))
+
+
+class ArrowIndex(NamedTuple):
     """Record batches without rows are left out."""
 
     batches: Ints  # [field, record batch]
@@ -57,12 +90,12 @@ class Index(NamedTuple):
         return {file: pa.ipc.read_schema(pa.py_buffer(serialised[number])) for number, file in first_files.items()}
 
 
-def index_of(files: Sequence[StoredFile], cache: Cache | None) -> Index:
+def index_of(files: Sequence[StoredFile], cache: Cache | None) -> ArrowIndex:
     key = f"arrow index 1 {digest(*(file.identity for file in files), size=16)}"
-    return Index(*kept_arrays(cache, key, lambda: joined(in_parallel(_scan_file, files))))
+    return ArrowIndex(*kept_arrays(cache, key, lambda: join_indexes(in_parallel(_scan_file, files))))
 
 
-def joined(indexes: Sequence[Index]) -> Index:
+def join_indexes(indexes: Sequence[ArrowIndex]) -> ArrowIndex:
     """One index for the files of each in turn."""
     first_files = cumulative(np.array([len(index.schema_of) for index in indexes]))[:-1]
     batch_counts = np.array([index.batches.shape[1] for index in indexes])
@@ -81,14 +114,14 @@ def joined(indexes: Sequence[Index]) -> Index:
         column_spans[: len(index.column_spans), :, start:stop] = index.column_spans
         renumbered = [numbers.setdefault(schema, len(numbers)) for schema in index.schemas()]
         schema_of += [renumbered[number] for number in index.schema_of.tolist()]
-    return Index(batches, node_table, column_spans, dictionaries, np.array(schema_of), *_laid_out(list(numbers)))
+    return ArrowIndex(batches, node_table, column_spans, dictionaries, np.array(schema_of), *_laid_out(list(numbers)))
 
 
 def _laid_out(schemas: list[bytes]) -> tuple[Ints, np.ndarray]:
     return np.array([len(schema) for schema in schemas]), np.frombuffer(b"".join(schemas), np.uint8)
 
 
-def _scan_file(file: StoredFile) -> Index:
+def _scan_file(file: StoredFile) -> ArrowIndex:
     try:
         with _reading(file) as read:
             return _scan_messages(read, file.size)
@@ -99,7 +132,7 @@ def _scan_file(file: StoredFile) -> Index:
         raise DataError(f"Cannot read {file.url} as Arrow: {reason}. {FileFault.remedy}") from error
 
 
-def _scan_messages(read: Read, size: int) -> Index:
+def _scan_messages(read: Read, size: int) -> ArrowIndex:
     schema, messages = read_headers(read, size)
     headers, batches = [], []
     dictionaries: list[tuple[int, ...]] = []
@@ -110,14 +143,14 @@ def _scan_messages(read: Read, size: int) -> Index:
             headers.append(each)
             batches.append((0, each.start, len(dictionaries), each.rows, each.body, each.stop, each.is_compressed))
     if batches and len(schema):
-        checked, table = Headers(nodes_of(schema.types), headers), np.array(batches, np.int64).T
+        checked, table = BatchTables(nodes_of(schema.types), headers), np.array(batches, np.int64).T
         node_table, column_spans = checked.node_table(), checked.column_spans()
     else:
         shapes = (COMPRESSED + 1, 0), (0, FIELDS, 0), (0, 2, 0)
         table, node_table, column_spans = (np.empty(shape, np.int64) for shape in shapes)
         dictionaries = []
     dictionary_table, schema_of = np.array(dictionaries, np.int64).reshape(-1, 5), np.zeros(1, np.int64)
-    return Index(table, node_table, column_spans, dictionary_table, schema_of, *_laid_out([_serialised(schema)]))
+    return ArrowIndex(table, node_table, column_spans, dictionary_table, schema_of, *_laid_out([_serialised(schema)]))
 
 
 def _serialised(schema: pa.Schema) -> bytes:
@@ -151,3 +184,338 @@ class _RemoteReader:
             size = min(4 * max(len(self._data), start - held), _LARGEST_REQUEST) if is_close else 0
             self._start, self._data = start, self._file.read(start, max(stop, start + max(size, _SMALLEST_REQUEST)))
         return self._data[start - self._start : stop - self._start]
+
+
+# The arrays within a column
+
+
+@dataclass(frozen=True)
+class ArrayNode:
+    number: int
+    type: pa.DataType  # for an extension, its storage's
+    layout: NodeLayout
+    width: int  # the bytes of a value or of an offset, or the items in a list of fixed size
+    buffers: int  # how many it has, without a view's variable number of data buffers
+    children: tuple[ArrayNode, ...]
+    can_gather: bool  # this node and all below it
+
+    def walk(self) -> Iterator[ArrayNode]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def takes_no_bytes(self) -> bool:
+        """As nulls do. The file's size then sets no limit to the number of values."""
+        if self.layout == "struct" or (self.layout == "fixed_list" and self.width):
+            return all(child.takes_no_bytes() for child in self.children)
+        return self.layout in ("null", "fixed", "fixed_list") and not self.width
+
+
+def nodes_of(types: Iterable[pa.DataType]) -> list[ArrayNode]:
+    """The top node of each column."""
+    numbers = count()
+    return [_node(kind, numbers) for kind in types]
+
+
+def _node(kind: pa.DataType, numbers: Iterator[int]) -> ArrayNode:
+    number = next(numbers)
+    is_uuid = getattr(kind, "extension_name", "") == "arrow.uuid"  # gathering would give bytes, and pyarrow gives UUIDs
+    while isinstance(kind, pa.BaseExtensionType):
+        kind = kind.storage_type
+    children = tuple(_node(kind.field(i).type, numbers) for i in range(kind.num_fields))
+    layout, width, buffers = _layout(kind)
+    can_gather = layout != "other" and not is_uuid and all(child.can_gather for child in children)
+    return ArrayNode(number, kind, layout, width, buffers, children, can_gather)
+
+
+def _layout(kind: pa.DataType) -> tuple[NodeLayout, int, int]:
+    """A node's layout, width and number of buffers."""
+    types = pa.types
+    if types.is_null(kind):
+        return "null", 0, 0
+    if types.is_run_end_encoded(kind):
+        return "other", 0, 0
+    if types.is_boolean(kind):
+        return "boolean", 0, 2
+    if types.is_list(kind) or types.is_large_list(kind):
+        return "list", 4 if types.is_list(kind) else 8, 2
+    if types.is_fixed_size_list(kind):
+        return "fixed_list", kind.list_size, 1
+    if types.is_struct(kind):
+        return "struct", 0, 1
+    if types.is_union(kind):
+        return "other", 0, 2 if kind.mode == "dense" else 1
+    if types.is_list_view(kind) or types.is_large_list_view(kind):
+        return "other", 0, 3
+    if types.is_map(kind) or types.is_dictionary(kind) or kind in VIEW_TYPES:
+        return "other", 0, 2
+    if kind in _TEXT_OFFSET_WIDTHS:
+        return "text", _TEXT_OFFSET_WIDTHS[kind], 3
+    return "fixed", kind.bit_width // 8, 2
+
+
+# Checking the headers of record batches
+
+
+class BatchTables:
+    """Works on all record batches at once: they are the last axis of its arrays. Damage raises ValueError."""
+
+    def __init__(self, columns: list[ArrayNode], headers: Sequence[BatchHeader]) -> None:
+        self._columns, self._nodes = columns, [node for column in columns for node in column.walk()]
+        numbers = np.array([(each.rows, each.body, each.stop, each.is_compressed) for each in headers], np.int64)
+        self._rows, self._bodies, self._stops, self._is_compressed = numbers.T
+        self._read_nodes(headers)
+        self._read_buffers(headers)
+
+    def node_table(self) -> Ints:
+        return np.stack([self._fields(node) for node in self._nodes])
+
+    def column_spans(self) -> Ints:
+        """Shaped [column, start or stop, record batch]. A span holds all of a column's buffers."""
+        return np.stack([self._span(column) for column in self._columns])
+
+    def _read_nodes(self, headers: Sequence[BatchHeader]) -> None:
+        self._lengths, self._nulls = self._table([each.nodes for each in headers], len(self._nodes), 2)
+        self._require(((self._nulls >= 0) & (self._nulls <= self._lengths)).all(axis=0))
+        for column in self._columns:
+            self._require(self._lengths[column.number] == self._rows)
+        is_empty = np.array([node.takes_no_bytes() for node in self._nodes])
+        most = np.maximum(self._rows, self._lengths[~is_empty].max(axis=0, initial=_MOST_EMPTY_VALUES))
+        if (self._lengths[is_empty] > most).any():
+            raise ValueError(f"a record batch has lists of more than the limit of {_MOST_EMPTY_VALUES:,} bare nulls")
+
+    def _read_buffers(self, headers: Sequence[BatchHeader]) -> None:
+        """The buffers of all record batches are numbered in one sequence."""
+        views = [node.number for node in self._nodes if node.type in VIEW_TYPES]
+        counts = np.repeat([[node.buffers] for node in self._nodes], len(headers), axis=1)
+        counts[views] += self._table([each.view_buffer_counts for each in headers], len(views), 1)[0]
+        totals = np.array([len(each.buffers) // 16 for each in headers])
+        self._require((counts.sum(axis=0) == totals) & (counts >= 0).all(axis=0))
+        self._buffer_counts = counts
+        self._first_buffers = cumulative(totals)[:-1] + np.cumsum(counts, axis=0) - counts
+        self._offsets, self._sizes = np.frombuffer(b"".join(each.buffers for each in headers), "<i8").reshape(-1, 2).T
+        batch_of = np.repeat(np.arange(len(headers)), totals)
+        body_sizes = (self._stops - self._bodies)[batch_of]
+        is_inside = (self._offsets >= 0) & (self._sizes >= 0) & (self._sizes <= body_sizes - self._offsets)
+        self._require(np.bincount(batch_of[~is_inside], minlength=len(headers)) == 0)
+
+    def _table(self, vectors: list[bytes], items: int, width: int) -> Ints:
+        """A vector from each header, whose items have `width` integers, shaped [width, item, record batch]."""
+        self._require(np.array([len(vector) == 8 * width * items for vector in vectors]))
+        return np.frombuffer(b"".join(vectors), "<i8").reshape(len(vectors), items, width).T
+
+    def _fields(self, node: ArrayNode) -> Ints:
+        fields = np.zeros((FIELDS, len(self._rows)), np.int64)
+        fields[LENGTH], fields[VALIDITY] = self._lengths[node.number], -1
+        if node.layout in ("null", "other"):
+            return fields
+        has_nulls = self._nulls[node.number] > 0
+        start, size = self._buffer(node, 0)
+        fields[VALIDITY] = np.where(has_nulls, 8, -8) * start
+        if node.buffers > 1:
+            fields[VALUES] = self._buffer(node, 1)[0] * (8 if node.layout == "boolean" else 1)
+        if node.layout == "text":
+            fields[TEXT], fields[TEXT_SIZE] = self._buffer(node, 2)
+        fits = (~has_nulls | (8 * size >= fields[LENGTH])) & self._values_fit(node)
+        self._require(fits | (self._is_compressed > 0))  # pyarrow checks those as it decompresses them
+        return fields
+
+    def _values_fit(self, node: ArrayNode) -> np.ndarray:
+        """Whether a node's buffer, or its children, hold as many values as its length needs."""
+        length = self._lengths[node.number]
+        if node.layout == "boolean":
+            room = 8 * self._buffer(node, 1)[1]
+        elif node.layout == "struct":
+            room = np.min([length, *(self._lengths[child.number] for child in node.children)], axis=0)
+        elif not node.width:
+            room = length
+        elif node.layout == "fixed_list":
+            room = self._lengths[node.children[0].number] // node.width
+        else:
+            room = self._buffer(node, 1)[1] // node.width
+        has_last_offset = (length > 0) & (node.layout in ("list", "text"))
+        return np.asarray(room - has_last_offset >= length)
+
+    def _buffer(self, node: ArrayNode, number: int) -> tuple[Ints, Ints]:
+        """Its start in the file, and its size."""
+        at = self._first_buffers[node.number] + number
+        return self._bodies + self._offsets[at], self._sizes[at]
+
+    def _span(self, column: ArrayNode) -> Ints:
+        counts = self._buffer_counts[[node.number for node in column.walk()]].sum(axis=0)
+        batch_of = np.repeat(np.arange(len(counts)), counts)
+        buffers = (self._first_buffers[column.number] - cumulative(counts)[:-1])[batch_of] + np.arange(len(batch_of))
+        is_filled = self._sizes[buffers] > 0
+        buffers, batch_of = buffers[is_filled], batch_of[is_filled]
+        starts, stops = self._stops - self._bodies, np.zeros_like(counts)
+        np.minimum.at(starts, batch_of, self._offsets[buffers])
+        np.maximum.at(stops, batch_of, self._offsets[buffers] + self._sizes[buffers])
+        span: Ints = self._bodies + np.stack([np.minimum(starts, stops), stops])
+        return span
+
+    def _require(self, holds: np.ndarray) -> None:
+        if not holds.all():
+            row = int(self._rows[: holds.argmin()].sum())
+            raise ValueError(f"the header of the record batch at row {row:,} disagrees with its schema or its size")
+
+
+# Finding the messages
+
+
+class _FlatTable:
+    """A FlatBuffers table. A damaged one raises struct.error or ValueError."""
+
+    def __init__(self, data: bytes, pointer: int = 0) -> None:
+        self._data = data
+        self._at = pointer + _I32.unpack_from(data, pointer)[0]
+        slots = self._at - _I32.unpack_from(data, self._at)[0]
+        if min(self._at, slots) < 0:
+            raise ValueError("a header is garbled")
+        self._slots = struct.unpack_from(f"<{_U16.unpack_from(data, slots)[0] // 2 - 2}H", data, slots + 4)
+
+    def has(self, field: int) -> bool:
+        return field < len(self._slots) and self._slots[field] > 0
+
+    def number(self, field: int, kind: struct.Struct = _I64) -> int:
+        return int(kind.unpack_from(self._data, self._at + self._slots[field])[0]) if self.has(field) else 0
+
+    def table(self, field: int) -> _FlatTable:
+        if not self.has(field):
+            raise ValueError("a header is incomplete")
+        return _FlatTable(self._data, self._at + self._slots[field])
+
+    def vector(self, field: int, width: int) -> bytes:
+        if not self.has(field):
+            return b""
+        at = self._at + self._slots[field] + self.number(field, _I32)
+        size = _I32.unpack_from(self._data, at)[0] * width
+        if at < 0 or not 0 <= size <= len(self._data) - at - 4:
+            raise ValueError("a header is garbled")
+        return self._data[at + 4 : at + 4 + size]
+
+
+class BatchHeader(NamedTuple):
+    """The vectors are little-endian 64-bit integers, left as bytes to be parsed for a whole file at once."""
+
+    start: int
+    body: int  # where the header ends
+    stop: int
+    rows: int
+    is_compressed: bool
+    nodes: bytes  # each one's length and number of nulls
+    buffers: bytes  # each one's offset in the body and size
+    view_buffer_counts: bytes  # for each node of views, how many data buffers it has
+
+
+class DictionaryHeader(NamedTuple):
+    start: int
+    stop: int
+    id: int
+    is_delta: int
+
+
+class _Message(NamedTuple):
+    kind: int
+    header: _FlatTable
+    start: int
+    body: int
+    stop: int
+
+
+def read_headers(read: Read, size: int) -> tuple[pa.Schema, Iterator[BatchHeader | DictionaryHeader]]:
+    """The schema, and the messages after it. Damage raises ValueError, or a struct or Arrow error."""
+    schema, messages = _messages(read, size)
+    return schema, map(_parsed, messages)
+
+
+def _parsed(message: _Message) -> BatchHeader | DictionaryHeader:
+    kind, header, start, body, stop = message
+    if kind == _DICTIONARY:
+        return DictionaryHeader(start, stop, header.number(_DICTIONARY_ID), header.number(_DICTIONARY_IS_DELTA, _I8))
+    if kind != _RECORD_BATCH or not 0 <= (rows := header.number(_BATCH_ROWS)) < _MOST_ROWS:
+        raise ValueError(f"the message at byte {start:,} is not a record batch")
+    return BatchHeader(
+        start,
+        body,
+        stop,
+        rows,
+        header.has(_BATCH_COMPRESSION),
+        header.vector(_BATCH_NODES, 16),
+        header.vector(_BATCH_BUFFERS, 16),
+        header.vector(_BATCH_VIEW_BUFFER_COUNTS, 8),
+    )
+
+
+def _messages(read: Read, size: int) -> tuple[pa.Schema, Iterator[_Message]]:
+    head = read(0, min(8, size))
+    if head.startswith(_FILE_MAGIC):
+        return _of_file(read, size)
+    if head.startswith(b"FEA1"):
+        raise ValueError("it is a Feather file of version 1, which is not Arrow's format")
+    if not size:
+        raise ValueError("it is empty")
+    try:
+        first = _message(read, 0, size)
+    except (ValueError, struct.error):
+        if head.startswith(_CONTINUATION):
+            raise
+        first = None
+    if first is None or first.kind != _SCHEMA:
+        raise ValueError(f"it is no Arrow stream or file, as it starts with {head!r}")
+    _require_little_endian(first.header)
+    return pa.ipc.read_schema(pa.py_buffer(read(0, first.stop))), _of_stream(read, first.stop, size)
+
+
+def _of_stream(read: Read, start: int, size: int) -> Iterator[_Message]:
+    header_size = 0
+    while message := _message(read, start, size, header_size):
+        yield message
+        start, header_size = message.stop, message.body - message.start
+    if size - start > 8:
+        raise ValueError(f"its stream ends at byte {start:,}, but it has {size:,} bytes")
+
+
+def _of_file(read: Read, size: int) -> tuple[pa.Schema, Iterator[_Message]]:
+    """A file is the magic padded to 8 bytes, the messages, the footer, its length in 4 bytes, and the magic."""
+    tail = read(max(size - 10, 0), size)
+    if size < 18 or not tail.endswith(_FILE_MAGIC) or not 0 < (length := _I32.unpack_from(tail)[0]) <= size - 18:
+        raise ValueError("it is truncated, or its writer was not closed: the footer is missing")
+    data = read(size - 10 - length, size - 10)
+    footer = _FlatTable(data)
+    _require_little_endian(footer.table(_FOOTER_SCHEMA))
+
+    def messages() -> Iterator[_Message]:
+        blocks = footer.vector(_FOOTER_DICTIONARIES, _BLOCK.size) + footer.vector(_FOOTER_BATCHES, _BLOCK.size)
+        room = size
+        for start, header_size, _ in _BLOCK.iter_unpack(blocks):
+            if start < 0 or not (message := _message(read, start, size, header_size)):
+                raise ValueError("its footer is garbled")
+            if (room := room - (message.stop - start)) < 0:
+                raise ValueError("its footer lists record batches that overlap")
+            yield message
+
+    return pa.ipc.open_file(pa.py_buffer(_FILE_MAGIC + b"\0\0" + data + tail)).schema, messages()
+
+
+def _message(read: Read, start: int, size: int, likely_size: int = 0) -> _Message | None:
+    """None at the end of a stream. A right guess at the size of its header saves a second read."""
+    if size - start < 4:
+        raise ValueError("it is truncated, or its writer was not closed: the stream's end marker is missing")
+    data = read(start, min(start + min(max(likely_size, 8), _LONGEST_HEADER), size))
+    prefix = 8 if data.startswith(_CONTINUATION) and len(data) >= 8 else 4  # 4 before Arrow 0.15
+    if not (length := _I32.unpack_from(data, prefix - 4)[0]):
+        return None
+    body = start + prefix + length
+    if not 0 < length <= _LONGEST_HEADER or body > size:
+        raise ValueError(f"it is truncated or garbled at byte {start:,}")
+    if len(data) < prefix + length:
+        data = read(start, body)
+    fields = _FlatTable(data[prefix : prefix + length])
+    if not body <= (stop := body + fields.number(_MESSAGE_BODY_SIZE)) <= size:
+        raise ValueError(f"it is truncated: it has {size:,} bytes, and a record batch ends at byte {stop:,}")
+    return _Message(fields.number(_MESSAGE_KIND, _I8), fields.table(_MESSAGE_HEADER), start, body, stop)
+
+
+def _require_little_endian(schema: _FlatTable) -> None:
+    if schema.number(_SCHEMA_ENDIANNESS, _U16):
+        raise ValueError("it was written in big-endian byte order")

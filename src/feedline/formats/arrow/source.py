@@ -1,5 +1,7 @@
-"""Arrow IPC streams and files as a source."""
+"""What all sources with Arrow types share: Arrow files, Hugging Face datasets, Parquet and Lance."""
 
+import json
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,40 +10,115 @@ import numpy as np
 import pyarrow as pa
 
 from feedline._checks import columns_among
-from feedline.errors import DataError
-from feedline.formats.arrow.base import ArrowTypedSource
-from feedline.formats.arrow.convert import BadValue, take_column
-from feedline.formats.arrow.fallback import DecodedArrays
-from feedline.formats.arrow.features import Decoder
-from feedline.formats.arrow.gather import BadOffsets, Gather, ListLengths
-from feedline.formats.arrow.index import BODY, COMPRESSED, FILE, ROWS, START, STOP, Index, index_of, joined
-from feedline.formats.arrow.nodes import Node, nodes_of
-from feedline.formats.arrow.schemas import describe_type, joint_schema, names_in
+from feedline.errors import DataError, RowError, StoreDownError
+from feedline.formats.arrow.index import (
+    BODY,
+    COMPRESSED,
+    DICTIONARIES,
+    FILE,
+    ROWS,
+    START,
+    STOP,
+    ArrayNode,
+    ArrowIndex,
+    index_of,
+    join_indexes,
+    nodes_of,
+)
+from feedline.formats.arrow.rows import BadOffsets, BadValue, Fetch, Gather, ListLengths, take_column
+from feedline.formats.arrow.types import (
+    Decoder,
+    decoders_of,
+    describe_schema,
+    describe_type,
+    joint_schema,
+    names_in,
+    shapes_of,
+)
 from feedline.formats.columns import Table, merge
 from feedline.formats.fetched import FetchedBlocks
-from feedline.formats.joined import EndToEnd
-from feedline.formats.source import Source, common_path
+from feedline.formats.source import UNFETCHED, ConcatReader, Shape, Source, common_path
 from feedline.native import Bytes, Ints, locate
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative
+from feedline.storage.blocks import OpenRegions, memory_budget
 from feedline.storage.cache import Cache
-from feedline.storage.faults import FileFault, explained
+from feedline.storage.faults import Denied, FileFault, explained
+from feedline.storage.fetching import blank_copy
 from feedline.storage.listing import StoredFile
-from feedline.storage.pieces import Pieces
+from feedline.storage.ranges import ByteRanges
 from feedline.storage.threads import in_parallel
 
 BLOCK_BYTES = 1 << 26  # shapes the order, so it may never change
 
 _FetchSpans = Callable[[Ints, Ints, Ints, Ints], Bytes]
-"""`Pieces.gather` or `Pieces.peek`."""
+"""`ByteRanges.gather` or `ByteRanges.peek`."""
+
+_BYTES_PER_ARRAY = 1 << 12  # charged beside its buffers, so that tiny arrays count too
+_WORTH_MAPPING = 1 << 20
+
+
+class ArrowTypedSource(Source):
+    def __init__(self, schema: pa.Schema, cache: Cache | None, features: Mapping[str, Any] | None = None) -> None:
+        """`schema` has the selected columns. Hugging Face's `features` default to those in its metadata."""
+        self.columns, self._schema, self._cache = tuple(schema.names), schema, cache
+        self._decoders = decoders_of(schema, features)
+
+    def shapes(self) -> set[Shape]:
+        return shapes_of(self._schema)
+
+    def schema(self) -> Any:
+        return describe_schema(self._schema)
+
+    def cache(self) -> Cache | None:
+        return self._cache
+
+    def _digest(self, read: Callable[..., Table], *args: Any) -> str | None:
+        """One of a probe's digests: of `read(*args)`, which must apply no decoders."""
+        try:
+            return digest_of_rows(read(*args))
+        except DataError as error:
+            if not isinstance(error, StoreDownError) and not isinstance(error.__cause__, Denied):
+                return None  # whoever reads these rows gets the error
+            warnings.warn(f"{self.name} cannot be fingerprinted for now. {error}", stacklevel=2)
+            return UNFETCHED
+
+    def _origin(self, rows: Ints, item: int) -> tuple[str, int]:
+        """The file of `rows[item]`, and its number there."""
+        (file,), (row,) = self.origins(rows[item : item + 1])
+        return file or self.name, int(row)
+
+    def _row_error(self, error: BadValue, rows: Ints, column: str) -> RowError:
+        file, row = self._origin(rows, error.item)
+        return RowError(
+            f"Cannot read row {row} of {file}: column {column!r} does not decode ({error}). "
+            "Mend the row, or leave the column out with columns=."
+        )
+
+
+def digest_of_rows(table: Table) -> str:
+    """Of the values alone, however they are stored. Part of a state's fingerprint, so it must never change."""
+    rows = [table[name].rows() for name in sorted(table)]
+    return digest(json.dumps(rows, default=_as_json), size=4)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return digest(value)
+    if hasattr(value, "total_seconds"):  # pandas prints durations in a way of its own
+        return value.total_seconds()
+    return value.item() if isinstance(value, np.generic) else str(value)
+
+
+# Arrow files
 
 
 class _StoredColumn(NamedTuple):
     """A selected column, as the files of one schema store it."""
 
     number: int
-    node: Node
+    node: ArrayNode
     cast_to: pa.DataType | None  # the joint type, if that differs in more than storage, as it does from null
 
 
@@ -54,7 +131,7 @@ class ArrowSource(ArrowTypedSource):
         fetch: str | None,
         format: str = "arrow",
         features: Mapping[str, Any] | None = None,
-        index: Index | None = None,
+        index: ArrowIndex | None = None,
     ) -> None:
         self.format, self.name, self._files = format, common_path(file.url for file in files), files
         self._index = index = index or index_of(files, cache)
@@ -75,7 +152,7 @@ class ArrowSource(ArrowTypedSource):
         self._block_of, firsts = np.cumsum(opens_block) - 1, np.flatnonzero(opens_block)
         self.layout = Layout(np.add.reduceat(batches[ROWS], firsts))
         starts, stops = np.minimum.reduceat(batches[START], firsts), np.maximum.reduceat(batches[STOP], firsts)
-        self._pieces = Pieces(
+        self._pieces = ByteRanges(
             files, batches[FILE, firsts], starts, stops, np.arange(len(firsts)), self.layout.starts, cache, fetch
         )
         self._decoded = DecodedArrays(files, index, cache)
@@ -88,18 +165,18 @@ class ArrowSource(ArrowTypedSource):
         tables = [self._read_alike(rows[items], columns, self._pieces.gather, self._decoders) for items in places]
         return merge(tables, places)
 
-    def joined_with(self, sources: Sequence[Source]) -> EndToEnd | None:
+    def joined_with(self, sources: Sequence[Source]) -> ConcatReader | None:
         alike = [source for source in sources if isinstance(source, ArrowSource) and source.schema() == self.schema()]
         if len(alike) < len(sources) or not all(s._pieces.is_in_place and not s._decoders for s in alike):
             return None
         files = [file for source in alike for file in source._files]
-        index = joined([source._index for source in alike])
+        index = join_indexes([source._index for source in alike])
         undecoded = dict.fromkeys(self.columns)  # whatever the files' own metadata says
         try:
             whole = ArrowSource(files, self.columns, None, None, features=undecoded, index=index)
         except DataError:  # their labels differ, which is no fault in a mixture
             return None
-        return EndToEnd(whole, sources)
+        return ConcatReader(whole, sources)
 
     def _read_alike(
         self, rows: Ints, columns: Sequence[str], fetch: _FetchSpans, decoders: Mapping[str, Decoder]
@@ -194,3 +271,53 @@ def _opens_block(batches: Ints) -> np.ndarray:
     labels = np.stack([batches[FILE], stretches, batches[COMPRESSED]])
     opens: np.ndarray = np.diff(labels, prepend=-1).any(axis=0) | (batches[COMPRESSED] > 0)
     return opens
+
+
+# Columns that pyarrow must decode
+
+
+class DecodedArrays:
+    """A column of a record batch at a time. The latest are kept, within the process's memory budget."""
+
+    def __init__(self, files: Sequence[StoredFile], index: ArrowIndex, cache: Cache | None) -> None:
+        self._files, self._index, self._cache = files, index, cache
+        self._schemas, self._kept = index.schemas(), OpenRegions()
+
+    def get(self, batch: int, column: int, fetch: Fetch) -> pa.Array:
+        """Damage raises an Arrow error or OSError."""
+        key = batch * len(self._index.column_spans) + column
+        if (array := self._kept.regions.get(key)) is None:
+            with self._kept.opening(key):
+                if (array := self._kept.regions.get(key)) is None:
+                    array = self._decoded(batch, column, fetch)
+                    self._kept.keep(key, array, {memory_budget(): array.get_total_buffer_size() + _BYTES_PER_ARRAY})
+        return array
+
+    def _decoded(self, batch: int, column: int, fetch: Fetch) -> pa.Array:
+        """pyarrow gets a stream of this record batch alone, with zeros in place of the other columns."""
+        file, start, body, stop = self._index.batches[[FILE, START, BODY, STOP], batch].tolist()
+        column_start, column_stop = self._index.column_spans[column, :, batch].tolist()
+        fetched = fetch(np.array([start, column_start]), np.array([body - start, column_stop - column_start]))
+        header, buffers = fetched[: body - start], fetched[body - start :]
+        schema = self._schemas[self._index.schema_of[file]]
+        head = b"".join([schema, *self._dictionaries(batch), header.tobytes()])
+        size = len(head) + stop - body
+        stream = np.frombuffer(blank_copy(size) if size > _WORTH_MAPPING else bytearray(size), np.uint8)
+        stream[: len(head)] = np.frombuffer(head, np.uint8)
+        stream[len(head) :][column_start - body : column_stop - body] = buffers
+        options = pa.ipc.IpcReadOptions(included_fields=[column], use_threads=False)  # threads do not survive a fork
+        array = pa.ipc.open_stream(pa.py_buffer(stream), options=options).read_next_batch().column(0)
+        array.validate(full=True)
+        return pa.concat_arrays([array])  # a copy, which lets go of the stream
+
+    def _dictionaries(self, batch: int) -> list[bytes]:
+        """The messages that are in force: each dictionary's last full one, and its deltas."""
+        file, count = self._index.batches[[FILE, DICTIONARIES], batch].tolist()
+        first = int(np.searchsorted(self._index.dictionaries[:, 0], file))
+        _, starts, stops, ids, is_delta = self._index.dictionaries[first : first + count].T
+        in_force = []
+        for _, messages in groups(ids):
+            last_full = np.flatnonzero(is_delta[messages] == 0).max(initial=0)
+            in_force += messages[last_full:].tolist()
+        in_force.sort(key=lambda message: (is_delta[message], message))
+        return [self._files[file].read(int(starts[at]), int(stops[at]), self._cache) for at in in_force]

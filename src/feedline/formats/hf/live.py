@@ -11,11 +11,10 @@ from feedline import native
 from feedline._checks import columns_among
 from feedline._lazy import cached_property
 from feedline.errors import DataError
-from feedline.formats.arrow.base import ArrowTypedSource
-from feedline.formats.arrow.convert import BadValue, take_column, to_table
-from feedline.formats.arrow.features import Decoder
-from feedline.formats.arrow.gather import BadOffsets, Gather, ListLengths
-from feedline.formats.arrow.nodes import Node, nodes_of
+from feedline.formats.arrow.index import ArrayNode, nodes_of
+from feedline.formats.arrow.rows import BadOffsets, BadValue, Gather, ListLengths, take_column, to_table
+from feedline.formats.arrow.source import ArrowTypedSource
+from feedline.formats.arrow.types import Decoder
 from feedline.formats.columns import Column, Dense, Table
 from feedline.native import Bytes, Ints, ReadFault, locate
 from feedline.order.layout import Layout, cumulative
@@ -118,7 +117,7 @@ class _Chunks:
         return out
 
 
-def _node_fields(node: Node, array: pa.Array) -> Iterator[tuple[int, ...]]:
+def _node_fields(node: ArrayNode, array: pa.Array) -> Iterator[tuple[int, ...]]:
     """A node table's fields for this node and those below it. The array may be a slice of its buffers."""
     while isinstance(array, pa.ExtensionArray):
         array = array.storage

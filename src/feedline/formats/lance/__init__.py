@@ -9,7 +9,7 @@ from feedline.errors import ConfigError, DataError, SplitNeededError
 from feedline.formats.source import Source
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault, Missing, explained
-from feedline.storage.store import Location
+from feedline.storage.stores.base import Location
 
 _SUFFIX = ".lance"
 

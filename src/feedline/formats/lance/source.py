@@ -1,25 +1,36 @@
 """Lance tables as a source."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from feedline._checks import columns_among, whole
 from feedline.errors import ConfigError
-from feedline.formats.arrow.convert import to_table
-from feedline.formats.arrow.schemas import joint_schema, names_in
+from feedline.formats.arrow.rows import int64_array, to_table
+from feedline.formats.arrow.types import joint_schema, names_in, numbers_in
 from feedline.formats.columns import Table, merge
-from feedline.formats.decoded.source import DecodedSource
-from feedline.formats.lance.ranges import Ranges
-from feedline.formats.lance.snapshot import Snapshot
-from feedline.formats.versioned import Versioned
+from feedline.formats.decoded import DecodedSource, even_blocks
+from feedline.formats.lance.table import Snapshot
+from feedline.formats.source import Versioned
 from feedline.native import Ints, locate
-from feedline.order.grouping import distinct
-from feedline.order.layout import cumulative
+from feedline.order.grouping import distinct, groups
+from feedline.order.keys import digest
+from feedline.order.layout import Layout, cumulative
 from feedline.storage.cache import Cache
-from feedline.storage.store import Location
+from feedline.storage.processes import library_call
+from feedline.storage.stores.base import Location
 from feedline.storage.threads import in_parallel
+
+# The block rule, which shapes the order: a fragment is cut into as few equal parts as keep within both of these.
+LARGEST_PART = 8 << 20
+MOST_ROWS = 1 << 16
+
+_COST_OF_A_SEEK = 32 << 10  # a row that is taken alone costs about as much as this many more bytes read in sequence
+_COST_OF_A_BLOCK = 4 * _COST_OF_A_SEEK  # beside its bytes
+_ASSUMED_ROW_SIZE = 1 << 10  # where the manifest records no sizes
 
 
 class LanceSource(DecodedSource, Versioned):
@@ -37,7 +48,7 @@ class LanceSource(DecodedSource, Versioned):
         schemas = {table.location.url: table.schema for table in tables}
         stored = names_in(schemas)
         self._selected = None if columns is None else columns_among(columns, stored)
-        self._ranges = Ranges(tables, joint_schema(schemas, self._selected or stored), where, cache)
+        self._ranges = FragmentReader(tables, joint_schema(schemas, self._selected or stored), where, cache)
         super().__init__(self._ranges, [folder.url for folder in folders], cache)
         self._where, self.is_latest = where, version is None
         self.version = tables[0].version if len(tables) == 1 else [table.version for table in tables]
@@ -99,3 +110,96 @@ def _versions(version: Any, folders: Sequence[Location]) -> list[int | str | Non
     if len(given) != len(folders):
         raise ConfigError(f"version lists {len(given)} versions, but {len(folders)} tables are being opened.")
     return [each if each is None or isinstance(each, str) else whole("version", each, 1) for each in given]
+
+
+# Fragments as blocks
+
+
+def cut_fragments(live: Ints, written: Ints, sizes: Ints) -> tuple[Ints, Ints]:
+    """Each block's fragment, and its number of live rows."""
+    return even_blocks(live, np.maximum(-(-sizes // LARGEST_PART), -(-written // MOST_ROWS)))
+
+
+class FragmentReader:
+    """A `BlockReader`. A position counts the tables' live rows, and a row only those that `where` keeps."""
+
+    takes_rows = True
+
+    def __init__(self, tables: Sequence[Snapshot], schema: pa.Schema, where: str | None, cache: Cache | None) -> None:
+        self.tables, self.schema, self._where, self._cache = tables, schema, where, cache
+        self.identity = digest(*(table.identity for table in tables), repr((schema.names, where)), size=16)
+        self.is_remote = not all(table.location.store.is_local for table in tables)
+        live, written, sizes = np.hstack([[table.live_rows, table.written_rows, table.sizes] for table in tables])
+        self._first_fragments = cumulative(np.array([len(table.live_rows) for table in tables]))
+        self._fragment_starts = cumulative(live)
+        self._table_starts = cumulative(np.array([table.live_rows.sum() for table in tables]))
+        self._matches = self._find_matches()  # each row's position, if there is a `where`
+        fragment_of, rows = cut_fragments(live, written, sizes)
+        if self._matches is not None:
+            rows = np.diff(np.searchsorted(self._matches, cumulative(rows)))
+        self.layout, self._fragment_of = Layout(rows), fragment_of[rows > 0]
+        self.chain_starts = np.arange(self.layout.blocks)
+        row_sizes = _row_sizes(schema, np.where(sizes > 0, sizes / np.maximum(written, 1), _ASSUMED_ROW_SIZE))
+        self.sizes = (row_sizes[self._fragment_of] * self.layout.sizes).astype(np.int64)
+
+    def _find_matches(self) -> Ints | None:
+        if self._where is None:
+            return None
+        found = [table.matching(self._where, self._cache) for table in self.tables]
+        if len(found) == 1:  # it stays mapped
+            return found[0]
+        return np.concatenate([rows + start for rows, start in zip(found, self._table_starts, strict=False)])
+
+    def origins(self, rows: Ints) -> tuple[list[str], Ints]:
+        """Each row's data file, and its number among the live rows there."""
+        fragments, offsets = locate(self._fragment_starts, self._positions(rows))
+        files = {fragment: Snapshot.file_of(*self._in_table(fragment)) for fragment in set(fragments.tolist())}
+        return [files[fragment] for fragment in fragments.tolist()], offsets
+
+    def _positions(self, rows: Ints) -> Ints:
+        return rows if self._matches is None else self._matches[rows]
+
+    def _in_table(self, fragment: int) -> tuple[Snapshot, int]:
+        (table,), (number,) = locate(self._first_fragments, np.array([fragment]))
+        return self.tables[table], int(number)
+
+    def is_cheaper_whole(self, blocks: Ints, rows_wanted: Ints) -> np.ndarray:
+        """Whether reading each block costs no more than taking this many of its rows."""
+        row_sizes = self.sizes[blocks] / self.layout.sizes[blocks]
+        return np.asarray(rows_wanted * (row_sizes + _COST_OF_A_SEEK) >= self.sizes[blocks] + _COST_OF_A_BLOCK)
+
+    def decode(self, block: int, names: Sequence[str]) -> Iterator[tuple[int, pa.Table]]:
+        fragment, (first, stop) = self._fragment_of[block], self.layout.starts[block : block + 2].tolist()
+        positions = self._positions(np.arange(first, stop))
+        start, length = int(positions[0]), int(positions[-1] - positions[0]) + 1
+        row_size = self.sizes[block] / len(positions)
+        if len(positions) * (row_size + _COST_OF_A_SEEK) < length * row_size:  # `where` has left few of them
+            yield block, self.take(np.arange(first, stop), names)[0]
+            return
+        table, number = self._in_table(fragment)
+        found = table.read_range(number, start - int(self._fragment_starts[fragment]), length, names)
+        if len(positions) < length:
+            with library_call():
+                found = found.take(int64_array(positions - start))
+        yield block, found
+
+    def take(self, rows: Ints, names: Sequence[str]) -> list[pa.Table]:
+        """Distinct, rising rows, in one part for each table that has any."""
+        tables, positions = locate(self._table_starts, self._positions(rows))
+        return [self.tables[table].take(positions[items], names) for table, items in groups(tables)]
+
+    def __getstate__(self) -> dict[str, object]:
+        """The rows of `where` are mapped again from the cache, and not copied."""
+        return {**vars(self), "_matches": None} if self._cache else vars(self)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if self._matches is None:
+            self._matches = self._find_matches()
+
+
+def _row_sizes(schema: pa.Schema, stored: np.ndarray) -> np.ndarray:
+    """By fragment, the bytes in a row. `stored` covers all columns, so it serves only if some selected ones vary."""
+    numeric = filter(None, map(numbers_in, schema.types))
+    fixed = [math.prod(shape) * dtype.itemsize for dtype, shape in numeric if -1 not in shape]
+    return np.full(len(stored), sum(fixed)) if len(fixed) == len(schema) else np.maximum(stored, sum(fixed))

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import os
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
@@ -11,11 +12,12 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline.native import Bytes, Ints
-from feedline.storage.arrays import kept_arrays
+from feedline.order.layout import cumulative
 from feedline.storage.cache import Cache
-from feedline.storage.compression import CODECS
-from feedline.storage.freshness import fetch_once
-from feedline.storage.store import Location
+from feedline.storage.codecs import CODECS
+from feedline.storage.fetching import FileContents, StoredForm, fetch_once
+from feedline.storage.npy import kept_arrays
+from feedline.storage.stores.base import Location
 
 INDEX_NAME = "index.json"
 DATA, META = 0, 1  # a shard's parts; only text shards have the second
@@ -27,7 +29,7 @@ _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**33)]  # offsets have 32 bits, an
 _SEPARATORS = {"csv": ",", "tsv": "\t"}
 
 
-class Schema(msgspec.Struct, frozen=True):
+class ShardSchema(msgspec.Struct, frozen=True):
     """How a shard's rows are stored. It may differ from shard to shard."""
 
     format: str
@@ -39,20 +41,20 @@ class Schema(msgspec.Struct, frozen=True):
     newline: str
 
 
-class _File(msgspec.Struct, gc=False):
+class _ListedFile(msgspec.Struct, gc=False):
     basename: str
     bytes: _Size
     hashes: msgspec.Raw = msgspec.Raw(b"{}")
 
 
-class _Shard(msgspec.Struct, gc=False):
+class _ListedShard(msgspec.Struct, gc=False):
     version: int
     format: str
     samples: _Count
-    raw_data: _File
-    zip_data: _File | None = None
-    raw_meta: _File | None = None
-    zip_meta: _File | None = None
+    raw_data: _ListedFile
+    zip_data: _ListedFile | None = None
+    raw_meta: _ListedFile | None = None
+    zip_meta: _ListedFile | None = None
     compression: str | None = None
     separator: str = ""
     newline: str = "\n"
@@ -63,15 +65,15 @@ class _Shard(msgspec.Struct, gc=False):
     columns: msgspec.Raw = msgspec.Raw(b"{}")
 
 
-class _Document(msgspec.Struct):
+class _IndexJson(msgspec.Struct):
     version: int
-    shards: list[_Shard]
+    shards: list[_ListedShard]
 
 
-class Index(NamedTuple):
+class MdsIndex(NamedTuple):
     """One index. Files are numbered as `sizes` is laid out: [part, RAW or ZIPPED, shard]."""
 
-    schemas: list[Schema]
+    schemas: list[ShardSchema]
     schema_ids: Ints
     rows: Ints
     sizes: Ints  # -1 where the index lists no such file
@@ -95,14 +97,14 @@ class Index(NamedTuple):
         return self.texts[self.text_starts[number] : self.text_starts[number + 1] - 1].tobytes()
 
 
-def read_index(location: Location, cache: Cache | None, since: float) -> tuple[Index, str]:
+def read_index(location: Location, cache: Cache | None, since: float) -> tuple[MdsIndex, str]:
     """The index and its identity. A large one is parsed once on a node, and mapped from then on."""
 
     def download() -> tuple[bytes, str]:
         found, chunks = location.get()
         return b"".join(chunks), str(found)
 
-    def parse() -> Index:
+    def parse() -> MdsIndex:
         return parse_index(download()[0] if text is None else text, location, with_hashes=not location.store.is_local)
 
     def as_arrays() -> list[np.ndarray]:
@@ -119,12 +121,12 @@ def read_index(location: Location, cache: Cache | None, since: float) -> tuple[I
     if size < _WORTH_CACHING:
         return parse(), identity
     schemas, *arrays = kept_arrays(cache, f"parsed {identity}", as_arrays)
-    return Index(msgspec.json.decode(schemas.tobytes(), type=list[Schema]), *arrays), identity
+    return MdsIndex(msgspec.json.decode(schemas.tobytes(), type=list[ShardSchema]), *arrays), identity
 
 
-def parse_index(text: bytes, location: Location, with_hashes: bool) -> Index:
+def parse_index(text: bytes, location: Location, with_hashes: bool) -> MdsIndex:
     try:
-        document = msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=_Document)
+        document = msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=_IndexJson)
         if document.version != 2:
             raise ValueError(f"it has version {document.version}, and only version 2 exists")
         return _index_of(document.shards, with_hashes)
@@ -134,15 +136,15 @@ def parse_index(text: bytes, location: Location, with_hashes: bool) -> Index:
         ) from error
 
 
-def _index_of(shards: Sequence[_Shard], with_hashes: bool) -> Index:
-    schemas: dict[Schema, int] = {}
+def _index_of(shards: Sequence[_ListedShard], with_hashes: bool) -> MdsIndex:
+    schemas: dict[ShardSchema, int] = {}
     schema_ids, previous = [], None
     for number, shard in enumerate(shards):
         fields = _schema_fields(shard)
         if fields != previous:
             previous, schema_id = fields, schemas.setdefault(_schema(shard, number), len(schemas))
         schema_ids.append(schema_id)
-    listed: list[list[_File | None]] = [[s.raw_data for s in shards], [s.zip_data for s in shards]]
+    listed: list[list[_ListedFile | None]] = [[s.raw_data for s in shards], [s.zip_data for s in shards]]
     if any(schema.format != "mds" for schema in schemas):
         listed += [[s.raw_meta for s in shards], [s.zip_meta for s in shards]]
     sizes = np.array([[file.bytes if file else -1 for file in kind] for kind in listed], np.int64)
@@ -150,7 +152,7 @@ def _index_of(shards: Sequence[_Shard], with_hashes: bool) -> Index:
     if with_hashes:
         text += b"".join([bytes(file.hashes if file else b"{}") + b"\0" for kind in listed for file in kind])
     texts = np.frombuffer(text, np.uint8)
-    return Index(
+    return MdsIndex(
         list(schemas),
         np.array(schema_ids, np.int64),
         np.array([shard.samples for shard in shards], np.int64),
@@ -160,13 +162,13 @@ def _index_of(shards: Sequence[_Shard], with_hashes: bool) -> Index:
     )
 
 
-def _schema_fields(s: _Shard) -> tuple[Any, ...]:
+def _schema_fields(s: _ListedShard) -> tuple[Any, ...]:
     """All that `_schema` reads."""
     columns = s.column_names, s.column_encodings, s.column_sizes, s.columns
     return s.version, s.format, s.compression, s.separator, s.newline, s.raw_meta is None, columns
 
 
-def _schema(shard: _Shard, number: int) -> Schema:
+def _schema(shard: _ListedShard, number: int) -> ShardSchema:
     def require(condition: object, complaint: str) -> None:
         if not condition:
             raise ValueError(f"shard {number} {complaint}")
@@ -190,7 +192,7 @@ def _schema(shard: _Shard, number: int) -> Schema:
     require(not binary or len(sizes) == len(names), "has more or fewer column_sizes than column_names")
     require(binary or (shard.raw_meta and shard.newline), "has no raw_meta or no newline")
     require(shard.format != "xsv" or separator, "has no separator")
-    return Schema(shard.format, names, encodings, sizes, codec, separator, shard.newline)
+    return ShardSchema(shard.format, names, encodings, sizes, codec, separator, shard.newline)
 
 
 def _joined(names: list[str]) -> bytes:
@@ -201,3 +203,45 @@ def _joined(names: list[str]) -> bytes:
             if "\0" in name or os.path.isabs(name) or ".." in name.split("/"):
                 raise ValueError(f"the file name {name!r} points outside the dataset")
     return text.encode()[1:]
+
+
+# The shards of several folders
+
+
+class ShardCatalog:
+    """`firsts` has each folder's first shard, and `starts` each shard's first row. `editions` identify the indexes."""
+
+    def __init__(self, folders: Sequence[Location], indexes: Sequence[MdsIndex], editions: Sequence[str]) -> None:
+        self.folders, self.indexes, self.editions = folders, indexes, editions
+        self.firsts = cumulative(np.array([len(index.rows) for index in indexes])).tolist()
+        ids: dict[ShardSchema, int] = {}
+        renumbered = [
+            np.array([ids.setdefault(schema, len(ids)) for schema in index.schemas], np.int64)[index.schema_ids]
+            for index in indexes
+        ]
+        self.schemas, self.schema_ids = list(ids), np.concatenate(renumbered)
+        self.rows = np.concatenate([index.rows for index in indexes])
+        self.starts = cumulative(self.rows)
+        self.sizes: Ints = np.concatenate([index.sizes[DATA, RAW] for index in indexes])
+
+    def schema(self, shard: int) -> ShardSchema:
+        return self.schemas[int(self.schema_ids[shard])]
+
+    def table_part(self, shard: int) -> int:
+        """The part that begins with the row count and the offsets."""
+        return DATA if self.schema(shard).format == "mds" else META
+
+    def table_size(self, shard: int) -> int:
+        """The row count, each row's offset and the last row's end take four bytes each."""
+        return 8 + 4 * int(self.rows[shard])
+
+    def file(self, shard: int, part: int) -> FileContents:
+        """Compressed first, if the index lists that form: it is the one that its writer left."""
+        folder = bisect_right(self.firsts, shard) - 1
+        index, number, codec = self.indexes[folder], shard - self.firsts[folder], self.schema(shard).codec
+        forms = []
+        for form in (ZIPPED, RAW) if codec else (RAW,):
+            if (size := int(index.sizes[part, form, number])) >= 0:
+                name, hashes = index.file(part, form, number)
+                forms.append(StoredForm(self.folders[folder] / name, size, codec if form == ZIPPED else None, hashes))
+        return FileContents(forms, forms[-1].size, self.editions[folder])

@@ -1,25 +1,27 @@
 """Whole shards, mapped in place or fetched."""
 
 import os
-from typing import Protocol
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
 from feedline import native
-from feedline.formats.mds.catalog import Catalog
-from feedline.formats.mds.index import DATA, RAW, ZIPPED
+from feedline.formats.mds.index import DATA, META, RAW, ZIPPED, ShardCatalog
 from feedline.native import Ints, Region
-from feedline.storage import files
-from feedline.storage.blocks import FileBlocks
+from feedline.order.grouping import groups
+from feedline.storage.blocks import Budget, Fetcher, FileBlocks, OpenRegions, file_budget, memory_budget
 from feedline.storage.cache import Cache
-from feedline.storage.contents import File
 from feedline.storage.faults import FileFault, Missing, blaming
-from feedline.storage.fetcher import Fetcher
-from feedline.storage.pool import Budget, file_budget, memory_budget
-from feedline.storage.threads import count_fetched
+from feedline.storage.fetching import FileContents, blank_copy, joined_spans, read_span
+from feedline.storage.stores.base import Span
+from feedline.storage.stores.local import map_file
+from feedline.storage.threads import count_fetched, in_parallel
+
+_MOST_SHARDS_AT_ONCE = 1024
 
 
-class Regions(Protocol):
+class ShardRegions(Protocol):
     """What the reader of binary shards reads from."""
 
     def regions(self, shards: Ints, which: Ints, rows: Ints, part: int) -> tuple[Region, ...]:
@@ -29,10 +31,10 @@ class Regions(Protocol):
         """Meters the bytes that were read in place. The others were counted when they were fetched."""
 
 
-class ShardBytes(Regions, Protocol):
+class ShardBytes(ShardRegions, Protocol):
     """What the reader of text shards reads from."""
 
-    catalog: Catalog
+    catalog: ShardCatalog
 
 
 class WholeShards(FileBlocks):
@@ -41,7 +43,7 @@ class WholeShards(FileBlocks):
     A block is a shard, and a region is one of its parts, with the key `2 * shard + part`.
     """
 
-    def __init__(self, catalog: Catalog, cache: Cache | None, since: float, copy_local: bool) -> None:
+    def __init__(self, catalog: ShardCatalog, cache: Cache | None, since: float, copy_local: bool) -> None:
         self.catalog, self._copy_local = catalog, copy_local
         is_remote = not all(folder.store.is_local for folder in catalog.folders)
         sizes = np.concatenate([self._fetched_sizes(folder) for folder in range(len(catalog.folders))])
@@ -93,7 +95,7 @@ class WholeShards(FileBlocks):
     def _keys_of(self, block: int) -> range:
         return range(2 * block, 2 * block + self.catalog.table_part(block) + 1)
 
-    def _file(self, key: int) -> File:
+    def _file(self, key: int) -> FileContents:
         return self.catalog.file(*divmod(key, 2))
 
     def _is_fetched(self, key: int) -> bool:
@@ -111,26 +113,26 @@ class WholeShards(FileBlocks):
                 raise FileFault(self.path(shard, part), problem)
         return region, costs
 
-    def _map_raw(self, file: File) -> Region | None:
+    def _map_raw(self, file: FileContents) -> Region | None:
         """None if the file has to be fetched. A missing or half-written raw file gives way to the compressed one."""
         packed, raw = file.forms[0], file.forms[-1]
         if self._copy_local or not raw.location.store.is_local:
             return None
         try:
-            return files.map_file(raw.location.path, file.size)
+            return map_file(raw.location.path, file.size)
         except FileFault as fault:
             if packed.codec and (isinstance(fault, Missing) or os.path.exists(packed.location.path)):
                 return None
             raise
 
 
-def _raw_path(file: File) -> str | None:
+def _raw_path(file: FileContents) -> str | None:
     """If the uncompressed file is on a local disk."""
     location = file.forms[-1].location
     return location.path if location.store.is_local and os.path.exists(location.path) else None
 
 
-def row_count_problem(table: Region, catalog: Catalog, shard: int) -> str | None:
+def row_count_problem(table: Region, catalog: ShardCatalog, shard: int) -> str | None:
     count = np.empty(4, np.uint8)
     try:
         native.gather((table,), np.array([0]), np.array([0]), np.array([4]), count)
@@ -138,3 +140,91 @@ def row_count_problem(table: Region, catalog: Catalog, shard: int) -> str | None
         return str(fault)
     rows, expected = int(count.view("<u4")[0]), int(catalog.rows[shard])
     return None if rows == expected else f"it holds {rows:,} rows, where the index says {expected:,}"
+
+
+# Fetching parts of shards
+
+
+class _OffsetTable(NamedTuple):
+    data: bytes  # the row count and the offsets
+    version: str
+
+
+class RangedShards:
+    """Reads the rows of uncompressed shards by byte range. Only their tables of offsets are kept."""
+
+    def __init__(self, catalog: ShardCatalog) -> None:
+        self.catalog, self._tables = catalog, OpenRegions()
+
+    def regions(self, shards: Ints, which: Ints, rows: Ints, part: int) -> tuple[Region, ...]:
+        numbers = shards.tolist()
+        if not all(shard in self._tables.regions for shard in numbers):
+            in_parallel(self._table, numbers)
+        tables = list(map(self._table, numbers))
+        if part == META:
+            return tuple(table.data for table in tables)
+        spans = [(i, span) for i, items in groups(which) for span in self._spans(numbers[i], tables[i], rows[items])]
+        contents = in_parallel(lambda wanted: self._read(numbers[wanted[0]], tables[wanted[0]], wanted[1]), spans)
+        # The readers expect whole shards, so the bytes go to their places in a sparse copy of each.
+        copies = [blank_copy(max(int(self.catalog.sizes[shard]), 1)) for shard in numbers]
+        for shard, table, copy in zip(numbers, tables, copies, strict=True):
+            if self.catalog.table_part(shard) == part:
+                copy[: len(table.data)] = table.data
+        for (i, (start, stop)), data in zip(spans, contents, strict=True):
+            copies[i][start:stop] = data
+        return tuple(copies)
+
+    def count_read(self, shards: Ints, which: Ints, lengths: Ints) -> None:
+        pass
+
+    def rounds(self, shards: Ints) -> Ints | None:
+        rounds = np.arange(len(shards)) // _MOST_SHARDS_AT_ONCE
+        rounds += np.cumsum(self.catalog.sizes[shards]) // memory_budget().limit
+        return rounds if rounds[-1] else None
+
+    def forget(self, shard: int) -> None:
+        self._tables.close(shard)
+
+    def path(self, shard: int, part: int) -> str:
+        return self.catalog.file(shard, part).forms[-1].location.url
+
+    def _table(self, shard: int) -> _OffsetTable:
+        with self._tables.opening(shard), blaming(shard):
+            if (table := self._tables.regions.get(shard)) is None:
+                form = self.catalog.file(shard, self.catalog.table_part(shard)).forms[-1]
+                size = self.catalog.table_size(shard)
+                table = _OffsetTable(*read_span(form, (0, min(size, form.size))))
+                if problem := row_count_problem(table.data, self.catalog, shard):
+                    raise FileFault(form.location.url, problem)
+                if len(table.data) < size:
+                    raise FileFault(form.location.url, "its offsets do not fit in it")
+                self._tables.keep(shard, table, {memory_budget(): len(table.data)})
+        return cast(_OffsetTable, table)
+
+    def _spans(self, shard: int, table: _OffsetTable, rows: Ints) -> Iterator[Span]:
+        """Rows with impossible offsets are left out, for the reader to report."""
+        offsets, schema = np.frombuffer(table.data, "<u4")[1:], self.catalog.schema(shard)
+        lead = 0 if schema.format == "mds" else len(schema.newline.encode())
+        starts, stops = offsets[rows].astype(np.int64), offsets[rows + 1].astype(np.int64)
+        possible = (starts < stops) & (stops <= self.catalog.sizes[shard])
+        return joined_spans(np.maximum(starts[possible] - lead, 0), stops[possible])
+
+    def _read(self, shard: int, table: _OffsetTable, span: Span) -> bytes:
+        same_file = self.catalog.table_part(shard) != META
+        with blaming(shard):
+            return read_span(self.catalog.file(shard, DATA).forms[-1], span, table.version if same_file else None)[0]
+
+
+class ShardStarts:
+    """The first `length` bytes of each file, which is all that a fingerprint needs."""
+
+    def __init__(self, catalog: ShardCatalog, fetcher: Fetcher, length: int) -> None:
+        self.catalog, self._fetcher, self._length = catalog, fetcher, length
+
+    def regions(self, shards: Ints, which: Ints, rows: Ints, part: int) -> tuple[Region, ...]:
+        (shard,) = shards.tolist()
+        with blaming(shard):
+            return (self._fetcher.start(self.catalog.file(shard, part), self._length),)
+
+    def count_read(self, shards: Ints, which: Ints, lengths: Ints) -> None:
+        pass

@@ -1,35 +1,117 @@
-"""An MDS dataset as a source: a block is a shard."""
+"""MosaicML Streaming's format."""
 
+from __future__ import annotations
+
+import contextlib
 import os
+import posixpath
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from feedline._checks import columns_among, require
-from feedline.errors import ConfigError, DataError, RowError
+from feedline._checks import columns_among, listed, one_of, require
+from feedline.errors import ConfigError, DataError, NoIndexError, RowError
 from feedline.formats.columns import Table, absent, merge
 from feedline.formats.fetched import FetchedBlocks
-from feedline.formats.mds.binary import BinaryReader
-from feedline.formats.mds.encodings import Bare, Decoded, Encoding, Fixed, parse_encoding
-from feedline.formats.mds.index import DATA, INDEX_NAME, Schema
-from feedline.formats.mds.joint import JointShards
-from feedline.formats.mds.partial import RangedShards, ShardStarts
-from feedline.formats.mds.shards import ShardBytes, WholeShards
-from feedline.formats.mds.spans import BadRow
-from feedline.formats.mds.text import TEXT_TYPES, TextReader
+from feedline.formats.mds.index import DATA, INDEX_NAME, ZIPPED, MdsIndex, ShardCatalog, ShardSchema, read_index
+from feedline.formats.mds.rows import (
+    TEXT_TYPES,
+    BadShardRow,
+    Bare,
+    BinaryReader,
+    Decoded,
+    Encoding,
+    Fixed,
+    TextReader,
+    parse_encoding,
+)
+from feedline.formats.mds.shards import RangedShards, ShardBytes, ShardStarts, WholeShards
 from feedline.formats.source import UNFETCHED, Shape, Source, common_path, spread
-from feedline.native import Ints, ReadFault, locate
+from feedline.formats.spans import numeric_dtype
+from feedline.native import Ints, ReadFault, Region, locate
 from feedline.order.grouping import distinct, groups
 from feedline.order.keys import digest
-from feedline.order.layout import Layout
+from feedline.order.layout import Layout, cumulative
+from feedline.storage.blocks import file_budget
 from feedline.storage.cache import Cache
-from feedline.storage.faults import Denied, FileFault, Unreachable, explained
-from feedline.storage.threads import in_parallel
+from feedline.storage.faults import Denied, FileFault, Missing, Unreachable, explained
+from feedline.storage.fetching import fresh_since
+from feedline.storage.stores.base import Location, with_folders
+from feedline.storage.threads import count_fetched, in_parallel
 
 _FIRST_PROBE = 1 << 15
 _PROBED_FOLDERS = 14
+
+
+def open_mds(
+    paths: Sequence[Location],
+    split: str | None,
+    columns: str | Iterable[str] | None,
+    cache: Cache | None,
+    *,
+    dtypes: Mapping[str, Any] | None = None,
+    allow_pickle: bool = False,
+    fetch: str | None = None,
+) -> MdsSource:
+    if not isinstance(dtypes, Mapping | None):
+        raise ConfigError(f"dtypes must be a dict such as {{'tokens': 'int64'}}, not {dtypes!r}.")
+    if not isinstance(allow_pickle, bool):
+        raise ConfigError(f"allow_pickle must be True or False, not {allow_pickle!r}.")
+    one_of("fetch", fetch, (None, "blocks", "ranges"))
+    numeric = {name: numeric_dtype(f"dtypes[{name!r}]", dtype) for name, dtype in (dtypes or {}).items()}
+    roots = [path / ".." if posixpath.basename(path.path) == INDEX_NAME else path for path in paths]
+    folders = [root / split if split else root for root in roots]
+    _refuse_overlap(folders)
+    since = max(map(fresh_since, folders))
+    indexes, editions = zip(*in_parallel(lambda root: _index_in(root, split, cache, since), roots), strict=True)
+    catalog = ShardCatalog(folders, indexes, editions)
+
+    is_remote = not any(folder.store.is_local for folder in folders)
+    is_raw = all((index.sizes[DATA, ZIPPED] < 0).all() for index in catalog.indexes)
+    if fetch == "ranges" and not is_raw:
+        raise ConfigError("fetch='ranges' needs uncompressed shards: a compressed one can only be read whole.")
+    by_range = is_remote and is_raw and (fetch == "ranges" or (fetch is None and cache is None))
+    shards = RangedShards(catalog) if by_range else WholeShards(catalog, cache, since, copy_local=fetch == "blocks")
+    return MdsSource(shards, columns, cache, numeric, allow_pickle)
+
+
+def _index_in(root: Location, split: str | None, cache: Cache | None, since: float) -> tuple[MdsIndex, str]:
+    location = (root / split if split else root) / INDEX_NAME
+    try:
+        return read_index(location, cache, since)
+    except Missing as fault:
+        raise NoIndexError(f"{location.url} is missing. {_where_else(root, split)}") from fault
+    except FileFault as fault:
+        raise explained(fault) from fault
+
+
+def _where_else(root: Location, split: str | None) -> str:
+    def has_index(folder: Location) -> bool:
+        with contextlib.suppress(FileFault):
+            return bool((folder / INDEX_NAME).stat())
+        return False
+
+    with contextlib.suppress(FileFault):
+        if splits := [name for name in sorted(root.store.folders(root.path))[:30] if has_index(root / name)]:
+            together = "leave split= out" if split and has_index(root) else f"open '{root.url}/*'"
+            return f"Pass split= with one of {listed(splits)}, or {together} to read them all."
+    if split and has_index(root):
+        return "This dataset has no splits: leave split= out."
+    return f"Pass the folder that holds {INDEX_NAME}, and check that the dataset's writer finished."
+
+
+def _refuse_overlap(folders: Sequence[Location]) -> None:
+    """A merged index lists its subfolders' shards, so opening both would repeat rows in silence."""
+    seen: set[str] = set()
+    for url in sorted(folder.url for folder in folders):
+        if outer := next((above for above in with_folders(url) if above in seen), None):
+            raise ConfigError(f"The paths overlap: {url} is, or lies in, {outer}. Open only one of them.")
+        seen.add(url)
+
+
+# The source
 
 
 class MdsSource(Source):
@@ -91,7 +173,7 @@ class MdsSource(Source):
             shard = int(present[which[fault.item]])
             self._shards.forget(shard)
             raise explained(FileFault(self._shards.path(shard, DATA), str(fault)), rows[fault.item]) from fault
-        except BadRow as fault:
+        except BadShardRow as fault:
             shard = int(present[which[fault.item]])
             if shard not in self._with_bad_rows:  # a fresh copy may mend it, but masking must not fetch one per row
                 self._with_bad_rows.add(shard)
@@ -131,7 +213,7 @@ class MdsSource(Source):
         for access in self._ways_to_probe(shard):
             try:
                 return digest(*reader.stored_bytes(access, shard, offsets, names), size=4)
-            except (ReadFault, BadRow):
+            except (ReadFault, BadShardRow):
                 continue
             except FileFault as fault:
                 if not isinstance(fault, Unreachable | Denied):
@@ -182,7 +264,7 @@ class MdsSource(Source):
     def cache(self) -> Cache | None:
         return self._cache
 
-    def _check_dtypes(self, stored: Sequence[str], schemas: Iterable[Schema]) -> None:
+    def _check_dtypes(self, stored: Sequence[str], schemas: Iterable[ShardSchema]) -> None:
         pairs = {pair for schema in schemas for pair in zip(schema.names, schema.encodings, strict=True)}
         for name in columns_among(self._dtypes, stored):
             if (name, "bytes") not in pairs:
@@ -191,7 +273,7 @@ class MdsSource(Source):
                     f"{next(text for other, text in pairs if other == name)!r}. Leave it out of dtypes=."
                 )
 
-    def _new_reader(self, schema: Schema) -> BinaryReader | TextReader:
+    def _new_reader(self, schema: ShardSchema) -> BinaryReader | TextReader:
         wanted = [column for column, name in enumerate(schema.names) if name in self.columns]
         if schema.format == "mds":
             return BinaryReader(schema, {schema.names[i]: self._encoding(schema, i) for i in wanted})
@@ -200,7 +282,7 @@ class MdsSource(Source):
                 raise self._bad_column(schema, column, "is unknown")
         return TextReader(schema)
 
-    def _encoding(self, schema: Schema, column: int) -> Encoding:
+    def _encoding(self, schema: ShardSchema, column: int) -> Encoding:
         name, text = schema.names[column], schema.encodings[column]
         encoding = Bare(self._dtypes[name]) if text == "bytes" and name in self._dtypes else parse_encoding(text)
         if encoding is None:
@@ -216,8 +298,39 @@ class MdsSource(Source):
             )
         return encoding
 
-    def _bad_column(self, schema: Schema, column: int, complaint: str) -> DataError:
+    def _bad_column(self, schema: ShardSchema, column: int, complaint: str) -> DataError:
         return DataError(
             f"In {os.path.join(self.name, INDEX_NAME)}, the encoding {schema.encodings[column]!r} of column "
             f"{schema.names[column]!r} {complaint}. Mend the index, or leave the column out with columns=."
         )
+
+
+# Reading several datasets as one
+
+
+class JointShards:
+    """For datasets of one schema whose shards are all mapped in place."""
+
+    def __init__(self, datasets: Sequence[WholeShards], reader: BinaryReader) -> None:
+        self._datasets, self._reader = datasets, reader
+        self._starts = cumulative(np.concatenate([shards.catalog.rows for shards in datasets]))
+        self._first_shards = cumulative(np.array([len(shards.catalog.rows) for shards in datasets]))
+        self._first_rows = self._starts[self._first_shards]
+
+    def read(self, sources: Ints, rows: Ints, columns: Sequence[str]) -> Table | None:
+        shards, offsets = locate(self._starts, self._first_rows[sources] + rows)
+        present, which = distinct(shards, len(self._starts) - 1)
+        if len(present) > file_budget().limit // 2:
+            return None
+        try:
+            return self._reader.read(self, present, which, offsets, columns)
+        except (FileFault, ReadFault, BadShardRow):
+            return None
+
+    def regions(self, shards: Ints, which: Ints, rows: Ints, part: int) -> tuple[Region, ...]:
+        datasets, numbers = locate(self._first_shards, shards)
+        pairs = zip(datasets.tolist(), numbers.tolist(), strict=True)
+        return tuple([self._datasets[dataset].region(shard, part) for dataset, shard in pairs])
+
+    def count_read(self, shards: Ints, which: Ints, lengths: Ints) -> None:
+        count_fetched(int(lengths.sum()))

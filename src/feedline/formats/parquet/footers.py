@@ -1,20 +1,24 @@
 """What the footers of a list of files say: their schemas, their row groups, and where each column chunk lies."""
 
 import json
+import re
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from feedline.errors import DataError
-from feedline.formats.decoded.exits import library_call
-from feedline.formats.suffixes import LFS_POINTER
+from feedline.formats.arrow.rows import int64_array
+from feedline.formats.finding import LFS_POINTER
 from feedline.native import Ints
-from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
 from feedline.storage.listing import StoredFile, identity_of
+from feedline.storage.npy import kept_arrays
+from feedline.storage.processes import library_call
 from feedline.storage.threads import in_parallel
 
 START, LENGTH, DECODED_SIZE, IS_CODED = range(4)
@@ -27,6 +31,11 @@ _WORTH_KEEPING = 16  # files; fewer local footers are parsed about as quickly as
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8, "BYTE_ARRAY": 4}
 _NARROWED = {"INT_8": 1, "UINT_8": 1, "INT_16": 2, "UINT_16": 2}
 _LARGEST_DICTIONARY = 2 << 20
+
+PartitionValue = int | str | None
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # 007 stays text
 
 
 class Footers(NamedTuple):
@@ -135,3 +144,38 @@ def _chunk(chunk: pq.ColumnChunkMetaData, width: int) -> tuple[int, int, int, bo
     # A writer falls back to plain values when its dictionary is full. Until then a value is a code of up to 3 bytes.
     is_small = uncompressed < min(64 * values, _LARGEST_DICTIONARY + 3 * values)
     return start, chunk.total_compressed_size, decoded_size, is_text and dictionary_start > 0 and is_small
+
+
+# Columns in the names of folders
+
+
+def partitions_of(files: Sequence[StoredFile]) -> dict[str, list[PartitionValue]]:
+    """Each file's value, for the keys that all files have in the folders just above them."""
+    found = [_pairs(file) for file in files]
+    return {key: _typed([pairs[key] for pairs in found]) for key in found[0] if all(key in pairs for pairs in found)}
+
+
+def type_of(values: list[PartitionValue]) -> pa.DataType:
+    return pa.int64() if any(isinstance(value, int) for value in values) else pa.large_string()
+
+
+def repeated(value: PartitionValue, kind: pa.DataType, rows: int) -> pa.Array:
+    """Built from buffers, since `pa.array` would import pandas."""
+    if value is None:
+        return pa.nulls(rows, kind)
+    if isinstance(value, int):
+        return int64_array(np.full(rows, value))
+    text = value.encode(errors="replace")
+    word = pa.Array.from_buffers(kind, 1, [None, pa.py_buffer(np.array([0, len(text)], np.int64)), pa.py_buffer(text)])
+    codes = pa.Array.from_buffers(pa.int8(), rows, [None, pa.py_buffer(bytes(rows))])
+    return pa.DictionaryArray.from_arrays(codes, word)
+
+
+def _pairs(file: StoredFile) -> dict[str, str]:
+    folders = list(takewhile(lambda name: "=" in name[1:], reversed(file.location.path.split("/")[:-1])))
+    return {unquote(key): unquote(value) for key, _, value in (name.partition("=") for name in reversed(folders))}
+
+
+def _typed(texts: list[str]) -> list[PartitionValue]:
+    are_whole = all(text == _NULL or _INTEGER.fullmatch(text) for text in texts)
+    return [None if text == _NULL else int(text) if are_whole else text for text in texts]

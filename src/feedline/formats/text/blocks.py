@@ -3,42 +3,56 @@
 A file is "plain" if its text can be read as it is stored, and "packed" if it must be decompressed or transcoded.
 """
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.formats.text.byte_ops import count_lines
-from feedline.formats.text.derived import (
+from feedline._locks import ProcessLock
+from feedline.formats.text.index import (
     ROW_OFFSETS,
-    DerivedFile,
+    TextIndex,
+    TextOptions,
     decode_offsets,
     encode_offsets,
     offsets_key,
+    span_key,
     text_key,
 )
-from feedline.formats.text.index import Index, Settings
-from feedline.formats.text.stream import cut
-from feedline.formats.text.syntax import BadText, Splitter, Syntax
-from feedline.formats.text.unpacking import Unpacker
+from feedline.formats.text.stream import TextStream, cut
+from feedline.formats.text.syntax import BadText, Splitter, Syntax, count_lines
 from feedline.native import Bytes, Ints, locate
 from feedline.order.layout import cumulative
 from feedline.storage.cache import Cache
-from feedline.storage.faults import replaced
+from feedline.storage.faults import file_changed
+from feedline.storage.fetching import FileContents
 from feedline.storage.listing import StoredFile
-from feedline.storage.pieces import Pieces
-from feedline.storage.store import Span
+from feedline.storage.ranges import ByteRanges
+from feedline.storage.stores.base import Span
+from feedline.storage.threads import pause
+
+_MARK_EVERY = 1 << 17  # bytes between the places in a block whose line numbers are remembered
+
 
 _OFFSETS_SIZE = ROW_OFFSETS.itemsize
-_MARK_EVERY = 1 << 17  # bytes between the places in a block whose line numbers are remembered
+
+Maker = Callable[[Span], Iterable[bytes]]
+"""Makes a span of a derived file."""
+
+_MOST_PAUSED = 16
+_POLL_SECONDS = 0.005
 
 
 class Texts:
     """The text of each block: part of a plain file, or else an unpacked copy."""
 
     def __init__(
-        self, files: Sequence[StoredFile], indexes: Sequence[Index], settings: Settings, cache: Cache | None
+        self, files: Sequence[StoredFile], indexes: Sequence[TextIndex], settings: TextOptions, cache: Cache | None
     ) -> None:
         fields = [(block.start, block.stop, block.rows, block.line) for index in indexes for block in index.blocks]
         starts, stops, self.rows, self._lines = np.array(fields, np.int64).reshape(-1, 4).T
@@ -56,9 +70,11 @@ class Texts:
         self.plain = self._pieces(files, ~self.is_packed, cache, None)
         self.packed = self._pieces(unpacked, self.is_packed, cache, "blocks")
 
-    def _pieces(self, files: Sequence[StoredFile], held: np.ndarray, cache: Cache | None, fetch: str | None) -> Pieces:
+    def _pieces(
+        self, files: Sequence[StoredFile], held: np.ndarray, cache: Cache | None, fetch: str | None
+    ) -> ByteRanges:
         stops, blocks = self._starts + self.sizes * held, np.arange(len(held))
-        return Pieces(files, self.file_of, self._starts, stops, blocks, self.row_starts, cache, fetch)
+        return ByteRanges(files, self.file_of, self._starts, stops, blocks, self.row_starts, cache, fetch)
 
     def gather(self, blocks: Ints, starts: Ints, lengths: Ints, rows: Ints | None = None) -> Bytes:
         """Spans of blocks that are all plain, or all packed. `starts` count from each block's start."""
@@ -80,11 +96,11 @@ class Texts:
         return int(self._line_marks[block][mark // _MARK_EVERY]) + since_mark
 
 
-class Blocks:
+class TextBlocks:
     """Where each row is in its block's text. Read-ahead fetches a block's text and these offsets together."""
 
     def __init__(
-        self, files: Sequence[StoredFile], indexes: Sequence[Index], settings: Settings, cache: Cache | None
+        self, files: Sequence[StoredFile], indexes: Sequence[TextIndex], settings: TextOptions, cache: Cache | None
     ) -> None:
         self.texts = texts = Texts(files, indexes, settings, cache)
         first_rows = texts.row_starts[np.searchsorted(texts.file_of, np.arange(len(files) + 1))]
@@ -94,7 +110,7 @@ class Blocks:
             make = partial(_find_offsets, texts, file, index.syntax, first)
             tables.append(DerivedFile.of(file, (stop - first) * _OFFSETS_SIZE, offsets_key(settings.key(file)), make))
         starts, stops = self._rows_before * _OFFSETS_SIZE, (self._rows_before + texts.rows) * _OFFSETS_SIZE
-        self._offsets = Pieces(
+        self._offsets = ByteRanges(
             tables, texts.file_of, starts, stops, np.arange(len(starts)), texts.row_starts, cache, "blocks"
         )
 
@@ -148,10 +164,105 @@ def _find_offsets(texts: Texts, file: StoredFile, syntax: Syntax, first_row: int
     chunks = chain(cut([texts.part(block, 0, texts.sizes[block])]), [b"\r\n"])  # ends the last row, even after a CR
     offset, rows = 0, 0
     try:
-        for stretch in Splitter(syntax).stretches(chunks):
-            yield encode_offsets(offset + stretch.starts, offset + stretch.stops)
-            offset, rows = offset + stretch.used, rows + len(stretch.starts)
+        for found in Splitter(syntax).find_rows(chunks):
+            yield encode_offsets(offset + found.starts, offset + found.stops)
+            offset, rows = offset + found.used, rows + len(found.starts)
     except BadText as fault:
-        raise replaced(file.url) from fault
+        raise file_changed(file.url) from fault
     if rows != texts.rows[block]:
-        raise replaced(file.url)
+        raise file_changed(file.url)
+
+
+# What is made from a block and cached
+
+
+class DerivedFile(StoredFile):
+    """Stands in for a stored file, so that Pieces fetches spans of something made from it. The tag is its key."""
+
+    make: Maker
+
+    @classmethod
+    def of(cls, file: StoredFile, size: int, key: str, make: Maker) -> "DerivedFile":
+        made = cls(file.location, size, key)
+        made.make = make
+        return made
+
+    def contents(self, span: Span | None = None) -> FileContents:
+        span = span or (0, self.size)
+        contents = _DerivedContents(super().contents().forms, span[1] - span[0], self.tag, span)
+        contents.make = self.make
+        return contents
+
+
+class _DerivedContents(FileContents):
+    make: Maker
+
+    @property
+    def key(self) -> str:
+        assert self.span
+        return span_key(self.edition, self.span)
+
+    def copy_to(self, write: Callable[[bytes], Any]) -> str:
+        assert self.span
+        for chunk in self.make(self.span):
+            write(chunk)
+        return ""
+
+
+# Unpacking a block again
+
+
+class _Paused(NamedTuple):
+    file: StoredFile
+    position: int
+    chunk: bytes  # which starts there
+    rest: Iterator[bytes]
+
+
+class Unpacker:
+    """Pauses a stream after its block, so that the file's later blocks go on from there."""
+
+    def __init__(self, encoding: str) -> None:
+        self._encoding, self._lock, self._pid = encoding, ProcessLock(), 0
+        self._paused: deque[_Paused] = deque(maxlen=_MOST_PAUSED)
+        self._wanted: list[tuple[StoredFile, int]] = []
+
+    def text(self, file: StoredFile, span: Span) -> Iterator[bytes]:
+        start, stop = span
+        with self._turn(file, start):
+            _, position, first, rest = self._nearest(file, start)
+            for chunk in chain([first], rest):
+                if position + len(chunk) > start:
+                    yield chunk[max(start - position, 0) : stop - position]
+                if position + len(chunk) >= stop:
+                    with self._lock:
+                        self._paused.append(_Paused(file, position, chunk, rest))
+                    return
+                position += len(chunk)
+        raise file_changed(file.url)
+
+    @contextlib.contextmanager
+    def _turn(self, file: StoredFile, start: int) -> Iterator[None]:
+        """Threads that want blocks of one file go in the file's order, and so share one stream."""
+        with self._lock:
+            if self._pid != os.getpid():  # a parent's threads are gone, and its streams may be half-way through a step
+                self._pid, self._wanted = os.getpid(), []
+                self._paused.clear()
+            self._wanted.append((file, start))
+        try:
+            while any(other is file and place < start for other, place in self._wanted.copy()):
+                pause(_POLL_SECONDS)
+            yield
+        finally:
+            with self._lock:
+                self._wanted.remove((file, start))
+
+    def _nearest(self, file: StoredFile, start: int) -> _Paused:
+        with self._lock:
+            if usable := [paused for paused in self._paused if paused.file is file and paused.position <= start]:
+                self._paused.remove(nearest := max(usable, key=lambda paused: paused.position))
+                return nearest
+        return _Paused(file, 0, b"", TextStream(file, self._encoding).chunks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Unpacker, (self._encoding,)

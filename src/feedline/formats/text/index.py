@@ -1,27 +1,30 @@
 """The one pass over each file, which finds its blocks and the types of its columns."""
 
+from __future__ import annotations
+
 import os
+import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
 
+from feedline._locks import ProcessLock
 from feedline._progress import progress_bar
 from feedline.errors import DataError
-from feedline.formats.text.byte_ops import count_lines
-from feedline.formats.text.csv_files import Delimited
-from feedline.formats.text.derived import CacheFiller, encode_offsets
-from feedline.formats.text.json_files import JsonLines, JsonObjects
-from feedline.formats.text.lines import Lines
+from feedline.formats.text.csv import Delimited
+from feedline.formats.text.json import JsonLines, JsonObjects
 from feedline.formats.text.stream import Progress, TextStream, after, no_progress, peek
-from feedline.formats.text.syntax import HEAD, BadText, Splitter, Stretch, Syntax
+from feedline.formats.text.syntax import HEAD, BadText, FoundRows, Lines, Splitter, Syntax, count_lines
+from feedline.native import Bytes, Ints
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
-from feedline.storage.arrays import kept_arrays
-from feedline.storage.cache import Cache
+from feedline.storage.cache import Cache, CacheFull
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.listing import StoredFile
+from feedline.storage.npy import kept_arrays
+from feedline.storage.stores.base import Span
 from feedline.storage.threads import in_parallel
 
 BLOCK = 32 << 20
@@ -31,8 +34,11 @@ _VERSION = 1  # of all that is kept; raise it when a scan would find something e
 _INDEX_FOLDER, _INDEX_LIMIT = "text-indexes", 256 << 20
 _MEMORY_PER_SCAN = 128 << 20
 
+ROW_OFFSETS = np.dtype(("<u4", 2))  # a row's start and stop, counted from its block's start
+_FULL = 15 / 16  # of the cache's limit
 
-class Settings(NamedTuple):
+
+class TextOptions(NamedTuple):
     """How to read a dataset's files."""
 
     format: str
@@ -44,7 +50,7 @@ class Settings(NamedTuple):
         return f"{self.format} {_VERSION} {BLOCK} {self.encoding} {self.options} {file.identity}"
 
 
-class Block(msgspec.Struct, array_like=True):
+class TextBlock(msgspec.Struct, array_like=True):
     start: int  # of its first row in the text
     stop: int  # of its last
     rows: int
@@ -52,16 +58,16 @@ class Block(msgspec.Struct, array_like=True):
     digest: str  # of its first row
 
 
-class Index(msgspec.Struct, array_like=True):
+class TextIndex(msgspec.Struct, array_like=True):
     """Of one file. It is cached, along with the name of its syntax's class."""
 
     syntax: JsonLines | JsonObjects | Delimited | Lines
     text_start: int | None  # in the stored file; None if the text must be decompressed or transcoded
     kinds: dict[str, int]  # for each column, flags from kinds.py
-    blocks: list[Block]
+    blocks: list[TextBlock]
 
 
-def indexes_of(files: Sequence[StoredFile], settings: Settings, cache: Cache | None) -> list[Index]:
+def indexes_of(files: Sequence[StoredFile], settings: TextOptions, cache: Cache | None) -> list[TextIndex]:
     indexer = _Indexer(settings, cache)
     new = [file for file in files if not indexer.has(file)]
     found = indexer.scan_all(new) if new else {}
@@ -69,7 +75,7 @@ def indexes_of(files: Sequence[StoredFile], settings: Settings, cache: Cache | N
 
 
 class _Indexer:
-    def __init__(self, settings: Settings, cache: Cache | None) -> None:
+    def __init__(self, settings: TextOptions, cache: Cache | None) -> None:
         self._settings, self._filler = settings, CacheFiller(cache)
         # Indexes are tiny and cost a pass over the data, so they are kept where blocks cannot displace them.
         self._cache = cache and Cache(os.path.join(cache.folder, _INDEX_FOLDER), _INDEX_LIMIT, chosen=False)
@@ -77,7 +83,7 @@ class _Indexer:
     def has(self, file: StoredFile) -> bool:
         return self._cache is not None and self._cache.has(f"{self._settings.key(file)}.npy")
 
-    def scan_all(self, files: list[StoredFile]) -> dict[str, Index]:
+    def scan_all(self, files: list[StoredFile]) -> dict[str, TextIndex]:
         """By each file's identity."""
         # Ranks that start together begin at different files, and so share the work.
         first = int.from_bytes(os.urandom(4)) % len(files)
@@ -92,7 +98,7 @@ class _Indexer:
             indexes = in_parallel(lambda file: self.index_of(file, progress), files, memory)
         return {file.identity: index for file, index in zip(files, indexes, strict=True)}
 
-    def index_of(self, file: StoredFile, progress: Progress = no_progress) -> Index:
+    def index_of(self, file: StoredFile, progress: Progress = no_progress) -> TextIndex:
         key, scanned = self._settings.key(file), None
 
         def scan() -> list[np.ndarray]:
@@ -105,76 +111,78 @@ class _Indexer:
             return scanned
         progress(file.size)
         try:
-            return msgspec.msgpack.decode(encoded.data, type=Index)
+            return msgspec.msgpack.decode(encoded.data, type=TextIndex)
         except (msgspec.MsgspecError, ValueError):  # damaged in the cache
             assert self._cache
             self._cache.discard(f"{key}.npy")
             return self._scan(file, no_progress)
 
-    def _scan(self, file: StoredFile, progress: Progress) -> Index:
+    def _scan(self, file: StoredFile, progress: Progress) -> TextIndex:
         try:
-            return _Scan(file, self._settings, self._filler, TextStream(file, self._settings.encoding, progress)).run()
+            return _FileScan(
+                file, self._settings, self._filler, TextStream(file, self._settings.encoding, progress)
+            ).run()
         except FileFault as fault:
             raise explained(fault) from fault
 
 
-class _Scan:
+class _FileScan:
     """Holds one block at a time, and leaves each in the cache."""
 
-    def __init__(self, file: StoredFile, settings: Settings, filler: CacheFiller, stream: TextStream) -> None:
+    def __init__(self, file: StoredFile, settings: TextOptions, filler: CacheFiller, stream: TextStream) -> None:
         self._file, self._settings, self._filler, self._stream = file, settings, filler, stream
         self._offset, self._line = 0, 1  # where the text at hand starts
-        self._blocks: list[Block] = []
+        self._blocks: list[TextBlock] = []
         self._row_offsets: list[bytes] = []
         self._text: list[memoryview] = []  # from the block's start on, if it will be read from a copy
         self._is_copied = stream.start is None or not file.location.store.is_local
         self._rows_before = 0
 
-    def run(self) -> Index:
+    def run(self) -> TextIndex:
         head, chunks = peek(self._stream.chunks, HEAD)
         try:
             syntax, start = self._settings.detect(head if len(head) == HEAD else head + b"\n")
         except BadText as fault:
             raise self._refusal(fault, head) from None
         self._advance(head, start)
-        splitter, survey = Splitter(syntax), syntax.survey()
+        splitter, inference = Splitter(syntax), syntax.inference()
         try:
-            for stretch in splitter.stretches(after(chunks, start)):
-                self._add(stretch)
-                survey.add(stretch)
-                self._advance(stretch.text, stretch.used)
+            for found in splitter.find_rows(after(chunks, start)):
+                self._add(found)
+                inference.add(found)
+                self._advance(found.text, found.used)
             syntax.check_end(splitter.rest)
-            kinds = survey.finish()
+            kinds = inference.finish()
         except BadText as fault:
             raise self._refusal(fault, splitter.rest) from None
         self._close_block()
         assert isinstance(syntax, JsonLines | Delimited | Lines)
-        return Index(syntax, self._stream.start, kinds, self._blocks)
+        return TextIndex(syntax, self._stream.start, kinds, self._blocks)
 
     def _advance(self, text: bytes, size: int) -> None:
         self._offset, self._line = self._offset + size, self._line + count_lines(text, size)
 
-    def _add(self, stretch: Stretch) -> None:
-        starts, stops = self._offset + stretch.starts, self._offset + stretch.stops
-        self._copy(stretch, 0)
+    def _add(self, found: FoundRows) -> None:
+        starts, stops = self._offset + found.starts, self._offset + found.stops
+        self._copy(found, 0)
         for number, rows in groups(starts // BLOCK):
             if not self._blocks or self._blocks[-1].start // BLOCK != number:
                 self._close_block()
-                self._open_block(stretch, rows[0])
+                self._open_block(found, rows[0])
             block = self._blocks[-1]
             block.stop, block.rows = int(stops[rows[-1]]), block.rows + len(rows)
             self._row_offsets.append(encode_offsets(starts[rows] - block.start, stops[rows] - block.start))
 
-    def _copy(self, stretch: Stretch, start: int) -> None:
+    def _copy(self, found: FoundRows, start: int) -> None:
         # A stretch begins between rows, so one that begins past the block's range has no row of the block.
         if self._is_copied and self._blocks and self._offset // BLOCK <= self._blocks[-1].start // BLOCK:
-            self._text.append(memoryview(stretch.text)[start : stretch.used])
+            self._text.append(memoryview(found.text)[start : found.used])
 
-    def _open_block(self, stretch: Stretch, row: int) -> None:
-        start, stop = int(stretch.starts[row]), int(stretch.stops[row])
-        line = self._line + count_lines(stretch.text, start)
-        self._blocks.append(Block(self._offset + start, 0, 0, line, digest(stretch.text[start:stop], size=4)))
-        self._copy(stretch, start)
+    def _open_block(self, found: FoundRows, row: int) -> None:
+        start, stop = int(found.starts[row]), int(found.stops[row])
+        line = self._line + count_lines(found.text, start)
+        self._blocks.append(TextBlock(self._offset + start, 0, 0, line, digest(found.text[start:stop], size=4)))
+        self._copy(found, start)
 
     def _close_block(self) -> None:
         if self._blocks:
@@ -189,3 +197,65 @@ class _Scan:
         is_first = fault.offset == BadText.FIRST_ROW
         line = self._blocks[0].line if is_first else self._line + count_lines(text, fault.offset)
         return DataError(f"Cannot read line {line} of {self._file.url}: {fault}.")
+
+
+# What a scan leaves in the cache. Any of it may be evicted, since blocks.py makes it again.
+
+
+class CacheFiller:
+    """Stores what a scan has at hand, until it has filled the cache once. It displaces nothing that is wanted."""
+
+    def __init__(self, cache: Cache | None) -> None:
+        self._cache, self._kept, self._lock = cache, 0, ProcessLock()
+
+    def keep_offsets(self, file_key: str, first_row: int, chunks: Sequence[bytes]) -> None:
+        start, size = first_row * ROW_OFFSETS.itemsize, sum(map(len, chunks))
+        self._keep(span_key(offsets_key(file_key), (start, start + size)), size, chunks)
+
+    def keep_text(
+        self, file: StoredFile, file_key: str, text_start: int | None, span: Span, chunks: Sequence[memoryview]
+    ) -> None:
+        """`chunks` may run on past the span. Plain text is kept under the key that a download of it would have."""
+        if text_start is None:
+            key = span_key(text_key(file_key), span)
+        else:
+            key = file.contents((text_start + span[0], text_start + span[1])).key
+        self._keep(key, span[1] - span[0], chunks)
+
+    def _keep(self, key: str, size: int, chunks: Sequence[bytes | memoryview]) -> None:
+        def write(file: BinaryIO) -> str:
+            for chunk in chunks:
+                file.write(chunk[: size - file.tell()])
+            return ""
+
+        if (cache := self._cache) is None:
+            return
+        try:
+            with self._lock:
+                self._kept += size
+                is_full = self._kept > cache.quota.limit * _FULL
+            if not is_full:
+                cache.store(key, size, write, lease=time.time()).file.close()
+        except (OSError, CacheFull):  # the read that needs it makes it again, and warns if it cannot be kept
+            self._cache = None
+
+
+def encode_offsets(starts: Ints, stops: Ints) -> bytes:
+    return np.column_stack([starts, stops]).astype(ROW_OFFSETS.base).tobytes()
+
+
+def decode_offsets(encoded: Bytes) -> tuple[Ints, Ints]:
+    starts, stops = encoded.view(ROW_OFFSETS.base).reshape(-1, 2).T.astype(np.int64, order="C")
+    return starts, stops
+
+
+def offsets_key(file_key: str) -> str:
+    return f"places in {file_key}"
+
+
+def text_key(file_key: str) -> str:
+    return f"text of {file_key}"
+
+
+def span_key(key: str, span: Span) -> str:
+    return f"{span[0]}-{span[1]} of {key}"

@@ -1,35 +1,162 @@
-"""Indexed text files as a source."""
+"""JSON Lines, CSV, TSV and lines of text.
 
-from collections.abc import Mapping, Sequence
+`index.py` scans each file once. `stream.py` gives it UTF-8, and the file's `Syntax` finds the rows and the kinds of
+value in each column, from which `schema.py` settles the types. To read, `source.py` gets the rows' bytes from
+`blocks.py`, and has the same `Syntax` decode them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from feedline.errors import DataError, RowError
+from feedline._checks import columns_among, listed, one_of, whole
+from feedline.errors import ConfigError, DataError, RowError
 from feedline.formats.columns import Table, merge
 from feedline.formats.fetched import FetchedBlocks
 from feedline.formats.source import Shape, Source, common_path, spread
-from feedline.formats.text.blocks import Blocks
-from feedline.formats.text.index import Index, Settings
-from feedline.formats.text.syntax import BadRow, MovedRow, Syntax
+from feedline.formats.text.blocks import TextBlocks
+from feedline.formats.text.csv import TableOptions
+from feedline.formats.text.index import TextIndex, TextOptions, indexes_of
+from feedline.formats.text.json import detect_json
+from feedline.formats.text.stream import known_encoding
+from feedline.formats.text.syntax import (
+    BOOL,
+    FLOAT,
+    INT,
+    ITEM_SHIFT,
+    LIST,
+    NAN_WORD,
+    NULL_WORD,
+    NUMBERS,
+    OBJECT,
+    TEXT,
+    WIDE_INT,
+    BadTextRow,
+    Lines,
+    MovedRow,
+    Syntax,
+)
 from feedline.native import Ints
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative
 from feedline.storage.cache import Cache
-from feedline.storage.faults import explained, replaced
+from feedline.storage.faults import explained, file_changed
 from feedline.storage.listing import StoredFile
 
 _PROBED_BLOCKS = 6
+
+Columns = str | Iterable[str] | None
+KindsByFile = Sequence[tuple[str, Mapping[str, int]]]
+"""Each file's URL, and the kinds of value in each of its columns."""
+
+_REMEDY = "Open the files separately, or choose other columns with columns="
+
+
+def open_jsonl(
+    files: Sequence[StoredFile], columns: Columns, cache: Cache | None, *, encoding: str = "utf-8"
+) -> TextSource:
+    return _opened(files, columns, cache, TextOptions("jsonl", known_encoding(encoding), detect_json), json_types)
+
+
+def open_lines(
+    files: Sequence[StoredFile],
+    columns: Columns,
+    cache: Cache | None,
+    *,
+    encoding: str = "utf-8",
+    keep_blank_lines: bool = False,
+) -> TextSource:
+    syntax = Lines(bool(one_of("keep_blank_lines", keep_blank_lines, (False, True))))
+    settings = TextOptions("text", known_encoding(encoding), lambda head: (syntax, 0), str(syntax.keep_blank))
+    return _opened(files, columns, cache, settings, json_types)
+
+
+def _table_opener(format: str, default_delimiter: str) -> Callable[..., TextSource]:
+    def open_table(
+        files: Sequence[StoredFile],
+        columns: Columns,
+        cache: Cache | None,
+        *,
+        encoding: str = "utf-8",
+        delimiter: str | None = None,
+        quoted: bool = True,
+        skip_lines: int = 0,
+        names: Sequence[str] | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+    ) -> TextSource:
+        is_quoted = bool(one_of("quoted", quoted, (True, False)))
+        skipped = whole("skip_lines", skip_lines)
+        options = TableOptions(ord(default_delimiter), _delimiter(delimiter), _names(names), skipped, is_quoted)
+        settings = TextOptions(format, known_encoding(encoding), options.detect, str(tuple(options)))
+        return _opened(files, columns, cache, settings, partial(table_types, dtypes=_dtypes(dtypes)))
+
+    return open_table
+
+
+open_csv = _table_opener("csv", ",")
+open_tsv = _table_opener("tsv", "\t")
+
+
+def _opened(
+    files: Sequence[StoredFile],
+    columns: Columns,
+    cache: Cache | None,
+    settings: TextOptions,
+    types_of: Callable[[KindsByFile, Columns], dict[str, str]],
+) -> TextSource:
+    indexes = indexes_of(files, settings, cache)
+    if not any(index.kinds for index in indexes):
+        others = f", nor have the other {len(files) - 1:,} files" if len(files) > 1 else ""
+        raise DataError(f"{files[0].url} has no columns{others}. If it is empty, check that the writer finished.")
+    types = types_of([(file.url, index.kinds) for file, index in zip(files, indexes, strict=True)], columns)
+    return TextSource(files, indexes, types, settings, cache)
+
+
+def _delimiter(given: Any) -> int | None:
+    if given is None:
+        return None
+    if not (isinstance(given, str) and len(given) == 1 and given.isascii()) or given in '"\r\n\0':
+        raise ConfigError(f"delimiter must be one ASCII character, such as ';' or '\\t', not {given!r}.")
+    return ord(given)
+
+
+def _names(given: Any) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    is_list = isinstance(given, list | tuple) and given and all(isinstance(name, str) and name for name in given)
+    if not is_list or len(set(given)) < len(given):
+        raise ConfigError(f"names must be a list with a different name for each column, not {given!r}.")
+    return tuple(given)
+
+
+def _dtypes(given: Any) -> dict[str, str]:
+    if not isinstance(given, Mapping | None):
+        raise ConfigError(f"dtypes must be a dict such as {{'zip': 'str'}}, not {given!r}.")
+    choices = {np.dtype(name): name for name in ("str", "int64", "float64")}
+    dtypes = {}
+    for name, dtype in (given or {}).items():
+        try:
+            dtypes[name] = choices[np.dtype(dtype or "void")]  # NumPy takes None for float64
+        except (TypeError, ValueError, KeyError):
+            raise ConfigError(f"dtypes[{name!r}] must be one of {listed(choices.values())}, not {dtype!r}.") from None
+    return dtypes
+
+
+# The source
 
 
 class TextSource(Source):
     def __init__(
         self,
         files: Sequence[StoredFile],
-        indexes: Sequence[Index],
+        indexes: Sequence[TextIndex],
         types: Mapping[str, str],
-        settings: Settings,
+        settings: TextOptions,
         cache: Cache | None,
     ) -> None:
         self.format, self.columns, self._types, self._cache = settings.format, tuple(types), types, cache
@@ -37,7 +164,7 @@ class TextSource(Source):
         self._identity = digest(*map(settings.key, files), str(sorted(types.items())), size=16)
         files = [file for file, index in zip(files, indexes, strict=True) if index.blocks]
         indexes = [index for index in indexes if index.blocks]
-        self._urls, self._blocks = [file.url for file in files], Blocks(files, indexes, settings, cache)
+        self._urls, self._blocks = [file.url for file in files], TextBlocks(files, indexes, settings, cache)
         self._texts = texts = self._blocks.texts
         self.layout = Layout(texts.rows)
         digests = [block.digest for index in indexes for block in index.blocks]
@@ -63,13 +190,13 @@ class TextSource(Source):
         syntax = self._syntax_of_group[int(self._group_of_block[blocks[0]])]
         try:
             return syntax.decode(text, cumulative(lengths), {name: self._types[name] for name in columns})
-        except BadRow as bad:
+        except BadTextRow as bad:
             raise self._explained(bad, int(blocks[bad.item]), int(rows[bad.item]), int(starts[bad.item])) from None
 
-    def _explained(self, bad: BadRow, block: int, row: int, start: int) -> DataError:
+    def _explained(self, bad: BadTextRow, block: int, row: int, start: int) -> DataError:
         url = self._urls[self._texts.file_of[block]]
         if isinstance(bad, MovedRow):
-            return explained(replaced(url), row)
+            return explained(file_changed(url), row)
         line = self._texts.line_at(block, start)
         return RowError(
             f"Cannot read row {row}, on line {line} of {url}: {bad}. Mend the line, or pass on_error='mask' to the "
@@ -102,3 +229,81 @@ class TextSource(Source):
     def largest_rows(self) -> int:
         """The mean row of the block with the largest."""
         return int((self._texts.sizes // self._texts.rows).max(initial=0))
+
+
+# The types of the columns
+
+
+def json_types(files: KindsByFile, columns: Columns) -> dict[str, str]:
+    """Keys may come and go. Files conflict if they share no key, or no kind of value under one."""
+    files = [(url, kinds) for url, kinds in files if kinds]
+    for url, kinds in files[1:]:
+        if not kinds.keys() & files[0][1].keys():
+            raise DataError(
+                f"{url} has the keys {listed(kinds)}, and {files[0][0]} has {listed(files[0][1])}, so they are not "
+                "parts of one dataset. Name the files that you want, with a pattern or a list."
+            )
+    merged = _merged(files, columns)
+    for name in merged:
+        _refuse_conflict(name, [(url, _families(kinds.get(name, 0))) for url, kinds in files])
+    return {name: _json_type(kinds) for name, kinds in merged.items()}
+
+
+def table_types(files: KindsByFile, columns: Columns, dtypes: Mapping[str, str]) -> dict[str, str]:
+    """Every file must have every column that is read, in any order."""
+    files = [(url, kinds) for url, kinds in files if kinds]
+    merged = _merged(files, columns)
+    for url, kinds in files:
+        if missing := [name for name in merged if name not in kinds]:
+            other = next(other for other, held in files if missing[0] in held)
+            raise DataError(
+                f"{url} has no column {missing[0]!r}, which {other} has. It has {listed(kinds)}. {_REMEDY}."
+            )
+    if dtypes:
+        columns_among(dtypes, list(_merged(files, None)))
+    return {name: dtypes.get(name) or _table_type(kinds) for name, kinds in merged.items()}
+
+
+def _merged(files: KindsByFile, columns: Columns) -> dict[str, int]:
+    merged: dict[str, int] = {}
+    for _, kinds in files:
+        for name, flags in kinds.items():
+            merged[name] = merged.get(name, 0) | flags
+    return merged if columns is None else {name: merged[name] for name in columns_among(columns, list(merged))}
+
+
+def _refuse_conflict(name: str, held: list[tuple[str, set[str]]]) -> None:
+    distinct = {frozenset(found): url for url, found in reversed(held) if found}
+    for one, url in distinct.items():
+        for other, other_url in distinct.items():
+            if not one & other:
+                raise DataError(
+                    f"Column {name!r} holds {' and '.join(sorted(one))} in {url}, but {' and '.join(sorted(other))} "
+                    f"in {other_url}. {_REMEDY}."
+                )
+
+
+def _json_type(kinds: int) -> str:
+    items, own = divmod(kinds, 1 << ITEM_SHIFT)
+    if own == LIST and (item := _number_type(items or INT)):
+        return f"list<{item}>"
+    return _number_type(kinds) or ("str" if kinds == TEXT else "object")
+
+
+def _table_type(kinds: int) -> str:
+    if kinds & NAN_WORD and kinds & NUMBERS:
+        kinds = kinds & ~NAN_WORD | FLOAT
+    return _number_type(kinds & ~NULL_WORD) or "str"
+
+
+def _number_type(kinds: int) -> str | None:
+    """The dtype that holds every value exactly, if there is one."""
+    for name, held in (("bool", BOOL), ("int64", INT | WIDE_INT), ("float64", INT | FLOAT)):
+        if kinds and not kinds & ~held:
+            return name
+    return None
+
+
+def _families(kinds: int) -> set[str]:
+    names = {BOOL: "booleans", NUMBERS: "numbers", TEXT: "strings", OBJECT: "objects", LIST: "lists"}
+    return {name for flags, name in names.items() if kinds & flags}

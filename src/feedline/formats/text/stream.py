@@ -9,9 +9,8 @@ from itertools import chain
 from typing import Any
 
 from feedline.errors import ConfigError
-from feedline.formats.suffixes import LFS_POINTER
-from feedline.formats.text.byte_ops import count_lines
-from feedline.formats.text.syntax import ENCODING_REMEDY
+from feedline.formats.finding import LFS_POINTER
+from feedline.formats.text.syntax import ENCODING_REMEDY, count_lines
 from feedline.storage.faults import FileFault, NoRanges
 from feedline.storage.listing import StoredFile
 from feedline.storage.threads import pause

@@ -1,16 +1,41 @@
 """What each kind of text file provides: where its rows are, what they hold, and their values."""
 
+import struct
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, Protocol
+from itertools import pairwise
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import msgspec
+import numpy as np
 
-from feedline.formats.columns import Table
+from feedline import native
+from feedline.formats.columns import Column, Dense, Table, Values
 from feedline.native import Bytes, Ints
+from feedline.order.layout import cumulative
 
 LONGEST_ROW = 128 << 20
 HEAD = 4 << 20  # how much of a file's start is looked at to tell its syntax
 ENCODING_REMEDY = "Pass the file's encoding, such as encoding='cp1252' for Western European Windows"
+
+BOOL = 1
+INT = 2  # exact as a float too
+WIDE_INT = 4  # fits only an int64
+HUGE_INT = 8  # fits no dtype
+FLOAT = 16
+TEXT = 32
+OBJECT = 64
+LIST = 128
+ITEM_SHIFT = 8  # the kinds of a list's items are shifted by this many bits
+
+# Words in a table, which mean something only among numbers.
+NULL_WORD = 1 << 16
+NAN_WORD = 1 << 17
+
+NUMBERS = INT | WIDE_INT | HUGE_INT | FLOAT
+
+Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+
+LF, CR = b"\n\r"
 
 
 class BadText(Exception):
@@ -23,7 +48,7 @@ class BadText(Exception):
         self.offset = int(offset)
 
 
-class BadRow(Exception):
+class BadTextRow(Exception):
     """Item `item` of a read does not decode. The caller knows which file and line that is."""
 
     def __init__(self, item: int, reason: str) -> None:
@@ -31,11 +56,11 @@ class BadRow(Exception):
         self.item = item
 
 
-class MovedRow(BadRow):
+class MovedRow(BadTextRow):
     """It is not where the index has it, which is the file's fault and not the row's."""
 
 
-class Stretch(NamedTuple):
+class FoundRows(NamedTuple):
     """Whole rows, at `starts[i]` to `stops[i]` in the first `used` bytes of `text`."""
 
     text: bytes
@@ -45,10 +70,10 @@ class Stretch(NamedTuple):
     field_ends: Ints | None = None  # by row and column, if finding the rows has told that
 
 
-class Survey(Protocol):
+class TypeInference(Protocol):
     """Learns what one file's columns hold, from all of its rows."""
 
-    def add(self, stretch: Stretch) -> None: ...
+    def add(self, found: FoundRows) -> None: ...
 
     def finish(self) -> dict[str, int]:
         """For each column, the flags of the kinds of value in it."""
@@ -57,14 +82,14 @@ class Survey(Protocol):
 class Syntax(msgspec.Struct, frozen=True, tag=True):
     """How one file is written. Its text is UTF-8 by now."""
 
-    def split(self, text: bytes) -> Stretch:
+    def split(self, text: bytes) -> FoundRows:
         """The whole rows in text that begins between two rows. Raises BadText."""
         raise NotImplementedError
 
     def check_end(self, rest: bytes) -> None:
         """Raises BadText unless a file may end with this, after its last row."""
 
-    def survey(self) -> Survey:
+    def inference(self) -> TypeInference:
         raise NotImplementedError
 
     def decode(self, text: Bytes, bounds: Ints, types: Mapping[str, str]) -> Table:
@@ -78,7 +103,7 @@ class Splitter:
     def __init__(self, syntax: Syntax) -> None:
         self._syntax, self.rest = syntax, b""
 
-    def stretches(self, chunks: Iterable[bytes]) -> Iterator[Stretch]:
+    def find_rows(self, chunks: Iterable[bytes]) -> Iterator[FoundRows]:
         waiting: list[bytes] = []
         size = 0
         for chunk in chunks:
@@ -93,24 +118,24 @@ class Splitter:
         if self.rest:
             yield from self._take([b"\n"])
 
-    def _take(self, chunks: list[bytes]) -> Iterator[Stretch]:
+    def _take(self, chunks: list[bytes]) -> Iterator[FoundRows]:
         self.rest = b"".join([self.rest, *chunks])
-        stretch = self._syntax.split(self.rest)
-        too_long = stretch.starts[stretch.stops - stretch.starts > LONGEST_ROW]
-        if len(too_long) or len(self.rest) - stretch.used > LONGEST_ROW + 1:
+        found = self._syntax.split(self.rest)
+        too_long = found.starts[found.stops - found.starts > LONGEST_ROW]
+        if len(too_long) or len(self.rest) - found.used > LONGEST_ROW + 1:
             raise BadText(
-                too_long[0] if len(too_long) else stretch.used,
+                too_long[0] if len(too_long) else found.used,
                 f"the row that starts here is longer than the limit of {LONGEST_ROW >> 20} MiB. "
                 "Look for an unclosed quote or bracket, and check the file's format",
             )
-        yield stretch
-        self.rest = self.rest[stretch.used :]
+        yield found
+        self.rest = self.rest[found.used :]
 
 
-def check_utf8(stretch: Stretch) -> None:
+def check_utf8(found: FoundRows) -> None:
     try:
-        if not stretch.text.isascii():
-            str(memoryview(stretch.text)[: stretch.used], "utf-8")
+        if not found.text.isascii():
+            str(memoryview(found.text)[: found.used], "utf-8")
     except UnicodeDecodeError as error:
         raise BadText(error.start, not_utf8(error)) from None
 
@@ -123,9 +148,118 @@ def decoded(values: list[bytes], first: int = 0) -> list[str]:
     try:
         return list(map(bytes.decode, values))
     except UnicodeDecodeError as error:
-        raise BadRow(first + values.index(error.object), not_utf8(error)) from None
+        raise BadTextRow(first + values.index(error.object), not_utf8(error)) from None
 
 
 def excerpt(text: bytes | bytearray) -> str:
     """The start of some text, for a message."""
     return repr(text[:60].decode(errors="replace")) + "..." * (len(text) > 60)
+
+
+# Lines of text
+
+
+class Lines(Syntax, frozen=True):
+    keep_blank: bool
+
+    def split(self, text: bytes) -> FoundRows:
+        return split_lines(text, self.keep_blank)
+
+    def inference(self) -> TypeInference:
+        return _LinesInference()
+
+    def decode(self, text: Bytes, bounds: Ints, types: Mapping[str, str]) -> Table:
+        lines = joined(text, bounds[:-1], bounds[1:], b"\n")[0].split(b"\n")[:-1]
+        return {"text": Values(decoded(lines), stackable=False)}
+
+
+class _LinesInference:
+    def add(self, found: FoundRows) -> None:
+        check_utf8(found)
+
+    def finish(self) -> dict[str, int]:
+        return {"text": TEXT}
+
+
+def split_lines(text: bytes, keep_blank: bool = False) -> FoundRows:
+    used = finished_size(text)
+    stops = np.flatnonzero(line_ends(text, used))
+    starts = np.r_[0, stops + 1][:-1]
+    if keep_blank:
+        codes = np.frombuffer(text, np.uint8)
+        wanted = ~((stops > 0) & (codes[stops - 1] == CR) & (codes[stops] == LF))  # a CRLF ends only one line
+    else:
+        wanted = are_not_blank(text, starts, stops)
+    return FoundRows(text, starts[wanted], stops[wanted], used)
+
+
+# Kinds of value
+
+
+def number_column(values: list[Any], dtype: str) -> Column:
+    """A null makes a list of the batch that holds it, and of no other."""
+    if type(None) in set(map(type, values)):
+        return Values(values)
+    return Dense(to_array(values, dtype), python_numbers=True)
+
+
+def to_array(values: list[Any], dtype: str) -> np.ndarray:
+    """Like `np.array`, and quicker."""
+    array = np.empty(len(values), dtype)
+    struct.pack_into(f"{len(values)}{array.dtype.char}", array.data, 0, *values)
+    return array
+
+
+# Operations on many rows at once
+
+
+def finished_size(text: bytes) -> int:
+    """How far the finished lines reach. A CR at the very end may be half of a CRLF."""
+    last = text.rfind(b"\n")
+    return max(last, text.rfind(b"\r", last + 1, len(text) - 1)) + 1
+
+
+def line_ends(text: bytes, size: int) -> np.ndarray:
+    """A mask of the LFs and CRs among the first `size` bytes."""
+    codes = np.frombuffer(text, np.uint8, size)
+    mask: np.ndarray = codes == LF
+    return mask | (codes == CR) if b"\r" in text else mask
+
+
+def count_lines(text: bytes, stop: int) -> int:
+    """The line breaks before `stop`, as an editor counts them."""
+    codes = np.frombuffer(text, np.uint8, min(stop, len(text)))
+    feeds = codes == LF
+    if b"\r" not in text:
+        return int(np.count_nonzero(feeds))
+    returns = codes == CR
+    return int(np.count_nonzero(feeds | returns) - np.count_nonzero(returns[:-1] & feeds[1:]))
+
+
+def are_not_blank(text: bytes, starts: Ints, stops: Ints, filler: bytes = b" \t") -> np.ndarray:
+    """Which rows hold anything but filler."""
+    codes, is_filler = np.frombuffer(text, np.uint8), np.zeros(256, bool)
+    is_filler[list(filler)] = True
+    filled: np.ndarray = stops > starts
+    doubtful = np.flatnonzero(filled & is_filler[codes[starts]] & is_filler[codes[stops - 1]])
+    filled[doubtful] = [bool(row.strip(filler)) for row in slices(text, starts[doubtful], stops[doubtful])]
+    return filled
+
+
+def slices(text: bytes, starts: Ints, stops: Ints) -> list[bytes]:
+    return [text[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+
+def slabs(bounds: Ints, size: int) -> Iterator[tuple[int, int]]:
+    """Ranges of rows that take about `size` bytes. Working on one at a time keeps clear of page faults."""
+    cuts = np.searchsorted(bounds, np.arange(bounds[0], bounds[-1], size))
+    return pairwise(sorted({0, *cuts.tolist(), len(bounds) - 1}))
+
+
+def joined(text: native.Region, starts: Ints, stops: Ints, after: bytes) -> tuple[bytes, Ints]:
+    """The spans, each with one byte after it, and their bounds in the result."""
+    lengths = stops - starts
+    bounds = cumulative(lengths + 1)
+    out = np.full(bounds[-1], after[0], np.uint8)
+    native.gather((text,), np.zeros_like(starts), starts, lengths, out, bounds[:-1])
+    return out.tobytes(), bounds

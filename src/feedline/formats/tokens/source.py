@@ -1,38 +1,153 @@
-"""Token files as a source. Each block has a piece for every part: its tokens, its mask, its index entries."""
+"""Files of bare tokens: Megatron's, NumPy's, OLMo's, nanoGPT's and llm.c's."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from feedline._checks import columns_among, listed, one_of, whole
+from feedline.errors import ConfigError, DataError
 from feedline.formats.columns import Column, Dense, Table, Vectors
-from feedline.formats.cut_files import CutFiles
 from feedline.formats.fetched import FetchedBlocks
-from feedline.formats.joined import EndToEnd
-from feedline.formats.source import Shape, Source, spread
-from feedline.formats.tokens.catalog import Catalog
-from feedline.formats.tokens.rows import Rows, Sequences, Wanted
-from feedline.formats.tokens.vocabulary import first_outside, outside
+from feedline.formats.source import ConcatReader, Shape, Source, spread
+from feedline.formats.spans import EvenBlockSource, numeric_dtype
+from feedline.formats.tokens.files import TokenFiles, offset_files, split_off_masks, with_indexes
+from feedline.formats.tokens.rows import DocumentRows, FileRows, MegatronRows, RowRule, WindowRows
 from feedline.native import Bytes, Ints, locate
 from feedline.order.keys import digest
 from feedline.order.layout import cumulative
-from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
-from feedline.storage.pieces import Pieces
+from feedline.storage.listing import StoredFile
+from feedline.storage.npy import kept_arrays
+from feedline.storage.paths import Paths
+from feedline.storage.ranges import ByteRanges
+
+_LONGEST_ROW = 2**31 - 1
+_CALLER_OF_OPEN = 6  # as a warning's stacklevel
 
 TOKENS, MASK, MODE = "input_ids", "label_mask", "mode"
 
 _PROBED_ROWS = 5
 _PROBED_TOKENS = 1024
 
+_SAMPLED_FILES, _SAMPLED_BYTES = 3, 4096
+_ENOUGH_PAIRS = 32
 
-class TokenSource(CutFiles):
+
+def open_tokens(
+    files: Sequence[StoredFile],
+    columns: str | Iterable[str] | None,
+    cache: Cache | None,
+    *,
+    dtype: Any = None,
+    seq_len: int | None = None,
+    stride: int | None = None,
+    tail: str | None = None,
+    eos_id: int | None = None,
+    masks: Paths | None = None,
+    vocab_size: int | None = None,
+    fetch: str | None = None,
+) -> TokenSource:
+    one_of("tail", tail, (None, "drop", "keep"))
+    one_of("fetch", fetch, (None, "blocks", "ranges"))
+    window = _window(seq_len, stride, tail, eos_id)
+    eos_id = None if eos_id is None else whole("eos_id", eos_id)
+    vocab_size = None if vocab_size is None else whole("vocab_size", vocab_size, 1)
+    dtype = None if dtype is None else numeric_dtype("dtype", dtype)
+
+    files, mask_files = split_off_masks(files, masks, cache)
+    catalog = TokenFiles(*with_indexes(files, cache), mask_files, dtype, cache)
+    if vocab_size:
+        check_vocabulary(catalog, vocab_size, cache)
+    has_modes = window is None and catalog.all_or_none(catalog.modes_at > 0, "is multimodal")
+    stored = tuple(name for name, is_stored in ((TOKENS, True), (MASK, mask_files), (MODE, has_modes)) if is_stored)
+    chosen = stored if columns is None else columns_among(columns, stored)
+
+    rows = _rows(catalog, window, tail == "keep", eos_id, MODE in chosen, cache)
+    _report_losses(catalog, rows, tail)
+    return TokenSource(catalog, rows, chosen, cache, vocab_size, fetch)
+
+
+def _window(seq_len: int | None, stride: int | None, tail: str | None, eos_id: int | None) -> tuple[int, int] | None:
+    """The length of a row, and the distance from one to the next."""
+    if seq_len is None:
+        if stride is not None or tail == "keep":
+            raise ConfigError("stride= and tail='keep' are about windows of a fixed length. Pass seq_len= too.")
+        return None
+    if eos_id is not None:
+        raise ConfigError(
+            "seq_len= makes rows that run across documents, and eos_id= rows that are documents. Pass one of them. "
+            "For whole documents in rows of one length, pass eos_id= and then call ds.pack(length)."
+        )
+    length = whole("seq_len", seq_len, 1, _LONGEST_ROW)
+    return length, length if stride is None else whole("stride", stride, 1, length)
+
+
+def _rows(
+    catalog: TokenFiles,
+    window: tuple[int, int] | None,
+    keep_tail: bool,
+    eos_id: int | None,
+    with_modes: bool,
+    cache: Cache | None,
+) -> RowRule:
+    """Boundaries that the files give win over scanning for `eos_id`."""
+    if window:
+        lengths, strides = (np.full(len(catalog.files), value) for value in window)
+        return WindowRows(catalog.tokens, lengths, strides, keep_tail)
+    if catalog.indexes:
+        return MegatronRows(catalog, with_modes)
+    if catalog.all_or_none(catalog.widths > 0, "has two dimensions"):
+        widths = np.maximum(catalog.widths, 1)
+        return WindowRows(catalog.tokens, widths, widths, keep_tail)
+    offsets = offset_files(catalog.files, cache)
+    for file, size, found in zip(catalog.files, catalog.sizes, offsets, strict=True):
+        if eos_id is None and size and not found:
+            raise ConfigError(
+                f"{file.url} is one run of tokens, with no .idx or .csv.gz beside it to say where its rows end. "
+                "Pass seq_len= for rows of one length, or eos_id= for a row for each document."
+            )
+    return DocumentRows(catalog, offsets, eos_id, cache)
+
+
+def _report_losses(catalog: TokenFiles, rows: RowRule, tail: str | None) -> None:
+    """`tail="drop"` consents to losing the ends of files, but not whole files."""
+    is_windows = isinstance(rows, WindowRows)
+    unused = [catalog.files[number].url for number in np.flatnonzero(rows.counts == 0).tolist()]
+    why = "empty, or shorter than a row" if is_windows else "empty, or without documents"
+    if not rows.counts.any():
+        raise ConfigError(f"There are no rows. Every file is {why}: {listed(unused, 5)}.")
+    if unused:
+        warnings.warn(f"These files are {why}, and give no rows: {listed(unused, 5)}.", stacklevel=_CALLER_OF_OPEN)
+    left_out = rows.left_out * (rows.counts > 0)
+    if tail is None and left_out.any():
+        lost = f"{left_out.sum():,} of {catalog.tokens.sum():,} tokens"
+        where = catalog.files[int(left_out.argmax())].url
+        if np.count_nonzero(left_out) > 1:
+            where += " and other files"
+        message = (
+            f"{lost}, at the end of {where}, do not fill a row and are left out. "
+            "Pass tail='drop' if that is fine, or tail='keep' for a shorter last row."
+            if is_windows
+            else f"{lost}, in {where}, are in no document of the .csv.gz offsets and are left out. "
+            "Check dtype=, or pass tail='drop' if that is fine."
+        )
+        warnings.warn(message, stacklevel=_CALLER_OF_OPEN)
+
+
+# The source
+
+
+class TokenSource(EvenBlockSource):
     format = "tokens"
 
     def __init__(
         self,
-        catalog: Catalog,
-        rows: Rows,
+        catalog: TokenFiles,
+        rows: RowRule,
         columns: tuple[str, ...],
         cache: Cache | None,
         vocab_size: int | None,
@@ -60,14 +175,14 @@ class TokenSource(CutFiles):
                 table[MASK] = self._column(self._mask(wanted, starts, lengths), lengths)
         return {name: table[name] for name in columns}
 
-    def joined_with(self, sources: Sequence[Source]) -> EndToEnd | None:
+    def joined_with(self, sources: Sequence[Source]) -> ConcatReader | None:
         alike = [source for source in sources if isinstance(source, TokenSource) and source._kind() == self._kind()]
         if len(alike) < len(sources) or not all(source._pieces.is_in_place for source in alike):
             return None
-        catalog = Catalog.joined([source._catalog for source in alike])
+        catalog = TokenFiles.joined([source._catalog for source in alike])
         if (rows := self._rows.joined([source._rows for source in alike], catalog)) is None:
             return None
-        return EndToEnd(TokenSource(catalog, rows, self.columns, None, self._vocab_size, None), sources)
+        return ConcatReader(TokenSource(catalog, rows, self.columns, None, self._vocab_size, None), sources)
 
     def _kind(self) -> object:
         catalog = self._catalog
@@ -103,7 +218,7 @@ class TokenSource(CutFiles):
         rows = f"{self._rows.identity} {self._rows.description} {self.layout.rows}"
         return f"{self._catalog.identity} {self._catalog.dtype} {rows} {sorted(self.columns)}"
 
-    def _wanted(self, rows: Ints, peek: bool = False) -> Wanted:
+    def _wanted(self, rows: Ints, peek: bool = False) -> FileRows:
         blocks, offsets = locate(self.layout.starts, rows)
         in_file, firsts = self._first_in_file[blocks] + offsets, blocks * len(self._parts)
         read = self._pieces.peek if peek else self._pieces.gather
@@ -111,13 +226,13 @@ class TokenSource(CutFiles):
         def gather(part: str, starts: Ints, lengths: Ints) -> Bytes:
             return read(firsts + self._parts.index(part), starts, lengths, in_file)
 
-        return Wanted(self.file_of_block[blocks], in_file, gather)
+        return FileRows(self.file_of_block[blocks], in_file, gather)
 
-    def _tokens(self, wanted: Wanted, starts: Ints, lengths: Ints) -> np.ndarray:
+    def _tokens(self, wanted: FileRows, starts: Ints, lengths: Ints) -> np.ndarray:
         dtype, headers = self._catalog.dtype, self._catalog.starts[wanted.files]
         return wanted.gather(TOKENS, headers + starts * dtype.itemsize, lengths * dtype.itemsize).view(dtype)
 
-    def _checked_tokens(self, wanted: Wanted, starts: Ints, lengths: Ints) -> np.ndarray:
+    def _checked_tokens(self, wanted: FileRows, starts: Ints, lengths: Ints) -> np.ndarray:
         tokens = self._tokens(wanted, starts, lengths)
         if self._vocab_size and (place := first_outside(tokens, self._vocab_size)) is not None:
             (item,), _ = locate(cumulative(lengths), np.array([place]))
@@ -125,12 +240,12 @@ class TokenSource(CutFiles):
             raise outside(where, tokens[place], self._vocab_size)
         return tokens
 
-    def _mask(self, wanted: Wanted, starts: Ints, lengths: Ints) -> np.ndarray:
+    def _mask(self, wanted: FileRows, starts: Ints, lengths: Ints) -> np.ndarray:
         mask = wanted.gather(MASK, self._catalog.mask_starts[wanted.files] + starts, lengths)
         return np.minimum(mask, 1, out=mask).view(bool)
 
-    def _modes(self, wanted: Wanted) -> np.ndarray:
-        assert isinstance(self._rows, Sequences)
+    def _modes(self, wanted: FileRows) -> np.ndarray:
+        assert isinstance(self._rows, MegatronRows)
         return self._rows.modes(wanted)
 
     def _column(self, values: np.ndarray, lengths: Ints) -> Column:
@@ -154,6 +269,43 @@ class TokenSource(CutFiles):
         block_of = np.repeat(np.arange(len(files)), len(parts))
         every_file = [*catalog.files, *catalog.masks, *catalog.indexes]
         self._parts = list(parts)
-        self._pieces = Pieces(
+        self._pieces = ByteRanges(
             every_file, file_of, first_bytes, last_bytes, block_of, self.layout.starts, self._cache, fetch
         )
+
+
+# Checking the vocabulary
+
+
+def check_vocabulary(catalog: TokenFiles, vocab_size: int, cache: Cache | None) -> None:
+    """Looks at the start of a few files."""
+    dtype, filled = catalog.dtype, np.flatnonzero(catalog.sizes)
+    if catalog.is_headerless.any() and dtype.kind in "iu" and vocab_size - 1 > np.iinfo(dtype).max:
+        raise ConfigError(f"dtype={dtype.name!r} is too narrow for vocab_size={vocab_size:,}. Check them both.")
+    for number in filled[spread(len(filled), _SAMPLED_FILES)].tolist():
+        file, start = catalog.files[number], int(catalog.starts[number])
+        tokens = np.frombuffer(file.read(start, start + _SAMPLED_BYTES, cache), dtype)
+        if (place := first_outside(tokens, vocab_size)) is not None:
+            raise outside(f"Token {place:,} of {file.url} is", tokens[place], vocab_size)
+        if catalog.is_headerless[number] and _look_like_halves_of_wider_tokens(tokens):
+            raise DataError(
+                f"Read as {dtype}, every second token at the start of {file.url} is 0, as happens when the tokens are "
+                "of a wider type. Check dtype=, or leave vocab_size= out if they really are like that."
+            )
+
+
+def first_outside(tokens: np.ndarray, vocab_size: int) -> int | None:
+    if not tokens.size or (tokens.max() < vocab_size and (tokens.dtype.kind == "u" or tokens.min() >= 0)):
+        return None
+    return int(((tokens >= 0) & (tokens < vocab_size)).argmin())
+
+
+def outside(where: str, token: np.generic, vocab_size: int) -> DataError:
+    return DataError(
+        f"{where} {token}, which is outside a vocabulary of {vocab_size:,}. "
+        f"Check vocab_size=, and that the tokens were written as {token.dtype}."
+    )
+
+
+def _look_like_halves_of_wider_tokens(tokens: np.ndarray) -> bool:
+    return not tokens[1::2].any() and int(np.count_nonzero(tokens[::2])) >= _ENOUGH_PAIRS

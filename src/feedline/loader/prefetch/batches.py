@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from feedline.errors import FeedlineError
-from feedline.formats.stacking import size_of
+from feedline.formats.columns import size_of
 from feedline.loader.feed import Chunk, Cursor, Feed, Stretch
 from feedline.loader.prefetch.blocks import ReadAhead
 from feedline.loader.prefetch.sizing import Cost, ReadSize

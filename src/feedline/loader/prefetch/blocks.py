@@ -16,7 +16,7 @@ from feedline.loader.decoding import Choice, place_decoded_blocks
 from feedline.loader.feed import Cursor, Feed
 from feedline.loader.prefetch.threads import Threads
 from feedline.order.grouping import groups
-from feedline.storage.quota import CacheFull
+from feedline.storage.cache import CacheFull
 from feedline.storage.threads import metered, parallel_requests
 
 _BLOCKS_AHEAD = 128

@@ -14,8 +14,8 @@ import numpy as np
 from feedline._checks import listed
 from feedline.errors import ConfigError
 from feedline.formats.columns import Column, Values
-from feedline.formats.mds.encodings import parse_encoding
 from feedline.formats.mds.index import INDEX_NAME
+from feedline.formats.mds.rows import parse_encoding
 from feedline.order.layout import cumulative
 from feedline.writing.format import Encodings, Format, Kinds, Move, Part, Rows, Schema, Staged, staged_file
 from feedline.writing.mds.codecs import checked_compression, checked_hashes, compress, hashes_of

@@ -6,7 +6,7 @@ from typing import Any
 
 from feedline._checks import listed, require
 from feedline.errors import ConfigError
-from feedline.storage.contents import HASHES, new_hasher
+from feedline.storage.fetching import HASHES, new_hasher
 
 _LEVELS = {"br": range(12), "bz2": range(1, 10), "gz": range(10), "snappy": range(0), "zstd": range(1, 23)}
 _USUAL_LEVELS = {"br": 11, "bz2": 9, "gz": 9, "snappy": 0, "zstd": 3}  # Streaming's

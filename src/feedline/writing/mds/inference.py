@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.formats.columns import Dense, Values, Vectors
-from feedline.formats.mds.encodings import DTYPES
-from feedline.formats.stacking import RowProblem
+from feedline.formats.columns import Dense, RowProblem, Values, Vectors
+from feedline.formats.mds.rows import DTYPES
 from feedline.writing.format import Kinds
 from feedline.writing.mds.objects import PNG_MODES, TEXT_IN_JSON, is_json, non_json_values
 from feedline.writing.values import Plain, array_in, is_image

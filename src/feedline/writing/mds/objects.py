@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.formats.stacking import RowProblem
+from feedline.formats.columns import RowProblem
 from feedline.writing.values import described, is_image
 
 WRITTEN_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64, uuid.UUID)

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline import native
-from feedline.formats.columns import Dense, Values, Vectors
-from feedline.formats.mds.encodings import DTYPES, Fixed, Shaped, parse_encoding
-from feedline.formats.stacking import RowProblem
+from feedline.formats.columns import Dense, RowProblem, Values, Vectors
+from feedline.formats.mds.rows import DTYPES, Fixed, Shaped, parse_encoding
 from feedline.native import DTYPE_IN_ROW, Bytes, Ints
 from feedline.order.keys import as_bytes
 from feedline.order.layout import cumulative

@@ -1,0 +1,477 @@
+"""Finding the rows of JSON files: an object on each line, or objects laid out in any other way."""
+
+import functools
+import json
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, pairwise
+from operator import attrgetter
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from feedline.formats.columns import Column, Table, Values, Vectors
+from feedline.formats.text.syntax import (
+    BOOL,
+    FLOAT,
+    HUGE_INT,
+    INT,
+    ITEM_SHIFT,
+    LIST,
+    NUMBERS,
+    OBJECT,
+    TEXT,
+    WIDE_INT,
+    BadText,
+    BadTextRow,
+    FoundRows,
+    Int64,
+    Syntax,
+    TypeInference,
+    excerpt,
+    joined,
+    not_utf8,
+    number_column,
+    slabs,
+    slices,
+    split_lines,
+    to_array,
+)
+from feedline.native import Bytes, Ints
+from feedline.order.layout import cumulative
+from feedline.storage.recycling import new_array
+
+_OPEN, _CLOSE, _QUOTE = b'{}"'
+_SLAB = 1 << 18
+_FILLER = b" \t\r\n,"
+_NOT_FILLER = re.compile(rb"[^ \t\r\n,]")
+_ARRAY = re.compile(rb"\s*\[(?=\s*[{\]])")
+_BRACE_ALONE = re.compile(rb"\s*\{[ \t]*[\r\n]+[ \t]*\"")
+_COMMA_AFTER_EACH = re.compile(rb"(?:\s*+\{[^\r\n]*+(?<=\},)){2}")
+_FIRST_LINES = re.compile(rb"(?:[^\r\n]*[\r\n]*){20}")
+
+Fields = tuple[tuple[str, Any], ...]
+UNDECODABLE = (ValueError, msgspec.MsgspecError, RecursionError)
+
+_NULL = msgspec.Raw(b"null")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_TYPES = {
+    "bool": bool | None,
+    "int64": Int64 | None,
+    "float64": float | None,
+    "str": str | None,
+    "object": Any,
+    "list<bool>": list[bool] | None,
+    "list<int64>": msgspec.Raw,  # left for int_lists.py, which is quicker
+    "list<float64>": list[float] | None,
+}
+_WORTH_A_VIEW = 512  # bytes in a row; below that, a copy costs less
+
+MOST_KEYS = 10_000
+
+_MOST_TYPED_KEYS = 256  # beyond that, rows are likely to be sparse, and a struct mostly empty
+_MOST_BAD_ROWS = 100  # rows at the start, of which none is an object
+_SAMPLE, _GROUP = 8, 1024
+_EXACT = 2**53  # a float holds every integer up to this
+_ExactInt = Annotated[int, msgspec.Meta(ge=-_EXACT, le=_EXACT)]
+_KINDS = {bool: BOOL, float: FLOAT, str: TEXT, dict: OBJECT, list: LIST}
+_INT_LISTS = LIST | INT << ITEM_SHIFT
+
+_INT_SLAB = 1 << 18  # bytes of text whose working arrays fit in a CPU's cache
+_OTHER_VALUES = (b'"', b".", b"e", b"E", b"n", b"{")  # every other JSON value has one of these
+_BRACKET, _ZERO, _MINUS = b"[0-"
+_WORD = 8
+_ALL_TRUE = 0x0101010101010101
+_AS_SPACES = bytes.maketrans(b"[],", b"   ")
+# Each step joins neighbouring groups of digits in a word: the mask, the factor and the shift.
+_STEPS = [
+    tuple(map(np.uint64, step))
+    for step in (
+        (0x0F0F0F0F0F0F0F0F, 10 << 8 | 1, 8),
+        (0x00FF00FF00FF00FF, 100 << 16 | 1, 16),
+        (0x0000FFFF0000FFFF, 10_000 << 32 | 1, 32),
+    )
+]
+
+
+# Finding the rows
+
+
+class JsonLines(Syntax, frozen=True):
+    def split(self, text: bytes) -> FoundRows:
+        return split_lines(text)
+
+    def inference(self) -> TypeInference:
+        return JsonInference()
+
+    def decode(self, text: Bytes, bounds: Ints, types: Mapping[str, str]) -> Table:
+        return decode_rows(text, bounds, types)
+
+
+class JsonObjects(JsonLines, frozen=True):
+    """The items of one array, or pretty-printed objects one after another."""
+
+    in_array: bool
+
+    def split(self, text: bytes) -> FoundRows:
+        starts, stops = _outer_braces(text)
+        gaps = np.r_[0, stops][:-1]  # where the text before each object starts
+        if joined(text, gaps, starts, b" ")[0].strip(_FILLER):
+            for gap, start in zip(gaps.tolist(), starts.tolist(), strict=True):
+                if stray := _NOT_FILLER.search(text, gap, start):
+                    raise _not_an_object(text, stray.start())
+        return FoundRows(text, starts, stops, int(stops[-1]) if len(stops) else 0)
+
+    def check_end(self, rest: bytes) -> None:
+        left, place = rest.strip(_FILLER), len(rest) - len(rest.lstrip(_FILLER))
+        if left == (b"]" if self.in_array else b""):
+            return
+        if left[:1] in (b"", b"{"):
+            what = "the object that starts here" if left else "its array"
+            reason = f"the file ends before {what} is closed. It is truncated, or a quote or bracket is missing"
+            raise BadText(place if left else 0, reason)
+        raise _not_an_object(rest, place)
+
+
+def detect_json(head: bytes) -> tuple[Syntax, int]:
+    """A file's syntax, and where its rows begin."""
+    if array := _ARRAY.match(head):
+        return JsonObjects(in_array=True), array.end()
+    if _BRACE_ALONE.match(head) or _COMMA_AFTER_EACH.match(head):
+        return JsonObjects(in_array=False), 0
+    # No line is an object, but the file begins with one: several share a line, or one has several lines.
+    lines = next(_FIRST_LINES.finditer(head))[0].splitlines()
+    if head.lstrip().startswith(b"{") and not any(line.startswith(b"{") and is_object(line) for line in lines):
+        starts, stops = _outer_braces(head)
+        if any(map(is_object, slices(head, starts[:1], stops[:1]))):
+            return JsonObjects(in_array=False), 0
+    return JsonLines(), 0
+
+
+def _outer_braces(text: bytes) -> tuple[Ints, Ints]:
+    """Where the outermost objects start and stop."""
+    if b"\\" in text:  # blanks out escaped quotes, so that a brace is in a string if the quotes before it are odd
+        text = text.replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
+    edges, quotes_before, depth = [np.empty(0, np.int64)], 0, 0
+    for first in range(0, len(text), _SLAB):  # a long row can have many millions of braces
+        codes = np.frombuffer(text, np.uint8)[first : first + _SLAB]
+        braces, quotes = np.flatnonzero((codes == _OPEN) | (codes == _CLOSE)), np.flatnonzero(codes == _QUOTE)
+        braces = braces[(quotes_before + np.searchsorted(quotes, braces)) & 1 == 0]
+        opens = codes[braces] == _OPEN
+        depths = depth + np.cumsum(2 * opens - 1)
+        edges.append(first + braces[depths == opens])  # opened to depth 1, or closed to depth 0
+        quotes_before, depth = quotes_before + len(quotes), int(depths[-1]) if len(depths) else depth
+    places = np.concatenate(edges)
+    return places[:-1:2], places[1::2] + 1
+
+
+def _not_an_object(text: bytes, place: int) -> BadText:
+    return BadText(
+        place,
+        f"{excerpt(text[place : place + 80].rstrip())} stands where an object should. A JSON file must hold one array "
+        "of objects, or nothing but objects. Check the quotes and brackets up to here",
+    )
+
+
+# Decoding rows
+
+
+def parse_object(row: bytes) -> dict[str, Any]:
+    """Takes what Python's `json` writes, NaN and Infinity included. Raises ValueError with the cause."""
+    try:
+        value = msgspec.json.decode(row)
+    except UNDECODABLE:
+        value = _parse_leniently(row)
+    if not isinstance(value, dict):
+        raise ValueError(f'{excerpt(row)} is not an object such as {{"text": ...}}')
+    return value
+
+
+def _parse_leniently(row: bytes) -> Any:
+    try:
+        value = json.loads(row.decode().removeprefix("\ufeff"))  # `cat` leaves byte-order marks in mid-file
+    except UnicodeDecodeError as error:
+        raise ValueError(not_utf8(error)) from None
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        raise ValueError(f"{excerpt(row)} is not valid JSON ({cause})") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if isinstance(value, dict) and _SURROGATE.search("".join(value)):
+        raise ValueError(f"{excerpt(row)} has a key with half of a surrogate pair, which cannot name a column")
+    return value
+
+
+def is_object(row: bytes) -> bool:
+    try:
+        parse_object(row)
+    except ValueError:
+        return False
+    return True
+
+
+@functools.lru_cache(maxsize=256)
+def typed_decoder(fields: Fields, refuse_other_keys: bool) -> Callable[[Any], Any] | None:
+    """Decodes to a struct with the attributes f0, f1 and so on. None for keys that a struct cannot have."""
+    names = {f"f{number}": name for number, (name, _) in enumerate(fields)}
+    specs = [(f"f{number}", kind, _NULL if kind is msgspec.Raw else None) for number, (_, kind) in enumerate(fields)]
+    try:
+        row = msgspec.defstruct("Row", specs, rename=names, forbid_unknown_fields=refuse_other_keys, gc=False)
+        return msgspec.json.Decoder(row).decode
+    except ValueError:
+        return None
+
+
+def field_of(structs: Sequence[Any], number: int) -> list[Any]:
+    return list(map(attrgetter(f"f{number}"), structs))
+
+
+def decode_rows(text: Bytes, bounds: Ints, types: Mapping[str, str]) -> Table:
+    data = text.data if len(text) > _WORTH_A_VIEW * len(bounds) else text.tobytes()
+    rows = [data[start:stop] for start, stop in pairwise(bounds.tolist())]
+    fields = tuple((name, _TYPES[kind]) for name, kind in types.items())
+    pairs = zip(types.items(), _values(rows, fields), strict=True)
+    return {name: _column(name, kind, values) for (name, kind), values in pairs}
+
+
+def _values(rows: Sequence[bytes | memoryview], fields: Fields) -> list[list[Any]]:
+    """By column."""
+    decode = typed_decoder(fields, refuse_other_keys=False)
+    if decode:
+        try:
+            structs = list(map(decode, rows))
+            return [field_of(structs, number) for number in range(len(fields))]
+        except UNDECODABLE:
+            pass
+    by_row: list[Sequence[Any]] = []
+    try:
+        for row in rows:
+            by_row.append(_one_row(row, fields, decode))
+    except UNDECODABLE as error:
+        raise BadTextRow(len(by_row), str(error)) from None
+    return [list(values) for values in zip(*by_row, strict=True)]
+
+
+def _one_row(row: bytes | memoryview, fields: Fields, decode: Callable[[Any], Any] | None) -> Sequence[Any]:
+    if decode:  # first, so that a row fares the same whichever others are read with it
+        try:
+            return msgspec.structs.astuple(decode(row))
+        except UNDECODABLE:
+            pass
+    found = parse_object(bytes(row))
+    return [
+        msgspec.json.encode(found.get(name)) if kind is msgspec.Raw else msgspec.convert(found.get(name), kind)
+        for name, kind in fields
+    ]
+
+
+def _column(name: str, kind: str, values: list[Any]) -> Column:
+    if kind in ("str", "object"):
+        return Values(values, stackable=False)
+    if not kind.startswith("list"):
+        return number_column(values, kind)
+    if kind == "list<int64>":
+        values = [None if is_null(raw) else raw for raw in values]
+        flat, lengths = _parsed_ints(name, values)
+    else:
+        flat, lengths = _flattened(values, dtype=kind.removeprefix("list<").removesuffix(">"))
+    if len(lengths) == len(values):
+        return Vectors(flat, lengths, python_numbers=True)
+    arrays = iter(np.split(flat, cumulative(lengths)[1:-1]))
+    return Values([None if value is None else next(arrays) for value in values], python_numbers=True)
+
+
+def _flattened(values: list[Any], dtype: str) -> tuple[np.ndarray, Ints]:
+    """The items and the lengths of the lists among the values."""
+    lists = [value for value in values if value is not None]
+    return to_array(list(chain.from_iterable(lists)), dtype), np.array(list(map(len, lists)), np.int64)
+
+
+def _parsed_ints(name: str, raws: list[Any]) -> tuple[np.ndarray, Ints]:
+    """The same, for lists that are still JSON text."""
+    if parsed := parse_int_lists([raw for raw in raws if raw is not None]):
+        return parsed
+    row = next(row for row, raw in enumerate(raws) if raw is not None and not IntLists([raw]).are_valid())
+    raise BadTextRow(row, f"its {name!r} is {excerpt(bytes(raws[row]))}, and not a list of integers")
+
+
+def is_null(raw: Any) -> bool:
+    return len(raw) == len(_NULL) and bytes(raw) == b"null"
+
+
+# Inferring the types
+
+
+class JsonInference:
+    """Rows are first decoded as the types seen so far, which is quick, and fails only on a new key or kind."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[str, int] = {}
+        self._has_objects = False
+        self._bad_rows, self._first_fault = 0, ""
+
+    def add(self, found: FoundRows) -> None:
+        rows = slices(found.text, found.starts, found.stops)
+        for first in range(0, len(rows), _GROUP):
+            group = rows[first : first + _GROUP]
+            # A few rows usually show what is new, which spares the rest the slow way.
+            for unknown in (group[:_SAMPLE], group[_SAMPLE:]):
+                if self._are_known(group):
+                    break
+                self._learn(unknown, found.starts[first])
+
+    def finish(self) -> dict[str, int]:
+        if self._bad_rows and not self._has_objects:
+            raise self._not_json()
+        return self._kinds
+
+    def _are_known(self, rows: list[bytes]) -> bool:
+        if not 0 < len(self._kinds) <= _MOST_TYPED_KEYS:
+            return False
+        fields = tuple((name, _accepting(kinds)) for name, kinds in self._kinds.items())
+        decode = typed_decoder(fields, refuse_other_keys=True)
+        if decode is None:
+            return False
+        try:
+            structs = list(map(decode, rows))
+        except UNDECODABLE:
+            return False
+        int_lists = [number for number, kinds in enumerate(self._kinds.values()) if kinds == _INT_LISTS]
+        return all(_are_int_lists(field_of(structs, number)) for number in int_lists)
+
+    def _learn(self, rows: list[bytes], place: int) -> None:
+        by_key: defaultdict[str, list[Any]] = defaultdict(list)
+        for row in rows:
+            try:
+                for key, value in parse_object(row).items():
+                    by_key[key].append(value)
+                self._has_objects = True
+            except ValueError as error:  # whoever reads this row gets the error
+                self._bad_rows, self._first_fault = self._bad_rows + 1, self._first_fault or str(error)
+                if self._bad_rows >= _MOST_BAD_ROWS and not self._has_objects:
+                    raise self._not_json() from None
+        for key, values in by_key.items():
+            self._kinds[key] = self._kinds.get(key, 0) | _kinds_of(values)
+        if len(self._kinds) > MOST_KEYS:
+            reason = f"its rows have more than the limit of {MOST_KEYS:,} different keys. Nest them under one key"
+            raise BadText(place, reason)
+
+    def _not_json(self) -> BadText:
+        reason = f"{self._first_fault}. No row that was looked at is a JSON object. If it is plain text, pass"
+        return BadText(BadText.FIRST_ROW, f"{reason} format='text'")
+
+
+def _kinds_of(values: list[Any]) -> int:
+    kinds = _own_kinds(values)
+    if kinds & LIST:
+        items = list(chain.from_iterable(value for value in values if type(value) is list))
+        kinds |= (_own_kinds(items) | (OBJECT if None in items else 0)) << ITEM_SHIFT
+    return kinds
+
+
+def _own_kinds(values: list[Any]) -> int:
+    types = set(map(type, values))
+    kinds = sum(_KINDS.get(kind, 0) for kind in types)
+    if int in types:
+        ints = values if len(types) == 1 else [value for value in values if type(value) is int]
+        low, high = min(ints), max(ints)
+        if low >= -_EXACT and high <= _EXACT:
+            kinds |= INT
+        else:
+            kinds |= WIDE_INT if low >= -(2**63) and high < 2**63 else HUGE_INT
+    return kinds
+
+
+@functools.cache
+def _accepting(kinds: int) -> Any:
+    """A type for the values that would change nothing about a column of these kinds."""
+    if kinds == _INT_LISTS:
+        return msgspec.Raw
+    options = [type(None), *_scalar_types(kinds)]
+    if kinds & LIST:
+        items = kinds >> ITEM_SHIFT
+        item = Any if items & (OBJECT | LIST) else _union(_scalar_types(items))
+        options.append(list[item] if items else Annotated[list[Any], msgspec.Meta(max_length=0)])  # type: ignore[valid-type]
+    return _union(options)
+
+
+def _scalar_types(kinds: int) -> list[Any]:
+    types: list[Any] = [kind for kind in (bool, float, str, dict) if kinds & _KINDS[kind]]
+    if kinds & NUMBERS:  # a float alone would take any integer too
+        types.append(int if kinds & HUGE_INT else Int64 if kinds & WIDE_INT else _ExactInt)
+    return types
+
+
+def _union(types: list[Any]) -> Any:
+    return functools.reduce(operator.or_, types) if types else Any
+
+
+def _are_int_lists(raws: list[msgspec.Raw]) -> bool:
+    """Of integers that are all of the kind INT."""
+    lists = IntLists([raw for raw in raws if not is_null(raw)])
+    return lists.are_valid() and lists.are_shorter_than_16_digits()
+
+
+# Lists of integers
+
+
+class IntLists:
+    """Valid JSON values, each of which should be such a list."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._text = b"".join([b" ", *values, b" " * _WORD])
+        self._codes = np.frombuffer(self._text, np.uint8)
+        self._bounds = 1 + cumulative(np.fromiter(map(len, values), np.int64, len(values)))
+
+    def are_valid(self) -> bool:
+        if any(mark in self._text for mark in _OTHER_VALUES):
+            return False
+        starts = self._bounds[:-1]
+        return bool(
+            (self._codes[starts] == _BRACKET).all() and np.count_nonzero(self._codes == _BRACKET) == len(starts)
+        )
+
+    def are_shorter_than_16_digits(self) -> bool:
+        digits = self._digits()
+        # A longer number would fill an aligned word with digits, which is quicker to rule out.
+        if not (digits[: len(digits) // _WORD * _WORD].view(np.uint64) == _ALL_TRUE).any():
+            return True
+        return b"\1" * 16 not in digits.tobytes()
+
+    def parsed(self) -> tuple[Ints, Ints]:
+        """All the numbers, and how many each list has."""
+        digits = self._digits()
+        edges = np.flatnonzero(digits[1:] != digits[:-1])
+        before, sizes = edges[::2], edges[1::2] - edges[::2]  # the byte before each number, and its digits
+        lengths = np.diff(np.searchsorted(before, self._bounds - 1))
+        if sizes.max(initial=0) > _WORD:
+            return np.fromstring(self._text.translate(_AS_SPACES), np.int64, len(sizes), sep=" "), lengths
+        # The 8 bytes from each number's first digit on, as one integer.
+        words = np.ndarray((len(self._text) - _WORD,), "<u8", self._text, 1, (1,))[before]
+        words <<= (64 - 8 * sizes).view(np.uint64)  # drops what follows the number, and gives it leading zeros
+        for mask, factor, shift in _STEPS:
+            words &= mask
+            words *= factor
+            words >>= shift
+        numbers: Ints = words.view(np.int64)
+        if b"-" in self._text:
+            numbers[self._codes[before] == _MINUS] *= -1
+        return numbers, lengths
+
+    def _digits(self) -> np.ndarray:
+        digits: np.ndarray = self._codes - np.uint8(_ZERO) < 10
+        return digits
+
+
+def parse_int_lists(values: Sequence[Any]) -> tuple[Ints, Ints] | None:
+    """All the numbers, and how many each list has. None if any value is something else."""
+    parts = [(np.empty(0, np.int64), np.empty(0, np.int64))]
+    for first, last in slabs(cumulative(np.fromiter(map(len, values), np.int64, len(values))), _INT_SLAB):
+        if not (lists := IntLists(values[first:last])).are_valid():
+            return None
+        parts.append(lists.parsed())
+    numbers, lengths = zip(*parts, strict=True)
+    return np.concatenate(numbers, out=new_array((sum(map(len, numbers)),), np.int64)), np.concatenate(lengths)

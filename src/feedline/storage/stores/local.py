@@ -1,0 +1,96 @@
+"""Local files."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from feedline import native
+from feedline.native import Region
+from feedline.storage.faults import FileFault, Missing, file_changed, wrong_size
+from feedline.storage.stores.base import CHUNK, Listing, Span, Stat, Store, is_hidden
+
+
+@contextmanager
+def _as_faults(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise Missing(path, "the file is missing") from error
+    except OSError as error:
+        raise FileFault(path, f"it cannot be read ({error.strerror})") from error
+
+
+@contextmanager
+def opened(path: str) -> Iterator[tuple[int, os.stat_result]]:
+    with _as_faults(path):
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a named pipe would otherwise hang
+        try:
+            if not stat.S_ISREG((status := os.fstat(fd)).st_mode):
+                raise FileFault(path, "it is not a regular file")
+            yield fd, status
+        finally:
+            os.close(fd)
+
+
+def map_file(path: str, size: int, tag: str | None = None) -> Region:
+    with opened(path) as (fd, status):
+        if tag is not None and (size, tag) != _stat(status):
+            raise file_changed(path)
+        if status.st_size != size:
+            raise wrong_size(path, status.st_size, size)
+        return native.map_file(fd, size)
+
+
+def _stat(status: os.stat_result) -> Stat:
+    return Stat(status.st_size, f"{status.st_mtime_ns} {status.st_ino}")
+
+
+class LocalStore(Store):
+    is_local = True
+
+    def url(self, path: str) -> str:
+        return path
+
+    def key(self, path: str) -> str:
+        return path
+
+    def stat(self, path: str) -> Stat:
+        with opened(path) as (_, status):
+            return _stat(status)
+
+    def get(self, path: str, span: Span | None = None) -> tuple[Stat, Iterator[bytes]]:
+        found = self.stat(path)
+
+        def chunks(start: int, stop: int) -> Iterator[bytes]:
+            with opened(path) as (fd, _):
+                while start < stop and (chunk := os.pread(fd, min(CHUNK, stop - start), start)):
+                    yield chunk
+                    start += len(chunk)
+
+        return found, chunks(*(span or (0, found.size)))
+
+    def children(self, path: str) -> list[str]:
+        with _as_faults(path):
+            return [f"{entry.name}/" if entry.is_dir() else entry.name for entry in os.scandir(path)]
+
+    def files(self, path: str) -> Listing:
+        return list(_walk(path, "", frozenset())) if os.path.isdir(path) else []
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+
+def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, int, str]]:
+    """It follows links, but not round in a circle."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    with _as_faults(folder):
+        entries = [entry for entry in os.scandir(folder) if not is_hidden(entry.name)]
+    for entry in entries:
+        with _as_faults(entry.path):
+            status = entry.stat()
+        if stat.S_ISDIR(status.st_mode):
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", above | {real})
+        elif stat.S_ISREG(status.st_mode):
+            yield prefix + entry.name, *_stat(status)

@@ -1,0 +1,27 @@
+"""The private sizes and waits that tests of formats and storage shrink, through the fixture `tune`."""
+
+CONSTANTS = {
+    "text_block": "feedline.formats.text.index.BLOCK",
+    "text_local_read": "feedline.formats.text.stream._LOCAL_READ",
+    "text_remote_read": "feedline.formats.text.stream._REMOTE_READ",
+    "text_chunk": "feedline.formats.text.stream.CHUNK",
+    "text_head": "feedline.formats.text.stream._LOOKED_AT",
+    "text_line_marks": "feedline.formats.text.blocks._MARK_EVERY",
+    "text_longest_row": "feedline.formats.text.syntax.LONGEST_ROW",
+    "json_slab": "feedline.formats.text.json._SLAB",
+    "csv_slab": "feedline.formats.text.csv._SLAB",
+    "csv_slab_per_column": "feedline.formats.text.csv._SLAB_PER_COLUMN",
+    "file_block": "feedline.formats.spans._BLOCK_BYTES",
+    "token_scan_chunk": "feedline.formats.tokens.rows.CHUNK",
+    "parquet_largest_whole": "feedline.formats.parquet.source.LARGEST_WHOLE",
+    "parquet_largest_part": "feedline.formats.parquet.source.LARGEST_PART",
+    "parquet_step": "feedline.formats.parquet.source._BYTES_AT_A_TIME",
+    "arrow_block": "feedline.formats.arrow.source.BLOCK_BYTES",
+    "arrow_checked_offsets": "feedline.formats.arrow.rows._CHECKED_PER_READ",
+    "small_source": "feedline.loader.decoding.SMALL_SOURCE",
+    "first_retry_wait": "feedline.storage.stores.remote._FIRST_WAIT",
+    "brief_deadline": "feedline.storage.stores.remote._BRIEF_DEADLINE",
+    "lock_timeout": "feedline.storage.locks._timeout",
+    "lock_full_timeout": "feedline.storage.locks._FULL_TIMEOUT",
+    "lock_heartbeat": "feedline.storage.locks._HEARTBEAT",
+}
