@@ -202,7 +202,7 @@ def test_scans_are_listed_and_cleared_only_when_asked(cli, tmp_path):
     cache = "--cache", tmp_path / "cache"
     fl.open(tmp_path / "a.jsonl", cache=cache[1]).pack(4)
     scans = cli.json("cache", *cache)["scans"]
-    assert len(scans) == 2 and all(each["files"] for each in scans)
+    assert len(scans) == 1 and all(each["files"] for each in scans)
     assert cli.json("cache", "prune", "--to", 0, *cache)["scans"] == scans
     assert "clear --scans" in cli.text("cache", "clear", *cache)
     assert cli.json("cache", "clear", "--scans", *cache)["files_removed"] == sum(each["files"] for each in scans)

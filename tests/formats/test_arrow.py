@@ -210,7 +210,7 @@ def test_compressed_record_batches_within_a_small_budget(tmp_path, budgets):
     budgets(memory=20_000)
     ds = fl.open(write(tmp_path / "a.arrow", tokens(0, 300, 64), 10, compression="zstd"))
     assert_reads_as(ds, tokens(0, 300, 64))
-    assert 0 < len(ds._source._decoded._kept.regions) < 5
+    assert 0 < len(ds._source._decoded._arrays.held) < 5
 
 
 @pytest.mark.parametrize("fetch", [None, "ranges"])

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 import re
 import time
 from collections.abc import Iterator
@@ -33,14 +32,13 @@ def run(args: argparse.Namespace) -> Report:
         raise ConfigError("--cache is empty. Name a folder, or leave it out for the default.")
     cache, now, removed = find_cache(args.cache, args.cache_limit), time.time(), []
     assert cache
-    scans = _scans_beside(cache)
     if args.action == "prune":
         goal = cache.quota.limit if args.to is None else _bytes(args.to)
         removed = cache.quota.prune(
             goal, -math.inf if args.older_than is None else now - _seconds(args.older_than), now
         )
     elif args.action == "clear":
-        cleared = [cache, *scans.values()] if args.scans else [cache]
+        cleared = [cache, cache.scans] if args.scans else [cache]
         removed = [entry for each in cleared for entry in each.quota.prune(0, math.inf, math.inf)]
     entries, used = cache.quota.survey()
     return {
@@ -51,17 +49,8 @@ def run(args: argparse.Namespace) -> Report:
         "files_removed": len(removed),
         "bytes_removed": sum(entry.size for entry in removed),
         "files": [{"path": e.path, "bytes": e.size, "idle_seconds": max(now - e.mtime, 0)} for e in sorted(entries)],
-        "scans": [_summary(kind, each) for kind, each in scans.items()],
+        "scans": [_summary("scans and indexes", cache.scans)],
     }
-
-
-def _scans_beside(cache: Cache) -> dict[str, Cache]:
-    """What took a pass over the data has a folder of its own, outside the cache's limit."""
-    roots = {
-        "pack's scans": os.path.join(os.path.dirname(cache.folder), "scans"),
-        "indexes of text files": os.path.join(cache.folder, "text-indexes"),
-    }
-    return {kind: Cache(root, None, chosen=False) for kind, root in roots.items()}
 
 
 def _summary(kind: str, cache: Cache) -> Report:

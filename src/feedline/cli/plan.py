@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> Report:
         require_free(args.plot, args.force)
         require("matplotlib.figure", "plot", "--plot")
     feed = loader_on_nodes(on_nodes(pipeline_of(args), args), args.nodes)._feed
-    legs, blocks = list(feed.timeline.legs_to_epoch_end(Point(0, args.epoch, 0))), Blocks(feed.dataset)
+    legs, blocks = list(feed.timeline.legs_to_epoch_end(Point(0, args.epoch, 0))), Blocks(feed.dataset, feed.placements)
     steps, rows = sum(leg.steps for leg in legs), legs[-1].stop
     demands, nodes = _traced(feed, blocks, args)
     if args.plot is not None:

@@ -15,6 +15,7 @@ from feedline.cli.dry_run.blocks import Blocks
 from feedline.cli.dry_run.nodes import Node
 from feedline.errors import ConfigError, DataError
 from feedline.loader.feed import Feed
+from feedline.storage.blocks import placed
 from feedline.storage.cache import CacheFull
 from feedline.storage.threads import Meter, in_parallel, metered
 
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> Report:
     elif not has_batch_size(pipeline):
         pipeline = with_options(pipeline, batch_size=1, last="drop")
     feed = loader_on_nodes(pipeline, args.nodes or 1)._feed
-    blocks = Blocks(feed.dataset)
+    blocks = Blocks(feed.dataset, feed.placements)
     blocks.read_at(np.array([0]), args.epoch)  # a sampler may build its ids on first use
     wanted = np.flatnonzero(blocks.cached).tolist()
     if wanted and (is_share or len(_fitting(blocks, wanted)) < len(_for_disk(blocks, wanted))):
@@ -93,7 +94,8 @@ def _fetch(blocks: Blocks, chosen: list[int]) -> int:
     def fetch(block: int) -> None:
         source, number = blocks.owner(block)
         try:
-            source.fetch_ahead(number, time.time())
+            with placed(blocks.placements):
+                source.fetch_ahead(number, time.time())
         except CacheFull as error:
             raise DataError(f"The cache cannot take the next block: {error}. Raise --cache-limit.") from error
         bar.update(int(blocks.cached[block]))

@@ -13,9 +13,11 @@ from feedline.dataset.request import Batch, Request
 from feedline.errors import ConfigError
 from feedline.formats.columns import Column, RowProblem, size_of
 from feedline.order import ORDER_VERSION
-from feedline.storage.npy import kept_arrays
+from feedline.storage.cache import Cache
+from feedline.storage.derived import Bar, Progress, derived, derived_arrays, find_derived_arrays
 
 _FIRST_BATCH, _LARGEST_BATCH, _BATCH_BYTES = 64, 1 << 16, 16 << 20
+_PARTS, _SMALLEST_PART = 256, 1 << 18
 
 
 class Scanner:
@@ -25,17 +27,20 @@ class Scanner:
         self._dataset = dataset
 
     def batches(self, columns: Sequence[str], doing: str) -> Iterator[tuple[range, Batch]]:
-        """The whole dataset, in order. Arrays that cannot be stacked come as a list."""
-        dataset, start, size = self._dataset, 0, _FIRST_BATCH
-        with progress_bar(doing, len(dataset)) as progress:
-            while rows := range(start, min(start + size, len(dataset))):
-                positions = np.arange(rows.start, rows.stop)
-                table = dataset._read(Request.of(positions, 0, columns))
-                batch = {name: self._batch_of(name, column, positions) for name, column in table.items()}
-                size = min(4 * size, _LARGEST_BATCH, len(rows) * _BATCH_BYTES // (size_of(batch) + 1) + 1)
-                yield rows, batch
-                progress.update(len(rows))
-                start = rows.stop
+        """Yields the whole dataset, in order. Arrays that cannot be stacked come as a list."""
+        with progress_bar(doing, len(self._dataset)) as progress:
+            yield from self._batches(columns, range(len(self._dataset)), progress.update)
+
+    def _batches(self, columns: Sequence[str], wanted: range, advance: Progress) -> Iterator[tuple[range, Batch]]:
+        size = _FIRST_BATCH
+        while rows := wanted[:size]:
+            positions = np.arange(rows.start, rows.stop)
+            table = self._dataset._read(Request.of(positions, 0, columns))
+            batch = {name: self._batch_of(name, column, positions) for name, column in table.items()}
+            size = min(4 * size, _LARGEST_BATCH, len(rows) * _BATCH_BYTES // (size_of(batch) + 1) + 1)
+            yield rows, batch
+            advance(len(rows))
+            wanted = wanted[len(rows) :]
 
     def _batch_of(self, name: str, column: Column, positions: np.ndarray) -> object:
         bounds = [0, len(positions)]
@@ -48,17 +53,32 @@ class Scanner:
         self._dataset._require_fixed(who, f"sample({who}(...))")
 
     def column(self, name: str) -> np.ndarray:
-        """One number or string for each row."""
-        columns = columns_among(name, self._dataset.columns)
+        """Returns a column that has one number or string in each row."""
+        columns, length = columns_among(name, self._dataset.columns), len(self._dataset)
+        cache, key = self._where_to_keep(f"column {name}", trust_key=False)
+        if kept := find_derived_arrays(key, cache=cache):
+            return kept[0]
+        size = max(length // _PARTS, _SMALLEST_PART)
+        parts = [range(start, min(start + size, length)) for start in range(0, length, size)]
 
-        def scan() -> list[np.ndarray]:
-            parts = [_plain(name, rows, batch[name]) for rows, batch in self.batches(columns, f"Reading {name}")]
-            return [np.concatenate(parts) if parts else np.empty(0)]
+        def read(part: int, advance: Progress) -> list[np.ndarray]:
+            batches = self._batches(columns, parts[part], advance)
+            return [np.concatenate([_plain(name, rows, batch[name]) for rows, batch in batches])]
 
-        return self.kept(f"column {name}", scan, trust_key=False)[0]
+        bar = Bar(f"Reading {name}", list(map(len, parts)))
+        values = derived(key, list(map(str, parts)), read, cache=cache, bar=bar)
+        if len(parts) < 2:
+            return values[0][0] if parts else np.empty(0)
+        # Joined once and then mapped, so that a node's ranks share one copy.
+        return derived_arrays(key, lambda: [np.concatenate([part[0] for part in values])], cache=cache)[0]
 
     def kept(self, key: str, compute: Callable[[], Sequence[np.ndarray]], trust_key: bool) -> Sequence[np.ndarray]:
-        """Arrays derived from the dataset, from the cache if they are there.
+        """Returns arrays that one process computes in one go, as it must if users' code may keep state."""
+        cache, whole_key = self._where_to_keep(key, trust_key)
+        return derived_arrays(whole_key, compute, cache=cache)
+
+    def _where_to_keep(self, key: str, trust_key: bool) -> tuple[Cache | None, str]:
+        """Returns the cache for a result, if it may be kept, and a key that also names the data and the pipeline.
 
         Nothing tells when a `map` or a user's own source has changed, so with those, and with data in memory, the
         cache is used only if `trust_key` is set.
@@ -67,11 +87,10 @@ class Scanner:
         identities = [source.identity() for source in sources]
         is_opaque = None in identities or any(stage._runs_users_code for stage in self._dataset._stages())
         if is_opaque and not trust_key:
-            return compute()
+            return None, key
         identities = [known or source.contents_digest() for known, source in zip(identities, sources, strict=True)]
         cache = next(filter(None, (source.cache() for source in sources)), None)
-        whole_key = json.dumps([key, ORDER_VERSION, identities, self._dataset._describe()], sort_keys=True)
-        return kept_arrays(cache, whole_key, compute)
+        return cache, json.dumps([key, ORDER_VERSION, identities, self._dataset._describe()], sort_keys=True)
 
 
 def _plain(name: str, rows: range, values: np.ndarray | list[object]) -> np.ndarray:

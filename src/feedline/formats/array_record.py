@@ -10,7 +10,7 @@ import tempfile
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,23 +19,22 @@ from feedline._checks import columns_among, require
 from feedline._locks import ProcessLock
 from feedline.errors import ConfigError, RowError
 from feedline.formats.columns import Column, Table, Values, Vectors
-from feedline.formats.fetched import FetchedBlocks
 from feedline.formats.source import Shape
 from feedline.formats.spans import EvenBlockSource, numeric_dtype
 from feedline.native import Ints, Region, locate
 from feedline.order.keys import digest
 from feedline.order.layout import cumulative
-from feedline.storage.blocks import Budget, Fetcher, FileBlocks, memory_budget
+from feedline.storage.blocks import Budget, FetchedBlocks, Fetcher, FileBlocks, Loaded, memory_budget
 from feedline.storage.cache import TRAILER_SIZE, Cache
+from feedline.storage.derived import derived_arrays
 from feedline.storage.faults import FileFault, explained, file_changed
 from feedline.storage.fetching import FileContents
 from feedline.storage.listing import StoredFile, identity_of
-from feedline.storage.npy import kept_arrays
 from feedline.storage.processes import ARRAY_RECORD, fork_safe, suspect_earlier_fork, was_forked_with
 from feedline.storage.recycling import new_array
 from feedline.storage.stores.base import CHUNK
 from feedline.storage.stores.local import opened
-from feedline.storage.threads import count_fetched, in_parallel, one_deadline
+from feedline.storage.threads import count_fetched, in_parallel
 
 COLUMN = "record"
 
@@ -81,7 +80,7 @@ def open_array_record(
     def count() -> list[np.ndarray]:
         return [np.array(in_parallel(count_of, files), np.int64)]
 
-    (counts,) = kept_arrays(cache, f"array_record counts {identity_of(files)}", count)
+    (counts,) = derived_arrays(f"array_record counts {identity_of(files)}", count, cache=cache)
     return ArrayRecordSource(RecordFiles(files, np.array(counts), cache), cache, dtype)
 
 
@@ -124,7 +123,7 @@ class ArrayRecordSource(EvenBlockSource):
 
     def _first_unreadable(self, number: int, rows: list[int]) -> int:
         """The library does not say which record it failed on."""
-        self._readers.close(number)
+        self._readers.block_cache.drop(number)
         for row in rows:
             try:
                 self._readers.reader(number).read([row])
@@ -190,7 +189,7 @@ class _CachedCopy(FileContents):
         return version
 
 
-class RecordFiles(FileBlocks):
+class RecordFiles(FileBlocks["RecordReader"]):
     """A region is a file's Reader, and its key is the file's number. To read-ahead, a block is a whole file too."""
 
     def __init__(self, files: Sequence[StoredFile], counts: Ints, cache: Cache | None) -> None:
@@ -200,37 +199,31 @@ class RecordFiles(FileBlocks):
         super().__init__(cumulative(counts), sizes, int(np.count_nonzero(counts)), fetcher, bool(sizes.any()))
 
     def reader(self, number: int) -> RecordReader:
-        reader: RecordReader | None = self._open.regions.get(number)
-        if reader is not None and not reader.is_inherited:
+        """Returns a file's reader, and opens a new one in place of one from before a fork."""
+        if not (reader := self.get(number)).is_inherited:
             return reader
-        with one_deadline(), self._open.opening(number):
-            if self._open.regions.get(number) is reader:  # else another thread has just opened it
-                self.close(number)
-            return cast(RecordReader, self._load(number))
+        with self.block_cache.loading(number):
+            if self.block_cache.held.get(number) is reader:  # else another thread has just replaced it
+                self.block_cache.drop(number)
+        return self.get(number)
 
     def are_all_at_hand(self, numbers: Ints) -> bool:
         """Whether these files can be read without waiting for a download."""
-        return all(number in self._open.regions for number in numbers[self.fetched_sizes[numbers] > 0].tolist())
+        return all(number in self.block_cache.held for number in numbers[self.fetched_sizes[numbers] > 0].tolist())
 
-    def close(self, number: int) -> None:
-        self._open.close(number)
-
-    def _keys_of(self, block: int) -> list[int]:
-        return [block]
-
-    def _file(self, key: int) -> _CachedCopy:
+    def file_of(self, key: int) -> _CachedCopy:
         whole = self.files[key].contents()
         return _CachedCopy(whole.forms, whole.size + _POSTSCRIPT - TRAILER_SIZE, whole.edition)
 
-    def _is_fetched(self, key: int) -> bool:
+    def is_fetched(self, key: int) -> bool:
         return bool(self.fetched_sizes[key])
 
-    def _open_region(self, key: int) -> tuple[RecordReader, dict[Budget, int]]:
+    def load(self, key: int) -> Loaded[RecordReader]:
         file, costs = self.files[key], {reader_budget(): 1}
-        if not self._is_fetched(key):
+        if not self.is_fetched(key):
             return RecordReader.of_file(file), costs
-        copy, cache = self._file(key), self.fetcher.cache
-        region, _ = self._fetch(copy)
+        copy, cache = self.file_of(key), self.fetcher.cache
+        region, _ = self.fetch(copy)
         if cache and (entry := cache.open(copy.key)):
             with entry:
                 return RecordReader(entry.file.fileno(), file.url), costs

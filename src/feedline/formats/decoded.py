@@ -27,15 +27,23 @@ from feedline.formats.arrow.rows import (
 from feedline.formats.arrow.source import ArrowTypedSource
 from feedline.formats.arrow.types import Decoder, cast, numbers_in, text_type
 from feedline.formats.columns import Column, Dense, Table, Vectors, merge
-from feedline.formats.fetched import SMALL_SOURCE, FetchedBlocks, Use
 from feedline.formats.source import common_path
 from feedline.native import Bytes, Ints
 from feedline.order.grouping import distinct, groups
 from feedline.order.keys import as_bytes
 from feedline.order.layout import Layout, cumulative
-from feedline.storage.blocks import Budget, Fetcher, OpenRegions, file_budget, memory_budget
+from feedline.storage.blocks import (
+    SMALL_SOURCE,
+    BlockCache,
+    FetchedBlocks,
+    Fetcher,
+    Placement,
+    file_budget,
+    memory_budget,
+)
 from feedline.storage.cache import Cache, CacheFull, Entry
 from feedline.storage.processes import library_call
+from feedline.storage.ranges import ByteRanges
 from feedline.storage.recycling import new_array
 from feedline.storage.threads import in_parallel, one_deadline
 
@@ -54,6 +62,13 @@ class BlockReader(Protocol):
     identity: str
     is_remote: bool
     takes_rows: bool  # whether rows can be read without their blocks
+
+    @property
+    def downloads(self) -> ByteRanges | None:
+        """The stored bytes of remote blocks, if those are fetched through the node's cache."""
+
+    def download_sizes(self) -> Ints:
+        """Returns about how many stored bytes each block takes to download."""
 
     def decode(self, block: int, names: Sequence[str]) -> Iterator[tuple[int, pa.Table]]:
         """Any blocks that must be decoded on the way, and then this one."""
@@ -75,7 +90,7 @@ class DecodedSource(ArrowTypedSource):
     def __init__(self, reader: BlockReader, urls: Sequence[str], cache: Cache | None) -> None:
         super().__init__(reader.schema, cache)
         self.name, self.layout, self._identity = common_path(urls), reader.layout, reader.identity
-        self._kept = DecodedBlocks(reader, cache)
+        self._blocks = DecodedBlocks(reader, cache)
 
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
         if not columns:
@@ -83,22 +98,22 @@ class DecodedSource(ArrowTypedSource):
         blocks, offsets = self.layout.locate(rows)
         present, which = distinct(blocks, self.layout.blocks)
         if (rounds := self._rounds(present)) is None:
-            return self._pick(self._kept.load(present.tolist(), columns), which, offsets, rows, columns)
+            return self._pick(self._blocks.load(present.tolist(), columns), which, offsets, rows, columns)
         places, tables = [items for _, items in groups(rounds[which])], []
         for items in places:
             present, which = np.unique(blocks[items], return_inverse=True)
-            parts = self._kept.load(present.tolist(), columns)
+            parts = self._blocks.load(present.tolist(), columns)
             tables.append(self._pick(parts, which, offsets[items], rows[items], columns))
             del parts  # before the next round's are loaded
         return merge(tables, places)
 
     def _rounds(self, blocks: Ints) -> Ints | None:
         """For distinct blocks too large or too many to have open at once, the round in which to read each."""
-        sizes, fetcher = self._kept.fetched_sizes[blocks], self._kept.fetcher
+        sizes, fetcher = self._blocks.fetched_sizes[blocks], self._blocks.placement.fetcher
         most_bytes, most_files = max(fetcher.capacity_ahead, 1), max(file_budget().limit // 2, 1)
         if sizes.sum() <= most_bytes and len(blocks) <= most_files:
             return None
-        is_missing = np.array([found is None for found in self._kept.get_open(blocks.tolist(), ())])
+        is_missing = np.array([found is None for found in self._blocks.get_open(blocks.tolist(), ())])
         rounds: Ints = 1 + np.cumsum(sizes * is_missing) // most_bytes
         if fetcher.on_disk:
             rounds += np.cumsum(is_missing) // most_files
@@ -110,7 +125,7 @@ class DecodedSource(ArrowTypedSource):
         table = {}
         with library_call():
             for name in columns:
-                kind, decode = self._kept.types[name], self._decoders.get(name)
+                kind, decode = self._blocks.types[name], self._decoders.get(name)
                 try:
                     table[name] = pick_rows([part[name] for part in parts], which, offsets, kind, decode)
                 except BadValue as error:
@@ -121,56 +136,37 @@ class DecodedSource(ArrowTypedSource):
         return self._identity
 
     def fetched_blocks(self) -> FetchedBlocks | None:
-        return self._kept if self.layout.blocks else None
+        return self._blocks if self.layout.blocks else None
 
     def largest_rows(self) -> int:
-        return int((self._kept.fetched_sizes // self.layout.sizes).max(initial=0))
+        return int((self._blocks.fetched_sizes // self.layout.sizes).max(initial=0))
 
 
 # Keeping decoded blocks
 
 
-_MAPPED_AHEAD = 256 << 20  # bytes of spilled blocks that stay mapped beyond those in play
-
-
-class DecodedBlocks:
+class DecodedBlocks(FetchedBlocks):
     """A `DecodedBlocks`. What is in memory counts against the budget that all sources share."""
 
+    block_cache: BlockCache[DecodedBlock]
+    is_decoded = True
+
     def __init__(self, reader: BlockReader, cache: Cache | None) -> None:
-        self._reader, self._cache = reader, cache
+        sizes = np.maximum(reader.sizes, 1)  # estimates, until each block has been decoded
+        super().__init__(reader.layout.starts, sizes, reader.layout.blocks, Fetcher(cache, 0), reader.is_remote)
+        self._reader, self.takes_rows, self.downloads = reader, reader.takes_rows, reader.downloads
         self.types = dict(zip(reader.schema.names, reader.schema.types, strict=True))
-        self.fetched_sizes = np.maximum(reader.sizes, 1)  # estimates, until each block has been decoded
-        self._total = int(self.fetched_sizes.sum())
-        self.block_size = self._total // max(reader.layout.blocks, 1)
-        self.is_remote, self.takes_rows = reader.is_remote, reader.takes_rows
         self._is_chained = np.bincount(reader.chain_starts, minlength=1)[reader.chain_starts] > 1
-        self.chained_size = int(self.fetched_sizes[self._is_chained].sum())
-        self.uses: set[Use] = set()  # empty until a loader reads this source
-        self.fetcher, self.disk_fetcher = Fetcher(None, 0), Fetcher(cache, 0)
-        self._keeps_all = False
+        self.chained_size = int(sizes[self._is_chained].sum())
         self._is_out_of_order = False  # whether a chained block has been decoded only to get past it
-        self._open = OpenRegions()
-        # An evicted entry keeps its disk space while it is mapped, and nothing releases a worker's blocks.
-        self._mapped = Budget(_MAPPED_AHEAD)
         self._awaited: set[int] = set()  # the blocks that threads are loading
-        if self.chained_size or self._total <= SMALL_SOURCE:
-            self._try_to_keep_all()
-
-    def expect(self, use: Use, in_play: int = 0) -> None:
-        self.uses.add(use)
-        self._mapped.limit = max(self._mapped.limit, 2 * in_play + _MAPPED_AHEAD)
-        if use == "cache":
-            self.fetcher = self.disk_fetcher
-            self._mapped.limit = min(self._mapped.limit, self.fetcher.capacity)
-        elif use == "all":
-            self._try_to_keep_all()
-
-    def _try_to_keep_all(self) -> None:
-        self._keeps_all = self._keeps_all or memory_budget().set_aside(self, self._total)
+        wants_all = bool(self.chained_size) or self.total <= SMALL_SOURCE
+        keeps_all = wants_all and memory_budget().set_aside(self, self, self.total)
+        self.default_placement = Placement(Fetcher(None, 0), keeps_all=keeps_all)
 
     def get_open(self, blocks: list[int], names: Sequence[str]) -> list[DecodedBlock | None]:
         """None for each block that is not open with all of these columns."""
-        regions, wanted = self._open.regions, set(names)
+        regions, wanted = self.block_cache.held, set(names)
         return [found if (found := regions.get(block)) and wanted <= found.keys() else None for block in blocks]
 
     def load(self, blocks: list[int], names: Sequence[str]) -> list[DecodedBlock]:
@@ -184,8 +180,25 @@ class DecodedBlocks:
         with library_call():
             return {name: block_column(_one_array(table[name]), self.types[name]) for name in table.column_names}
 
+    def fetch_ahead(self, block: int, lease: float) -> None:
+        self._load(block, list(self.types), lease)
+
+    def download_sizes(self) -> Ints:
+        return self._reader.download_sizes()
+
+    def _entry_key(self, key: int) -> str | None:
+        may_be_spilled = self._is_chained[key] or self.placement.fetcher.cache
+        return self._key(key) if may_be_spilled else None
+
+    def _key(self, block: int) -> str:
+        return f"decoded block {block} of {self._reader.identity}"
+
+    def _keeps_all(self) -> bool:
+        """Also holds if another loader keeps all blocks, since this one must not drop those."""
+        return self.placement.keeps_all or memory_budget().has_set_aside(self)
+
     def _load(self, block: int, names: Sequence[str], lease: float | None) -> DecodedBlock:
-        with one_deadline(), self._open.opening(block):
+        with one_deadline(), self.block_cache.loading(block):
             self._awaited.add(block)
             try:
                 if found := self._open_or_spilled(block, names, lease):
@@ -198,87 +211,57 @@ class DecodedBlocks:
     def _decoding_lock(self, block: int) -> contextlib.AbstractContextManager[None]:
         """One thread at a time decodes a chain, and one process of the node a block that goes to the cache."""
         if self._is_chained[block]:
-            return self._open.opening(-1 - int(self._reader.chain_starts[block]))  # a key that no block has
-        return cache.locked(self._key(block)) if (cache := self.fetcher.disk_cache) else contextlib.nullcontext()
-
-    def _spill_cache(self, block: int) -> Cache | None:
-        """The cache, if this block may have been spilled to it."""
-        return self._cache if self._is_chained[block] or self.fetcher.cache else None
+            return self.block_cache.loading(-1 - int(self._reader.chain_starts[block]))  # a key that no block has
+        cache = self.placement.fetcher.disk_cache
+        return cache.locked(self._key(block)) if cache else contextlib.nullcontext()
 
     def _open_or_spilled(self, block: int, names: Sequence[str], lease: float | None) -> DecodedBlock | None:
         (found,) = self.get_open([block], names)
-        if found or not (cache := self._spill_cache(block)):
+        if found or not self.fetcher.cache or not (key := self._entry_key(block)):
             return found
-        table = load_spilled(cache, self._key(block), lease)
+        table = load_spilled(self.fetcher.cache, key, lease)
         return None if table is None else self._keep(block, table, is_mapped=True)
 
     def _decode(self, block: int, names: Sequence[str], lease: float | None) -> DecodedBlock:
-        if self.fetcher.on_disk or (self.uses and self._is_chained[block]):
+        placement = self.placement
+        if placement.fetcher.on_disk or (placement.use and self._is_chained[block]):
             names = list(self.types)  # only blocks with all their columns are spilled
         can_spill = len(names) == len(self.types)
         for number, table in self._reader.decode(block, names):
             if number != block:
                 self._keep_passed(number, table, can_spill)
         is_slow_to_redo = self._is_chained[block] and self._is_out_of_order
-        cache = (self.disk_fetcher if is_slow_to_redo else self.fetcher).disk_cache
+        cache = (self.fetcher if is_slow_to_redo else placement.fetcher).disk_cache
         if cache and can_spill and (mapped := spill(cache, self._key(block), table, lease)) is not None:
             return self._keep(block, mapped, is_mapped=True)
         return self._keep(block, table, is_mapped=False)
 
     def _keep_passed(self, block: int, table: pa.Table, can_spill: bool) -> None:
         """Keeps a block that was decoded only to reach a later one, so that its chain is not decoded twice."""
-        if self._keeps_all or block in self._awaited:
+        if self.placement.keeps_all or block in self._awaited:
             self._keep(block, table, is_mapped=False)
             return
         self._is_out_of_order = True
-        if can_spill and (cache := self.disk_fetcher.disk_cache) and not cache.has(self._key(block)):
+        if can_spill and (cache := self.fetcher.disk_cache) and not cache.has(self._key(block)):
             spill(cache, self._key(block), table, time.time())
 
     def _keep(self, block: int, table: pa.Table, is_mapped: bool) -> DecodedBlock:
         """Adds the table's columns to any that are open."""
-        columns = {**self._open.regions.get(block, {}), **self.as_block(table)}
+        columns = {**self.block_cache.held.get(block, {}), **self.as_block(table)}
         size = sum(column.size for column in columns.values())
         if len(columns) == len(self.types):
             self.fetched_sizes[block] = max(size, 1)
         if is_mapped:
-            costs = {file_budget(): 1, self._mapped: size}
+            costs = {file_budget(): 1, self.placement.mapped: size}
             if in_memory := sum(column.extra_size for column in columns.values()):
                 costs[memory_budget()] = in_memory
         else:
             costs = {memory_budget(): size}
-        self._open.close(block)
-        self._open.keep(block, columns, costs)
+        self.block_cache.keep(block, columns, costs)
         return columns
 
-    def _key(self, block: int) -> str:
-        return f"decoded block {block} of {self._reader.identity}"
-
-    # What read-ahead needs.
-
-    def blocks_of(self, rows: Ints) -> Ints:
-        return self._reader.layout.locate(rows)[0]
-
-    def are_all_open(self) -> bool:
-        return self._keeps_all and len(self._open.regions) == len(self.fetched_sizes)
-
-    def fetch_ahead(self, block: int, lease: float) -> None:
-        self._load(block, list(self.types), lease)
-
-    def lease(self, block: int, until: float) -> None:
-        if cache := self._spill_cache(block):
-            cache.mark(self._key(block), until)
-
-    def release(self, block: int) -> None:
-        if cache := self._spill_cache(block):
-            cache.release(self._key(block))
-        if not self._keeps_all:
-            self._open.close(block)
-
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_awaited": set(), "_mapped": self._mapped.limit}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _mapped=Budget(state["_mapped"]))
+        return {**vars(self), "_awaited": set()}
 
 
 def _one_array(column: pa.ChunkedArray) -> pa.Array:

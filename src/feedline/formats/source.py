@@ -10,10 +10,10 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline.formats.columns import Table
-from feedline.formats.fetched import FetchedBlocks
 from feedline.native import Ints
 from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative
+from feedline.storage.blocks import FetchedBlocks
 from feedline.storage.cache import Cache, find_cache
 
 Shape = tuple[str, tuple[int, ...] | None]

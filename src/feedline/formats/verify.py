@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.errors import DataError, StoreDownError
 from feedline.formats.columns import Dense, RowProblem, Table, Vectors
-from feedline.formats.mds.index import DATA, INDEX_NAME, META, RAW, ZIPPED, MdsIndex, ShardCatalog, parse_index
+from feedline.formats.mds.index import DATA, INDEX_NAME, META, MdsIndex, ShardCatalog, parse_index
 from feedline.formats.mds.rows import BadShardRow
 from feedline.formats.mds.shards import row_count_problem
 from feedline.formats.mds.source import MdsSource
@@ -180,12 +180,6 @@ class _HeldShard:
         except (ReadFault, BadShardRow) as fault:
             return str(fault) + " (in the .meta file)" * (isinstance(fault, BadShardRow) and fault.part == META)
         return None
-
-
-def stored_sizes(source: MdsSource) -> Ints:
-    """The bytes that each shard takes to download."""
-    sizes = [np.where(i.sizes[:, ZIPPED] >= 0, i.sizes[:, ZIPPED], i.sizes[:, RAW]) for i in source.catalog.indexes]
-    return np.concatenate([np.maximum(by_part, 0).sum(axis=0) for by_part in sizes])
 
 
 def _with_hashes(folder: Location, index: MdsIndex) -> MdsIndex:

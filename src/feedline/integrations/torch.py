@@ -16,6 +16,7 @@ from feedline.loader.meshes import Axes
 from feedline.loader.sizes import GlobalBatchSize
 from feedline.loader.state import State
 from feedline.loader.training import Loader
+from feedline.storage.blocks import Placements, placed
 
 __all__ = ["BatchSampler", "MapDataset", "TrackedLoader"]
 
@@ -32,6 +33,7 @@ class MapDataset(data.Dataset[dict[str, Any]]):
         if not isinstance(ds, Dataset):
             raise ConfigError(f"MapDataset takes a feedline dataset, not a {type(ds).__name__}.")
         self._ds = ds
+        self._placements: Placements = {}  # those of its BatchSampler, which knows the order
 
     def __len__(self) -> int:
         return len(self._ds)
@@ -47,7 +49,8 @@ class MapDataset(data.Dataset[dict[str, Any]]):
         if not len(positions):
             return []
         in_one_epoch = (epochs == epochs[0]).all()
-        return self._ds._rows(Request.of(positions, int(epochs[0]) if in_one_epoch else epochs))
+        with placed(self._placements):
+            return self._ds._rows(Request.of(positions, int(epochs[0]) if in_one_epoch else epochs))
 
 
 class BatchSampler(data.Sampler[list[int]]):
@@ -89,6 +92,8 @@ class BatchSampler(data.Sampler[list[int]]):
             last=one_of("last", last, ("short", "drop")),
             locality=locality,
         )
+        if isinstance(order, MapDataset):
+            order._placements = self._loader._feed.placements
         self._tracking = False
 
     def track(self, dataloader: data.DataLoader[Any]) -> "TrackedLoader":

@@ -8,11 +8,11 @@ import numpy as np
 
 from feedline.dataset.base import Dataset
 from feedline.dataset.sampled import Sampled
-from feedline.formats.fetched import FetchedBlocks, Use
-from feedline.loader.decoding import Choice, place_decoded_blocks, room_in_memory
+from feedline.loader.decoding import Choice, choose_uses, room_in_memory
 from feedline.loader.feed import Feed, fetched_blocks_in
 from feedline.order.dealing import Dealer
 from feedline.order.shuffles import WindowShuffle
+from feedline.storage.blocks import FetchedBlocks, Use
 
 _LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
 _TOLERABLE_COPIES = 1.1
@@ -26,8 +26,8 @@ def shuffle_warnings(feed: Feed) -> Iterator[str]:
     for stage in feed.dataset._stages():
         if message := stage._warning(feed.dealer.world_size, feed.timeline.sizes):
             yield message
-    choices = place_decoded_blocks(feed)
-    uses: dict[FetchedBlocks, Use] = {choice.play.source: choice.use for choice in choices}
+    choices = choose_uses(feed)
+    uses: dict[FetchedBlocks, Use] = {choice.working_set.source: choice.use for choice in choices}
     found = ((stage, source) for stage in _shuffles(feed.dataset) for source in fetched_blocks_in(stage))
     by_block = [(stage, source) for stage, source in found if uses.get(source) != "rows"]
     cached = [(stage, source) for stage, source in by_block if uses.get(source) not in ("memory", "all")]
@@ -44,23 +44,26 @@ def shuffle_warnings(feed: Feed) -> Iterator[str]:
 
 def _outgrows_memory(feed: Feed, choices: list[Choice]) -> str | None:
     """Of decoded blocks in play that memory does not hold. A window may well use the cache instead."""
-    shuffled = [choice for choice in choices if _is_shuffle(choice.play.stage) and choice.use != "rows"]
+    shuffled = [choice for choice in choices if _is_shuffle(choice.working_set.stage) and choice.use != "rows"]
     unfit = [
         choice
         for choice in shuffled
-        if not choice.fits and (choice.use != "cache" or _is_full_shuffle(choice.play.stage))
+        if not choice.fits and (choice.use != "cache" or _is_full_shuffle(choice.working_set.stage))
     ]
     if not unfit:
         return None
     ranks, is_cached = feed.dealer.world_size, all(choice.use == "cache" for choice in unfit)
-    needed, sources = sum(choice.play.size for choice in shuffled), [choice.play.source for choice in shuffled]
+    needed, sources = (
+        sum(choice.working_set.size for choice in shuffled),
+        [choice.working_set.source for choice in shuffled],
+    )
     one_each = sum(source.block_size for source in sources)
     fitting = max(room_in_memory() // one_each - 1, 1) * ranks
     if is_cached:  # a window that is too small shuffles poorly
-        fitting = max(fitting, min(4 * ranks, sources[0].disk_fetcher.capacity // (2 * one_each)))
-    is_once = is_cached and needed <= sources[0].disk_fetcher.capacity
+        fitting = max(fitting, min(4 * ranks, sources[0].fetcher.capacity // (2 * one_each)))
+    is_once = is_cached and needed <= sources[0].fetcher.capacity
     outcome = "all of it would first be decoded into the cache" if is_once else "blocks would be decoded over and over"
-    fix = _window_advice(feed, min(fitting, *(len(choice.play.source.fetched_sizes) - 1 for choice in unfit)))
+    fix = _window_advice(feed, min(fitting, *(len(choice.working_set.source.fetched_sizes) - 1 for choice in unfit)))
     return (
         f"This shuffle has about {_in_words(needed)} of decoded data in play, with room for "
         f"{_in_words(room_in_memory())} in this process's memory, so {outcome}. Use {fix}."
@@ -69,8 +72,8 @@ def _outgrows_memory(feed: Feed, choices: list[Choice]) -> str | None:
 
 def _decodes_from_the_start(choices: list[Choice]) -> str | None:
     for choice in choices:
-        source, stage = choice.play.source, choice.play.stage
-        room = source.disk_fetcher.capacity if source.disk_fetcher.on_disk else 0
+        source, stage = choice.working_set.source, choice.working_set.stage
+        room = source.fetcher.capacity if source.fetcher.on_disk else 0
         if _is_shuffle(stage) and source.chained_size > max(room, room_in_memory()):
             return (
                 f"About {_in_words(source.chained_size)} of the data is in very large row groups, which decode only "
@@ -91,10 +94,10 @@ def _is_full_shuffle(stage: Dataset | None) -> bool:
 def _outgrows_the_cache(feed: Feed, shuffled: _Shuffled, nodes: int) -> str | None:
     by_cache: dict[object, _Shuffled] = {}
     for stage, source in shuffled:
-        by_cache.setdefault(source.fetcher.disk_cache, []).append((stage, source))
+        by_cache.setdefault(source.placement_in(feed.placements).fetcher.disk_cache, []).append((stage, source))
     for sharing in by_cache.values():
-        needed = sum(source.block_size * _blocks_in_play(stage, source, nodes) for stage, source in sharing)
-        fetcher = sharing[0][1].fetcher
+        needed = sum(source.block_size * _blocks_at_once(stage, source, nodes) for stage, source in sharing)
+        fetcher = sharing[0][1].placement_in(feed.placements).fetcher
         if needed > fetcher.capacity:
             # Half of the room is left for fetching ahead.
             fitting = int(fetcher.capacity * nodes / (2 * sum(source.block_size for _, source in sharing)))
@@ -110,7 +113,7 @@ def _repeats_downloads(feed: Feed, shuffled: _Shuffled, nodes: int) -> str | Non
     remote = [(stage, source) for stage, source in shuffled if source.is_remote and nodes > 1]
     size, fix = feed.timeline.sizes[-1], _window_advice(feed)
     for stage, source in remote:
-        blocks = 0 if stage._lanes else int(_blocks_in_play(stage, source, nodes))
+        blocks = 0 if stage._lanes else int(_blocks_at_once(stage, source, nodes))
         if blocks > nodes and (blocks > _USUAL_WINDOW or blocks * source.block_size > _WORTH_A_WARNING):
             fix = _window_advice(feed, blocks - 1)  # a window of all the blocks is a full shuffle
             return f"With this shuffle, every node downloads the whole dataset. Use {fix} to share the work."
@@ -131,7 +134,7 @@ def _shuffles(dataset: Dataset) -> Iterator[Sampled]:
             yield from _shuffles(child)
 
 
-def _blocks_in_play(stage: Sampled, source: FetchedBlocks, nodes: int) -> float:
+def _blocks_at_once(stage: Sampled, source: FetchedBlocks, nodes: int) -> float:
     blocks = int(np.count_nonzero(source.fetched_sizes))
     if not stage._parent._varies:  # a view may keep only some of them
         blocks = min(blocks, stage._parent._by_block()._layout.blocks)

@@ -11,6 +11,7 @@ from feedline.dataset.request import VALID
 from feedline.errors import ConfigError
 from feedline.loader.advice import shuffle_warnings
 from feedline.loader.batching import Batcher, Collate, valid_is_taken
+from feedline.loader.decoding import with_placements
 from feedline.loader.feed import Feed
 from feedline.loader.masking import BadRows
 from feedline.loader.meshes import Axes
@@ -85,7 +86,9 @@ class BaseLoader(ABC):
 
         batcher = Batcher(form.convert, collate, masks)
         bad_rows = BadRows(max_bad_rows) if masks else None
-        self._feed = Feed(ds, timeline, dealer, form, batcher, _workers(workers), bad_rows, Meter())
+        self._feed = with_placements(
+            Feed(ds, timeline, dealer, form, batcher, _workers(workers), bad_rows, Meter(), {})
+        )
         for message in dict.fromkeys(shuffle_warnings(self._feed)):
             warnings.warn(message, stacklevel=3)
 

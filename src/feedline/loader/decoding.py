@@ -1,4 +1,4 @@
-"""Choosing where decoded blocks are kept, from how many of them the order has in play."""
+"""Choosing where a loader keeps decoded blocks, from how many of them its order needs at once."""
 
 import math
 from collections.abc import Iterator
@@ -8,24 +8,23 @@ from feedline.dataset.base import Dataset
 from feedline.dataset.sampled import Sampled
 from feedline.dataset.selected import Selected, Sliced
 from feedline.dataset.split import SplitPart
-from feedline.formats.fetched import SMALL_SOURCE, DecodedBlocks, Use
 from feedline.loader.feed import Feed, fetched_blocks_in
 from feedline.order.sequential import FullScan
-from feedline.storage.blocks import memory_budget
+from feedline.storage.blocks import SMALL_SOURCE, FetchedBlocks, Use, memory_budget
 
 _SPARSE = 32  # a view that keeps less than one row in so many is cheaper to read row by row
 
 
 class WorkingSet(NamedTuple):
-    source: DecodedBlocks
+    source: FetchedBlocks
     size: int  # bytes, in this process
     stage: Dataset | None  # the one that decides the order, unless rows are read as they are stored
-    is_scattered: bool  # whether all blocks are in play at once
+    is_scattered: bool  # whether all blocks are needed at once
     is_sparse: bool
 
 
 class Choice(NamedTuple):
-    play: WorkingSet
+    working_set: WorkingSet
     use: Use
     fits: bool  # in memory
 
@@ -35,44 +34,51 @@ def room_in_memory() -> int:
     return memory_budget().limit // 2
 
 
-def place_decoded_blocks(feed: Feed) -> list[Choice]:
-    """Tells each decoded source how this feed will read it. The smallest needs get memory first."""
-    plays: dict[DecodedBlocks, WorkingSet] = {}
-    if any(isinstance(source, DecodedBlocks) for source in feed.fetched_blocks()):
-        for play in _in_play(feed.dataset, feed):
-            plays[play.source] = max(plays.get(play.source, play), play, key=lambda each: each.size)
+def with_placements(feed: Feed) -> Feed:
+    """Returns the feed with its own placement for each decoded source. The sources themselves do not change."""
+    placements = {each.source: each.source.place(use, each.size) for each, use, _ in choose_uses(feed)}
+    return feed._replace(placements=placements)
+
+
+def choose_uses(feed: Feed) -> list[Choice]:
+    """Chooses how a feed reads each of its decoded sources. The smallest working sets get memory first."""
+    largest: dict[FetchedBlocks, WorkingSet] = {}
+    if any(source.is_decoded for source in feed.fetched_blocks()):
+        for found in _working_sets(feed.dataset, feed):
+            largest[found.source] = max(largest.get(found.source, found), found, key=lambda each: each.size)
     choices, room = [], room_in_memory()
-    for play in sorted(plays.values(), key=lambda play: play.size):
-        fits = play.size <= room
-        choices.append(choice := Choice(play, _use(play, fits, feed.workers is not None), fits))
-        room -= play.size * (choice.use in ("memory", "all"))
-        play.source.expect(choice.use, play.size)
+    for working_set in sorted(largest.values(), key=lambda each: each.size):
+        fits = working_set.size <= room
+        choices.append(choice := Choice(working_set, _use(working_set, fits, feed.workers is not None), fits))
+        room -= working_set.size * (choice.use in ("memory", "all"))
     return choices
 
 
-def _use(play: WorkingSet, fits: bool, has_workers: bool) -> Use:
-    source, has_cache = play.source, play.source.disk_fetcher.on_disk
-    if source.takes_rows and (play.is_sparse or not (fits or (has_cache and not play.is_scattered))):
+def _use(working_set: WorkingSet, fits: bool, has_workers: bool) -> Use:
+    source, has_cache = working_set.source, working_set.source.fetcher.on_disk
+    has_room_for_blocks = fits or (has_cache and not working_set.is_scattered)
+    if source.takes_rows and (working_set.is_sparse or not has_room_for_blocks):
         return "rows"
     # Lance downloads for itself, so only decoded blocks can serve the node's other ranks and later epochs.
     is_download = source.takes_rows and source.is_remote
     is_shared = has_workers and source.fetched_sizes.sum() > SMALL_SOURCE  # or each worker would decode every block
-    if has_cache and (is_download or is_shared or not (fits or play.stage is None)):
+    outgrows_memory = not fits and working_set.stage is not None
+    if has_cache and (is_download or is_shared or outgrows_memory):
         return "cache"
-    return "all" if fits and play.is_scattered else "memory"
+    return "all" if fits and working_set.is_scattered else "memory"
 
 
-def _in_play(
+def _working_sets(
     dataset: Dataset, feed: Feed, stage: Dataset | None = None, is_sparse: bool = False
 ) -> Iterator[WorkingSet]:
     stage = stage or (dataset if _reorders(dataset) else None)
     if inputs := dataset._inputs():
         for _, child in inputs:
-            yield from _in_play(child, feed, stage, is_sparse or _is_sparse(dataset, child))
+            yield from _working_sets(child, feed, stage, is_sparse or _is_sparse(dataset, child))
         return
     for source in fetched_blocks_in(dataset):
-        if isinstance(source, DecodedBlocks):
-            blocks = _blocks_in_play(stage, feed) * _blocks_in_one(stage, source)
+        if source.is_decoded:
+            blocks = _blocks_at_once(stage, feed) * _blocks_in_one(stage, source)
             size = min(math.ceil(blocks * source.block_size), int(source.fetched_sizes.sum()))
             yield WorkingSet(source, size, stage, stage is not None and not stage._lanes, is_sparse)
 
@@ -83,7 +89,7 @@ def _reorders(dataset: Dataset) -> bool:
     return isinstance(dataset, Sampled) and type(dataset._sampler) is not FullScan
 
 
-def _blocks_in_play(stage: Dataset | None, feed: Feed) -> float:
+def _blocks_at_once(stage: Dataset | None, feed: Feed) -> float:
     """One more than are being read, since the next must be decoded meanwhile."""
     if stage is None:
         return 2
@@ -92,7 +98,7 @@ def _blocks_in_play(stage: Dataset | None, feed: Feed) -> float:
     return _blocks_drawn_on(stage._parent if isinstance(stage, Sampled) else stage)
 
 
-def _blocks_in_one(stage: Dataset | None, source: DecodedBlocks) -> float:
+def _blocks_in_one(stage: Dataset | None, source: FetchedBlocks) -> float:
     """A block of packed rows draws on several of the source's."""
     if isinstance(stage, Sampled) and any(each._joins_rows for each in stage._stages()):
         return len(source.fetched_sizes) / max(stage._parent._layout.blocks, 1) + 1

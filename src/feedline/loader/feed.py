@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from feedline.dataset.base import Dataset
-from feedline.formats.fetched import FetchedBlocks
 from feedline.loader.batching import Batcher
 from feedline.loader.masking import BadRows, Checked
 from feedline.loader.output import Output
 from feedline.order.dealing import Dealer, Hand
 from feedline.order.timeline import Point, Timeline
+from feedline.storage.blocks import FetchedBlocks, Placements, placed
 from feedline.storage.threads import Meter, metered
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ class Feed(NamedTuple):
     workers: "Workers | None"
     bad_rows: BadRows | None  # if they are masked
     meter: Meter
+    placements: Placements  # where decoded blocks are kept
 
     @property
     def reads_in_order(self) -> bool:
@@ -84,7 +85,7 @@ class Feed(NamedTuple):
     def start(self) -> None:
         """Runs in the caller's thread, before batches are read."""
         if self.workers:
-            self.workers.start(self.dataset, self.batcher)
+            self.workers.start(self.dataset, self.batcher, self.placements)
         self.output.start()
 
     def read(self, stretch: Stretch) -> Chunk:
@@ -95,7 +96,7 @@ class Feed(NamedTuple):
 
     def batches(self, hand: Hand, epoch: int) -> tuple[list[Any], BaseException | None]:
         """Those before the first error, and that error."""
-        with metered(self.meter):
+        with metered(self.meter), placed(self.placements):
             made = self.workers.make(hand, epoch) if self.workers else self.batcher.make(self.dataset, hand, epoch)
         batches = []
         try:

@@ -11,7 +11,7 @@ from feedline.dataset.pinning import Pinning
 from feedline.dataset.remix import Handover, handed_over, mixture_in, remix, saved_mixing
 from feedline.dataset.request import Description
 from feedline.errors import ConfigError, StateError
-from feedline.loader.decoding import place_decoded_blocks
+from feedline.loader.decoding import with_placements
 from feedline.loader.feed import Cursor, Feed
 from feedline.loader.sizes import check_tails
 from feedline.loader.state import State, StepSizes, malformed, micro_sizes
@@ -36,8 +36,7 @@ def restore(saved: State, feed: Feed, may_remix: bool) -> Restored:
         if pinning.advice:
             raise StateError(f"{error} {pinning.advice}") from error.__cause__
         raise
-    place_decoded_blocks(restored.feed)
-    return restored
+    return restored._replace(feed=with_placements(restored.feed))
 
 
 def _with_retired(saved: State) -> Description:

@@ -13,6 +13,7 @@ from feedline.loader.batching import Batcher, Made
 from feedline.loader.processes import child, wire
 from feedline.loader.processes.parent import Process, opening_message
 from feedline.order.dealing import Hand
+from feedline.storage.blocks import Placements, placed
 from feedline.storage.threads import Meter, count_fetched, metered
 
 
@@ -26,12 +27,12 @@ class Workers:
         self._idle: SimpleQueue[Process] = SimpleQueue()
         weakref.finalize(self, _end_all, self._running)
 
-    def start(self, dataset: Dataset, batcher: Batcher) -> None:
+    def start(self, dataset: Dataset, batcher: Batcher, placements: Placements) -> None:
         """Does nothing if all are running, for this dataset."""
         if self._serving == (os.getpid(), dataset) and not any(each.has_ended() for each in self._running):
             return
         self.close()
-        work = partial(_make, dataset, batcher)
+        work = partial(_make, dataset, batcher, placements)
         opening, self._idle = opening_message(work), SimpleQueue()
         self._running.extend(Process(work, forks=not opening) for _ in range(self.count))
         for each in self._running:
@@ -67,9 +68,9 @@ class Workers:
         return Workers, (self.count,)
 
 
-def _make(dataset: Dataset, batcher: Batcher, task: tuple[Hand, int]) -> tuple[Made, int]:
+def _make(dataset: Dataset, batcher: Batcher, placements: Placements, task: tuple[Hand, int]) -> tuple[Made, int]:
     """Runs in a worker. It gives the batches, and the bytes fetched for them."""
-    with metered(meter := Meter()):
+    with metered(meter := Meter()), placed(placements):
         made = batcher.make(dataset, *task)
     return made._replace(error=made.error and child.portable(made.error)), meter.bytes
 

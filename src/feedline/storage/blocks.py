@@ -1,4 +1,11 @@
-"""Open files and decompressed shards, within budgets that all of a process's datasets share."""
+"""Holding blocks, for all formats: mapped in place, downloaded, unpacked or decoded.
+
+A `BlockCache` holds what a source has loaded, within the `Budget`s that all sources of a process share. A format says
+only how to load a block and what it costs. `FetchedBlocks` adds what read-ahead needs, and a `Placement` is one
+loader's decision on where decoded blocks are kept.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import functools
@@ -8,8 +15,10 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Iterable
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, Generic, Literal, TypeVar
 
 import numpy as np
 
@@ -20,6 +29,22 @@ from feedline.storage.cache import Cache, CacheFull, Entry
 from feedline.storage.fetching import FileContents, current_entry, fetch_once
 from feedline.storage.threads import in_parallel, one_deadline
 
+T = TypeVar("T")
+Loaded = tuple[T, Mapping["Budget", int]]
+"""A block, and what holding it costs in each budget."""
+
+Use = Literal["memory", "all", "cache", "rows"]
+"""How a loader reads a source whose blocks are decoded.
+
+It holds its working set in "memory", or "all" of the blocks; or it keeps them in the node's "cache"; or it reads single
+"rows", and decodes no block.
+"""
+
+SMALL_SOURCE = 16 << 20
+"""A source that decodes to no more bytes than this is kept in memory whatever the order."""
+
+_MAPPED_AHEAD = 256 << 20  # bytes of decoded blocks in the cache that stay mapped beyond the working set
+
 _MOST_MAPS = 16384  # a quarter of Linux's default vm.max_map_count
 _SHARE_OF_MEMORY = 16  # so that eight ranks on a node take half of it
 
@@ -28,33 +53,94 @@ _lock = ProcessLock()
 _SWEEPS_PER_CACHE_FILL = 16
 
 
+class BlockCache(Generic[T]):
+    """Holds what one source has loaded, by integer keys, until a budget needs the room.
+
+    A block is whatever the format loads in one go: a mapped file, a download, or decoded rows. Blocks go with their
+    source, and a pickled copy starts with none.
+    """
+
+    def __init__(self) -> None:
+        self.held: dict[int, T] = {}
+        self._budgets: set[Budget] = set()
+        self._loading: weakref.WeakValueDictionary[int, ProcessLock] = weakref.WeakValueDictionary()
+
+    def get(self, key: int, load: Callable[[int], Loaded[T]]) -> T:
+        """Returns a block. If it is not held, one thread calls `load(key)` while the others wait."""
+        if (block := self.held.get(key)) is None:
+            with one_deadline(), self.loading(key):
+                if (block := self.held.get(key)) is None:
+                    block, costs = load(key)
+                    self.keep(key, block, costs)
+        return block
+
+    def loading(self, key: int) -> ProcessLock:
+        """Returns the lock that a thread holds while it loads a block."""
+        with _lock:
+            return self._loading.setdefault(key, ProcessLock())
+
+    def keep(self, key: int, block: T, costs: Mapping[Budget, int]) -> None:
+        """Holds a block, in place of any under its key. Budgets that it overdraws drop their oldest blocks."""
+        with _lock:
+            self._refund(key)
+            self.held[key] = block
+            self._budgets.update(costs)
+            for budget, cost in costs.items():
+                budget.charge(self, key, cost)
+
+    def drop(self, key: int) -> None:
+        """Lets go of a block. A read in progress keeps its own reference to it."""
+        with _lock:
+            self.held.pop(key, None)
+            self._refund(key)
+
+    def _refund(self, key: int) -> None:
+        for budget in self._budgets:
+            budget.refund(self, key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlockCache, ()
+
+
 class Budget:
     """Closes the oldest regions when their costs pass a limit. A read in progress keeps its own open."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.spent = 0
-        self._reserved: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-        self._costs: OrderedDict[tuple[weakref.ref[OpenRegions], int], int] = OrderedDict()
+        self._reserved: weakref.WeakKeyDictionary[object, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._costs: OrderedDict[tuple[weakref.ref[BlockCache[Any]], int], int] = OrderedDict()
 
-    def set_aside(self, owner: object, cost: int) -> bool:
-        """Whether this much more can stay open for as long as `owner` lives, beside what others have set aside."""
+    def set_aside(self, owner: object, blocks: object, cost: int) -> bool:
+        """Reserves room for a source's `blocks` while `owner` lives, and returns whether half of the limit allows it.
+
+        Reservations for the same blocks count once.
+        """
         with _lock:
-            if fits := sum(self._reserved.values()) + cost <= self.limit // 2:
-                self._reserved[owner] = cost
+            costs = dict([*self._reserved.values(), (id(blocks), cost)])
+            if fits := sum(costs.values()) <= self.limit // 2:
+                self._reserved[owner] = id(blocks), cost
         return fits
 
-    def refund(self, owner: "OpenRegions", key: int) -> None:
+    def has_set_aside(self, blocks: object) -> bool:
+        """Returns whether anything that is still alive has reserved room for these blocks."""
+        with _lock:
+            return id(blocks) in dict(self._reserved.values())
+
+    def refund(self, owner: BlockCache[Any], key: int) -> None:
         self.spent -= self._costs.pop((weakref.ref(owner), key), 0)
 
-    def charge(self, owner: "OpenRegions", key: int, cost: int) -> None:
+    def charge(self, owner: BlockCache[Any], key: int, cost: int) -> None:
         self.refund(owner, key)
         self._costs[weakref.ref(owner), key], self.spent = cost, self.spent + cost
         while self.spent > self.limit and len(self._costs) > 1:
             (oldest_owner, oldest_key), refund = self._costs.popitem(last=False)
             self.spent -= refund
             if (alive := oldest_owner()) is not None:
-                alive.close(oldest_key)
+                alive.drop(oldest_key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Budget, (self.limit,)
 
 
 @functools.cache
@@ -75,34 +161,205 @@ def memory_budget() -> Budget:
     return Budget(memory // _SHARE_OF_MEMORY)
 
 
-class OpenRegions:
-    """One dataset's open regions. They close with the dataset, and a pickled copy starts with none."""
+# Where a loader has blocks kept
 
-    def __init__(self) -> None:
-        self.regions: dict[int, Region] = {}
-        self._budgets: set[Budget] = set()
-        self._opening: weakref.WeakValueDictionary[int, ProcessLock] = weakref.WeakValueDictionary()
 
-    def opening(self, key: int) -> ProcessLock:
-        """Held while a region is opened, so that two threads do not both fetch it."""
-        with _lock:
-            return self._opening.setdefault(key, ProcessLock())
+@dataclass(eq=False)
+class Placement:
+    """Where one loader has a source's blocks kept. Other loaders of the same source have placements of their own."""
 
-    def keep(self, key: int, region: Region, costs: dict[Budget, int]) -> None:
-        with _lock:
-            self.regions[key] = region
-            self._budgets.update(costs)
-            for budget, cost in costs.items():
-                budget.charge(self, key, cost)
+    fetcher: Fetcher  # with no cache, blocks stay in memory
+    use: Use | None = None  # None for reads that no loader makes, and for blocks that are not decoded
+    keeps_all: bool = False  # whether memory has been set aside for all of the blocks
+    # An evicted entry keeps its disk space while it is mapped, and nothing releases a worker's blocks.
+    mapped: Budget = field(default_factory=lambda: Budget(_MAPPED_AHEAD))
 
-    def close(self, key: int) -> None:
-        with _lock:
-            self.regions.pop(key, None)
-            for budget in self._budgets:
-                budget.refund(self, key)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OpenRegions, ()
+Placements = Mapping["FetchedBlocks", Placement]
+
+_placements: ContextVar[Placements | None] = ContextVar("feedline.placements", default=None)
+
+
+@contextlib.contextmanager
+def placed(placements: Placements) -> Iterator[None]:
+    """Makes this thread's reads, and those of the threads that it starts with `in_parallel`, follow the placements."""
+    token = _placements.set(placements)
+    try:
+        yield
+    finally:
+        _placements.reset(token)
+
+
+# Blocks that are fetched ahead of need
+
+
+class FetchedBlocks(ABC):
+    """A source's blocks of rows, some of which must be downloaded, unpacked or decoded before they can be read.
+
+    Read-ahead works on this. Block b holds rows `row_starts[b]` up to `row_starts[b + 1]`, and takes `fetched_sizes[b]`
+    bytes once it is fetched, or 0 if it is read in place. It lies under one or more keys of the `BlockCache`, of which
+    there are `key_count` in all.
+    """
+
+    is_decoded = False  # if so, each loader chooses where the blocks are kept
+    takes_rows = False  # whether rows can be read without their blocks
+    chained_size = 0  # the bytes in blocks that are reached only by decoding the ones before them
+    downloads: FetchedBlocks | None = None  # the stored bytes of decoded blocks, if the cache keeps those too
+
+    def __init__(
+        self, row_starts: Ints, fetched_sizes: Ints, key_count: int, fetcher: Fetcher, is_remote: bool
+    ) -> None:
+        self.fetched_sizes, self.fetcher, self.is_remote = fetched_sizes, fetcher, is_remote
+        self.total = int(fetched_sizes.sum())
+        self.block_size = self.total // max(int(np.count_nonzero(fetched_sizes)), 1)  # the mean of those fetched
+        self.block_cache: BlockCache[Any] = BlockCache()
+        self.default_placement = Placement(fetcher)
+        self._row_starts, self._key_count = row_starts, key_count
+
+    @abstractmethod
+    def fetch_ahead(self, block: int, lease: float) -> None:
+        """Fetches a block and leases it until a time. It may raise CacheFull, or whatever reading the block would."""
+
+    @abstractmethod
+    def _entry_key(self, key: int) -> str | None:
+        """Returns the name of a key's copy in the node's cache, or None if it cannot have one."""
+
+    @abstractmethod
+    def _keeps_all(self) -> bool:
+        """Returns whether all blocks can stay in the `BlockCache` together."""
+
+    def keys_of(self, block: int) -> Iterable[int]:
+        """Returns those keys of a block that may have to be fetched."""
+        return [block]
+
+    def download_sizes(self) -> Ints:
+        """Returns how many stored bytes each block takes to download."""
+        return self.fetched_sizes
+
+    @property
+    def placement(self) -> Placement:
+        """The placement of the loader that this thread is reading for, or else the default."""
+        return self.placement_in(_placements.get() or {})
+
+    def placement_in(self, placements: Placements) -> Placement:
+        """Returns this source's placement among a loader's, or else the default."""
+        return placements.get(self, self.default_placement)
+
+    def place(self, use: Use, working_set: int) -> Placement:
+        """Returns a new placement, for a loader that needs about `working_set` bytes of decoded blocks at once."""
+        placement = Placement(self.fetcher if use == "cache" else Fetcher(None, 0), use)
+        placement.mapped.limit += 2 * working_set
+        if use == "cache":
+            placement.mapped.limit = min(placement.mapped.limit, self.fetcher.capacity)
+        placement.keeps_all = self.default_placement.keeps_all or (
+            use == "all" and memory_budget().set_aside(placement, self, self.total)
+        )
+        return placement
+
+    def blocks_of(self, rows: Ints) -> Ints:
+        return locate(self._row_starts, rows)[0]
+
+    def are_all_open(self) -> bool:
+        """Returns whether every block is held and will stay so, which leaves nothing to read ahead."""
+        return len(self.block_cache.held) >= self._key_count and self._keeps_all()
+
+    def lease(self, block: int, until: float) -> None:
+        """Protects a block's copies in the node's cache from eviction until a time."""
+        for key in self.keys_of(block):
+            if self.fetcher.cache and (entry_key := self._entry_key(key)):
+                self.fetcher.cache.mark(entry_key, until)
+
+    def release(self, block: int) -> None:
+        """Notes that a block is not needed for as far as the caller can see."""
+        for key in self.keys_of(block):
+            if self.fetcher.cache and (entry_key := self._entry_key(key)):
+                self.fetcher.cache.release(entry_key)
+            if not self._keeps_all():  # its memory, or its disk, is taken for as long as it is held
+                self.block_cache.drop(key)
+
+
+class FileBlocks(FetchedBlocks, Generic[T]):
+    """Blocks that are files or parts of files. A format says which file a key stands for, and how to load it."""
+
+    block_cache: BlockCache[T]
+    _bytes_until_sweep = 0
+
+    @abstractmethod
+    def file_of(self, key: int) -> FileContents:
+        """Returns what to fetch for a key."""
+
+    @abstractmethod
+    def is_fetched(self, key: int) -> bool:
+        """Returns whether a key must be fetched, or is read in place."""
+
+    @abstractmethod
+    def load(self, key: int) -> Loaded[T]:
+        """Opens a key in place, or through `fetch`. Only one thread at a time is here for a key."""
+
+    def get(self, key: int) -> T:
+        return self.block_cache.get(key, self.load)
+
+    def get_many(self, keys: list[int]) -> tuple[T, ...]:
+        """Returns what several keys hold. Those that must be fetched are fetched in parallel."""
+        held = self.block_cache.held
+        try:
+            return tuple([held[key] for key in keys])
+        except KeyError:
+            found = {key: held.get(key) for key in keys}
+        to_fetch = [key for key, block in found.items() if block is None and self.is_fetched(key)]
+        found.update(zip(to_fetch, in_parallel(self.get, to_fetch, self.block_size), strict=True))
+        return tuple([self.get(key) if block is None else block for key, block in found.items()])
+
+    def rounds(self, wanted: Ints, sizes: Ints) -> Ints | None:
+        """Returns the round in which to read each of some distinct items, or None if all can be held at once.
+
+        Item i takes `sizes[i]` bytes once it is fetched.
+        """
+        at_once = file_budget().limit // 2
+        all_bytes_fit = not self.total or self.total <= self.fetcher.capacity
+        if all_bytes_fit and len(wanted) <= at_once:
+            return None
+        rounds = np.arange(len(wanted)) // at_once
+        if not all_bytes_fit:
+            rounds += np.cumsum(sizes[wanted]) // max(min(memory_budget().limit, self.fetcher.capacity), 1)
+        return rounds if rounds[-1] else None
+
+    def fetch(self, file: FileContents) -> Loaded[Region]:
+        """Returns a file's contents, from the node's cache or else from its store."""
+        self._bytes_until_sweep -= file.size
+        if self._bytes_until_sweep < 0 and self.fetcher.on_disk:
+            self._bytes_until_sweep = self.fetcher.capacity // _SWEEPS_PER_CACHE_FILL
+            self._drop_evicted()
+        return self.fetcher.open(file)
+
+    def fetch_ahead(self, block: int, lease: float) -> None:
+        for key in self.keys_of(block):
+            if not (cache := self.fetcher.disk_cache):
+                self.get(key)
+            elif key in self.block_cache.held:
+                cache.mark(self._entry_key(key), lease)
+            else:
+                with self.block_cache.loading(key):
+                    self.fetcher.fetch_ahead(self.file_of(key), lease)
+
+    def forget(self, block: int) -> None:
+        """Drops a damaged block and any copy of it, so that the next read sees a repaired file."""
+        for key in self.keys_of(block):
+            self.block_cache.drop(key)
+            self.fetcher.discard(self.file_of(key))
+
+    def _entry_key(self, key: int) -> str:
+        return self.file_of(key).key
+
+    def _keeps_all(self) -> bool:
+        return self.total <= self.fetcher.capacity_ahead
+
+    def _drop_evicted(self) -> None:
+        """Drops the maps of evicted files, which keep their disk space for as long as any process has them open."""
+        for key, block in list(self.block_cache.held.items()):
+            is_from_cache = self.is_fetched(key) and not isinstance(block, bytearray)
+            if is_from_cache and not self.fetcher.has(self.file_of(key)):
+                self.block_cache.drop(key)
 
 
 class Fetcher:
@@ -130,7 +387,7 @@ class Fetcher:
         """The part of that which one loader may fill ahead of need."""
         return self.capacity * 15 // 16 if self.on_disk else self.capacity // 2
 
-    def open(self, file: FileContents) -> tuple[Region, dict[Budget, int]]:
+    def open(self, file: FileContents) -> Loaded[Region]:
         """The contents, and what keeping them open costs."""
         if self.cache and (self.on_disk or self.has(file)):  # a write that fails would cost a second download
             try:
@@ -153,14 +410,6 @@ class Fetcher:
         assert self.cache
         with self._entry(self.cache, file, lease) as entry:
             entry.keep_until(lease)
-
-    def lease(self, file: FileContents, until: float) -> None:
-        if self.cache:
-            self.cache.mark(file.key, until)
-
-    def release(self, file: FileContents) -> None:
-        if self.cache:
-            self.cache.release(file.key)
 
     def has(self, file: FileContents) -> bool:
         return self.cache is not None and self.cache.has(file.key)
@@ -193,116 +442,3 @@ class Fetcher:
             return cache.store(file.key, file.size, write, lease)
 
         return current_entry(cache, file.key, 0 if file.is_hashed else self._since, source, file.version, make)
-
-
-class FileBlocks(ABC):
-    """Blocks of rows whose bytes lie in regions, each of which is read in place or fetched. A `FetchedBlocks`.
-
-    A subclass gives each region an integer key, and says how to open it. Block b holds rows
-    `row_starts[b]..row_starts[b + 1]`. Nothing is left to read ahead once `region_count` regions are open.
-    """
-
-    def __init__(
-        self, row_starts: Ints, fetched_sizes: Ints, region_count: int, fetcher: Fetcher, is_remote: bool
-    ) -> None:
-        self.fetched_sizes, self.fetcher, self.is_remote = fetched_sizes, fetcher, is_remote
-        self.total = int(fetched_sizes.sum())
-        self.block_size = self.total // max(int(np.count_nonzero(fetched_sizes)), 1)
-        self._row_starts, self._region_count = row_starts, region_count
-        self._open = OpenRegions()
-        self._bytes_until_sweep = 0
-
-    @abstractmethod
-    def _keys_of(self, block: int) -> Iterable[int]:
-        """The regions of a block that may have to be fetched."""
-
-    @abstractmethod
-    def _file(self, key: int) -> FileContents:
-        """What to fetch for such a region."""
-
-    @abstractmethod
-    def _is_fetched(self, key: int) -> bool: ...
-
-    @abstractmethod
-    def _open_region(self, key: int) -> tuple[Region, dict[Budget, int]]:
-        """The region, and what keeping it open costs. Only one thread at a time is here for a key."""
-
-    def _regions(self, keys: list[int]) -> tuple[Region, ...]:
-        """Those that must be fetched are fetched in parallel."""
-        held = self._open.regions
-        try:
-            return tuple([held[key] for key in keys])
-        except KeyError:
-            found = {key: held.get(key) for key in keys}
-        to_fetch = [key for key, region in found.items() if region is None and self._is_fetched(key)]
-        found.update(zip(to_fetch, in_parallel(self._load, to_fetch, self.block_size), strict=True))
-        return tuple([self._load(key) if region is None else region for key, region in found.items()])
-
-    def _load(self, key: int) -> Region:
-        with one_deadline(), self._open.opening(key):
-            if (region := self._open.regions.get(key)) is None:
-                region, costs = self._open_region(key)
-                self._open.keep(key, region, costs)
-        return region
-
-    def _fetch(self, file: FileContents) -> tuple[Region, dict[Budget, int]]:
-        self._bytes_until_sweep -= file.size
-        if self._bytes_until_sweep < 0 and self.fetcher.on_disk:
-            self._bytes_until_sweep = self.fetcher.capacity // _SWEEPS_PER_CACHE_FILL
-            self._close_evicted()
-        return self.fetcher.open(file)
-
-    def _close_evicted(self) -> None:
-        """An evicted file keeps its disk space for as long as any process has it open."""
-        for key, region in list(self._open.regions.items()):
-            is_from_cache = self._is_fetched(key) and not isinstance(region, bytearray)
-            if is_from_cache and not self.fetcher.has(self._file(key)):
-                self._open.close(key)
-
-    def _rounds(self, wanted: Ints, sizes: Ints) -> Ints | None:
-        """If distinct items are too many to hold open at once, the round in which to read each.
-
-        Item i takes `sizes[i]` bytes once fetched.
-        """
-        at_once = file_budget().limit // 2
-        all_bytes_fit = not self.total or self.total <= self.fetcher.capacity
-        if all_bytes_fit and len(wanted) <= at_once:
-            return None
-        rounds = np.arange(len(wanted)) // at_once
-        if not all_bytes_fit:
-            rounds += np.cumsum(sizes[wanted]) // max(min(memory_budget().limit, self.fetcher.capacity), 1)
-        return rounds if rounds[-1] else None
-
-    def forget(self, block: int) -> None:
-        """Closes a damaged block and drops any copy of it, so that the next read sees a repaired file."""
-        for key in self._keys_of(block):
-            self._open.close(key)
-            self.fetcher.discard(self._file(key))
-
-    # What read-ahead needs.
-
-    def blocks_of(self, rows: Ints) -> Ints:
-        return locate(self._row_starts, rows)[0]
-
-    def are_all_open(self) -> bool:
-        return self.total <= self.fetcher.capacity_ahead and len(self._open.regions) >= self._region_count
-
-    def fetch_ahead(self, block: int, lease: float) -> None:
-        for key in self._keys_of(block):
-            if not self.fetcher.on_disk:
-                self._load(key)
-            elif key in self._open.regions:
-                self.fetcher.lease(self._file(key), lease)
-            else:
-                with self._open.opening(key):
-                    self.fetcher.fetch_ahead(self._file(key), lease)
-
-    def lease(self, block: int, until: float) -> None:
-        for key in self._keys_of(block):
-            self.fetcher.lease(self._file(key), until)
-
-    def release(self, block: int) -> None:
-        for key in self._keys_of(block):
-            self.fetcher.release(self._file(key))
-            if self.total > self.fetcher.capacity_ahead:  # its memory, or its disk, is held for as long as it is open
-                self._open.close(key)

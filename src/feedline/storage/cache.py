@@ -27,6 +27,7 @@ from feedline.storage.locks import alive, claimed, locked
 CacheOption = str | os.PathLike[str] | Literal[False] | None
 
 _FOLDER = "entries-v1"
+_SCANS = "scans"
 _TRAILER = struct.Struct("<d32sQ8s")  # when it was last known to be current, its version, its size, _MAGIC
 TRAILER_SIZE = _TRAILER.size
 _BUFFER = 8192  # naming it saves a system call, and each of those is a turn at the GIL
@@ -65,12 +66,17 @@ class Entry:
 
 
 class Cache:
-    def __init__(self, root: str, limit: int | None, chosen: bool) -> None:
-        self._settings = root, limit, chosen
+    def __init__(self, root: str, limit: int | None, chosen: bool, holds_scans: bool = False) -> None:
+        self._root, self._limit, self._holds_scans = root, limit, holds_scans
         self.folder = os.path.join(root, _FOLDER)
         self.chosen = chosen  # by the user, who then expects to find it used
         self.quota = Quota(self.folder, limit)
         self._failed_at: float | None = None
+
+    @property
+    def scans(self) -> "Cache":
+        """The cache for what took a pass over the data. It has a limit of its own, so downloads never evict those."""
+        return self if self._holds_scans else _shared(os.path.join(self._root, _SCANS), None, self.chosen, True)
 
     @property
     def is_failing(self) -> bool:
@@ -99,7 +105,7 @@ class Cache:
 
     def claimed(self, key: str) -> contextlib.AbstractContextManager[bool]:
         """For sharing out work among processes: it yields False, at once, if another has claimed the key."""
-        return claimed(os.path.join(self.folder, f"{digest('claim', key, size=16)}.lock"))
+        return claimed(f"{self._path(key)}.lock")
 
     def store(self, key: str, size: int, write: Callable[[BinaryIO], str], lease: float | None = None) -> Entry:
         """Makes an entry of about `size` bytes. `write` returns its version. Raises CacheFull or OSError.
@@ -172,7 +178,7 @@ class Cache:
         return os.path.join(self.folder, digest(key, size=16) + (".npy" if key.endswith(".npy") else ""))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _shared, self._settings
+        return _shared, (self._root, self._limit, self.chosen, self._holds_scans)
 
 
 def version_of(text: str) -> str:
@@ -193,12 +199,12 @@ def find_cache(folder: CacheOption = None, limit: int | str | None = None) -> Ca
     root = os.path.abspath(os.path.expanduser(chosen or os.path.join(home, "feedline")))
     if limit is None:
         limit = os.environ.get("FEEDLINE_CACHE_LIMIT") or None
-    return _shared(root, None if limit is None else in_bytes(limit), bool(chosen))
+    return _shared(root, None if limit is None else in_bytes(limit), bool(chosen), False)
 
 
 @functools.cache
-def _shared(root: str, limit: int | None, chosen: bool) -> Cache:
-    return Cache(root, limit, chosen)
+def _shared(root: str, limit: int | None, chosen: bool, holds_scans: bool) -> Cache:
+    return Cache(root, limit, chosen, holds_scans)
 
 
 def in_bytes(limit: int | str) -> int:

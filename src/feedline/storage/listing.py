@@ -35,6 +35,11 @@ class StoredFile(NamedTuple):
     tag: str
 
     @property
+    def is_computed(self) -> bool:
+        """Whether this is a stand-in, whose contents are made from the stored file."""
+        return False
+
+    @property
     def url(self) -> str:
         return self.location.url
 

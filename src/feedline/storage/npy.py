@@ -1,10 +1,6 @@
 """Arrays in .npy files: ours in the cache, and users' own."""
 
-import contextlib
 import math
-import mmap
-import time
-from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,75 +11,8 @@ from feedline._lazy import cached_property
 from feedline.errors import DataError
 from feedline.native import Ints
 from feedline.order.keys import as_bytes
-from feedline.storage.cache import Cache, CacheFull, Entry
 from feedline.storage.faults import FileFault
 from feedline.storage.stores.local import map_file, opened
-
-
-def kept_arrays(cache: Cache | None, key: str, compute: Callable[[], Sequence[np.ndarray]]) -> Sequence[np.ndarray]:
-    """Arrays that are computed once on a node and then mapped, or computed here if there is no usable cache.
-
-    The entry is their .npy files, end to end.
-    """
-    if cache is None:
-        return compute()
-    key = f"{key}.npy"
-    if arrays := _mapped(cache.open(key)):
-        cache.mark(key, time.time())
-        return arrays
-    with cache.locked(key):
-        if arrays := _mapped(cache.open(key)):
-            return arrays
-        computed = compute()
-
-        def write(file: BinaryIO) -> str:
-            for array in computed:
-                np.save(file, np.asarray(array, order="C"), allow_pickle=False)
-                file.write(bytes(-file.tell() % npy.ARRAY_ALIGN))
-            return ""
-
-        try:
-            return _mapped(cache.store(key, sum(array.nbytes + 256 for array in computed), write)) or computed
-        except (OSError, CacheFull) as error:
-            if cache.chosen:
-                cache.complain(error)
-            return computed
-
-
-def _mapped(entry: Entry | None) -> list[np.ndarray]:
-    """Nothing if the entry is absent or damaged."""
-    if entry is None:
-        return []
-    arrays: list[np.ndarray] = []
-    with entry, contextlib.suppress(OSError, ValueError):
-        memory = mmap.mmap(entry.file.fileno(), entry.size, access=mmap.ACCESS_READ)
-        entry.file.seek(0)
-        while entry.file.tell() < entry.size:
-            shape, dtype = _header(entry.file)
-            arrays.append(np.frombuffer(memory, dtype, math.prod(shape), entry.file.tell()).reshape(shape))
-            entry.file.seek(arrays[-1].nbytes + -arrays[-1].nbytes % npy.ARRAY_ALIGN, 1)
-        return arrays
-    return []
-
-
-def npy_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """The shape, whether it is in Fortran order, and the dtype; or a ValueError."""
-    try:
-        version = npy.read_magic(file)
-        if version == (1, 0):
-            return npy.read_array_header_1_0(file)
-        if version in ((2, 0), (3, 0)):  # 3.0 differs only in how the names of fields are encoded
-            return npy.read_array_header_2_0(file)
-    except Exception as error:  # NumPy evaluates it as a Python literal, and lets all kinds of errors through
-        raise ValueError(f"its .npy header is damaged ({error})") from error
-    raise ValueError(f"it is of the unknown .npy version {version[0]}.{version[1]}")
-
-
-def _header(file: BinaryIO) -> tuple[tuple[int, ...], np.dtype]:
-    shape, fortran_order, dtype = npy_header(file)
-    if fortran_order and len(shape) > 1:
-        raise ValueError("it is in Fortran order; save np.ascontiguousarray(array) instead")
-    return shape, dtype
 
 
 class ArrayFile:
@@ -93,7 +22,7 @@ class ArrayFile:
         self.path = path
         try:
             with opened(path) as (fd, status), open(fd, "rb", closefd=False) as file:
-                self.shape, self.dtype = _header(file)
+                self.shape, self.dtype = read_c_order_header(file)
                 self._start, self._size = file.tell(), status.st_size
             if self._size != (needed := self._start + math.prod(self.shape) * self.dtype.itemsize):
                 raise ValueError(f"it has {self._size:,} bytes, and its shape {self.shape} takes {needed:,}")
@@ -119,3 +48,23 @@ class ArrayFile:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_region"}
+
+
+def npy_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, whether it is in Fortran order, and the dtype; or a ValueError."""
+    try:
+        version = npy.read_magic(file)
+        if version == (1, 0):
+            return npy.read_array_header_1_0(file)
+        if version in ((2, 0), (3, 0)):  # 3.0 differs only in how the names of fields are encoded
+            return npy.read_array_header_2_0(file)
+    except Exception as error:  # NumPy evaluates it as a Python literal, and lets all kinds of errors through
+        raise ValueError(f"its .npy header is damaged ({error})") from error
+    raise ValueError(f"it is of the unknown .npy version {version[0]}.{version[1]}")
+
+
+def read_c_order_header(file: BinaryIO) -> tuple[tuple[int, ...], np.dtype]:
+    shape, fortran_order, dtype = npy_header(file)
+    if fortran_order and len(shape) > 1:
+        raise ValueError("it is in Fortran order; save np.ascontiguousarray(array) instead")
+    return shape, dtype

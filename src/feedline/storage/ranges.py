@@ -1,4 +1,4 @@
-"""Byte ranges of files, each of which belongs to a block of rows: mapped in place, or fetched."""
+"""Reading spans of bytes from files on a disk or in a store. Arrow, Parquet, token and text files are read so."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +11,7 @@ from feedline.errors import DataError
 from feedline.native import Bytes, Ints, ReadFault, Region
 from feedline.order.grouping import distinct, groups
 from feedline.order.layout import cumulative
-from feedline.storage.blocks import Budget, Fetcher, FileBlocks, file_budget
+from feedline.storage.blocks import Fetcher, FileBlocks, Loaded, file_budget
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault, blaming, explained
 from feedline.storage.fetching import FileContents, joined_spans
@@ -21,13 +21,14 @@ from feedline.storage.stores.local import map_file
 from feedline.storage.threads import count_fetched, in_parallel
 
 
-class ByteRanges(FileBlocks):
-    """Piece p is bytes `starts[p]..stops[p]` of `files[file_of[p]]`, and belongs to block `block_of[p]`.
+class ByteRanges(FileBlocks[Region]):
+    """The byte ranges of files that make up a source's blocks, from which reads gather spans.
 
-    `block_of` rises, and block b holds rows `row_starts[b]..row_starts[b + 1]`. A local file is mapped in place,
-    unless `fetch` is "blocks". A remote piece is fetched whole, or with `fetch="ranges"` or no cache, by the span.
+    Range r is the bytes `starts[r]` up to `stops[r]` of `files[file_of[r]]`, and belongs to block `block_of[r]`, which
+    rises. A local file is mapped in place, unless `fetch` is "blocks". A remote range is fetched whole, but with
+    `fetch="ranges"` or no cache only the wanted spans are requested. A range of a computed file is always fetched.
 
-    A region is a whole file, whose key is its number, or a fetched piece. Their keys come after the files'.
+    The key of a mapped file is its number. The keys of fetched ranges come after those.
     """
 
     def __init__(
@@ -42,18 +43,20 @@ class ByteRanges(FileBlocks):
         fetch: str | None = None,
     ) -> None:
         one_of("fetch", fetch, (None, "blocks", "ranges"))
-        self.files, self._file_of, self._starts, self._stops = files, file_of, starts, stops
-        self._first_pieces = np.searchsorted(block_of, np.arange(len(row_starts)))  # of each block
-        remote_files = np.array([not file.location.store.is_local for file in files], bool)
-        is_remote = bool(remote_files.any())
-        self._by_range = is_remote and (fetch == "ranges" or (fetch is None and cache is None))
-        self._fetched = (remote_files[file_of] | (fetch == "blocks")) & (stops > starts) & (not self._by_range)
+        self.files, self._file_numbers, self._starts, self._stops = files, file_of, starts, stops
+        self._first_ranges = np.searchsorted(block_of, np.arange(len(row_starts)))  # of each block
+        is_remote = np.array([not file.location.store.is_local for file in files], bool)
+        is_computed = np.array([file.is_computed for file in files], bool)
+        self._by_request = bool(is_remote.any()) and (fetch == "ranges" or (fetch is None and cache is None))
+        is_copied = is_computed | ((is_remote | (fetch == "blocks")) & (not self._by_request))
+        self._fetched = is_copied[file_of] & (stops > starts)
         self._keys = np.where(self._fetched, len(files) + np.arange(len(file_of)), file_of)
         sizes = (stops - starts) * self._fetched
         self._sizes_by_key = np.concatenate([np.zeros(len(files), np.int64), sizes])
-        block_sizes = np.diff(cumulative(sizes)[self._first_pieces])
-        fetcher = Fetcher(cache, since=0)  # a piece's cache key holds its file's version
-        super().__init__(row_starts, block_sizes, int(self._fetched.sum()), fetcher, is_remote)
+        block_sizes = np.diff(cumulative(sizes)[self._first_ranges])
+        key_count = int(self._fetched.sum())
+        fetcher = Fetcher(cache, since=0)  # a range's cache key holds its file's version
+        super().__init__(row_starts, block_sizes, key_count, fetcher, bool(is_remote.any()))
 
     @property
     def is_in_place(self) -> bool:
@@ -61,71 +64,71 @@ class ByteRanges(FileBlocks):
         return not self.is_remote and not self.total
 
     def fetched_blocks(self) -> "ByteRanges | None":
-        """For `Source.fetched_blocks`."""
+        """Returns these blocks if any must be fetched, as `Source.fetched_blocks` does."""
         return self if self.total else None
 
-    def gather(self, pieces: Ints, starts: Ints, lengths: Ints, rows: Ints | None = None) -> Bytes:
-        """Spans of pieces, end to end. `starts` count from the start of the file. An error names `rows[i]`."""
-        return self._gather(pieces, starts, lengths, rows, self._by_range, None)
+    def gather(self, ranges: Ints, starts: Ints, lengths: Ints, rows: Ints | None = None) -> Bytes:
+        """Returns spans of the given ranges, end to end. `starts` count from the start of the file.
 
-    def peek(self, pieces: Ints, starts: Ints, lengths: Ints, rows: Ints | None = None) -> Bytes:
-        """`gather` for a few bytes, such as a probe's, for which no whole piece should be fetched."""
-        return self._gather(pieces, starts, lengths, rows, self._by_range or bool(self.total), self.fetcher.cache)
+        An error in span i names the row `rows[i]`.
+        """
+        by_request = self._by_request and not self._fetched[ranges].any()
+        return self._gather(ranges, starts, lengths, rows, by_request, None)
 
-    def whole(self, piece: int) -> Bytes:
-        starts = self._starts[piece : piece + 1]
-        return self.gather(np.array([piece]), starts, self._stops[piece] - starts)
+    def peek(self, ranges: Ints, starts: Ints, lengths: Ints, rows: Ints | None = None) -> Bytes:
+        """Gathers a few bytes, such as those of a fingerprint, without fetching any range whole."""
+        return self._gather(ranges, starts, lengths, rows, self._by_request or bool(self.total), self.fetcher.cache)
 
     def _gather(
-        self, pieces: Ints, starts: Ints, lengths: Ints, rows: Ints | None, by_range: bool, cache: Cache | None
+        self, ranges: Ints, starts: Ints, lengths: Ints, rows: Ints | None, by_request: bool, cache: Cache | None
     ) -> Bytes:
         def error_at(item: int, fault: FileFault) -> DataError:
             return explained(fault, None if rows is None else int(rows[item]))
 
-        outside = (lengths < 0) | (starts < self._starts[pieces]) | (lengths > self._stops[pieces] - starts)
+        outside = (lengths < 0) | (starts < self._starts[ranges]) | (lengths > self._stops[ranges] - starts)
         if outside.any():
             item = int(outside.argmax())
-            raise error_at(item, FileFault(self._url(pieces[item]), "its offsets are impossible"))
+            raise error_at(item, FileFault(self._url(ranges[item]), "its offsets are impossible"))
         out = new_array((int(lengths.sum()),), np.uint8)
         try:
-            if len(out) and by_range:
-                self._copy_ranges(pieces, starts, lengths, out, cache)
+            if len(out) and by_request:
+                self._request(ranges, starts, lengths, out, cache)
             elif len(out):
-                self._copy(pieces, starts, lengths, out)
+                self._copy(ranges, starts, lengths, out)
         except ReadFault as fault:
-            self._open.close(int(self._keys[pieces[fault.item]]))
-            raise error_at(fault.item, FileFault(self._url(pieces[fault.item]), str(fault))) from fault
+            self.block_cache.drop(int(self._keys[ranges[fault.item]]))
+            raise error_at(fault.item, FileFault(self._url(ranges[fault.item]), str(fault))) from fault
         except FileFault as fault:
-            raise error_at(int((self._keys[pieces] == fault.blamed).argmax()), fault) from fault
+            raise error_at(int((self._keys[ranges] == fault.blamed).argmax()), fault) from fault
         return out
 
-    def _url(self, piece: int) -> str:
-        return self.files[int(self._file_of[piece])].url
+    def _url(self, number: int) -> str:
+        return self.files[int(self._file_numbers[number])].url
 
-    def _copy(self, pieces: Ints, starts: Ints, lengths: Ints, out: Bytes) -> None:
-        keys = self._keys[pieces]
+    def _copy(self, ranges: Ints, starts: Ints, lengths: Ints, out: Bytes) -> None:
+        keys = self._keys[ranges]
         present, which = distinct(keys, len(self._sizes_by_key) if self.total else len(self.files))
         if self.total:
-            starts = starts - self._starts[pieces] * self._fetched[pieces]
-        if (rounds := self._rounds(present, self._sizes_by_key)) is None:
-            native.gather(self._regions(present.tolist()), which, starts, lengths, out)
+            starts = starts - self._starts[ranges] * self._fetched[ranges]
+        if (rounds := self.rounds(present, self._sizes_by_key)) is None:
+            native.gather(self.get_many(present.tolist()), which, starts, lengths, out)
         else:
             targets = cumulative(lengths)[:-1]
             for _, items in groups(rounds[which]):
                 held, among = np.unique(keys[items], return_inverse=True)
                 try:
                     native.gather(
-                        self._regions(held.tolist()), among, starts[items], lengths[items], out, targets[items]
+                        self.get_many(held.tolist()), among, starts[items], lengths[items], out, targets[items]
                     )
                 except ReadFault as fault:
                     raise ReadFault(fault.fault, int(items[fault.item])) from fault
-        count_fetched(int(lengths[~self._fetched[pieces]].sum()) if self.total else len(out))
+        count_fetched(int(lengths[~self._fetched[ranges]].sum()) if self.total else len(out))
 
-    def _copy_ranges(self, pieces: Ints, starts: Ints, lengths: Ints, out: Bytes, cache: Cache | None) -> None:
+    def _request(self, ranges: Ints, starts: Ints, lengths: Ints, out: Bytes, cache: Cache | None) -> None:
         requests: list[Callable[[], bytes]] = []
         which, offsets = np.zeros_like(starts), np.zeros_like(starts)
         filled = np.flatnonzero(lengths)
-        for file, among in groups(self._file_of[pieces[filled]]):
+        for file, among in groups(self._file_numbers[ranges[filled]]):
             items = filled[among]
             spans = list(joined_spans(starts[items], starts[items] + lengths[items]))
             firsts = np.array([start for start, _ in spans])
@@ -134,21 +137,29 @@ class ByteRanges(FileBlocks):
             requests += [partial(self.files[file].read, start, stop, cache) for start, stop in spans]
         native.gather(tuple(in_parallel(lambda read: read(), requests)), which, offsets, lengths, out)
 
-    def _keys_of(self, block: int) -> list[int]:
-        keys = self._keys[self._first_pieces[block] : self._first_pieces[block + 1]].tolist()
-        return list(filter(self._is_fetched, keys))
+    def keys_of(self, block: int) -> list[int]:
+        keys = self._keys[self._first_ranges[block] : self._first_ranges[block + 1]].tolist()
+        return list(filter(self.is_fetched, keys))
 
-    def _file(self, key: int) -> FileContents:
-        piece = key - len(self.files)
-        return self.files[int(self._file_of[piece])].contents((int(self._starts[piece]), int(self._stops[piece])))
+    def file_of(self, key: int) -> FileContents:
+        number = key - len(self.files)
+        return self.files[int(self._file_numbers[number])].contents(
+            (int(self._starts[number]), int(self._stops[number]))
+        )
 
-    def _is_fetched(self, key: int) -> bool:
+    def is_fetched(self, key: int) -> bool:
         return key >= len(self.files)
 
-    def _open_region(self, key: int) -> tuple[Region, dict[Budget, int]]:
+    def load(self, key: int) -> Loaded[Region]:
         with blaming(key):
-            if self._is_fetched(key):
-                return self._fetch(self._file(key))
-            file = self.files[key]  # if it is remote, only empty pieces lead here
+            if self.is_fetched(key):
+                return self.fetch(self.file_of(key))
+            file = self.files[key]  # if it is remote, only empty ranges lead here
             region = map_file(file.location.path, file.size, file.tag) if file.location.store.is_local else b""
             return region, {file_budget(): 1}
+
+
+def share_out(totals: Ints, owners: Ints, weights: Ints) -> Ints:
+    """Divides each of the totals among its blocks by their weights. Block b has a share of `totals[owners[b]]`."""
+    shares: Ints = (totals[owners] * (weights / np.bincount(owners, weights)[owners])).astype(np.int64)
+    return shares

@@ -1,18 +1,15 @@
 """The blocks of all of a pipeline's sources, numbered through them, and what each costs a node."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from feedline.cli.dry_run.tracing import traced
 from feedline.dataset.base import Dataset
-from feedline.formats.fetched import DecodedBlocks, FetchedBlocks
-from feedline.formats.mds.source import MdsSource
 from feedline.formats.source import Source
-from feedline.formats.text.blocks import TextBlocks
-from feedline.formats.verify import stored_sizes
 from feedline.native import Ints
 from feedline.order.layout import cumulative
+from feedline.storage.blocks import FetchedBlocks, Placements
 
 
 class Uses(NamedTuple):
@@ -24,9 +21,11 @@ class Uses(NamedTuple):
 
 
 class Blocks:
-    def __init__(self, ds: Dataset) -> None:
+    def __init__(self, ds: Dataset, placements: Placements) -> None:
         self._ds, self.sources = ds, ds._sources_read()
-        self.fetched = {source: _kept_on_node(source) for source in self.sources}
+        self.fetched = {source: _kept_on_node(source, placements) for source in self.sources}
+        # Decoded blocks are among those only if they go to the cache.
+        self.placements = {each: each.place("cache", 0) for each in self.fetched.values() if each and each.is_decoded}
         costs = [_costs_of(source, fetched) for source, fetched in self.fetched.items()]
         self.cached, self.downloaded = np.concatenate(costs, axis=1)  # bytes, for each block
         self.firsts = cumulative(np.array([each.shape[1] for each in costs]))
@@ -54,17 +53,14 @@ class Blocks:
         return fetched, block - int(self.firsts[source])
 
 
-def _kept_on_node(source: Source) -> FetchedBlocks | None:
-    """Blocks that are decoded into memory leave only their download behind, if that. A loader must have been made."""
+def _kept_on_node(source: Source, placements: Placements) -> FetchedBlocks | None:
+    """Blocks that are decoded into memory leave only their download behind, if that."""
     fetched = source.fetched_blocks()
-    if not isinstance(fetched, DecodedBlocks):
+    if fetched is None or not fetched.is_decoded:
         return fetched
-    if fetched.chained_size:  # a loader puts these in the cache, whatever it does with the others
-        fetched.expect("cache")
-    if fetched.fetcher.on_disk:
-        return fetched
-    download: FetchedBlocks | None = _row_groups(fetched)._pieces if source.format == "parquet" else None
-    return download
+    # A loader puts chained blocks in the cache, whatever it does with the others.
+    fetcher = fetched.fetcher if fetched.chained_size else fetched.placement_in(placements).fetcher
+    return fetched if fetcher.on_disk else fetched.downloads
 
 
 def _costs_of(source: Source, fetched: FetchedBlocks | None) -> Ints:
@@ -73,28 +69,4 @@ def _costs_of(source: Source, fetched: FetchedBlocks | None) -> Ints:
         source.layout.require_listable()
         return np.zeros((2, source.layout.blocks), np.int64)
     kept = fetched.fetched_sizes
-    return np.array([kept, _stored(source, fetched) * (kept > 0) if fetched.is_remote else np.zeros_like(kept)])
-
-
-def _stored(source: Source, fetched: FetchedBlocks) -> Ints:
-    if isinstance(source, MdsSource):
-        return stored_sizes(source)
-    if isinstance(fetched, TextBlocks):
-        texts = fetched.texts
-        files = np.array([file.size for file in texts.plain.files])
-        return np.where(texts.is_packed, _shared_out(files, texts.file_of, texts.sizes), texts.sizes)
-    if isinstance(fetched, DecodedBlocks) and source.format == "parquet":
-        groups = _row_groups(fetched)
-        return _shared_out(groups._pieces.fetched_sizes, groups._group_of, groups.layout.sizes)
-    return fetched.fetched_sizes
-
-
-def _shared_out(totals: Ints, owners: Ints, weights: Ints) -> Ints:
-    """Each owner's total, divided among its blocks."""
-    shares: Ints = (totals[owners] * (weights / np.bincount(owners, weights)[owners])).astype(np.int64)
-    return shares
-
-
-def _row_groups(fetched: Any) -> Any:
-    """Untyped, since importing Parquet's reader would import pyarrow."""
-    return fetched._reader
+    return np.array([kept, fetched.download_sizes() * (kept > 0) if fetched.is_remote else np.zeros_like(kept)])

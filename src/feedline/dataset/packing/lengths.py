@@ -16,7 +16,7 @@ from feedline.errors import ConfigError
 from feedline.native import Ints
 from feedline.order.keys import derive_key
 from feedline.storage.cache import Cache
-from feedline.storage.npy import kept_arrays
+from feedline.storage.derived import derived_arrays
 
 _PARTS, _SMALLEST_PART, _LARGEST_PART = 1024, 1 << 12, 1 << 20
 _FIRST_READ, _LARGEST_READ, _TOKENS_PER_READ = 64, 1 << 14, 1 << 20
@@ -78,7 +78,7 @@ class Lengths:
             measured.append(self._measure(self._rows(part), advance))
             return measured
 
-        (lengths,) = kept_arrays(self._cache, f"{self._key} {part}", measure)
+        (lengths,) = derived_arrays(f"{self._key} {part}", measure, cache=self._cache)
         if not measured:
             advance(len(lengths))
         elif not self._is_kept(part):

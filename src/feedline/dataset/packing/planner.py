@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import os
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -25,9 +24,8 @@ from feedline.order import ORDER_VERSION
 from feedline.order.keys import digest
 from feedline.order.packing import Packer
 from feedline.storage.cache import Cache, CacheFull, CacheOption, Entry, find_cache
-from feedline.storage.npy import kept_arrays
+from feedline.storage.derived import derived_arrays
 
-_FOLDER = "scans"  # with room of its own: downloads must not evict what took hours to make
 _WITHOUT_BAD_ROWS = """pack must measure every document. To leave out all that cannot be read:
     batches = fl.EvalLoader(ds.pad(1, truncate=True), 1024, rank=0, world_size=1, on_error="mask")
     ds = ds.select(np.concatenate([batch["_valid"] for batch in batches])[: len(ds)])"""
@@ -106,7 +104,7 @@ def _cache_for(dataset: Dataset, option: CacheOption, cache_key: str | None) -> 
     cache = next(filter(None, (source.cache() for source in sources)), None) if option is None else find_cache(option)
     is_known = all(s.identity() for s in sources) and not any(stage._runs_users_code for stage in dataset._stages())
     if cache and (is_known or cache_key is not None):
-        return Cache(os.path.join(os.path.dirname(cache.folder), _FOLDER), None, cache.chosen)
+        return cache.scans
     if option:
         raise ConfigError(
             "pack cannot tell when data in memory, or a function given to map, has changed. To keep the scan in "
@@ -133,4 +131,4 @@ def _edition(source: Source, cache: Cache) -> str | None:
 
 def _remembered(cache: Cache, key: str, first: Callable[[], str]) -> str:
     """The text kept under `key`, which is what `first` gave the first time."""
-    return str(kept_arrays(cache, key, lambda: [np.array(first())])[0])
+    return str(derived_arrays(key, lambda: [np.array(first())], cache=cache)[0])

@@ -20,9 +20,9 @@ from feedline.native import Ints
 from feedline.order.keys import digest
 from feedline.order.layout import cumulative
 from feedline.storage.cache import Cache
+from feedline.storage.derived import derived_arrays
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.listing import StoredFile
-from feedline.storage.npy import kept_arrays
 from feedline.storage.stores.local import opened
 from feedline.storage.threads import in_parallel
 
@@ -92,7 +92,7 @@ class ArrowIndex(NamedTuple):
 
 def index_of(files: Sequence[StoredFile], cache: Cache | None) -> ArrowIndex:
     key = f"arrow index 1 {digest(*(file.identity for file in files), size=16)}"
-    return ArrowIndex(*kept_arrays(cache, key, lambda: join_indexes(in_parallel(_scan_file, files))))
+    return ArrowIndex(*derived_arrays(key, lambda: join_indexes(in_parallel(_scan_file, files)), cache=cache))
 
 
 def join_indexes(indexes: Sequence[ArrowIndex]) -> ArrowIndex:

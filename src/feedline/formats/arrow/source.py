@@ -36,13 +36,12 @@ from feedline.formats.arrow.types import (
     shapes_of,
 )
 from feedline.formats.columns import Table, merge
-from feedline.formats.fetched import FetchedBlocks
 from feedline.formats.source import UNFETCHED, ConcatReader, Shape, Source, common_path
 from feedline.native import Bytes, Ints, locate
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative
-from feedline.storage.blocks import OpenRegions, memory_budget
+from feedline.storage.blocks import BlockCache, FetchedBlocks, Loaded, memory_budget
 from feedline.storage.cache import Cache
 from feedline.storage.faults import Denied, FileFault, explained
 from feedline.storage.fetching import blank_copy
@@ -152,7 +151,7 @@ class ArrowSource(ArrowTypedSource):
         self._block_of, firsts = np.cumsum(opens_block) - 1, np.flatnonzero(opens_block)
         self.layout = Layout(np.add.reduceat(batches[ROWS], firsts))
         starts, stops = np.minimum.reduceat(batches[START], firsts), np.maximum.reduceat(batches[STOP], firsts)
-        self._pieces = ByteRanges(
+        self._ranges = ByteRanges(
             files, batches[FILE, firsts], starts, stops, np.arange(len(firsts)), self.layout.starts, cache, fetch
         )
         self._decoded = DecodedArrays(files, index, cache)
@@ -160,14 +159,14 @@ class ArrowSource(ArrowTypedSource):
 
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
         if self._has_one_encoding:
-            return self._read_alike(rows, columns, self._pieces.gather, self._decoders)
+            return self._read_alike(rows, columns, self._ranges.gather, self._decoders)
         places = [items for _, items in groups(self._encodings[locate(self._batch_starts, rows)[0]])]
-        tables = [self._read_alike(rows[items], columns, self._pieces.gather, self._decoders) for items in places]
+        tables = [self._read_alike(rows[items], columns, self._ranges.gather, self._decoders) for items in places]
         return merge(tables, places)
 
     def joined_with(self, sources: Sequence[Source]) -> ConcatReader | None:
         alike = [source for source in sources if isinstance(source, ArrowSource) and source.schema() == self.schema()]
-        if len(alike) < len(sources) or not all(s._pieces.is_in_place and not s._decoders for s in alike):
+        if len(alike) < len(sources) or not all(s._ranges.is_in_place and not s._decoders for s in alike):
             return None
         files = [file for source in alike for file in source._files]
         index = join_indexes([source._index for source in alike])
@@ -225,16 +224,16 @@ class ArrowSource(ArrowTypedSource):
 
     def probe(self) -> list[str | None]:
         def digest_of(rows: Ints) -> str | None:
-            return self._digest(self._read_alike, rows, self.columns, self._pieces.peek, {})
+            return self._digest(self._read_alike, rows, self.columns, self._ranges.peek, {})
 
         wanted = self.rows_to_probe()
-        return in_parallel(digest_of, wanted) if self._pieces.is_remote else list(map(digest_of, wanted))
+        return in_parallel(digest_of, wanted) if self._ranges.is_remote else list(map(digest_of, wanted))
 
     def identity(self) -> str:
         return digest(*(file.identity for file in self._files), size=16)
 
     def fetched_blocks(self) -> FetchedBlocks | None:
-        return self._pieces.fetched_blocks()
+        return self._ranges.fetched_blocks()
 
     def largest_rows(self) -> int:
         """The mean row size in the record batch where it is largest, ignoring the top thousandth as outliers."""
@@ -281,17 +280,17 @@ class DecodedArrays:
 
     def __init__(self, files: Sequence[StoredFile], index: ArrowIndex, cache: Cache | None) -> None:
         self._files, self._index, self._cache = files, index, cache
-        self._schemas, self._kept = index.schemas(), OpenRegions()
+        self._schemas = index.schemas()
+        self._arrays: BlockCache[pa.Array] = BlockCache()
 
     def get(self, batch: int, column: int, fetch: Fetch) -> pa.Array:
-        """Damage raises an Arrow error or OSError."""
-        key = batch * len(self._index.column_spans) + column
-        if (array := self._kept.regions.get(key)) is None:
-            with self._kept.opening(key):
-                if (array := self._kept.regions.get(key)) is None:
-                    array = self._decoded(batch, column, fetch)
-                    self._kept.keep(key, array, {memory_budget(): array.get_total_buffer_size() + _BYTES_PER_ARRAY})
-        return array
+        """Returns one column of one record batch. Damage raises an Arrow error or OSError."""
+
+        def load(key: int) -> Loaded[pa.Array]:
+            array = self._decoded(batch, column, fetch)
+            return array, {memory_budget(): array.get_total_buffer_size() + _BYTES_PER_ARRAY}
+
+        return self._arrays.get(batch * len(self._index.column_spans) + column, load)
 
     def _decoded(self, batch: int, column: int, fetch: Fetch) -> pa.Array:
         """pyarrow gets a stream of this record batch alone, with zeros in place of the other columns."""

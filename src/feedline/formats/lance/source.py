@@ -48,20 +48,20 @@ class LanceSource(DecodedSource, Versioned):
         schemas = {table.location.url: table.schema for table in tables}
         stored = names_in(schemas)
         self._selected = None if columns is None else columns_among(columns, stored)
-        self._ranges = FragmentReader(tables, joint_schema(schemas, self._selected or stored), where, cache)
-        super().__init__(self._ranges, [folder.url for folder in folders], cache)
+        self._fragments = FragmentReader(tables, joint_schema(schemas, self._selected or stored), where, cache)
+        super().__init__(self._fragments, [folder.url for folder in folders], cache)
         self._where, self.is_latest = where, version is None
         self.version = tables[0].version if len(tables) == 1 else [table.version for table in tables]
         self._taken = np.zeros(self.layout.blocks, np.int64)  # how many rows have been taken singly from each block
 
     def at_version(self, version: Any) -> "LanceSource":
-        folders = [table.location for table in self._ranges.tables]
+        folders = [table.location for table in self._fragments.tables]
         source = LanceSource(folders, self._selected, self._cache, version, self._where)
         source.is_latest = self.is_latest
         return source
 
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
-        if self._kept.uses and "rows" not in self._kept.uses:
+        if self._blocks.placement.use not in (None, "rows"):
             return super().read(rows, columns)
         by_block = self._by_block(rows, columns)
         if by_block.all():
@@ -78,30 +78,30 @@ class LanceSource(DecodedSource, Versioned):
         """
         present, which = distinct(self.layout.locate(rows)[0], self.layout.blocks)
         wanted = np.bincount(which) + self._taken[present]
-        is_whole = self._ranges.is_cheaper_whole(present, wanted)
-        if not self._kept.uses:
+        is_whole = self._fragments.is_cheaper_whole(present, wanted)
+        if self._blocks.placement.use is None:
             self._taken[present] = wanted * ~is_whole
-        is_whole |= [block is not None for block in self._kept.get_open(present.tolist(), columns)]
+        is_whole |= [block is not None for block in self._blocks.get_open(present.tolist(), columns)]
         return is_whole[which]
 
     def _take(self, rows: Ints, columns: Sequence[str]) -> Table:
         wanted, numbers = np.unique(rows, return_inverse=True)
-        tables = self._ranges.take(wanted, columns)
+        tables = self._fragments.take(wanted, columns)
         which, offsets = locate(cumulative(np.array([len(table) for table in tables])), numbers)
-        return self._pick([self._kept.as_block(table) for table in tables], which, offsets, rows, columns)
+        return self._pick([self._blocks.as_block(table) for table in tables], which, offsets, rows, columns)
 
     def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
-        return self._ranges.origins(rows)
+        return self._fragments.origins(rows)
 
     def edition(self) -> str:
         """Lance names its files at random, and never writes one again."""
-        return " ".join(table.contents for table in self._ranges.tables)
+        return " ".join(table.contents for table in self._fragments.tables)
 
     def probe(self) -> list[str | None]:
         return in_parallel(lambda rows: self._digest(self._probed, rows), self.rows_to_probe())
 
     def _probed(self, rows: Ints) -> Table:
-        (table,) = self._ranges.take(rows, self.columns)
+        (table,) = self._fragments.take(rows, self.columns)
         return to_table(table)
 
 
@@ -124,6 +124,7 @@ class FragmentReader:
     """A `BlockReader`. A position counts the tables' live rows, and a row only those that `where` keeps."""
 
     takes_rows = True
+    downloads = None  # Lance downloads for itself
 
     def __init__(self, tables: Sequence[Snapshot], schema: pa.Schema, where: str | None, cache: Cache | None) -> None:
         self.tables, self.schema, self._where, self._cache = tables, schema, where, cache
@@ -140,7 +141,7 @@ class FragmentReader:
         self.layout, self._fragment_of = Layout(rows), fragment_of[rows > 0]
         self.chain_starts = np.arange(self.layout.blocks)
         row_sizes = _row_sizes(schema, np.where(sizes > 0, sizes / np.maximum(written, 1), _ASSUMED_ROW_SIZE))
-        self.sizes = (row_sizes[self._fragment_of] * self.layout.sizes).astype(np.int64)
+        self.sizes: Ints = (row_sizes[self._fragment_of] * self.layout.sizes).astype(np.int64)
 
     def _find_matches(self) -> Ints | None:
         if self._where is None:
@@ -162,6 +163,9 @@ class FragmentReader:
     def _in_table(self, fragment: int) -> tuple[Snapshot, int]:
         (table,), (number,) = locate(self._first_fragments, np.array([fragment]))
         return self.tables[table], int(number)
+
+    def download_sizes(self) -> Ints:
+        return self.sizes
 
     def is_cheaper_whole(self, blocks: Ints, rows_wanted: Ints) -> np.ndarray:
         """Whether reading each block costs no more than taking this many of its rows."""

@@ -20,8 +20,8 @@ from feedline.order.grouping import groups
 from feedline.order.keys import digest
 from feedline.order.layout import cumulative
 from feedline.storage.cache import Cache
+from feedline.storage.derived import derived_arrays
 from feedline.storage.faults import FileFault, Missing, explained, file_changed
-from feedline.storage.npy import kept_arrays
 from feedline.storage.processes import fork_safe, library_call, was_forked_with
 from feedline.storage.stores.base import Location
 from feedline.storage.stores.cloud import CloudStore, fault_of
@@ -93,7 +93,7 @@ class Snapshot:
                     progress.update(int(self.live_rows[some].sum()))
             return [np.concatenate(found)]
 
-        return kept_arrays(cache, f"lance rows of {self.identity} where {where}", scan)[0]
+        return derived_arrays(f"lance rows of {self.identity} where {where}", scan, cache=cache)[0]
 
     def _checked(self, table: pa.Table, rows: int) -> pa.Table:
         if len(table) != rows:

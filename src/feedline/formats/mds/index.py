@@ -15,8 +15,8 @@ from feedline.native import Bytes, Ints
 from feedline.order.layout import cumulative
 from feedline.storage.cache import Cache
 from feedline.storage.codecs import CODECS
+from feedline.storage.derived import derived_arrays
 from feedline.storage.fetching import FileContents, StoredForm, fetch_once
-from feedline.storage.npy import kept_arrays
 from feedline.storage.stores.base import Location
 
 INDEX_NAME = "index.json"
@@ -120,7 +120,7 @@ def read_index(location: Location, cache: Cache | None, since: float) -> tuple[M
     identity = f"{location.key} {size} {version}"
     if size < _WORTH_CACHING:
         return parse(), identity
-    schemas, *arrays = kept_arrays(cache, f"parsed {identity}", as_arrays)
+    schemas, *arrays = derived_arrays(f"parsed {identity}", as_arrays, cache=cache)
     return MdsIndex(msgspec.json.decode(schemas.tobytes(), type=list[ShardSchema]), *arrays), identity
 
 

@@ -1,8 +1,10 @@
 """Whole shards, mapped in place or fetched."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from feedline import native
 from feedline.formats.mds.index import DATA, META, RAW, ZIPPED, ShardCatalog
 from feedline.native import Ints, Region
 from feedline.order.grouping import groups
-from feedline.storage.blocks import Budget, Fetcher, FileBlocks, OpenRegions, file_budget, memory_budget
+from feedline.storage.blocks import BlockCache, Fetcher, FileBlocks, Loaded, file_budget, memory_budget
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault, Missing, blaming
 from feedline.storage.fetching import FileContents, blank_copy, joined_spans, read_span
@@ -37,7 +39,7 @@ class ShardBytes(ShardRegions, Protocol):
     catalog: ShardCatalog
 
 
-class WholeShards(FileBlocks):
+class WholeShards(FileBlocks[Region]):
     """Local raw files are mapped in place, unless `copy_local`. The others are fetched.
 
     A block is a shard, and a region is one of its parts, with the key `2 * shard + part`.
@@ -49,7 +51,7 @@ class WholeShards(FileBlocks):
         sizes = np.concatenate([self._fetched_sizes(folder) for folder in range(len(catalog.folders))])
         self._in_place = sizes == 0
         wants_disk = cache is not None and (cache.chosen or copy_local or is_remote)
-        in_memory = not wants_disk and memory_budget().set_aside(self, int(sizes.sum()))
+        in_memory = not wants_disk and memory_budget().set_aside(self, self, int(sizes.sum()))
         region_count = len(catalog.indexes[0].sizes) * int(np.count_nonzero(catalog.rows))
         super().__init__(catalog.starts, sizes, region_count, Fetcher(None if in_memory else cache, since), is_remote)
 
@@ -66,19 +68,18 @@ class WholeShards(FileBlocks):
         return sizes
 
     def regions(self, shards: Ints, which: Ints, rows: Ints, part: int) -> tuple[Region, ...]:
-        return self._regions((2 * shards + part).tolist())
+        return self.get_many((2 * shards + part).tolist())
 
     def region(self, shard: int, part: int) -> Region:
-        region = self._open.regions.get(2 * shard + part)
-        return self._load(2 * shard + part) if region is None else region
+        return self.get(2 * shard + part)
 
     def count_read(self, shards: Ints, which: Ints, lengths: Ints) -> None:
         in_place = self._in_place[shards]
         count_fetched(int(lengths.sum() if in_place.all() else lengths[..., in_place[which]].sum()))
 
-    def rounds(self, shards: Ints) -> Ints | None:
+    def rounds_of(self, shards: Ints) -> Ints | None:
         """For distinct shards too many to hold open at once, the round in which to read each."""
-        return self._rounds(shards, self.fetched_sizes)
+        return self.rounds(shards, self.fetched_sizes)
 
     def path(self, shard: int, part: int) -> str:
         """The file that a shard is read from."""
@@ -86,28 +87,33 @@ class WholeShards(FileBlocks):
         return (len(file.forms) > 1 and _raw_path(file)) or file.forms[0].location.url
 
     def is_at_hand(self, shard: int) -> bool:
-        return 2 * shard in self._open.regions or not self.fetched_sizes[shard]
+        return 2 * shard in self.block_cache.held or not self.fetched_sizes[shard]
+
+    def download_sizes(self) -> Ints:
+        stored = (index.sizes for index in self.catalog.indexes)
+        sizes = (np.where(each[:, ZIPPED] >= 0, each[:, ZIPPED], each[:, RAW]) for each in stored)
+        return np.concatenate([np.maximum(by_part, 0).sum(axis=0) for by_part in sizes])
 
     def fetch_ahead(self, block: int, lease: float) -> None:
-        if self._copy_local or not all(_raw_path(self._file(key)) for key in self._keys_of(block)):
+        if self._copy_local or not all(_raw_path(self.file_of(key)) for key in self.keys_of(block)):
             super().fetch_ahead(block, lease)
 
-    def _keys_of(self, block: int) -> range:
+    def keys_of(self, block: int) -> range:
         return range(2 * block, 2 * block + self.catalog.table_part(block) + 1)
 
-    def _file(self, key: int) -> FileContents:
+    def file_of(self, key: int) -> FileContents:
         return self.catalog.file(*divmod(key, 2))
 
-    def _is_fetched(self, key: int) -> bool:
+    def is_fetched(self, key: int) -> bool:
         return not self._in_place[key // 2]
 
-    def _open_region(self, key: int) -> tuple[Region, dict[Budget, int]]:
+    def load(self, key: int) -> Loaded[Region]:
         shard, part = divmod(key, 2)
-        file = self._file(key)
+        file = self.file_of(key)
         with blaming(shard):
             mapped = self._map_raw(file)
             self._in_place[shard] = mapped is not None
-            region, costs = self._fetch(file) if mapped is None else (mapped, {file_budget(): 1})
+            region, costs = self.fetch(file) if mapped is None else (mapped, {file_budget(): 1})
             if part == self.catalog.table_part(shard) and (problem := row_count_problem(region, self.catalog, shard)):
                 self.fetcher.discard(file)
                 raise FileFault(self.path(shard, part), problem)
@@ -154,11 +160,12 @@ class RangedShards:
     """Reads the rows of uncompressed shards by byte range. Only their tables of offsets are kept."""
 
     def __init__(self, catalog: ShardCatalog) -> None:
-        self.catalog, self._tables = catalog, OpenRegions()
+        self.catalog = catalog
+        self._tables: BlockCache[_OffsetTable] = BlockCache()
 
     def regions(self, shards: Ints, which: Ints, rows: Ints, part: int) -> tuple[Region, ...]:
         numbers = shards.tolist()
-        if not all(shard in self._tables.regions for shard in numbers):
+        if not all(shard in self._tables.held for shard in numbers):
             in_parallel(self._table, numbers)
         tables = list(map(self._table, numbers))
         if part == META:
@@ -177,29 +184,29 @@ class RangedShards:
     def count_read(self, shards: Ints, which: Ints, lengths: Ints) -> None:
         pass
 
-    def rounds(self, shards: Ints) -> Ints | None:
+    def rounds_of(self, shards: Ints) -> Ints | None:
         rounds = np.arange(len(shards)) // _MOST_SHARDS_AT_ONCE
         rounds += np.cumsum(self.catalog.sizes[shards]) // memory_budget().limit
         return rounds if rounds[-1] else None
 
     def forget(self, shard: int) -> None:
-        self._tables.close(shard)
+        self._tables.drop(shard)
 
     def path(self, shard: int, part: int) -> str:
         return self.catalog.file(shard, part).forms[-1].location.url
 
     def _table(self, shard: int) -> _OffsetTable:
-        with self._tables.opening(shard), blaming(shard):
-            if (table := self._tables.regions.get(shard)) is None:
-                form = self.catalog.file(shard, self.catalog.table_part(shard)).forms[-1]
-                size = self.catalog.table_size(shard)
-                table = _OffsetTable(*read_span(form, (0, min(size, form.size))))
-                if problem := row_count_problem(table.data, self.catalog, shard):
-                    raise FileFault(form.location.url, problem)
-                if len(table.data) < size:
-                    raise FileFault(form.location.url, "its offsets do not fit in it")
-                self._tables.keep(shard, table, {memory_budget(): len(table.data)})
-        return cast(_OffsetTable, table)
+        return self._tables.get(shard, self._load_table)
+
+    def _load_table(self, shard: int) -> Loaded[_OffsetTable]:
+        form, size = self.catalog.file(shard, self.catalog.table_part(shard)).forms[-1], self.catalog.table_size(shard)
+        with blaming(shard):
+            table = _OffsetTable(*read_span(form, (0, min(size, form.size))))
+            if problem := row_count_problem(table.data, self.catalog, shard):
+                raise FileFault(form.location.url, problem)
+            if len(table.data) < size:
+                raise FileFault(form.location.url, "its offsets do not fit in it")
+        return table, {memory_budget(): len(table.data)}
 
     def _spans(self, shard: int, table: _OffsetTable, rows: Ints) -> Iterator[Span]:
         """Rows with impossible offsets are left out, for the reader to report."""

@@ -14,7 +14,6 @@ import numpy as np
 from feedline._checks import columns_among, listed, one_of, require
 from feedline.errors import ConfigError, DataError, NoIndexError, RowError
 from feedline.formats.columns import Table, absent, merge
-from feedline.formats.fetched import FetchedBlocks
 from feedline.formats.mds.index import DATA, INDEX_NAME, ZIPPED, MdsIndex, ShardCatalog, ShardSchema, read_index
 from feedline.formats.mds.rows import (
     TEXT_TYPES,
@@ -34,7 +33,7 @@ from feedline.native import Ints, ReadFault, Region, locate
 from feedline.order.grouping import distinct, groups
 from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative
-from feedline.storage.blocks import file_budget
+from feedline.storage.blocks import FetchedBlocks, file_budget
 from feedline.storage.cache import Cache
 from feedline.storage.faults import Denied, FileFault, Missing, Unreachable, explained
 from feedline.storage.fetching import fresh_since
@@ -142,7 +141,7 @@ class MdsSource(Source):
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
         shards, offsets = locate(self.catalog.starts, rows)
         present, which = distinct(shards, len(self.catalog.rows))
-        rounds = self._shards.rounds(present)
+        rounds = self._shards.rounds_of(present)
         if rounds is None and len(self._readers) == 1:
             return self._read_alike(present, which, offsets, columns)
         schemas = self.catalog.schema_ids[present]

@@ -16,8 +16,8 @@ from feedline.formats.arrow.rows import int64_array
 from feedline.formats.finding import LFS_POINTER
 from feedline.native import Ints
 from feedline.storage.cache import Cache
+from feedline.storage.derived import derived_arrays
 from feedline.storage.listing import StoredFile, identity_of
-from feedline.storage.npy import kept_arrays
 from feedline.storage.processes import library_call
 from feedline.storage.threads import in_parallel
 
@@ -70,7 +70,7 @@ def read_footers(files: Sequence[StoredFile], cache: Cache | None) -> Footers:
         ]
 
     key = f"parquet footers 1 {pa.__version__} {identity_of(files)}"
-    text, *arrays = kept_arrays(cache if len(files) >= _WORTH_KEEPING else None, key, summarise)
+    text, *arrays = derived_arrays(key, summarise, cache=cache if len(files) >= _WORTH_KEEPING else None)
     distinct = json.loads(text.tobytes())
     schemas = [pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(schema))) for schema, _ in distinct]
     return Footers(schemas, [leaves for _, leaves in distinct], *arrays)

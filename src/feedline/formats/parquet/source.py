@@ -39,12 +39,12 @@ from feedline.formats.source import spread
 from feedline.native import Bytes, Ints, locate
 from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative
-from feedline.storage.blocks import Budget, OpenRegions
+from feedline.storage.blocks import BlockCache, Budget, Loaded
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.listing import StoredFile, identity_of
 from feedline.storage.processes import library_call
-from feedline.storage.ranges import ByteRanges
+from feedline.storage.ranges import ByteRanges, share_out
 from feedline.storage.recycling import new_array
 from feedline.storage.stores.local import map_file
 from feedline.storage.threads import count_fetched, in_parallel, pause
@@ -148,8 +148,9 @@ class RowGroupReader:
         group_sizes = _sums(self._chunks[:, DECODED_SIZE], self._first_chunks)
         self._row_sizes = group_sizes / np.maximum(self._rows, 1) + 8 * len(partitions)
         self.sizes = (self._row_sizes[self._group_of] * rows).astype(np.int64)
-        self._pieces = self._as_pieces() if self.is_remote else None
-        self._footers, self._decoders = OpenRegions(), OpenRegions()
+        self.downloads = self._as_ranges() if self.is_remote else None
+        self._footers: BlockCache[pq.FileMetaData] = BlockCache()
+        self._decoders: BlockCache[RowGroupDecoder] = BlockCache()
 
     def _columns_of_chunks(self, footers: Footers) -> tuple[Ints, Ints]:
         """Each chunk's column in the schema, or -1 if that is not selected; and each row group's first chunk."""
@@ -162,7 +163,7 @@ class RowGroupReader:
         leaf_of = np.arange(first_chunks[-1]) + np.repeat(first_leaves[schema_of] - first_chunks[:-1], counts)
         return column_of_leaf[leaf_of], first_chunks
 
-    def _as_pieces(self) -> ByteRanges:
+    def _as_ranges(self) -> ByteRanges:
         group_of = np.repeat(np.arange(len(self._rows)), np.diff(self._first_chunks))
         starts, stops = self._chunks[:, START], self._chunks[:, START] + self._chunks[:, LENGTH]
         return ByteRanges(self.files, self._file_of[group_of], starts, stops, group_of, self._group_starts, self._cache)
@@ -173,8 +174,8 @@ class RowGroupReader:
             yield block, self._with_partitions(None, group, names, int(self.layout.sizes[block]))
             return
         # While in use it is not among the open ones, so an error or a fork never leaves one in mid-step there.
-        decoder = self._decoders.regions.get(group)
-        self._decoders.close(group)
+        decoder = self._decoders.held.get(group)
+        self._decoders.drop(group)
         group_start = self._group_starts[group]
         if decoder is None or decoder.names != stored or group_start + decoder.next_row > starts[block]:
             decoder = self._new_decoder(group, stored, is_one_block=self.layout.sizes[block] == self._rows[group])
@@ -193,6 +194,11 @@ class RowGroupReader:
             decoder = RowGroupDecoder(file, metadata, number, stored, read, rows_at_a_time=count, buffer=_PROBE_BUFFER)
             table = decoder.next_rows(count)
         return self._with_partitions(table, group, self.schema.names, count)
+
+    def download_sizes(self) -> Ints:
+        if self.downloads is None:
+            return np.zeros_like(self.sizes)
+        return share_out(self.downloads.fetched_sizes, self._group_of, self.layout.sizes)
 
     def groups_with_rows(self) -> Ints:
         return np.flatnonzero(self._rows)
@@ -218,22 +224,22 @@ class RowGroupReader:
     def _fetch_chunks(self, file: StoredFile, group: int, chunks: Ints) -> Read:
         chunks = chunks[np.argsort(self._chunks[chunks, START])]
         starts, lengths = self._chunks[chunks, START], self._chunks[chunks, LENGTH]
-        if self._pieces and not file.location.store.is_local:
-            data = self._pieces.gather(chunks, starts, lengths)
-            self._pieces.release(group)
+        if self.downloads and not file.location.store.is_local:
+            data = self.downloads.gather(chunks, starts, lengths)
+            self.downloads.release(group)
         else:
             data = _copied(file, starts, lengths)
         bounds = pairwise(cumulative(lengths).tolist())
         return from_spans(starts.tolist(), [data.data[start:stop] for start, stop in bounds], file.read)
 
     def _locate_group(self, group: int) -> tuple[StoredFile, pq.FileMetaData, int]:
-        """A row group's file, that file's footer, and its number there."""
+        """Returns a row group's file, that file's footer, and the group's number in that file."""
         number = int(self._file_of[group])
-        with self._footers.opening(number):
-            if (metadata := self._footers.regions.get(number)) is None:
-                metadata = parsed_footer(self.files[number], self._cache).metadata
-            self._footers.keep(number, metadata, {_footer_budget: max(metadata.serialized_size, 1 << 15)})
-        return self.files[number], metadata, group - int(self._first_groups[number])
+        return self.files[number], self._footers.get(number, self._load_footer), group - int(self._first_groups[number])
+
+    def _load_footer(self, number: int) -> Loaded[pq.FileMetaData]:
+        metadata = parsed_footer(self.files[number], self._cache).metadata
+        return metadata, {_footer_budget: max(metadata.serialized_size, 1 << 15)}
 
     def _with_partitions(self, table: pa.Table | None, group: int, names: Sequence[str], rows: int) -> pa.Table:
         def column(name: str) -> pa.Array | pa.ChunkedArray:

@@ -32,7 +32,7 @@ from feedline.storage.cache import Cache
 from feedline.storage.faults import file_changed
 from feedline.storage.fetching import FileContents
 from feedline.storage.listing import StoredFile
-from feedline.storage.ranges import ByteRanges
+from feedline.storage.ranges import ByteRanges, share_out
 from feedline.storage.stores.base import Span
 from feedline.storage.threads import pause
 
@@ -48,109 +48,88 @@ _MOST_PAUSED = 16
 _POLL_SECONDS = 0.005
 
 
-class Texts:
-    """The text of each block: part of a plain file, or else an unpacked copy."""
+class TextBlocks(ByteRanges):
+    """The blocks of text files. Each has two ranges: its text, and then the offsets of its rows in that text."""
 
     def __init__(
         self, files: Sequence[StoredFile], indexes: Sequence[TextIndex], settings: TextOptions, cache: Cache | None
     ) -> None:
         fields = [(block.start, block.stop, block.rows, block.line) for index in indexes for block in index.blocks]
         starts, stops, self.rows, self._lines = np.array(fields, np.int64).reshape(-1, 4).T
-        self.file_of = np.repeat(np.arange(len(files)), np.array([len(index.blocks) for index in indexes], np.int64))
-        self.row_starts, self.sizes = cumulative(self.rows), stops - starts
-        self.is_packed = np.array([index.text_start is None for index in indexes], bool)[self.file_of]
-        self._starts = starts + np.array([index.text_start or 0 for index in indexes], np.int64)[self.file_of]
+        counts = np.array([len(index.blocks) for index in indexes], np.int64)
+        self.file_of_block = file_of = np.repeat(np.arange(len(files)), counts)
+        self.sizes, self._stored_sizes = stops - starts, np.array([file.size for file in files], np.int64)
+        self._is_packed = np.array([index.text_start is None for index in indexes], bool)[file_of]
+        self._text_starts = starts + np.array([index.text_start or 0 for index in indexes], np.int64)[file_of]
         self._line_marks: dict[int, Ints] = {}
-        unpacker = Unpacker(settings.encoding)
-        unpacked = [
-            DerivedFile.of(file, index.blocks[-1].stop, text_key(settings.key(file)), partial(unpacker.text, file))
-            for file, index in zip(files, indexes, strict=True)
-        ]
-        # Each has a piece for every block, which is empty if the other holds that block.
-        self.plain = self._pieces(files, ~self.is_packed, cache, None)
-        self.packed = self._pieces(unpacked, self.is_packed, cache, "blocks")
+        row_starts = cumulative(self.rows)
+        first_rows = row_starts[cumulative(counts)]  # of each file
+        self._rows_before = row_starts[:-1] - first_rows[file_of]  # in the block's file
 
-    def _pieces(
-        self, files: Sequence[StoredFile], held: np.ndarray, cache: Cache | None, fetch: str | None
-    ) -> ByteRanges:
-        stops, blocks = self._starts + self.sizes * held, np.arange(len(held))
-        return ByteRanges(files, self.file_of, self._starts, stops, blocks, self.row_starts, cache, fetch)
+        unpacker, texts, tables = Unpacker(settings.encoding), [], []
+        for file, index, (first, stop) in zip(files, indexes, pairwise(first_rows.tolist()), strict=True):
+            key, find_offsets = settings.key(file), partial(self._find_offsets, file, index.syntax, first)
+            unpacked = ComputedFile.of(file, index.blocks[-1].stop, text_key(key), partial(unpacker.text, file))
+            texts.append(unpacked if index.text_start is None else file)
+            tables.append(ComputedFile.of(file, (stop - first) * _OFFSETS_SIZE, offsets_key(key), find_offsets))
+        table_starts = self._rows_before * _OFFSETS_SIZE
+        text_ranges = file_of, self._text_starts, self._text_starts + self.sizes
+        table_ranges = len(files) + file_of, table_starts, table_starts + self.rows * _OFFSETS_SIZE
+        numbers, starts, stops = np.stack([text_ranges, table_ranges], axis=2).reshape(3, -1)
+        super().__init__([*texts, *tables], numbers, starts, stops, np.arange(len(numbers)) // 2, row_starts, cache)
 
-    def gather(self, blocks: Ints, starts: Ints, lengths: Ints, rows: Ints | None = None) -> Bytes:
-        """Spans of blocks that are all plain, or all packed. `starts` count from each block's start."""
-        pieces = self.packed if self.is_packed[blocks[0]] else self.plain
-        return pieces.gather(blocks, self._starts[blocks] + starts, lengths, rows)
+        # Where the text is read in place, its offsets alone are not worth reading ahead.
+        self.fetched_sizes = self.fetched_sizes * self._fetched[::2]
+        self.block_size = int(self.fetched_sizes.sum()) // max(int(np.count_nonzero(self.fetched_sizes)), 1)
 
-    def part(self, block: int, start: int, stop: int) -> bytes:
-        return self.gather(np.array([block]), np.array([start]), np.array([stop - start])).tobytes()
+    def locate(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Returns each row's block, and its number in its file."""
+        blocks, offsets = locate(self._row_starts, rows)
+        return blocks, self._rows_before[blocks] + offsets
+
+    def spans(self, blocks: Ints, rows: Ints) -> tuple[Ints, Ints]:
+        """Returns the starts in their blocks, and the lengths, of rows that `locate` has given."""
+        encoded = self.gather(2 * blocks + 1, rows * _OFFSETS_SIZE, np.full(len(rows), _OFFSETS_SIZE), rows)
+        starts, stops = decode_offsets(encoded)
+        return starts, stops - starts
+
+    def text(self, blocks: Ints, starts: Ints, lengths: Ints, rows: Ints | None = None) -> Bytes:
+        """Returns spans of blocks that are all plain, or all packed. `starts` count from each block's start."""
+        return self.gather(2 * blocks, self._text_starts[blocks] + starts, lengths, rows)
 
     def line_at(self, block: int, offset: int) -> int:
         """Counts once through a block, and then from the nearest mark: a run may mask many bad rows."""
         if block not in self._line_marks:
             marks = range(0, int(self.sizes[block]) - _MARK_EVERY + 1, _MARK_EVERY)
-            text = self.part(block, 0, self.sizes[block])
+            text = self._part(block, 0, self.sizes[block])
             counts = [_breaks(text[max(mark - 1, 0) : mark + _MARK_EVERY], mark) for mark in marks]
             self._line_marks[block] = self._lines[block] + cumulative(np.array(counts, np.int64))
         mark = offset - offset % _MARK_EVERY
-        since_mark = _breaks(self.part(block, max(mark - 1, 0), offset), mark)
+        since_mark = _breaks(self._part(block, max(mark - 1, 0), offset), mark)
         return int(self._line_marks[block][mark // _MARK_EVERY]) + since_mark
 
+    def fetched_blocks(self) -> "TextBlocks | None":
+        return self if self.block_size else None
 
-class TextBlocks:
-    """Where each row is in its block's text. Read-ahead fetches a block's text and these offsets together."""
+    def download_sizes(self) -> Ints:
+        return np.where(self._is_packed, share_out(self._stored_sizes, self.file_of_block, self.sizes), self.sizes)
 
-    def __init__(
-        self, files: Sequence[StoredFile], indexes: Sequence[TextIndex], settings: TextOptions, cache: Cache | None
-    ) -> None:
-        self.texts = texts = Texts(files, indexes, settings, cache)
-        first_rows = texts.row_starts[np.searchsorted(texts.file_of, np.arange(len(files) + 1))]
-        self._rows_before = texts.row_starts[:-1] - first_rows[texts.file_of]  # in the block's file
-        tables = []
-        for file, index, (first, stop) in zip(files, indexes, pairwise(first_rows.tolist()), strict=True):
-            make = partial(_find_offsets, texts, file, index.syntax, first)
-            tables.append(DerivedFile.of(file, (stop - first) * _OFFSETS_SIZE, offsets_key(settings.key(file)), make))
-        starts, stops = self._rows_before * _OFFSETS_SIZE, (self._rows_before + texts.rows) * _OFFSETS_SIZE
-        self._offsets = ByteRanges(
-            tables, texts.file_of, starts, stops, np.arange(len(starts)), texts.row_starts, cache, "blocks"
-        )
+    def _part(self, block: int, start: int, stop: int) -> bytes:
+        return self.text(np.array([block]), np.array([start]), np.array([stop - start])).tobytes()
 
-        sizes = texts.plain.fetched_sizes + texts.packed.fetched_sizes
-        self.fetched_sizes: Ints = sizes + self._offsets.fetched_sizes * (sizes > 0)
-        self._total = int(self.fetched_sizes.sum())
-        self.block_size = self._total // max(int(np.count_nonzero(sizes)), 1)
-        self.fetcher, self.is_remote = texts.packed.fetcher, texts.packed.is_remote
-        self._parts = texts.plain, texts.packed, self._offsets
-
-    def locate(self, rows: Ints) -> tuple[Ints, Ints]:
-        """Each row's block, and its number in its file."""
-        blocks, offsets = locate(self.texts.row_starts, rows)
-        return blocks, self._rows_before[blocks] + offsets
-
-    def spans(self, blocks: Ints, rows: Ints) -> tuple[Ints, Ints]:
-        """The starts and lengths of rows that `locate` has given."""
-        encoded = self._offsets.gather(blocks, rows * _OFFSETS_SIZE, np.full(len(rows), _OFFSETS_SIZE), rows)
-        starts, stops = decode_offsets(encoded)
-        return starts, stops - starts
-
-    # What read-ahead needs.
-
-    def blocks_of(self, rows: Ints) -> Ints:
-        return locate(self.texts.row_starts, rows)[0]
-
-    def are_all_open(self) -> bool:
-        return self._total <= self.fetcher.capacity_ahead and all(part.are_all_open() for part in self._parts)
-
-    def fetch_ahead(self, block: int, lease: float) -> None:
-        for part in self._parts:
-            part.fetch_ahead(block, lease)
-
-    def lease(self, block: int, until: float) -> None:
-        for part in self._parts:
-            part.lease(block, until)
-
-    def release(self, block: int) -> None:
-        for part in self._parts:
-            part.release(block)
+    def _find_offsets(self, file: StoredFile, syntax: Syntax, first_row: int, span: Span) -> Iterator[bytes]:
+        """Finds a block's rows again. `span` is the block's part of its file's table of offsets."""
+        block = int(locate(self._row_starts, np.array([first_row + span[0] // _OFFSETS_SIZE]))[0][0])
+        chunks = chain(cut([self._part(block, 0, self.sizes[block])]), [b"\r\n"])  # ends the last row, even after a CR
+        offset, rows = 0, 0
+        try:
+            for found in Splitter(syntax).find_rows(chunks):
+                yield encode_offsets(offset + found.starts, offset + found.stops)
+                offset, rows = offset + found.used, rows + len(found.starts)
+        except BadText as fault:
+            raise file_changed(file.url) from fault
+        if rows != self.rows[block]:
+            raise file_changed(file.url)
 
 
 def _breaks(text: bytes, mark: int) -> int:
@@ -158,43 +137,32 @@ def _breaks(text: bytes, mark: int) -> int:
     return count_lines(text, len(text)) - count_lines(text, min(mark, 1))
 
 
-def _find_offsets(texts: Texts, file: StoredFile, syntax: Syntax, first_row: int, span: Span) -> Iterator[bytes]:
-    """Finds a block's rows again. `span` is the block's part of its file's table of offsets."""
-    block = int(locate(texts.row_starts, np.array([first_row + span[0] // _OFFSETS_SIZE]))[0][0])
-    chunks = chain(cut([texts.part(block, 0, texts.sizes[block])]), [b"\r\n"])  # ends the last row, even after a CR
-    offset, rows = 0, 0
-    try:
-        for found in Splitter(syntax).find_rows(chunks):
-            yield encode_offsets(offset + found.starts, offset + found.stops)
-            offset, rows = offset + found.used, rows + len(found.starts)
-    except BadText as fault:
-        raise file_changed(file.url) from fault
-    if rows != texts.rows[block]:
-        raise file_changed(file.url)
-
-
 # What is made from a block and cached
 
 
-class DerivedFile(StoredFile):
+class ComputedFile(StoredFile):
     """Stands in for a stored file, so that Pieces fetches spans of something made from it. The tag is its key."""
 
     make: Maker
 
     @classmethod
-    def of(cls, file: StoredFile, size: int, key: str, make: Maker) -> "DerivedFile":
+    def of(cls, file: StoredFile, size: int, key: str, make: Maker) -> "ComputedFile":
         made = cls(file.location, size, key)
         made.make = make
         return made
 
+    @property
+    def is_computed(self) -> bool:
+        return True
+
     def contents(self, span: Span | None = None) -> FileContents:
         span = span or (0, self.size)
-        contents = _DerivedContents(super().contents().forms, span[1] - span[0], self.tag, span)
+        contents = _ComputedContents(super().contents().forms, span[1] - span[0], self.tag, span)
         contents.make = self.make
         return contents
 
 
-class _DerivedContents(FileContents):
+class _ComputedContents(FileContents):
     make: Maker
 
     @property

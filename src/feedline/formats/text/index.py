@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from typing import BinaryIO, NamedTuple
@@ -11,27 +10,24 @@ import msgspec
 import numpy as np
 
 from feedline._locks import ProcessLock
-from feedline._progress import progress_bar
 from feedline.errors import DataError
 from feedline.formats.text.csv import Delimited
 from feedline.formats.text.json import JsonLines, JsonObjects
-from feedline.formats.text.stream import Progress, TextStream, after, no_progress, peek
+from feedline.formats.text.stream import TextStream, after, peek
 from feedline.formats.text.syntax import HEAD, BadText, FoundRows, Lines, Splitter, Syntax, count_lines
 from feedline.native import Bytes, Ints
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
 from feedline.storage.cache import Cache, CacheFull
+from feedline.storage.derived import Bar, Progress, derived
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.listing import StoredFile
-from feedline.storage.npy import kept_arrays
 from feedline.storage.stores.base import Span
-from feedline.storage.threads import in_parallel
 
 BLOCK = 32 << 20
 """A block is the rows that start in the same stretch of this many bytes of a file's text. It shapes the order."""
 
 _VERSION = 1  # of all that is kept; raise it when a scan would find something else
-_INDEX_FOLDER, _INDEX_LIMIT = "text-indexes", 256 << 20
 _MEMORY_PER_SCAN = 128 << 20
 
 ROW_OFFSETS = np.dtype(("<u4", 2))  # a row's start and stop, counted from its block's start
@@ -68,62 +64,28 @@ class TextIndex(msgspec.Struct, array_like=True):
 
 
 def indexes_of(files: Sequence[StoredFile], settings: TextOptions, cache: Cache | None) -> list[TextIndex]:
-    indexer = _Indexer(settings, cache)
-    new = [file for file in files if not indexer.has(file)]
-    found = indexer.scan_all(new) if new else {}
-    return [found.get(file.identity) or indexer.index_of(file) for file in files]
+    """Returns each file's index, and scans the files that the cache has none for."""
+    filler, sizes = CacheFiller(cache), [file.size for file in files]
 
-
-class _Indexer:
-    def __init__(self, settings: TextOptions, cache: Cache | None) -> None:
-        self._settings, self._filler = settings, CacheFiller(cache)
-        # Indexes are tiny and cost a pass over the data, so they are kept where blocks cannot displace them.
-        self._cache = cache and Cache(os.path.join(cache.folder, _INDEX_FOLDER), _INDEX_LIMIT, chosen=False)
-
-    def has(self, file: StoredFile) -> bool:
-        return self._cache is not None and self._cache.has(f"{self._settings.key(file)}.npy")
-
-    def scan_all(self, files: list[StoredFile]) -> dict[str, TextIndex]:
-        """By each file's identity."""
-        # Ranks that start together begin at different files, and so share the work.
-        first = int.from_bytes(os.urandom(4)) % len(files)
-        files, sizes = files[first:] + files[:first], [file.size for file in files]
-        memory = min(8 * max(sizes), _MEMORY_PER_SCAN)
-        with progress_bar("Indexing", sum(sizes), "B") as bar:
-
-            def progress(size: int) -> None:
-                with bar.get_lock():
-                    bar.update(size)
-
-            indexes = in_parallel(lambda file: self.index_of(file, progress), files, memory)
-        return {file.identity: index for file, index in zip(files, indexes, strict=True)}
-
-    def index_of(self, file: StoredFile, progress: Progress = no_progress) -> TextIndex:
-        key, scanned = self._settings.key(file), None
-
-        def scan() -> list[np.ndarray]:
-            nonlocal scanned
-            scanned = self._scan(file, progress)
-            return [np.frombuffer(msgspec.msgpack.encode(scanned), np.uint8)]
-
-        encoded = kept_arrays(self._cache, key, scan)[0]
-        if scanned:
-            return scanned
-        progress(file.size)
+    def scan(number: int, advance: Progress) -> list[np.ndarray]:
+        file = files[number]
         try:
-            return msgspec.msgpack.decode(encoded.data, type=TextIndex)
-        except (msgspec.MsgspecError, ValueError):  # damaged in the cache
-            assert self._cache
-            self._cache.discard(f"{key}.npy")
-            return self._scan(file, no_progress)
-
-    def _scan(self, file: StoredFile, progress: Progress) -> TextIndex:
-        try:
-            return _FileScan(
-                file, self._settings, self._filler, TextStream(file, self._settings.encoding, progress)
-            ).run()
+            index = _FileScan(file, settings, filler, TextStream(file, settings.encoding, advance)).run()
         except FileFault as fault:
             raise explained(fault) from fault
+        return [np.frombuffer(msgspec.msgpack.encode(index), np.uint8)]
+
+    def decoded(number: int) -> TextIndex:
+        try:
+            return msgspec.msgpack.decode(indexes[number][0].data, type=TextIndex)
+        except (msgspec.MsgspecError, ValueError):  # damaged in the cache
+            indexes.discard(number)
+            return msgspec.msgpack.decode(indexes[number][0].data, type=TextIndex)
+
+    names, bar = list(map(settings.key, files)), Bar("Indexing", sizes, "B")
+    memory = min(8 * max(sizes, default=0), _MEMORY_PER_SCAN)
+    indexes = derived("text index", names, scan, cache=cache, bar=bar, memory_per_part=memory)
+    return list(map(decoded, range(len(files))))
 
 
 class _FileScan:

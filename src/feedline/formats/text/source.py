@@ -16,7 +16,6 @@ import numpy as np
 from feedline._checks import columns_among, listed, one_of, whole
 from feedline.errors import ConfigError, DataError, RowError
 from feedline.formats.columns import Table, merge
-from feedline.formats.fetched import FetchedBlocks
 from feedline.formats.source import Shape, Source, common_path, spread
 from feedline.formats.text.blocks import TextBlocks
 from feedline.formats.text.csv import TableOptions
@@ -44,6 +43,7 @@ from feedline.native import Ints
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative
+from feedline.storage.blocks import FetchedBlocks
 from feedline.storage.cache import Cache
 from feedline.storage.faults import explained, file_changed
 from feedline.storage.listing import StoredFile
@@ -165,14 +165,13 @@ class TextSource(Source):
         files = [file for file, index in zip(files, indexes, strict=True) if index.blocks]
         indexes = [index for index in indexes if index.blocks]
         self._urls, self._blocks = [file.url for file in files], TextBlocks(files, indexes, settings, cache)
-        self._texts = texts = self._blocks.texts
-        self.layout = Layout(texts.rows)
+        self.layout = Layout(self._blocks.rows)
         digests = [block.digest for index in indexes for block in index.blocks]
         self._probes = [digests[block] for block in spread(len(digests), _PROBED_BLOCKS)]
         # Rows are decoded together if their files are written alike, and are all plain or all packed.
         numbers: dict[tuple[Syntax, bool], int] = {}
         of_file = [numbers.setdefault((index.syntax, index.text_start is None), len(numbers)) for index in indexes]
-        self._group_of_block = np.array(of_file, np.int64)[texts.file_of]
+        self._group_of_block = np.array(of_file, np.int64)[self._blocks.file_of_block]
         self._syntax_of_group = [syntax for syntax, _ in numbers]
 
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
@@ -186,7 +185,7 @@ class TextSource(Source):
         if not columns:
             return {}
         starts, lengths = self._blocks.spans(blocks, rows)
-        text = self._texts.gather(blocks, starts, lengths, rows)
+        text = self._blocks.text(blocks, starts, lengths, rows)
         syntax = self._syntax_of_group[int(self._group_of_block[blocks[0]])]
         try:
             return syntax.decode(text, cumulative(lengths), {name: self._types[name] for name in columns})
@@ -194,10 +193,10 @@ class TextSource(Source):
             raise self._explained(bad, int(blocks[bad.item]), int(rows[bad.item]), int(starts[bad.item])) from None
 
     def _explained(self, bad: BadTextRow, block: int, row: int, start: int) -> DataError:
-        url = self._urls[self._texts.file_of[block]]
+        url = self._urls[self._blocks.file_of_block[block]]
         if isinstance(bad, MovedRow):
             return explained(file_changed(url), row)
-        line = self._texts.line_at(block, start)
+        line = self._blocks.line_at(block, start)
         return RowError(
             f"Cannot read row {row}, on line {line} of {url}: {bad}. Mend the line, or pass on_error='mask' to the "
             "loader to train without it."
@@ -205,7 +204,7 @@ class TextSource(Source):
 
     def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
         blocks, rows = self._blocks.locate(rows)
-        return [self._urls[file] for file in self._texts.file_of[blocks].tolist()], rows
+        return [self._urls[file] for file in self._blocks.file_of_block[blocks].tolist()], rows
 
     def probe(self) -> list[str | None]:
         return list(self._probes)
@@ -224,11 +223,11 @@ class TextSource(Source):
         return self._cache
 
     def fetched_blocks(self) -> FetchedBlocks | None:
-        return self._blocks if self._blocks.block_size else None
+        return self._blocks.fetched_blocks()
 
     def largest_rows(self) -> int:
         """The mean row of the block with the largest."""
-        return int((self._texts.sizes // self._texts.rows).max(initial=0))
+        return int((self._blocks.sizes // self._blocks.rows).max(initial=0))
 
 
 # The types of the columns

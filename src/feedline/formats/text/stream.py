@@ -3,7 +3,7 @@
 import codecs
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from feedline.errors import ConfigError
 from feedline.formats.finding import LFS_POINTER
 from feedline.formats.text.syntax import ENCODING_REMEDY, count_lines
+from feedline.storage.derived import Progress, no_progress
 from feedline.storage.faults import FileFault, NoRanges
 from feedline.storage.listing import StoredFile
 from feedline.storage.threads import pause
@@ -34,13 +35,6 @@ _BYTE_ORDER_MARKS = {  # UTF-32's first, since one of them starts like UTF-16's
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 _LOOKED_AT = 1 << 12  # bytes at the start that tell the compression and the encoding
-
-Progress = Callable[[int], object]
-"""Is told how many more stored bytes have been read."""
-
-
-def no_progress(size: int) -> None:
-    pass
 
 
 class BadEncoding(FileFault):

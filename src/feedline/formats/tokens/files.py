@@ -20,9 +20,10 @@ from feedline.errors import ConfigError, DataError
 from feedline.formats.finding import LFS_POINTER
 from feedline.native import Ints
 from feedline.storage.cache import Cache
+from feedline.storage.derived import derived_arrays
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.listing import StoredFile, file_at, identity_of, look_up_each
-from feedline.storage.npy import kept_arrays, npy_header
+from feedline.storage.npy import npy_header
 from feedline.storage.paths import locate, matches
 from feedline.storage.stores.base import Location
 from feedline.storage.threads import in_parallel
@@ -133,7 +134,9 @@ def _headers(
         return [np.array([header.dtype for header in headers]), np.array([header[1:] for header in headers]).T]
 
     is_quick = len(files) <= _FEW_FILES and all(file.location.store.is_local for file in files)
-    dtypes, fields = kept_arrays(None if is_quick else cache, f"token headers {identity_of([*files, *indexes])}", read)
+    dtypes, fields = derived_arrays(
+        f"token headers {identity_of([*files, *indexes])}", read, cache=None if is_quick else cache
+    )
     return np.array(dtypes), np.array(fields, np.int64)
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from feedline._checks import columns_among, listed, one_of, whole
 from feedline.errors import ConfigError, DataError
 from feedline.formats.columns import Column, Dense, Table, Vectors
-from feedline.formats.fetched import FetchedBlocks
 from feedline.formats.source import ConcatReader, Shape, Source, spread
 from feedline.formats.spans import EvenBlockSource, numeric_dtype
 from feedline.formats.tokens.files import TokenFiles, offset_files, split_off_masks, with_indexes
@@ -19,9 +18,10 @@ from feedline.formats.tokens.rows import DocumentRows, FileRows, MegatronRows, R
 from feedline.native import Bytes, Ints, locate
 from feedline.order.keys import digest
 from feedline.order.layout import cumulative
+from feedline.storage.blocks import FetchedBlocks
 from feedline.storage.cache import Cache
+from feedline.storage.derived import derived_arrays
 from feedline.storage.listing import StoredFile
-from feedline.storage.npy import kept_arrays
 from feedline.storage.paths import Paths
 from feedline.storage.ranges import ByteRanges
 
@@ -158,8 +158,10 @@ class TokenSource(EvenBlockSource):
         self._first_in_file = self.layout.starts[:-1] - self.starts[self.file_of_block]
         # Where nothing is fetched whole, a piece may as well be its whole file, which takes no reading to know.
         self._lay_out(np.zeros_like(self.file_of_block), catalog.tokens[self.file_of_block], "ranges")
-        if fetch == "blocks" or (fetch is None and cache is not None and self._pieces.is_remote):
-            starts, stops = map(np.array, kept_arrays(cache, f"token blocks {self.identity()}", self._block_bounds))
+        if fetch == "blocks" or (fetch is None and cache is not None and self._ranges.is_remote):
+            starts, stops = map(
+                np.array, derived_arrays(f"token blocks {self.identity()}", self._block_bounds, cache=cache)
+            )
             self._lay_out(starts, stops, fetch)
 
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
@@ -177,7 +179,7 @@ class TokenSource(EvenBlockSource):
 
     def joined_with(self, sources: Sequence[Source]) -> ConcatReader | None:
         alike = [source for source in sources if isinstance(source, TokenSource) and source._kind() == self._kind()]
-        if len(alike) < len(sources) or not all(source._pieces.is_in_place for source in alike):
+        if len(alike) < len(sources) or not all(source._ranges.is_in_place for source in alike):
             return None
         catalog = TokenFiles.joined([source._catalog for source in alike])
         if (rows := self._rows.joined([source._rows for source in alike], catalog)) is None:
@@ -200,7 +202,7 @@ class TokenSource(EvenBlockSource):
         return digest(lengths.astype("<i8"), self._tokens(wanted, starts, firsts), *masks, size=4)
 
     def fetched_blocks(self) -> FetchedBlocks | None:
-        return self._pieces.fetched_blocks()
+        return self._ranges.fetched_blocks()
 
     def largest_rows(self) -> int:
         return max(super().largest_rows(), self._rows.longest * self._catalog.dtype.itemsize)
@@ -221,7 +223,7 @@ class TokenSource(EvenBlockSource):
     def _wanted(self, rows: Ints, peek: bool = False) -> FileRows:
         blocks, offsets = locate(self.layout.starts, rows)
         in_file, firsts = self._first_in_file[blocks] + offsets, blocks * len(self._parts)
-        read = self._pieces.peek if peek else self._pieces.gather
+        read = self._ranges.peek if peek else self._ranges.gather
 
         def gather(part: str, starts: Ints, lengths: Ints) -> Bytes:
             return read(firsts + self._parts.index(part), starts, lengths, in_file)
@@ -269,7 +271,7 @@ class TokenSource(EvenBlockSource):
         block_of = np.repeat(np.arange(len(files)), len(parts))
         every_file = [*catalog.files, *catalog.masks, *catalog.indexes]
         self._parts = list(parts)
-        self._pieces = ByteRanges(
+        self._ranges = ByteRanges(
             every_file, file_of, first_bytes, last_bytes, block_of, self.layout.starts, self._cache, fetch
         )
 

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Self
 
-from feedline.formats.fetched import DecodedBlocks, FetchedBlocks
-from feedline.loader.decoding import Choice, place_decoded_blocks
+from feedline.loader.decoding import Choice, choose_uses
 from feedline.loader.feed import Cursor, Feed
 from feedline.loader.prefetch.threads import Threads
 from feedline.order.grouping import groups
+from feedline.storage.blocks import FetchedBlocks, placed
 from feedline.storage.cache import CacheFull
 from feedline.storage.threads import metered, parallel_requests
 
@@ -44,13 +44,11 @@ class ReadAhead:
 
     @classmethod
     def if_useful(cls, feed: Feed, start: Cursor, last_epoch: int, threads: Threads) -> Self | None:
-        choices = place_decoded_blocks(feed)
-        by_row = {choice.play.source for choice in choices if choice.use == "rows"}
-        sources = [
-            source
-            for source in feed.fetched_blocks()
-            if source not in by_row and (source.fetcher.on_disk or not feed.workers)  # they don't see our memory
-        ]
+        choices = choose_uses(feed)
+        by_row = {choice.working_set.source for choice in choices if choice.use == "rows"}
+        sources = [source for source in feed.fetched_blocks() if source not in by_row]
+        if feed.workers:  # they do not see our memory
+            sources = [source for source in sources if source.placement_in(feed.placements).fetcher.on_disk]
         return cls(feed, _allowances(sources, choices), start, last_epoch, threads) if sources else None
 
     def __init__(
@@ -79,18 +77,22 @@ class ReadAhead:
             self._requests.put(None)
 
     def _plan(self) -> None:
+        with placed(self._feed.placements):
+            with contextlib.suppress(Exception):  # such as a sampler's, which the read of that step will raise
+                self._plan_until_stopped()
+            self.reach = None
+            for need in self._needs.values():
+                if need.requested:
+                    need.source.lease(need.block, time.time())
+
+    def _plan_until_stopped(self) -> None:
         renewed = time.monotonic()
-        with contextlib.suppress(Exception):  # such as a sampler's, which the read of that step will raise
-            while not self._threads.stopping.is_set():
-                self._moved.clear()
-                if renew := time.monotonic() - renewed > _RENEW_EVERY:
-                    renewed = time.monotonic()
-                if not self._plan_from(self._step, renew):
-                    self._moved.wait(_RENEW_EVERY)
-        self.reach = None
-        for need in self._needs.values():
-            if need.requested:
-                need.source.lease(need.block, time.time())
+        while not self._threads.stopping.is_set():
+            self._moved.clear()
+            if renew := time.monotonic() - renewed > _RENEW_EVERY:
+                renewed = time.monotonic()
+            if not self._plan_from(self._step, renew):
+                self._moved.wait(_RENEW_EVERY)
 
     def _plan_from(self, step: int, renew: bool) -> bool:
         """Returns whether there may be more to do at once."""
@@ -174,10 +176,10 @@ class ReadAhead:
             need, lease = request
             try:
                 if need.requested:  # else it was released while it waited its turn
-                    with metered(self._feed.meter):
+                    with metered(self._feed.meter), placed(self._feed.placements):
                         need.source.fetch_ahead(need.block, lease)
-                    if not need.requested:
-                        need.source.release(need.block)
+                        if not need.requested:
+                            need.source.release(need.block)
             except CacheFull:
                 need.requested = False  # ask again once the reads have moved on
             except Exception:
@@ -187,7 +189,7 @@ class ReadAhead:
 
 def _is_decoded_in_place(source: FetchedBlocks) -> bool:
     """Such blocks wait on no store, so a longer lead or more threads than cores would only take memory."""
-    return isinstance(source, DecodedBlocks) and not source.is_remote
+    return source.is_decoded and not source.is_remote
 
 
 def _allowances(sources: list[FetchedBlocks], choices: list[Choice]) -> dict[FetchedBlocks, float]:
@@ -196,10 +198,10 @@ def _allowances(sources: list[FetchedBlocks], choices: list[Choice]) -> dict[Fet
     Memory that is used again costs far less than new memory, so those decoded into it get little more than is in play.
     """
     allowances = dict.fromkeys(sources, math.inf)
-    plays = [play for play, use, _ in choices if use == "memory" and play.source in allowances]
-    for play in plays:
-        if _is_decoded_in_place(play.source):
-            allowances[play.source] = play.size + max(_DECODED_AHEAD / len(plays), 2 * play.source.block_size)
+    in_memory = [each for each, use, _ in choices if use == "memory" and each.source in allowances]
+    for source, size, *_ in in_memory:
+        if _is_decoded_in_place(source):
+            allowances[source] = size + max(_DECODED_AHEAD / len(in_memory), 2 * source.block_size)
     return allowances
 
 
@@ -212,7 +214,7 @@ def _count_fitting(needs: list[_Need]) -> int:
     """How many of the first needs can be kept at hand together."""
     taken: Counter[object] = Counter()
     for count, need in enumerate(needs):
-        fetcher = need.source.fetcher
+        fetcher = need.source.placement.fetcher
         taken[fetcher.disk_cache] += need.size
         if taken[fetcher.disk_cache] > fetcher.capacity_ahead:
             return count

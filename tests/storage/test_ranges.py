@@ -10,7 +10,7 @@ from feedline.storage.listing import file_at, files_under
 from feedline.storage.paths import locate
 from feedline.storage.ranges import ByteRanges
 
-SIZE, PIECE = 4000, 1000
+SIZE, RANGE = 4000, 1000
 
 
 @pytest.fixture
@@ -21,18 +21,18 @@ def folder(tmp_path):
     return tmp_path / "data"
 
 
-def pieces_in(location, cache, fetch=None):
+def ranges_in(location, cache, fetch=None):
     files = files_under(location, cache)
-    numbers = np.arange(len(files) * SIZE // PIECE)
-    starts = numbers * PIECE % SIZE
-    return ByteRanges(files, numbers * PIECE // SIZE, starts, starts + PIECE, numbers // 2, np.arange(7), cache, fetch)
+    numbers = np.arange(len(files) * SIZE // RANGE)
+    starts = numbers * RANGE % SIZE
+    return ByteRanges(files, numbers * RANGE // SIZE, starts, starts + RANGE, numbers // 2, np.arange(7), cache, fetch)
 
 
 @pytest.mark.parametrize("fetch", [None, "blocks", "ranges"])
 @pytest.mark.parametrize("cached", [True, False])
 @pytest.mark.parametrize("place", ["disk", "bucket", "fsspec"])
 def test_spans_are_the_files_bytes(folder, bucket, budgets, place, cached, fetch):
-    budgets(files=4, memory=3 * PIECE)
+    budgets(files=4, memory=3 * RANGE)
     cache = find_cache(None if cached else False)
     url = {
         "disk": lambda: folder,
@@ -40,26 +40,26 @@ def test_spans_are_the_files_bytes(folder, bucket, budgets, place, cached, fetch
         "fsspec": lambda: f"local://{folder}",
     }
     (location,) = locate(url[place](), bucket.options if place == "bucket" else None, cache)
-    pieces = pickle.loads(pickle.dumps(pieces_in(location, cache, fetch)))
-    assert [file.name for file in pieces.files] == ["a.bin", "c.bin", "d.bin"]
+    ranges = pickle.loads(pickle.dumps(ranges_in(location, cache, fetch)))
+    assert [file.name for file in ranges.files] == ["a.bin", "c.bin", "d.bin"]
     contents = b"".join((folder / name).read_bytes() for name in ["a.bin", "b/c.bin", "b/d.bin"])
     numbers, offsets, lengths = np.random.default_rng(0).integers(0, [[12], [900], [100]], (3, 50))
-    expected = b"".join(contents[a : a + n] for a, n in zip(numbers * PIECE + offsets, lengths, strict=True))
-    for read in (pieces.gather, pieces.peek):
-        assert read(numbers, numbers * PIECE % SIZE + offsets, lengths).tobytes() == expected
+    expected = b"".join(contents[a : a + n] for a, n in zip(numbers * RANGE + offsets, lengths, strict=True))
+    for read in (ranges.gather, ranges.peek):
+        assert read(numbers, numbers * RANGE % SIZE + offsets, lengths).tobytes() == expected
     with pytest.raises(fl.DataError, match=r"row 7 of .*c\.bin.*impossible"):
-        pieces.gather(np.array([4]), np.array([999]), np.array([2]), np.array([7]))
+        ranges.gather(np.array([4]), np.array([999]), np.array([2]), np.array([7]))
 
 
 @pytest.mark.parametrize("place", ["disk", "bucket"])
 def test_a_file_replaced_after_opening_is_not_read(folder, bucket, place):
     url, options = (folder, None) if place == "disk" else (bucket.upload(folder, "data"), bucket.options)
-    pieces = pieces_in(locate(url, options, None)[0], find_cache())
+    ranges = ranges_in(locate(url, options, None)[0], find_cache())
     (folder / "a.bin").write_bytes(bytes(SIZE))
     os.utime(folder / "a.bin", (1, 1))
     bucket.upload(folder, "data")
     with pytest.raises(fl.DataError, match=r"a\.bin: it has changed since"):
-        pieces.whole(0)
+        ranges.gather(np.array([0]), np.array([0]), np.array([RANGE]))
 
 
 def test_patterns_match_the_same_files_in_a_bucket(folder, bucket):
@@ -77,13 +77,13 @@ def test_patterns_match_the_same_files_in_a_bucket(folder, bucket):
 
 def test_damage_met_in_a_later_round_names_its_own_row(folder, budgets):
     budgets(files=4)
-    pieces = pieces_in(locate(folder, None, None)[0], None)
+    ranges = ranges_in(locate(folder, None, None)[0], None)
     numbers, starts, lengths = np.array([0, 4, 8]), np.zeros(3, np.int64), np.full(3, 10)
-    pieces.gather(numbers, starts, lengths)
+    ranges.gather(numbers, starts, lengths)
     os.truncate(folder / "b/d.bin", 0)
     for problem in ("shrank", "has changed"):  # while it is mapped, and then when it is opened again
         with pytest.raises(fl.DataError, match=rf"row 30 of .*d\.bin.*{problem}"):
-            pieces.gather(numbers, starts, lengths, np.array([10, 20, 30]))
+            ranges.gather(numbers, starts, lengths, np.array([10, 20, 30]))
 
 
 @pytest.mark.parametrize("place", ["disk", "bucket", "fsspec"])
