@@ -14,6 +14,7 @@ from formats.writers import FORMATS, Format, ids_in, parts_of
 from support import flat, order, ranks, run_python, snapshot, through_json
 
 import feedline as fl
+from feedline.testing import check_source
 
 SIZES = [17, 9, 23, 12, 20, 15]
 ROWS = sum(SIZES)
@@ -73,6 +74,10 @@ in_files = only(lambda kind: not kind.load)
 
 def batches_of(loader):
     return [ids_in(batch) for batch in loader]
+
+
+def test_it_passes_the_public_check(corpus):
+    check_source(corpus.open())
 
 
 def steps_of(loaders, count):

@@ -113,7 +113,7 @@ def test_where(path, where):
 def test_eight_ranks_scan_once(path, monkeypatch):
     calls = counted(monkeypatch, Snapshot, "_call")
     loaders = [fl.Loader(fl.open(path, where="id >= 400"), 10, rank=rank, world_size=8) for rank in range(8)]
-    assert flat(args[1] for args in calls if args[0].__name__ == "matching") == list(range(20))
+    assert flat(args[1] for args in calls if args[0].__name__ == "_find_matching") == list(range(20))
     assert sorted(flat(map(checked_ids, loaders))) == list(range(400, 2000))
     write_lance(path, 2000, 2010, length=64)
     assert len(fl.open(path, where="id >= 400")) == 1610

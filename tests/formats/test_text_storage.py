@@ -110,7 +110,7 @@ def test_one_pass_serves_every_later_start(mixed, work, kernels):
     before = snapshot(mixed)
     for _ in range(2):
         assert sorted(checked_ids(fl.Loader(fl.open(mixed).shuffle(0), 64))) == list(range(1000))
-        assert work == [index] * 4
+        assert work == ["scan"] * 4
     assert snapshot(mixed) == before
     (origin,) = fl.open(mixed)._origins(np.array([260]), 0)
     assert (origin.file, origin.row) == (str(mixed / "c.jsonl.gz"), 10)

@@ -14,8 +14,9 @@ from feedline.cli.common.splits import in_no_split, splits_of
 from feedline.dataset import opening
 from feedline.errors import ConfigError, DataError, StoreDownError
 from feedline.formats import detect
-from feedline.formats.finding import FILE_FORMATS, data_files, folder_format
+from feedline.formats.finding import data_files, folder_format
 from feedline.formats.mds.source import MdsSource
+from feedline.formats.registry import format_named
 from feedline.formats.source import Source
 from feedline.formats.verify import Damage, MdsAudit, faults_in_block
 from feedline.storage.cache import find_cache
@@ -96,7 +97,7 @@ def _each_file(
         format = format or folder_format(locations[0], split, cache)
         if format == "hf":
             format, options = "arrow", {}
-        if format not in (None, *FILE_FORMATS):
+        if format and format_named(format).opens_folders:
             return []
         format, files = data_files(locations, split, format, cache)
     except (ConfigError, DataError):
@@ -104,8 +105,8 @@ def _each_file(
     together: dict[str, list[StoredFile]] = {}  # Megatron's files open in pairs
     for file in files:
         together.setdefault(file.url.removesuffix(".idx").removesuffix(".bin"), []).append(file)
-    opener = detect.opener_of(format)
-    return [(each[0].url, partial(opener, each, columns, cache, **options)) for each in together.values()]
+    opener = partial(detect.open_files, format_named(format))
+    return [(each[0].url, partial(opener, each, columns, cache, options)) for each in together.values()]
 
 
 def _mds(source: MdsSource, bar: Any) -> tuple[list[Damage], int]:

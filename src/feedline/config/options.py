@@ -7,13 +7,14 @@ from feedline.config.arguments import Parameters, checked, parameters_of
 from feedline.config.place import Place
 from feedline.dataset import opening
 from feedline.formats import detect
+from feedline.formats.registry import BUILT_IN, HUB, all_formats, format_named
 
 
 def open_arguments(given: dict[Any, Any], place: Place) -> dict[str, Any]:
     """Which format a path has is known only once it is opened, so any format's option passes here."""
     parameters = parameters_of(opening.open)
-    if (format := given.get("format")) is not None:
-        (place / "format").require_known([str(format)], detect.OPENERS, "format")
+    if (format := given.get("format")) is not None and str(format) not in BUILT_IN:
+        (place / "format").require_known([str(format)], [each.name for each in all_formats()], "format")
     if others := given.keys() - parameters.keys():
         for opener in _openers(given):
             parameters = parameters | _options_of(opener)
@@ -24,10 +25,10 @@ def open_arguments(given: dict[Any, Any], place: Place) -> dict[str, Any]:
 
 def _openers(given: dict[Any, Any]) -> Iterator[Callable[..., Any]]:
     path, format = given["path"], given.get("format")
-    is_hub = isinstance(path, str) and detect.HUB_DATASET.fullmatch(path)
-    for name in ["hf.hub.open_hub"] if is_hub else [detect.OPENERS[format]] if format else detect.OPENERS.values():
+    is_hub = detect.is_hub_dataset(path)
+    for each in [HUB] if is_hub else [format_named(format)] if format else all_formats():
         try:
-            yield detect.imported_opener(name)
+            yield each.load_opener()
         except ImportError:
             if is_hub or format:
                 raise

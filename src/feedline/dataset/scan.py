@@ -84,11 +84,10 @@ class Scanner:
         cache is used only if `trust_key` is set.
         """
         sources = self._dataset._sources_read()
-        identities = [source.identity() for source in sources]
-        is_opaque = None in identities or any(stage._runs_users_code for stage in self._dataset._stages())
-        if is_opaque and not trust_key:
+        is_opaque = any(source.in_memory or source.cache_key() is None for source in sources)
+        if not trust_key and (is_opaque or any(stage._runs_users_code for stage in self._dataset._stages())):
             return None, key
-        identities = [known or source.contents_digest() for known, source in zip(identities, sources, strict=True)]
+        identities = [source.cache_key() for source in sources]
         cache = next(filter(None, (source.cache() for source in sources)), None)
         return cache, json.dumps([key, ORDER_VERSION, identities, self._dataset._describe()], sort_keys=True)
 

@@ -54,7 +54,9 @@ class Stored(Dataset):
             schema = f"{len(self.columns)} with digest {digest(schema)}"
         counts = {"rows": len(self), "blocks": self._layout.fingerprint()}
         version = {"version": self._source.version} if isinstance(self._source, Versioned) else {}
-        return [{"op": self._source.format, **version, **counts, "columns": schema, "probes": self._source.probe()}]
+        return [
+            {"op": self._source.format, **version, **counts, "columns": schema, "probes": self._source.fingerprint()}
+        ]
 
     def _label(self) -> str:
         source = self._source

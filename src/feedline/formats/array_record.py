@@ -154,7 +154,7 @@ class ArrayRecordSource(EvenBlockSource):
     def shapes(self) -> set[Shape]:
         return set() if self._dtype is None else {(COLUMN, None)}
 
-    def schema(self) -> Any:
+    def schema(self) -> list[str]:
         return [f"{COLUMN}: {'bytes' if self._dtype is None else self._dtype}"]
 
 

@@ -132,7 +132,7 @@ class DecodedSource(ArrowTypedSource):
                     raise self._row_error(error, rows, name) from error
         return table
 
-    def identity(self) -> str:
+    def cache_key(self) -> str:
         return self._identity
 
     def fetched_blocks(self) -> FetchedBlocks | None:

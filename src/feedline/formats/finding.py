@@ -9,35 +9,30 @@ from statistics import median_low
 
 from feedline._checks import listed
 from feedline.errors import ConfigError, DataError, SplitNeededError
+from feedline.formats.registry import (
+    HF_MARKERS,
+    MDS_MARKER,
+    TEXT_FORMATS,
+    all_formats,
+    format_named,
+    format_of,
+    installed_format_of,
+    installed_formats,
+    suffix_of,
+    supported_formats,
+    without_codec,
+)
 from feedline.storage.cache import Cache
 from feedline.storage.listing import StoredFile, file_at, files_by_path, is_note, look_up_each, unlistable
 from feedline.storage.stores.base import Location
-
-SUPPORTED = "MDS, Hugging Face datasets, Arrow, Lance, Parquet, ArrayRecord, token files, JSON Lines, CSV, TSV and text"
 
 _MDS_SHARD = re.compile(r"\.mds(\.\w+)?$")
 _TAR_SHARD = re.compile(r"\d\.tar$")
 _CALLER_OF_OPEN = 5  # as a warning's stacklevel
 
-FILE_FORMATS = {
-    "arrow": ("arrow", "arrows", "feather", "ipc"),
-    "parquet": ("parquet", "parq", "pq"),
-    "array_record": ("array_record", "arrayrecord", "array-record", "riegeli"),
-    "tokens": ("bin", "idx", "npy"),
-    "jsonl": ("jsonl", "ndjson", "json"),
-    "csv": ("csv",),
-    "tsv": ("tsv", "tab"),
-    "text": ("txt",),
-}
-TEXT_FORMATS = ("jsonl", "csv", "tsv", "text")
-HF_MARKERS = ("state.json", "dataset_info.json", "dataset_dict.json")
-MDS_MARKER = "index.json"
-LFS_POINTER = b"version https://git-lfs"  # how a file begins in a clone that has not fetched its data
 
-_BY_SUFFIX = {suffix: format for format, suffixes in FILE_FORMATS.items() for suffix in suffixes}
-_SUFFIX = re.compile(r"\.([a-z_-]+?)(?:-\d+-of-\d+)?$")
-_CODEC = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
-_MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"\x93NUMPY": "tokens"}
+_LONGEST_MAGIC = 64
+
 _LARGEST_NOTE = 1 << 20  # a larger file may hold rows, however large the others are
 
 USUAL_SPLITS = ("train", "training", "val", "valid", "validation", "dev", "eval", "test")
@@ -106,8 +101,7 @@ def data_files(
         elif there in wanted:
             files.append(there)
     _refuse_duplicates(files)
-    # pandas names a Parquet file .gzip for what is within it.
-    if chosen not in (*TEXT_FORMATS, "parquet"):
+    if not format_named(chosen).may_be_compressed:
         for file in files:
             if without_codec(file.name) != file.name:
                 raise DataError(f"{file.url} is compressed, and {chosen} files are read in place. Decompress it.")
@@ -129,18 +123,20 @@ def file_or_folder(location: Location, cache: Cache | None) -> StoredFile | dict
 
 def _only_format(named: list[StoredFile], inside: list[StoredFile], first: Location, cache: Cache | None) -> str:
     """That of the files that the user `named`, or if there are none, of those `inside` the folders."""
-    if tar := next((file for file in named or inside if _TAR_SHARD.search(file.name)), None):
+    tar = next((file for file in named or inside if _TAR_SHARD.search(file.name)), None)
+    if tar and not installed_format_of(tar.name):
         raise DataError(
             f"{tar.url} seems to be a WebDataset shard, and a tar file has no index of its rows. Convert the shards, "
-            f"or choose other files with a pattern or format=. feedline reads {SUPPORTED}."
+            f"or choose other files with a pattern or format=. feedline reads {supported_formats()}."
         )
-    examples = {format_of(file.name) or sniffed(file, cache): file for file in reversed(named)}
-    examples = examples or formats_among(inside, cache)
+    examples = {_format_of_file(file, cache): file for file in reversed(named)}
+    examples = examples or _formats_among(inside, cache)
     if None in examples or not examples:
         seen = [examples[None].url] if examples else [file.name for file in inside]
         raise DataError(
-            f"The format of {first.url} is unknown: found {listed(seen, 5) or 'no data'}. feedline reads {SUPPORTED}. "
-            f"If it is one of those under another name, pass format=.{unlistable(first)}"
+            f"The format of {first.url} is unknown: found {listed(seen, 5) or 'no data'}. "
+            f"feedline reads {supported_formats()}. If it is one of those under another name, pass format=."
+            + unlistable(first)
         )
     if len(examples) > 1:
         raise ConfigError(
@@ -154,15 +150,15 @@ def _named_of_split(named: list[StoredFile], split: str) -> list[StoredFile]:
     """Their paths count from the folder that they share."""
     shared = "/".join(posixpath.commonprefix([file.url.split("/")[:-1] for file in named]))
     files = {file.url[len(shared) :].lstrip("/"): file for file in named}
-    return [files[path] for path in of_split(files, split, shared)] if files else []
+    return [files[path] for path in _of_split(files, split, shared)] if files else []
 
 
 def _chosen_in(
     folder: Location, files: dict[str, StoredFile], format: str, format_is_given: bool, split: str | None
 ) -> list[StoredFile]:
-    kept = of_format(files, format, format_is_given, folder.url)
-    chosen = [files[path] for path in of_split(kept, split, folder.url)]
-    if others := overlooked(files, kept, format, format_is_given):
+    kept = _of_format(files, format, format_is_given, folder.url)
+    chosen = [files[path] for path in _of_split(kept, split, folder.url)]
+    if others := _overlooked(files, kept, format, format_is_given):
         warnings.warn(
             f"In {folder.url}, {format} files such as {kept[0]!r} are read, and {listed(others, 5)} passed over. "
             "Choose the files with a pattern or a list, which also silences this.",
@@ -195,55 +191,64 @@ def _refuse_duplicates(files: list[StoredFile]) -> None:
 # Choosing among a folder's files
 
 
-def format_of(path: str) -> str | None:
-    name = without_codec(posixpath.basename(path)).lower()
-    suffix = _SUFFIX.search(name)
-    return _BY_SUFFIX.get(suffix[1]) if suffix and name != MDS_MARKER else None
+def _format_of_file(file: StoredFile, cache: Cache | None) -> str | None:
+    return format_of(file.name) or installed_format_of(file.name) or _format_by_magic(file, cache)
 
 
-def without_codec(path: str) -> str:
-    return _CODEC.sub("", path)
+def _format_by_magic(file: StoredFile, cache: Cache | None) -> str | None:
+    start = file.read(0, _LONGEST_MAGIC, cache)
+    return next((format.name for format in all_formats() if start.startswith(format.magic)), None)
 
 
-def sniffed(file: StoredFile, cache: Cache | None) -> str | None:
-    """The format that its first bytes tell."""
-    start = file.read(0, 8, cache)
-    return next((format for magic, format in _MAGIC.items() if start.startswith(magic)), None)
+def _formats_among(files: Collection[StoredFile], cache: Cache | None) -> dict[str | None, StoredFile]:
+    """Returns the formats of a folder's data, with a file of each.
 
-
-def formats_among(files: Collection[StoredFile], cache: Cache | None) -> dict[str | None, StoredFile]:
-    """With an example of each. Beside binary files, text files are notes. Beside other text files, so is .json."""
-    known = [(format, file) for file in files if (format := format_of(file.name))][::-1]
-    if not known and (first := next(iter(files), None)) and (format := sniffed(first, cache)):
+    Beside binary files, text files count as notes. So does .json beside other text files.
+    """
+    formats = [(format_of(file.name), file) for file in files]
+    known = [(format, file) for format, file in formats if format]
+    least = _least_data_size([file for _, file in known]) if known else 0
+    if unknown := [file for format, file in formats if not format and file.size >= least]:
+        if marked := {each.name: file for each in installed_formats() for file in files if file.name in each.markers}:
+            return dict(marked.items())
+        known += [(format, file) for file in unknown if (format := installed_format_of(file.name))]
+    if not known and (first := next(iter(files), None)) and (format := _format_by_magic(first, cache)):
         return {format: first}
     binary = [(format, file) for format, file in known if format not in TEXT_FORMATS]
     lines = [(format, file) for format, file in known if not _is_plain_json(file.name)]
-    return dict(binary or lines or known)
+    return dict(reversed(binary or lines or known))
 
 
-def of_format(paths: Collection[str], format: str, format_is_given: bool, where: str) -> list[str]:
+def _of_format(paths: Collection[str], format: str, format_is_given: bool, where: str) -> list[str]:
     """If no file has the format's suffix, those with no known suffix, or else all if they have the same one."""
-    formats = {path: format_of(path) for path in paths}
-    kept = [path for path in paths if formats[path] == format] or [path for path in paths if not formats[path]]
-    if not kept and format_is_given and len(set(formats.values())) == 1:
+    suffixes = format_named(format).suffixes
+    kept = [path for path in paths if suffix_of(path) in suffixes] or [path for path in paths if not format_of(path)]
+    if not kept and format_is_given and len(set(map(format_of, paths))) == 1:
         return list(paths)
     if not kept:
         raise DataError(f"There are no {format} files in {where}, only {listed(paths, 5) or 'notes'}.")
     return [path for path in kept if not _is_plain_json(path)] or kept
 
 
-def overlooked(files: Mapping[str, StoredFile], kept: Collection[str], format: str, format_is_given: bool) -> list[str]:
+def _overlooked(
+    files: Mapping[str, StoredFile], kept: Collection[str], format: str, format_is_given: bool
+) -> list[str]:
     """Of the files that are passed over, those whose name and size suggest that they hold rows too."""
 
     def may_hold_rows(name: str) -> bool:
         if other := format_of(name):  # beside tokens lie their offsets, and the text that they were made from
             return other == format or not (format_is_given or format == "tokens")
         suffixes = name.lower().split(".")[1:]
-        return not suffixes or any(suffix in FILE_FORMATS[format] for suffix in suffixes)
+        return not suffixes or any(f".{suffix}" in own_suffixes for suffix in suffixes)
 
-    least = min(median_low(files[path].size for path in kept) // 2 + 1, _LARGEST_NOTE)
+    own_suffixes, least = format_named(format).suffixes, _least_data_size([files[path] for path in kept])
     others = sorted(files.keys() - set(kept))
     return [path for path in others if files[path].size >= least and may_hold_rows(files[path].name)]
+
+
+def _least_data_size(data: Collection[StoredFile]) -> int:
+    """Returns the size from which another file beside these may hold rows too."""
+    return min(median_low(file.size for file in data) // 2 + 1, _LARGEST_NOTE)
 
 
 def _is_plain_json(path: str) -> bool:
@@ -253,7 +258,7 @@ def _is_plain_json(path: str) -> bool:
 # Splits
 
 
-def of_split(paths: Collection[str], split: str | None, where: str) -> list[str]:
+def _of_split(paths: Collection[str], split: str | None, where: str) -> list[str]:
     """A split is a subfolder, or else a word in the paths. Files that may be of different splits are refused."""
     if split is None:
         _refuse_mixed(paths, where)

@@ -29,15 +29,16 @@ class RangeSource(Source):
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
         return {"id": Dense(rows.copy(), python_numbers=True)}
 
-    def probe(self) -> list[str | None]:
+    def fingerprint(self) -> list[str | None]:
         return []
 
-    def identity(self) -> str:
+    def cache_key(self) -> str:
         return "range"
 
 
 class ArraySource(Source):
     format = name = "arrays"
+    in_memory = True
 
     def __init__(self, arrays: Mapping[str, Any]) -> None:
         if not isinstance(arrays, Mapping) or not arrays or not all(isinstance(n, str) for n in arrays):
@@ -52,15 +53,10 @@ class ArraySource(Source):
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
         return {name: _rows_of(self.arrays[name], rows) for name in columns}
 
-    def probe(self) -> list[str | None]:
-        names = sorted(self.columns)
-        tables = (self.read(rows, names) for rows in self.rows_to_probe())
-        return [digest_of_value([table[name].rows() for name in names], size=4) for table in tables]
-
     def shapes(self) -> set[Shape]:
         return {(name, None if isinstance(values, list) else values.shape[1:]) for name, values in self.arrays.items()}
 
-    def contents_digest(self) -> str:
+    def cache_key(self) -> str:
         return self._digest
 
     @cached_property
@@ -149,7 +145,7 @@ class ObjectSource(Source):
                 )
         return {name: Values([record.get(name, ABSENT) for record in records]) for name in columns}
 
-    def probe(self) -> list[str | None]:
+    def fingerprint(self) -> list[str | None]:
         """Each row is read several times, to leave out columns that are augmented at random."""
         try:
             rows = [[self._row(row) for _ in range(_PROBES)] for row in spread(self.layout.rows, _PROBES)]
@@ -161,7 +157,7 @@ class ObjectSource(Source):
         ]
         return [digests.pop() if len(digests) == 1 else None for digests in readings]
 
-    def schema(self) -> Any:
+    def schema(self) -> list[str]:
         return sorted(map(str, self.columns))
 
     def _row(self, row: int) -> Mapping[str, Any]:

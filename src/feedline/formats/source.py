@@ -1,20 +1,26 @@
 """What every format provides: its blocks, and a batched read."""
 
+from __future__ import annotations
+
 import os
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any, Protocol
 
 import numpy as np
 
-from feedline.errors import DataError
+from feedline.errors import DataError, StoreDownError
 from feedline.formats.columns import Table
 from feedline.native import Ints
-from feedline.order.keys import digest
+from feedline.order.keys import digest, digest_of_value, is_plain
 from feedline.order.layout import Layout, cumulative
 from feedline.storage.blocks import FetchedBlocks
 from feedline.storage.cache import Cache, find_cache
+from feedline.storage.faults import Denied
+from feedline.storage.listing import StoredFile, identity_of
 
 Shape = tuple[str, tuple[int, ...] | None]
 """A column, and the shape of a row in it, or None if that may vary."""
@@ -26,80 +32,85 @@ _PROBED_BLOCKS = 3
 _PROBED_ROWS = 4
 
 
-class JointReader(Protocol):
-    def read(self, sources: Ints, rows: Ints, columns: Sequence[str]) -> Table | None:
-        """Row `rows[i]` of source `sources[i]`. None after any trouble, which that source's own read explains."""
-
-
 class Source(ABC):
-    format: str
-    name: str
-    layout: Layout
+    """Rows that can be read in any order.
+
+    A subclass sets `columns` and `layout`, and defines `read`. All else has a default. A source must pickle, and
+    several threads may read from it at once.
+    """
+
     columns: tuple[str, ...]
+    layout: Layout
+
+    format = ""  # part of a state
+    name = ""  # for people to read
+    files: Sequence[StoredFile] = ()  # as they were listed, if the source is made of such
+    in_memory = False  # if so, `cache_key` costs a pass over the data, and is used only when the user asks for it
     reads_in_order = False  # whether reading keeps state, and so needs one thread
+
+    _cache: Cache | None
+    _options_key: str | None = None  # a digest of the options of `fl.open`, if they are plain data
 
     @abstractmethod
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
-        """At least one row, in the order given, in memory that nothing else refers to."""
+        """Returns some columns of at least one row, in the order given, in memory that nothing else refers to."""
 
-    @abstractmethod
-    def probe(self) -> list[str | None]:
-        """Digests of a few rows, which tell apart data with equal counts. None where unreadable."""
+    def fingerprint(self) -> list[str | None]:
+        """Says which data this is, for states. It must not depend on where the data is stored.
 
-    def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
-        """Each row's file, and its number in that file."""
-        return [None] * len(rows), rows
-
-    def joined_with(self, sources: Sequence["Source"]) -> JointReader | None:
-        """A quicker way to read from all of these, of which this is the first, if there is one."""
-        return None
-
-    def lengths(self, rows: Ints, column: str) -> Ints | None:
-        """How many values each row has in a column of arrays, if that can be told without reading them."""
-        return None
-
-    def shapes(self) -> set[Shape]:
-        """Those of the columns that may hold arrays."""
-        return set()
-
-    def schema(self) -> Any:
-        return sorted(self.columns)
-
-    def identity(self) -> str | None:
-        """Names the stored data as it is now, for cache keys. None for data in memory."""
-        return None
-
-    def edition(self) -> str | None:
-        """With the fingerprint, it names local data as `identity` does, but alike wherever that is mounted.
-
-        It is the sizes and times of the files that hold the rows. None if those are not local files.
+        It is digests of a few rows, which tell apart data with equal counts, with None for rows that are unreadable.
         """
-        if not self.layout.rows or not os.path.isfile(self.origins(np.array([0]))[0][0] or ""):
-            return None
-        try:
-            files = [os.stat(file or "") for file in dict.fromkeys(self.origins(self.layout.starts[:-1])[0])]
-        except OSError:
-            return None
-        return digest(np.array([(file.st_size, file.st_mtime_ns) for file in files]), size=16)
+        names = sorted(self.columns)
 
-    def contents_digest(self) -> str | None:
-        """Stands in for the identity of data in memory, at the cost of a pass over it."""
-        return None
+        def digest_of(rows: Ints) -> str:
+            table = self.read(rows, names)
+            return digest_of_value([table[name].rows() for name in names], size=4)
+
+        return [try_digest(self.name, partial(digest_of, rows)) for rows in self.rows_to_probe()]
+
+    def cache_key(self) -> str | None:
+        """Says which stored bytes these are, for caches. It must change whenever they do, or the way they are read.
+
+        None means that nothing would tell a change, so scans of this source are not kept.
+        """
+        if self._options_key is None or not self.files:
+            return None
+        return f"{self.format} {identity_of(self.files)} {self._options_key}"
 
     def cache(self) -> Cache | None:
-        """Where to keep what is derived from this source."""
-        return find_cache(None)
+        """Returns the cache in which to keep what is derived from this source."""
+        return self._cache if hasattr(self, "_cache") else find_cache()
 
-    def fetched_blocks(self) -> FetchedBlocks | None:
-        """None if all blocks are read in place."""
+    def schema(self) -> list[str]:
+        """Describes the columns, with their types if the format has any. It is part of a state."""
+        return sorted(self.columns)
+
+    def shapes(self) -> set[Shape]:
+        """Returns the shape of a row for each column that may hold arrays."""
+        return set()
+
+    def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
+        """Returns each row's file, and its number in that file."""
+        return [None] * len(rows), rows
+
+    def lengths(self, rows: Ints, column: str) -> Ints | None:
+        """Returns how many values each row has in a column of arrays, if that can be told without reading them."""
         return None
 
     def largest_rows(self) -> int:
-        """About how many bytes a row takes where rows are largest, or 0 if that is unknown."""
+        """Returns about how many bytes a row takes where rows are largest, or 0 if that is unknown."""
         return 0
 
+    def fetched_blocks(self) -> FetchedBlocks | None:
+        """Returns the blocks for a loader to fetch ahead, or None if all are read in place."""
+        return None
+
+    def joined_with(self, sources: Sequence[Source]) -> JointReader | None:
+        """Returns a quicker way to read from several sources, of which this is the first, if there is one."""
+        return None
+
     def rows_to_probe(self) -> list[Ints]:
-        """The first rows of the first, middle and last block, which cost least to reach if compressed."""
+        """Returns the first rows of the first, middle and last block, which cost least to reach if compressed."""
         if self.layout.blocks <= 1:
             return [np.array([row]) for row in spread(self.layout.rows, _PROBED_BLOCKS * 2)]
         return [
@@ -107,25 +118,30 @@ class Source(ABC):
             for block in spread(self.layout.blocks, _PROBED_BLOCKS)
         ]
 
-
-def spread(count: int, most: int) -> list[int]:
-    """Up to `most` numbers spread evenly over 0..count-1, both ends included."""
-    return sorted({(count - 1) * i // (most - 1) for i in range(most)}) if count else []
-
-
-def common_path(urls: Iterable[str]) -> str:
-    """What a source of several files or folders is called."""
-    levels = zip(*(url.split("/") for url in urls), strict=False)
-    return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)) or "/"
+    def set_defaults(
+        self, format: str, files: Sequence[StoredFile], cache: Cache | None, options: Mapping[str, Any]
+    ) -> None:
+        """Takes note of how `fl.open` opened this source, from which the defaults above follow."""
+        self.format, self.files = self.format or format, self.files or files
+        self.name = self.name or common_path(file.url for file in files)
+        self._cache, self._options_key = cache, digest_of_value(options, size=16) if is_plain(options) else None
 
 
 class Versioned(Source):
     version: Any  # as JSON values, and as `version=` takes it
+    contents: str  # names the files of this version, which are never written again
     is_latest: bool  # whether the user left the version open
 
     @abstractmethod
-    def at_version(self, version: Any) -> "Versioned":
+    def at_version(self, version: Any) -> Versioned:
         """The same data and options at the version in a state. Raises ConfigError or DataError."""
+
+
+class JointReader(Protocol):
+    """Reads from several sources of a mixture in one go."""
+
+    def read(self, sources: Ints, rows: Ints, columns: Sequence[str]) -> Table | None:
+        """Returns row `rows[i]` of source `sources[i]`, or None after trouble, which that source's read explains."""
 
 
 class ConcatReader:
@@ -140,3 +156,41 @@ class ConcatReader:
             return self._whole.read(self._first_rows[sources] + rows, columns)
         except DataError:
             return None
+
+
+def portable_key(source: Source) -> str | None:
+    """Returns a stand-in for `cache_key` that is equal wherever the data is mounted, or None if there is none.
+
+    It is the sizes and times of the local files that hold the rows, so it names the data only with the fingerprint.
+    """
+    if isinstance(source, Versioned):
+        return source.contents
+    if not source.layout.rows or not os.path.isfile(source.origins(np.array([0]))[0][0] or ""):
+        return None
+    try:
+        files = [os.stat(file or "") for file in dict.fromkeys(source.origins(source.layout.starts[:-1])[0])]
+    except OSError:
+        return None
+    return digest(np.array([(file.st_size, file.st_mtime_ns) for file in files]), size=16)
+
+
+def try_digest(name: str, compute: Callable[[], str]) -> str | None:
+    """Returns one digest of a fingerprint, or None for damaged rows, or `UNFETCHED` if their store refuses."""
+    try:
+        return compute()
+    except DataError as error:
+        if not isinstance(error, StoreDownError) and not isinstance(error.__cause__, Denied):
+            return None  # whoever reads these rows gets the error
+        warnings.warn(f"{name} cannot be fingerprinted for now. {error}", stacklevel=2)
+        return UNFETCHED
+
+
+def spread(count: int, most: int) -> list[int]:
+    """Up to `most` numbers spread evenly over 0..count-1, both ends included."""
+    return sorted({(count - 1) * i // (most - 1) for i in range(most)}) if count else []
+
+
+def common_path(urls: Iterable[str]) -> str:
+    """What a source of several files or folders is called."""
+    levels = zip(*(url.split("/") for url in urls), strict=False)
+    return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)) or "/"

@@ -1,25 +1,37 @@
-"""What token files and ArrayRecord files share: files of known row counts, each cut into even blocks."""
+"""Sources whose files are cut into even blocks, and whose rows are spans of bytes in those files.
+
+`SpanSource` is the base class for formats in other packages. Token files and ArrayRecord, which have indexes of their
+own, use `EvenBlockSource`. All cut their blocks by one rule, `cut_files`.
+"""
+
+from __future__ import annotations
 
 import contextlib
-import warnings
+import struct
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import chain, pairwise
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from feedline import native
-from feedline.errors import ConfigError, DataError, StoreDownError
-from feedline.formats.source import UNFETCHED, Source, common_path, spread
-from feedline.native import Ints, Region, locate
+from feedline._checks import columns_among
+from feedline._lazy import cached_property
+from feedline.errors import ConfigError, DataError, FeedlineError, error_for_row
+from feedline.formats.columns import Table, Values
+from feedline.formats.source import Source, common_path, spread, try_digest
+from feedline.native import Bytes, Ints, Region, locate
 from feedline.order.grouping import distinct, groups
 from feedline.order.keys import as_bytes, digest
 from feedline.order.layout import Layout, cumulative
-from feedline.storage.blocks import BlockCache, Loaded, file_budget
+from feedline.storage.blocks import BlockCache, FetchedBlocks, Loaded, file_budget
 from feedline.storage.cache import Cache
 from feedline.storage.derived import Bar, Derived, Progress, derived_arrays, find_derived_arrays
-from feedline.storage.faults import Denied
+from feedline.storage.faults import FileFault, explained
 from feedline.storage.listing import StoredFile, identity_of
+from feedline.storage.ranges import ByteRanges
 from feedline.storage.threads import in_parallel
 
 _BLOCK_BYTES = 1 << 26
@@ -28,17 +40,114 @@ _MEMORY_PER_SCAN = 1 << 26
 _SPAN_BYTES = 16
 
 
-def cut_files(rows: Ints, sizes: Ints) -> tuple[Ints, Ints]:
-    """Each block's file, and its number of rows. This rule shapes the order.
+class SpanSource(Source):
+    """A base class for formats in which each row is a span of bytes in a file.
 
-    A file has a block for every 64 MiB or part of it, but no more blocks than rows. Of n blocks in a file
-    of r rows, block i starts at row floor(i * r / n).
+    A subclass sets `columns`, and defines `find_spans` and `decode`. It can then serve as a `Format`'s opener. Each
+    file is scanned once, and its spans are kept in the cache. Blocks, stores, read-ahead and states need nothing more.
     """
-    counts = np.minimum(rows, np.maximum(-(-sizes // _BLOCK_BYTES), 1))
-    files = np.repeat(np.arange(len(rows)), counts)
-    i, n = np.arange(len(files)) - cumulative(counts)[files], counts[files]
-    quotients, remainders = np.divmod(rows[files], n)
-    return files, quotients + (i + 1) * remainders // n - i * remainders // n
+
+    index_version = 1  # raise it when `find_spans` would find something else, so that kept spans are not used
+
+    def __init__(self, files: Sequence[StoredFile], columns: str | Iterable[str] | None, cache: Cache | None) -> None:
+        self.files, self._cache = files, cache
+        self.columns = tuple(self.columns) if columns is None else columns_among(columns, self.columns)
+
+    @abstractmethod
+    def find_spans(self, file: BinaryIO) -> Iterable[tuple[int, int]]:
+        """Yields the start and the stop of each row of a file, in order. A ValueError says that the file is damaged."""
+
+    @abstractmethod
+    def decode(self, data: bytes) -> Mapping[str, Any]:
+        """Returns the values in a row's bytes, by column. It need give only those in `self.columns`."""
+
+    @cached_property
+    def layout(self) -> Layout:  # type: ignore[override]
+        return self._index.layout
+
+    def read(self, rows: Ints, columns: Sequence[str]) -> Table:
+        values: dict[str, list[Any]] = {name: [] for name in columns}
+        for item, data in enumerate(self._stored_bytes(rows, self._index.ranges.gather)):
+            try:
+                decoded = self.decode(data)
+                for name in columns:
+                    values[name].append(decoded[name])
+            except Exception as error:
+                (url,), (row,) = self.origins(rows[item : item + 1])
+                raise error_for_row(f"Cannot read row {row} of {url}", error) from error
+        return {name: Values(values[name]) for name in columns}
+
+    def fingerprint(self) -> list[str | None]:
+        def digest_of(rows: Ints) -> str:
+            return digest(*self._stored_bytes(rows, self._index.ranges.peek), size=4)
+
+        return [try_digest(self.name, partial(digest_of, rows)) for rows in self.rows_to_probe()]
+
+    def cache_key(self) -> str | None:
+        return (key := super().cache_key()) and f"{key} {self._class_key}"
+
+    def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
+        numbers, offsets = locate(self._index.file_starts, rows)
+        return [self.files[number].url for number in numbers.tolist()], offsets
+
+    def largest_rows(self) -> int:
+        return self._index.largest_rows
+
+    def fetched_blocks(self) -> FetchedBlocks | None:
+        return self._index.ranges.fetched_blocks()
+
+    @property
+    def _class_key(self) -> str:
+        return f"{type(self).__module__}.{type(self).__qualname__} {self.index_version}"
+
+    @cached_property
+    def _index(self) -> _SpanIndex:
+        """Counts the rows of all files. Until something needs row numbers, they have only been listed."""
+        cache = self._cache if self._options_key else None  # else nothing would tell a change of the options
+        names = [f"{file.identity} by {self._class_key} {self._options_key}" for file in self.files]
+        tables = SpanTables(names, [file.url for file in self.files], self._scan, cache)
+        counts, sizes = tables.totals(Bar("Indexing", [file.size for file in self.files], "B"))
+        file_of, block_rows = cut_files(counts, sizes)
+        layout, file_starts = Layout(block_rows), cumulative(counts)
+
+        def block_bounds() -> list[Ints]:
+            firsts = layout.starts[:-1] - file_starts[file_of]
+            return [tables.look_up(file_of, firsts)[0], np.add(*tables.look_up(file_of, firsts + block_rows - 1))]
+
+        starts, stops = map(np.array, derived_arrays(f"span blocks {self.cache_key()}", block_bounds, cache=cache))
+        ranges = ByteRanges(self.files, file_of, starts, stops, np.arange(len(file_of)), layout.starts, self._cache)
+        return _SpanIndex(layout, file_starts, tables, ranges, int((sizes // np.maximum(counts, 1)).max()))
+
+    def _scan(self, number: int, advance: Progress) -> Ints:
+        file = self.files[number]
+        try:
+            with file.open() as opened:
+                spans = np.fromiter(chain.from_iterable(self.find_spans(opened)), np.int64).reshape(-1, 2)
+        except (ValueError, EOFError, struct.error) as error:
+            if isinstance(error, FeedlineError):
+                raise
+            raise explained(FileFault(file.url, str(error).rstrip("."))) from error
+        if len(odd := np.flatnonzero(np.diff(spans.ravel(), prepend=0) < 0)):
+            raise explained(FileFault(file.url, "its span runs backwards, or overlaps the one before"), odd[0] // 2)
+        if len(past := np.flatnonzero(spans[:, 1] > file.size)):
+            reason = f"the file is truncated: the row ends at byte {spans[past[0], 1]:,} of {file.size:,}"
+            raise explained(FileFault(file.url, reason), past[0])
+        advance(file.size)
+        return spans
+
+    def _stored_bytes(self, rows: Ints, gather: Callable[[Ints, Ints, Ints, Ints], Bytes]) -> list[bytes]:
+        numbers, in_file = locate(self._index.file_starts, rows)
+        starts, lengths = self._index.tables.look_up(numbers, in_file)
+        data = gather(self.layout.locate(rows)[0], starts, lengths, in_file).data
+        return [bytes(data[start:stop]) for start, stop in pairwise(cumulative(lengths).tolist())]
+
+
+class _SpanIndex(NamedTuple):
+    layout: Layout
+    file_starts: Ints  # each file's first row, and then the number of rows
+    tables: SpanTables
+    ranges: ByteRanges  # one for each block
+    largest_rows: int
 
 
 class EvenBlockSource(Source):
@@ -56,23 +165,21 @@ class EvenBlockSource(Source):
     def digest_of(self, number: int) -> str:
         """Of a few rows of a file, at the cost of a few small reads. Raises DataError if they are unreadable."""
 
-    def probe(self) -> list[str | None]:
+    def fingerprint(self) -> list[str | None]:
         numbers = self._filled[spread(len(self._filled), _PROBED_FILES)].tolist()
         if all(self.files[number].location.store.is_local for number in numbers):
             return list(map(self._probe, numbers))
         return in_parallel(self._probe, numbers)
 
     def _probe(self, number: int) -> str | None:
-        """A remote file's digest is kept, which lets a warm cache serve without its store."""
+        """Returns a file's digest. That of a remote file is kept, which lets a warm cache serve without its store."""
         cache = None if self.files[number].location.store.is_local else self._cache
-        key = f"probe {number} of {self.identity()}" if cache else ""
-        try:
+        key = f"probe {number} of {self.cache_key()}" if cache else ""
+
+        def kept() -> str:
             return str(derived_arrays(key, lambda: [np.array([self.digest_of(number)])], cache=cache)[0][0])
-        except DataError as error:
-            if not isinstance(error, StoreDownError) and not isinstance(error.__cause__, Denied):
-                return None  # whoever reads these rows gets the error
-            warnings.warn(f"{self.files[number].url} cannot be fingerprinted for now. {error}", stacklevel=2)
-            return UNFETCHED
+
+        return try_digest(self.files[number].url, kept)
 
     def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
         numbers, offsets = locate(self.starts, rows)
@@ -82,11 +189,8 @@ class EvenBlockSource(Source):
     def largest_rows(self) -> int:
         return self._largest_rows
 
-    def identity(self) -> str:
+    def cache_key(self) -> str:
         return f"{identity_of(self.files)} {self.schema()}"
-
-    def cache(self) -> Cache | None:
-        return self._cache
 
 
 class SpanTables:
@@ -118,6 +222,8 @@ class SpanTables:
 
     def look_up(self, files: Ints, rows: Ints) -> tuple[Ints, Ints]:
         """Returns the start and the length of row `rows[i]` of file `files[i]`."""
+        if not len(files):
+            return rows, rows
         present, which = distinct(files, len(self._names))
         if len(present) <= (at_once := file_budget().limit // 2):
             spans = self._gather(present, which, rows)
@@ -145,6 +251,19 @@ class SpanTables:
 
     def _map(self, number: int) -> Loaded[tuple[Region, int]]:
         return self._tables.region(number), {file_budget(): 1}
+
+
+def cut_files(rows: Ints, sizes: Ints) -> tuple[Ints, Ints]:
+    """Each block's file, and its number of rows. This rule shapes the order.
+
+    A file has a block for every 64 MiB or part of it, but no more blocks than rows. Of n blocks in a file
+    of r rows, block i starts at row floor(i * r / n).
+    """
+    counts = np.minimum(rows, np.maximum(-(-sizes // _BLOCK_BYTES), 1))
+    files = np.repeat(np.arange(len(rows)), counts)
+    i, n = np.arange(len(files)) - cumulative(counts)[files], counts[files]
+    quotients, remainders = np.divmod(rows[files], n)
+    return files, quotients + (i + 1) * remainders // n - i * remainders // n
 
 
 def numeric_dtype(name: str, given: Any) -> np.dtype:

@@ -1,5 +1,6 @@
 """The files of a dataset, as they were when it was opened."""
 
+import io
 import json
 import posixpath
 import re
@@ -7,17 +8,19 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from feedline.order.keys import digest
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault, Missing, explained
 from feedline.storage.fetching import FileContents, StoredForm, fetch_once, fresh_since
-from feedline.storage.stores.base import Listing, Location, Span, is_hidden, with_folders
+from feedline.storage.stores.base import CHUNK, Listing, Location, Span, is_hidden, with_folders
 from feedline.storage.threads import in_parallel
 
 R = TypeVar("R")
 T = TypeVar("T", str, tuple[str, int, str])
+
+_LOCAL_BUFFER = 1 << 20
 
 HADOOP_MARKER = "_$folder$"  # ends the name of an empty object that stands for a folder
 _NOTE = re.compile(
@@ -58,6 +61,10 @@ class StoredFile(NamedTuple):
         span = None if span == (0, self.size) else span
         return FileContents([form], span[1] - span[0] if span else self.size, self.tag, span)
 
+    def open(self) -> BinaryIO:
+        """Returns a seekable file object, for a disk or a store alike. Its reads fail if the file is replaced."""
+        return io.BufferedReader(_RawReader(self), _LOCAL_BUFFER if self.location.store.is_local else CHUNK)
+
     def read(self, start: int, stop: int, cache: Cache | None = None) -> bytes:
         """Fewer bytes if the file ends first. With a cache, a node fetches these once: pass it for headers."""
         if start >= (stop := min(stop, self.size)):
@@ -73,6 +80,34 @@ class StoredFile(NamedTuple):
             return fetch_once(cache, contents.key, 0, self.location, contents.version, fetch)[0]
         except FileFault as fault:
             raise explained(fault) from fault
+
+
+class _RawReader(io.RawIOBase):
+    """Reads a stored file by ranges."""
+
+    def __init__(self, file: StoredFile) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(self._position, self._position + len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        data = self._file.read(self._position, self._file.size)
+        self._position += len(data)
+        return data
 
 
 def is_note(path: str) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 from feedline._checks import listed
 from feedline.dataset.base import Dataset
 from feedline.errors import ConfigError
-from feedline.formats.finding import format_of
 from feedline.formats.mds.index import INDEX_NAME
+from feedline.formats.registry import format_of
 from feedline.formats.tokens.files import INDEX_MAGIC
 from feedline.storage.stores.base import is_hidden
 from feedline.writing.tokens import TOKENS_INDEX_NAME, TOKENS_NAME

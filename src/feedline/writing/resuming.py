@@ -12,7 +12,7 @@ from feedline.dataset.cached import code_of
 from feedline.dataset.difference import difference
 from feedline.dataset.mapped import Mapped
 from feedline.formats.memory import ArraySource
-from feedline.formats.source import Source
+from feedline.formats.source import Source, portable_key
 from feedline.order import ORDER_VERSION
 from feedline.order.keys import digest_of_value
 from feedline.writing.format import Format
@@ -24,7 +24,7 @@ _SIMPLE = (int, float, str, bytes, type(None))
 
 def fingerprint_of(ds: Dataset, format: Format, sample: Sample, shard_size: int | None) -> Any:
     """As JSON. Files' paths and URLs are only hashed."""
-    sources = [[source.identity(), source.edition(), _checksum(source)] for source in ds._sources_read()]
+    sources = [[None if s.in_memory else s.cache_key(), portable_key(s), _checksum(s)] for s in ds._sources_read()]
     functions = [[stage._seed, *_function(stage._fn)] for stage in ds._stages() if isinstance(stage, Mapped)]
     fingerprint = {
         "version": [_VERSION, ORDER_VERSION],
@@ -62,7 +62,7 @@ def _checksum(source: Source) -> int | str | None:
     try:
         pickler.dump(source.arrays)
     except Exception:  # an object's own code may raise anything
-        return source.contents_digest()
+        return source.cache_key()
     return checksum.value
 
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline.errors import NoIndexError, SplitNeededError
-from feedline.formats.finding import FILE_FORMATS, data_files, folder_format
+from feedline.formats.finding import data_files, folder_format
+from feedline.formats.registry import format_named
 from feedline.storage.cache import Cache, find_cache
 from feedline.storage.listing import files_under
 from feedline.storage.paths import locate
@@ -29,7 +30,8 @@ def in_no_split(source: Mapping[str, Any], splits: list[str]) -> list[str]:
     if source["path"].startswith("hf://"):
         return []
     folders, cache = _located(source)
-    if (format := source.get("format") or folder_format(folders[0], None, cache)) not in (None, *FILE_FORMATS):
+    format = source.get("format") or folder_format(folders[0], None, cache)
+    if format and format_named(format).opens_folders:
         return []
     taken = {file.url for split in splits for file in data_files(folders, split, format, cache)[1]}
     suffixes = {posixpath.splitext(url)[1] for url in taken}

@@ -18,7 +18,7 @@ from feedline.dataset.packing.documents import where
 from feedline.dataset.packing.lengths import Lengths
 from feedline.dataset.packing.plan import BYTES_PER_SEGMENT, Plan, write_plan
 from feedline.errors import ConfigError, DataError, RowError
-from feedline.formats.source import Source
+from feedline.formats.source import Source, portable_key
 from feedline.native import Ints
 from feedline.order import ORDER_VERSION
 from feedline.order.keys import digest
@@ -102,7 +102,8 @@ def _cache_for(dataset: Dataset, option: CacheOption, cache_key: str | None) -> 
     """None if nothing would tell a later run that the lengths have changed."""
     sources = dataset._sources_read()
     cache = next(filter(None, (source.cache() for source in sources)), None) if option is None else find_cache(option)
-    is_known = all(s.identity() for s in sources) and not any(stage._runs_users_code for stage in dataset._stages())
+    is_known = all(not s.in_memory and s.cache_key() for s in sources)
+    is_known = is_known and not any(stage._runs_users_code for stage in dataset._stages())
     if cache and (is_known or cache_key is not None):
         return cache.scans
     if option:
@@ -119,14 +120,14 @@ def _key_of(dataset: Dataset, settings: object, cache: Cache) -> str:
     key = digest(json.dumps([[_edition(source, cache) for source in sources], dataset._describe(), settings]), size=16)
     # An edition misses a change to a file that holds no rows, such as an index. A node that saw it before does not.
     place = json.dumps([socket.gethostname(), [source.name for source in sources], key])
-    identities = digest(json.dumps([source.identity() for source in sources]), size=16)
+    identities = digest(json.dumps([source.cache_key() for source in sources]), size=16)
     return key if _remembered(cache, place, lambda: identities) == identities else f"{key} {identities}"
 
 
 def _edition(source: Source, cache: Cache) -> str | None:
-    if (identity := source.identity()) is None:
-        return source.contents_digest()
-    return _remembered(cache, f"edition {identity}", lambda: source.edition() or digest(identity, size=16))
+    if (identity := source.cache_key()) is None or source.in_memory:
+        return identity
+    return _remembered(cache, f"edition {identity}", lambda: portable_key(source) or digest(identity, size=16))
 
 
 def _remembered(cache: Cache, key: str, first: Callable[[], str]) -> str:

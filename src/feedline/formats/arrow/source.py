@@ -1,7 +1,6 @@
 """What all sources with Arrow types share: Arrow files, Hugging Face datasets, Parquet and Lance."""
 
 import json
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline._checks import columns_among
-from feedline.errors import DataError, RowError, StoreDownError
+from feedline.errors import DataError, RowError
 from feedline.formats.arrow.index import (
     BODY,
     COMPRESSED,
@@ -36,14 +35,14 @@ from feedline.formats.arrow.types import (
     shapes_of,
 )
 from feedline.formats.columns import Table, merge
-from feedline.formats.source import UNFETCHED, ConcatReader, Shape, Source, common_path
+from feedline.formats.source import ConcatReader, Shape, Source, common_path, try_digest
 from feedline.native import Bytes, Ints, locate
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative
 from feedline.storage.blocks import BlockCache, FetchedBlocks, Loaded, memory_budget
 from feedline.storage.cache import Cache
-from feedline.storage.faults import Denied, FileFault, explained
+from feedline.storage.faults import FileFault, explained
 from feedline.storage.fetching import blank_copy
 from feedline.storage.listing import StoredFile
 from feedline.storage.ranges import ByteRanges
@@ -67,21 +66,12 @@ class ArrowTypedSource(Source):
     def shapes(self) -> set[Shape]:
         return shapes_of(self._schema)
 
-    def schema(self) -> Any:
+    def schema(self) -> list[str]:
         return describe_schema(self._schema)
 
-    def cache(self) -> Cache | None:
-        return self._cache
-
     def _digest(self, read: Callable[..., Table], *args: Any) -> str | None:
-        """One of a probe's digests: of `read(*args)`, which must apply no decoders."""
-        try:
-            return digest_of_rows(read(*args))
-        except DataError as error:
-            if not isinstance(error, StoreDownError) and not isinstance(error.__cause__, Denied):
-                return None  # whoever reads these rows gets the error
-            warnings.warn(f"{self.name} cannot be fingerprinted for now. {error}", stacklevel=2)
-            return UNFETCHED
+        """Returns a fingerprint's digest of the rows of `read(*args)`, which must apply no decoders."""
+        return try_digest(self.name, lambda: digest_of_rows(read(*args)))
 
     def _origin(self, rows: Ints, item: int) -> tuple[str, int]:
         """The file of `rows[item]`, and its number there."""
@@ -132,7 +122,7 @@ class ArrowSource(ArrowTypedSource):
         features: Mapping[str, Any] | None = None,
         index: ArrowIndex | None = None,
     ) -> None:
-        self.format, self.name, self._files = format, common_path(file.url for file in files), files
+        self.format, self.name, self.files = format, common_path(file.url for file in files), files
         self._index = index = index or index_of(files, cache)
         in_use = index.schemas_in_use()
         by_url = {files[file].url: schema for file, schema in in_use.items()}
@@ -168,7 +158,7 @@ class ArrowSource(ArrowTypedSource):
         alike = [source for source in sources if isinstance(source, ArrowSource) and source.schema() == self.schema()]
         if len(alike) < len(sources) or not all(s._ranges.is_in_place and not s._decoders for s in alike):
             return None
-        files = [file for source in alike for file in source._files]
+        files = [file for source in alike for file in source.files]
         index = join_indexes([source._index for source in alike])
         undecoded = dict.fromkeys(self.columns)  # whatever the files' own metadata says
         try:
@@ -219,18 +209,18 @@ class ArrowSource(ArrowTypedSource):
     def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
         batches, offsets = locate(self._batch_starts, rows)
         files = self._index.batches[FILE, batches].tolist()
-        urls = {file: self._files[file].url for file in set(files)}
+        urls = {file: self.files[file].url for file in set(files)}
         return [urls[file] for file in files], self._first_row_in_file[batches] + offsets
 
-    def probe(self) -> list[str | None]:
+    def fingerprint(self) -> list[str | None]:
         def digest_of(rows: Ints) -> str | None:
             return self._digest(self._read_alike, rows, self.columns, self._ranges.peek, {})
 
         wanted = self.rows_to_probe()
         return in_parallel(digest_of, wanted) if self._ranges.is_remote else list(map(digest_of, wanted))
 
-    def identity(self) -> str:
-        return digest(*(file.identity for file in self._files), size=16)
+    def cache_key(self) -> str:
+        return digest(*(file.identity for file in self.files), size=16)
 
     def fetched_blocks(self) -> FetchedBlocks | None:
         return self._ranges.fetched_blocks()

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from feedline._checks import columns_among, listed, require
 from feedline.errors import ConfigError, DataError, SplitNeededError
-from feedline.formats.finding import HF_MARKERS, USUAL_SPLITS
+from feedline.formats.finding import USUAL_SPLITS
 from feedline.formats.memory import ArraySource
+from feedline.formats.registry import HF_MARKERS
 from feedline.formats.source import Source
 from feedline.storage.cache import Cache
 from feedline.storage.listing import StoredFile, files_by_path, unlistable

@@ -26,6 +26,7 @@ BLOCK_ROWS = 1 << 16  # shapes the order, so it may never change
 
 class LiveSource(ArrowTypedSource):
     format = "hf"
+    in_memory = True
 
     def __init__(self, dataset: Any, columns: str | Iterable[str] | None, cache: Cache | None) -> None:
         if columns is None:
@@ -69,7 +70,7 @@ class LiveSource(ArrowTypedSource):
             raise DataError(f"The indices of {self.name} point outside its table. Make the dataset again.")
         return found.values.astype(np.int64)
 
-    def probe(self) -> list[str | None]:
+    def fingerprint(self) -> list[str | None]:
         return [self._digest(self._sliced, rows) for rows in self.rows_to_probe()]
 
     def _sliced(self, rows: Ints) -> Table:
@@ -77,7 +78,7 @@ class LiveSource(ArrowTypedSource):
         table = self._dataset.data.table.select(list(self.columns))
         return to_table(pa.concat_tables(table.slice(row, 1) for row in self._rows_in_table(rows).tolist()))
 
-    def contents_digest(self) -> str:
+    def cache_key(self) -> str:
         return f"datasets {self._dataset._fingerprint}"
 
     def largest_rows(self) -> int:

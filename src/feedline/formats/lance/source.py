@@ -52,6 +52,7 @@ class LanceSource(DecodedSource, Versioned):
         super().__init__(self._fragments, [folder.url for folder in folders], cache)
         self._where, self.is_latest = where, version is None
         self.version = tables[0].version if len(tables) == 1 else [table.version for table in tables]
+        self.contents = " ".join(table.contents for table in tables)
         self._taken = np.zeros(self.layout.blocks, np.int64)  # how many rows have been taken singly from each block
 
     def at_version(self, version: Any) -> "LanceSource":
@@ -93,11 +94,7 @@ class LanceSource(DecodedSource, Versioned):
     def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
         return self._fragments.origins(rows)
 
-    def edition(self) -> str:
-        """Lance names its files at random, and never writes one again."""
-        return " ".join(table.contents for table in self._fragments.tables)
-
-    def probe(self) -> list[str | None]:
+    def fingerprint(self) -> list[str | None]:
         return in_parallel(lambda rows: self._digest(self._probed, rows), self.rows_to_probe())
 
     def _probed(self, rows: Ints) -> Table:

@@ -197,7 +197,7 @@ class MdsSource(Source):
         paths = {shard: self._shards.path(shard, DATA) for shard in set(shards.tolist())}
         return [paths[shard] for shard in shards.tolist()], offsets
 
-    def probe(self) -> list[str | None]:
+    def fingerprint(self) -> list[str | None]:
         """With several folders, some more are probed, since their order may be all that has changed."""
         firsts = [self.catalog.starts[shard] for shard in self.catalog.firsts[1:-2] if self.catalog.rows[shard]]
         others = [np.array([firsts[folder]]) for folder in spread(len(firsts), _PROBED_FOLDERS)]
@@ -248,7 +248,7 @@ class MdsSource(Source):
         encodings = (pair for reader in binary for pair in reader.encodings.items())
         return {(name, getattr(kind, "shape", None)) for name, kind in encodings if not isinstance(kind, Decoded)}
 
-    def schema(self) -> Any:
+    def schema(self) -> list[str]:
         pairs = {
             f"{name}: {self._dtypes.get(name, encoding)}"
             for reader in self._readers.values()
@@ -257,11 +257,8 @@ class MdsSource(Source):
         }
         return sorted(pairs)
 
-    def identity(self) -> str:
+    def cache_key(self) -> str:
         return " ".join(self.catalog.editions)
-
-    def cache(self) -> Cache | None:
-        return self._cache
 
     def _check_dtypes(self, stored: Sequence[str], schemas: Iterable[ShardSchema]) -> None:
         pairs = {pair for schema in schemas for pair in zip(schema.names, schema.encodings, strict=True)}

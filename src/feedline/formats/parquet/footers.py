@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from feedline.errors import DataError
 from feedline.formats.arrow.rows import int64_array
-from feedline.formats.finding import LFS_POINTER
+from feedline.formats.registry import LFS_POINTER
 from feedline.native import Ints
 from feedline.storage.cache import Cache
 from feedline.storage.derived import derived_arrays

@@ -72,7 +72,7 @@ class ParquetSource(DecodedSource):
     format = "parquet"
 
     def __init__(self, files: Sequence[StoredFile], columns: str | Iterable[str] | None, cache: Cache | None) -> None:
-        footers = read_footers(files, cache)
+        self.files, footers = files, read_footers(files, cache)
         schemas = _schemas_in_use(files, footers)
         stored = names_in(schemas)
         partitions = {name: values for name, values in partitions_of(files).items() if name not in stored}
@@ -91,7 +91,7 @@ class ParquetSource(DecodedSource):
         urls = {file: self._groups.files[file].url for file in set(files.tolist())}
         return [urls[file] for file in files.tolist()], offsets
 
-    def probe(self) -> list[str | None]:
+    def fingerprint(self) -> list[str | None]:
         """The first rows of row groups, since a later block of one is reached only by decoding all before it."""
         groups = self._groups.groups_with_rows()
         probed = groups[spread(len(groups), _PROBED_GROUPS)].tolist()

@@ -160,7 +160,7 @@ class TextSource(Source):
         cache: Cache | None,
     ) -> None:
         self.format, self.columns, self._types, self._cache = settings.format, tuple(types), types, cache
-        self.name = common_path(file.url for file in files)
+        self.name, self.files = common_path(file.url for file in files), files
         self._identity = digest(*map(settings.key, files), str(sorted(types.items())), size=16)
         files = [file for file, index in zip(files, indexes, strict=True) if index.blocks]
         indexes = [index for index in indexes if index.blocks]
@@ -206,21 +206,18 @@ class TextSource(Source):
         blocks, rows = self._blocks.locate(rows)
         return [self._urls[file] for file in self._blocks.file_of_block[blocks].tolist()], rows
 
-    def probe(self) -> list[str | None]:
+    def fingerprint(self) -> list[str | None]:
         return list(self._probes)
 
     def shapes(self) -> set[Shape]:
         arrays = {name: kind for name, kind in self._types.items() if kind not in ("str", "object")}
         return {(name, None if kind.startswith("list") else ()) for name, kind in arrays.items()}
 
-    def schema(self) -> Any:
+    def schema(self) -> list[str]:
         return sorted(f"{name}: {kind}" for name, kind in self._types.items())
 
-    def identity(self) -> str:
+    def cache_key(self) -> str:
         return self._identity
-
-    def cache(self) -> Cache | None:
-        return self._cache
 
     def fetched_blocks(self) -> FetchedBlocks | None:
         return self._blocks.fetched_blocks()

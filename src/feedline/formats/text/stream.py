@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 from feedline.errors import ConfigError
-from feedline.formats.finding import LFS_POINTER
+from feedline.formats.registry import LFS_POINTER
 from feedline.formats.text.syntax import ENCODING_REMEDY, count_lines
 from feedline.storage.derived import Progress, no_progress
 from feedline.storage.faults import FileFault, NoRanges

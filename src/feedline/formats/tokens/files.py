@@ -17,7 +17,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from feedline.errors import ConfigError, DataError
-from feedline.formats.finding import LFS_POINTER
+from feedline.formats.registry import LFS_POINTER
 from feedline.native import Ints
 from feedline.storage.cache import Cache
 from feedline.storage.derived import derived_arrays

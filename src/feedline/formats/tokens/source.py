@@ -160,7 +160,7 @@ class TokenSource(EvenBlockSource):
         self._lay_out(np.zeros_like(self.file_of_block), catalog.tokens[self.file_of_block], "ranges")
         if fetch == "blocks" or (fetch is None and cache is not None and self._ranges.is_remote):
             starts, stops = map(
-                np.array, derived_arrays(f"token blocks {self.identity()}", self._block_bounds, cache=cache)
+                np.array, derived_arrays(f"token blocks {self.cache_key()}", self._block_bounds, cache=cache)
             )
             self._lay_out(starts, stops, fetch)
 
@@ -211,12 +211,12 @@ class TokenSource(EvenBlockSource):
         row = None if self._rows.length is None else (self._rows.length,)
         return {(name, () if name == MODE else row) for name in self.columns}
 
-    def schema(self) -> Any:
+    def schema(self) -> list[str]:
         rows = self._rows.description
         kinds = {TOKENS: f"{self._catalog.dtype}{rows}", MASK: f"bool{rows}", MODE: "int8"}
         return [f"{name}: {kinds[name]}" for name in sorted(self.columns)]
 
-    def identity(self) -> str:
+    def cache_key(self) -> str:
         rows = f"{self._rows.identity} {self._rows.description} {self.layout.rows}"
         return f"{self._catalog.identity} {self._catalog.dtype} {rows} {sorted(self.columns)}"
 
