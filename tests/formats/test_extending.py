@@ -97,7 +97,9 @@ def test_configs_workers_and_commands(fasta, tmp_path, capsys):
 
     def report(*args):
         code = main([*map(str, args), "--json"])
-        return code, json.loads(capsys.readouterr().out)
+        out, errors = capsys.readouterr()
+        assert out, errors
+        return code, json.loads(out)
 
     assert '"fasta"' in json.dumps(report("inspect", fasta)[1])
     assert report("verify", config)[0] == report("plan", config, "--nodes", 1)[0] == 0

@@ -102,7 +102,7 @@ def test_which_files_are_read(opened, files, options, ids):
         ({"a.jsonl": 0, "a.jsonl.gz": 0}, {}, "seem to hold the same rows"),
         ({"a.bin.gz": 0}, {"dtype": "uint8", "seq_len": 1}, "a.bin.gz is compressed"),
         ({"s-000.tar": None, "sizes.json": 0}, {}, "s-000.tar seems to be a WebDataset shard"),
-        ({"a.csv": 0}, {"pattern": "/{a,b}*.csv"}, "Braces are not expanded"),
+        ({"a.csv": 0}, {"pattern": "/{a,b}*.csv"}, r"nothing at .*/b\*\.csv"),
         ({"a.csv": 0, "b/state.json": None, "b/a.arrow": None}, {}, "dataset 'b', and beside it files such as 'a.csv'"),
         ({"a.csv": 0}, {"seq_len": 8}, "'csv' has no option 'seq_len'"),
     ],

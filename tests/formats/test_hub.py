@@ -15,7 +15,6 @@ from support import FIXTURES, finish, snapshot, start_python
 
 import feedline as fl
 import feedline.hf
-from feedline.storage import locks
 
 URL = "hf://datasets/team/quiz"
 CARD = b"""---
@@ -38,8 +37,8 @@ dataset_info:
 OPEN = f"""
     import json
     import feedline as fl
-    from feedline.storage import locks
-    locks.CLAIM_PATIENCE = float(sys.argv[1])
+    from feedline.formats.hf import hub
+    hub.PATIENCE = float(sys.argv[1])
     print("started", flush=True)
     print(json.dumps([row["id"] for row in fl.open("{URL}", split="train")]))
 """
@@ -112,6 +111,18 @@ def test_eight_processes_download_once_and_then_nobody_asks_again(hub, tmp_path)
     """
     assert hub.run(warm, cold=False) == [[100, 101, 102], []]
     assert hub.requests == []
+
+
+def test_a_download_changes_neither_the_environment_nor_datasets(hub):
+    code = f"""
+        import json, os
+        import feedline as fl
+        module = datasets.download.download_manager
+        before, unset = dict(vars(module)), []
+        sys.addaudithook(lambda event, arguments: event == "os.unsetenv" and unset.append(arguments[0]))
+        print(json.dumps([len(fl.open("{URL}", split="train")), b"HF_HOME" in unset, vars(module) == before]))
+    """
+    assert hub.run(code) == [10, False, True]
 
 
 def test_killing_the_downloader_strands_no_one(hub, tmp_path):
@@ -276,11 +287,16 @@ def test_mistakes_are_named_and_leave_nothing_behind(hub, tmp_path):
 
 
 def test_waiters_share_a_failure_and_a_later_attempt_does_not(tmp_path, monkeypatch):
-    attempts, waiting, errors, wait = [], threading.Semaphore(0), [], locks._was_abandoned
+    attempts, waiting, errors, started = [], threading.Semaphore(0), [], set()
 
     def unreachable(request, token):
-        attempts.append([waiting.acquire(timeout=60) for _ in range(0 if attempts else 3)])
+        attempts.append([waiting.acquire(timeout=60) for _ in range(0 if attempts else 4)])
         raise fl.DataError("The Hub is down.")
+
+    def note_waiter():
+        if threading.get_ident() not in started:
+            started.add(threading.get_ident())
+            waiting.release()
 
     def prepare():
         with pytest.raises(fl.DataError, match="The Hub is down") as caught:
@@ -288,7 +304,7 @@ def test_waiters_share_a_failure_and_a_later_attempt_does_not(tmp_path, monkeypa
         errors.append(caught.value)
 
     monkeypatch.setattr("feedline.formats.hf.hub.latest_commit", unreachable)
-    monkeypatch.setattr(locks, "_was_abandoned", lambda *paths: waiting.release() or wait(*paths))
+    monkeypatch.setattr("feedline.formats.hf.hub.pause", note_waiter)
     threads = [threading.Thread(target=prepare) for _ in range(4)]
     for action in (threading.Thread.start, threading.Thread.join):
         for thread in threads:

@@ -68,11 +68,28 @@ def test_patterns_match_the_same_files_in_a_bucket(folder, bucket):
         "*.bin": ["a.bin"],
         "**/*.bin": ["a.bin", "b/c.bin", "b/d.bin"],
         "b/c*": ["b/c.bin"],
+        "{b/{d..c},a}.bin": ["b/d.bin", "b/c.bin", "a.bin"],
+        "{b/c,a}*.bin": ["b/c.bin", "a.bin"],
     }.items():
         for root, options in ((folder, None), (url, bucket.options)):
             assert [found.url for found in locate(f"{root}/{pattern}", options, None)] == [f"{root}/{n}" for n in names]
     (root,) = locate(url, bucket.options, None)
     assert (file_at(root / "a.bin", None).size, file_at(root / "b", None)) == (SIZE, None)
+
+
+@pytest.mark.parametrize("place", ["disk", "bucket"])
+def test_braces_name_every_file_unless_they_are_part_of_a_name(tmp_path, bucket, place):
+    for number, name in enumerate(["s-08.csv", "s-09.csv", "s-10.csv", "{a,b}.csv", "{1..2}/c.csv"]):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(f"id\n{number}\n")
+    root, options = (tmp_path, None) if place == "disk" else (bucket.upload(tmp_path, "data"), bucket.options)
+
+    def ids(pattern):
+        return [row["id"] for row in fl.open(f"{root}/{pattern}", storage_options=options)]
+
+    assert [ids("s-{08..10}.csv"), ids("{a,b}.csv"), ids("{1..2}/*.csv")] == [[0, 1, 2], [3], [4]]
+    with pytest.raises(fl.DataError, match="s-11.csv"):
+        ids("s-{08..11}.csv")
 
 
 def test_damage_met_in_a_later_round_names_its_own_row(folder, budgets):

@@ -18,6 +18,7 @@ from feedline.formats.registry import (
     supported_formats,
 )
 from feedline.formats.source import Source
+from feedline.order.layout import Layout
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault
 from feedline.storage.listing import StoredFile, file_at, listing_once, was_listed
@@ -89,6 +90,8 @@ def open_files(
     if not isinstance(source, Source):
         raise ConfigError(f"The opener of {format.name!r} must return a Source, not a {type(source).__name__}.")
     source.set_defaults(format.name, files, cache, options)
+    if not isinstance(source.layout, Layout):  # a lazy source counts its rows here
+        raise ConfigError(f"The source of {format.name!r} must have a Layout as its `layout`.")
     return source
 
 

@@ -19,12 +19,6 @@ _held: dict[int, float] = {}  # descriptors, and since when
 _beating = False
 _lock = ProcessLock()
 
-CLAIM_PATIENCE = 15.0  # seconds without a heartbeat; importing from a busy filesystem can stall a live holder
-_LONGEST_POLL = 0.5
-
-
-# Locks within a node
-
 
 @contextlib.contextmanager
 def locked(path: str, remove: bool = True) -> Iterator[int | None]:
@@ -133,54 +127,3 @@ def _release_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_release_in_child)
-
-
-# Claims between nodes
-
-
-@contextlib.contextmanager
-def claim_or_wait(stem: str) -> Iterator[bool]:
-    """True if the job is now the caller's. False once another's attempt has ended, whatever came of it."""
-    number = 0
-    while (fd := _create(f"{stem}.claim{number}")) is None:
-        if not _was_abandoned(f"{stem}.claim{number}", f"{stem}.claim{number + 1}"):
-            yield False
-            return
-        number += 1
-    try:
-        with alive(fd):
-            yield True
-    finally:
-        os.close(fd)
-        for earlier in range(number + 1):
-            with contextlib.suppress(OSError):
-                os.unlink(f"{stem}.claim{earlier}")
-
-
-def _create(path: str) -> int | None:
-    try:
-        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-    except FileExistsError:
-        return None
-
-
-def _was_abandoned(claim: str, successor: str) -> bool:
-    """Waits until a claim is gone or abandoned. It compares no clocks, as those of two machines may differ."""
-    last_beat, last_change, wait = None, time.monotonic(), 0.01
-    while (beat := _heartbeat(claim)) is not None:
-        if beat != last_beat:
-            last_beat, last_change = beat, time.monotonic()
-        if time.monotonic() - last_change > CLAIM_PATIENCE or os.path.exists(successor):
-            return True
-        pause(wait)
-        wait = min(2 * wait, _LONGEST_POLL)
-    return False
-
-
-def _heartbeat(claim: str) -> int | None:
-    with contextlib.suppress(OSError), open(claim, "rb") as file:  # opening makes NFS ask its server
-        return os.fstat(file.fileno()).st_mtime_ns
-    try:
-        return os.lstat(claim).st_mtime_ns  # another user's, which we may not open
-    except OSError:
-        return None

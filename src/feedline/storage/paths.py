@@ -1,11 +1,10 @@
 """From what a user names to locations. A pattern matches the same on a disk and in a store."""
 
-import glob
 import os
 import posixpath
-from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
-from functools import partial
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,6 +15,9 @@ from feedline.storage.stores.base import Location, is_hidden, with_folders
 from feedline.storage.stores.local import LocalStore
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_WILDCARD = re.compile(r"[*?[]")
+_MOST_EXPANSIONS = 1_000_000
 
 
 def locate(path: Paths, options: Mapping[str, Any] | None, cache: Cache | None) -> list[Location]:
@@ -29,10 +31,12 @@ def locate(path: Paths, options: Mapping[str, Any] | None, cache: Cache | None) 
             return locations
         raise ConfigError("fl.open was given an empty list of paths.")
     pattern = _location(os.fsdecode(path), options or {})
-    if found := matches(pattern, cache):
-        return found
-    braces = " Braces are not expanded: use * or a list." if "{" in pattern.path else ""
-    raise DataError(f"There is nothing at {pattern.url}. Check the path.{braces}")
+    locations = []
+    for each in _expand_braces(pattern, cache):
+        if not (found := matches(each, cache)):
+            raise DataError(f"There is nothing at {each.url}. Check the path.")
+        locations += found
+    return locations
 
 
 def matches(pattern: Location, cache: Cache | None) -> list[Location]:
@@ -41,7 +45,7 @@ def matches(pattern: Location, cache: Cache | None) -> list[Location]:
     if store.is_local:
         if os.path.exists(path) or os.path.exists(f"{path}.idx"):  # Megatron's files go by their prefix
             return [pattern]
-    elif not glob.has_magic(path) or ("*" not in path and file_at(pattern, cache)):
+    elif not _WILDCARD.search(path) or ("*" not in path and file_at(pattern, cache)):
         return [pattern]
     folder, parts = _split(pattern, cache)
     if not parts:
@@ -50,6 +54,30 @@ def matches(pattern: Location, cache: Cache | None) -> list[Location]:
     visible = _outermost({path for path in found if _is_visible(path, parts)})
     data = [path for path in visible if not is_note(path)]
     return [folder / path for path in data or visible]
+
+
+def _expand_braces(pattern: Location, cache: Cache | None) -> list[Location]:
+    """Returns what `{a,b}` and `{000..010}` stand for, as a list in the order written, so that a gap is an error."""
+    if "{" not in pattern.path:
+        return [pattern]
+    import bracex  # it costs import time only when it is used
+
+    try:
+        paths = bracex.expand(_joined([pattern.path]), limit=_MOST_EXPANSIONS)
+    except bracex.ExpansionLimitException:
+        raise ConfigError(f"{pattern.url} stands for more than {_MOST_EXPANSIONS:,} paths. Use * instead.") from None
+    if paths == [pattern.path] or _exists_as_written(pattern, cache):
+        return [pattern]
+    return [pattern._replace(path=path) for path in paths]
+
+
+def _exists_as_written(pattern: Location, cache: Cache | None) -> bool:
+    """Returns whether the part of a path that ends with its last braces names a file or a folder."""
+    rest = pattern.path.rpartition("}")[2]
+    named = pattern._replace(path=pattern.path.removesuffix(rest) + rest.partition("/")[0])
+    if named.store.is_local:
+        return os.path.exists(named.path) or os.path.exists(f"{named.path}.idx")
+    return bool(file_at(named, cache) or _children(named, cache))
 
 
 def _may_hold_paths(value: Any) -> bool:
@@ -83,11 +111,13 @@ def _split(pattern: Location, cache: Cache | None) -> tuple[Location, list[str]]
 def _is_plain(folder: Location, name: str, cache: Cache | None) -> bool:
     if folder.store.is_local:
         return os.path.isdir((folder / name).path)
-    return not glob.has_magic(name) or ("*" not in name and name in _subfolders(folder, cache))
+    return not _WILDCARD.search(name) or ("*" not in name and name in _subfolders(folder, cache))
 
 
 def _on_disk(folder: Location, parts: list[str]) -> list[str]:
-    return glob.glob("/".join(parts), root_dir=folder.path, recursive=True)
+    from wcmatch import glob  # it costs import time only when it is used
+
+    return glob.glob(_joined(parts), root_dir=folder.path, flags=glob.GLOBSTAR | glob.FOLLOW | glob.CASE)
 
 
 def _in_store(folder: Location, parts: list[str], cache: Cache | None) -> Iterable[str]:
@@ -99,7 +129,7 @@ def _in_store(folder: Location, parts: list[str], cache: Cache | None) -> Iterab
         if first_folder and (set(parts) != {"*"} or file_at(folder / first_folder / "index.json", cache)):
             return [path.rstrip("/") for path in found if not path.endswith(HADOOP_MARKER)]
     paths = {path for file in files_by_path(folder, cache) for path in with_folders(file)}
-    return (path for path in paths if _fits(path.split("/"), parts))
+    return filter(_matcher(*parts), paths)
 
 
 def _level_by_level(folder: Location, parts: list[str], cache: Cache | None) -> list[str]:
@@ -112,7 +142,7 @@ def _level_by_level(folder: Location, parts: list[str], cache: Cache | None) -> 
             posixpath.join(path, name)
             for path, names in zip(paths, inside, strict=True)
             for name in names
-            if fnmatchcase(name.rstrip("/"), part) and _is_visible(name.rstrip("/"), parts)
+            if _matcher(part)(name.rstrip("/")) and _is_visible(name.rstrip("/"), parts)
         ]
     return paths
 
@@ -125,18 +155,23 @@ def _subfolders(folder: Location, cache: Cache | None) -> list[str]:
     return ask_store("folders", folder, cache, lambda: folder.store.folders(folder.path))
 
 
-def _fits(names: list[str], parts: list[str]) -> bool:
-    if not names or not parts:
-        return names == parts
-    if parts[0] == "**":
-        return any(_fits(names[skipped:], parts[1:]) for skipped in range(len(names)))
-    return fnmatchcase(names[0], parts[0]) and _fits(names[1:], parts[1:])
+@lru_cache(64)
+def _matcher(*parts: str) -> Callable[[str], bool]:
+    """Returns a function that tells whether a path matches the parts of a pattern."""
+    from wcmatch import glob
+
+    return glob.compile(_joined(parts), flags=glob.GLOBSTAR | glob.DOTGLOB | glob.CASE).match
+
+
+def _joined(parts: Iterable[str]) -> str:
+    """Joins the parts of a pattern for wcmatch, to which a backslash would be an escape."""
+    return "/".join(parts).replace("\\", "\\\\")
 
 
 def _is_visible(path: str, parts: list[str]) -> bool:
     """A wildcard matches no leading underscore, as it matches no leading dot: Spark's _temporary holds stale rows."""
     hidden = filter(is_hidden, path.split("/"))
-    return all(any(is_hidden(part) and fnmatchcase(name, part) for part in parts) for name in hidden)
+    return all(any(is_hidden(part) and _matcher(part)(name) for part in parts) for name in hidden)
 
 
 def _outermost(paths: set[str]) -> list[str]:

@@ -1,10 +1,13 @@
 """Datasets on the Hugging Face Hub, copied once to each filesystem and then read in place."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import os
 import re
 import shutil
+import types
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -19,12 +22,15 @@ from feedline.formats.hf import chosen_split, open_hf
 from feedline.formats.source import Source
 from feedline.order.keys import digest
 from feedline.storage.cache import Cache, find_cache
-from feedline.storage.locks import claim_or_wait
 from feedline.storage.stores.base import Location
 from feedline.storage.stores.local import LocalStore
+from feedline.storage.threads import pause
 
 PREFIX = "hf://datasets/"
 _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+
+PATIENCE = 15.0  # seconds without a heartbeat; importing from a busy filesystem can stall a live downloader
+_POLL_SECONDS = 0.5
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _OPTIONS = "feedline.json"  # in a copy: what `refresh` needs to make it again
@@ -80,7 +86,7 @@ class HubRequest:
     data_files: Any = None
 
     @classmethod
-    def parse(cls, path: Any, name: Any = None, revision: Any = None, **files: Any) -> "HubRequest":
+    def parse(cls, path: Any, name: Any = None, revision: Any = None, **files: Any) -> HubRequest:
         if not isinstance(path, str):
             raise ConfigError(f"A Hub dataset is named by a text such as 'owner/name', not by {path!r}.")
         repository, _, suffix = unquote(path).removeprefix(PREFIX).rstrip("/").partition("@")
@@ -169,11 +175,9 @@ class HubCopies:
     def get(self, split: str | None) -> Path:
         """The folder that holds the splits. It is downloaded, or waited for, if need be."""
         try:
-            while (copy := self.ready(split)) is None:
-                self._download_or_wait(split)
+            return self.ready(split) or self._download_or_wait(split)
         except OSError as error:
             raise self._unwritable(error) from error
-        return copy
 
     def ready(self, split: str | None) -> Path | None:
         """The folder that holds the splits, if it is there already."""
@@ -220,28 +224,44 @@ class HubCopies:
     def _copy(self, commit: str) -> Path:
         return self._folder / f"{self._request.key}.{commit}"
 
-    def _download_or_wait(self, split: str | None) -> None:
-        """Waiters share a failure, as a thousand ranks that each tried in turn would take an hour to stop."""
+    def _download_or_wait(self, split: str | None) -> Path:
+        """Lets one process of a cluster download, while the others wait for the copy, or take over if it dies.
+
+        They compete for a lease, since NFS and Lustre may not honour `flock` between nodes. It only saves work: two
+        downloads at once are safe. Waiters share a failure, as a thousand ranks that each tried in turn would take an
+        hour to stop.
+        """
         self._folder.mkdir(parents=True, exist_ok=True)
+        require("filelock", "hub", f"The first load of {self._request}")
+        import filelock
+
         stem = self._folder / f"{self._request.key}.{self._pin.stem}"
-        note = Path(f"{stem}.failed")
+        lease, note = filelock.SoftFileLease(f"{stem}.claim", lease_duration=PATIENCE), Path(f"{stem}.failed")
         earlier = _failure_in(note)
-        with claim_or_wait(str(stem)) as is_ours:
-            if self.ready(split):
-                return
-            if (failure := _failure_in(note)) and failure != earlier:
-                failure.raise_if_shared(split)
-            if not is_ours:
-                return
-            try:
-                self._download(split)
-            except MissingExtraError:  # another process may have `datasets`
-                raise
-            except (ConfigError, DataError) as error:
-                failure = _Failure(isinstance(error, ConfigError), split, str(error), os.urandom(8).hex())
-                _write_atomically(note, json.dumps(failure), overwrite=True)
-                raise
-            note.unlink(missing_ok=True)
+        try:
+            while (copy := self.ready(split)) is None:
+                if (failure := _failure_in(note)) and failure != earlier:
+                    failure.raise_if_shared(split)
+                if lease.is_locked:
+                    self._download_noting_failure(split, note)
+                else:
+                    pause()
+                    with contextlib.suppress(filelock.Timeout):
+                        lease.acquire(timeout=_POLL_SECONDS, poll_interval=_POLL_SECONDS)
+        finally:
+            lease.release()
+        return copy
+
+    def _download_noting_failure(self, split: str | None, note: Path) -> None:
+        try:
+            self._download(split)
+        except MissingExtraError:  # another process may have `datasets`
+            raise
+        except (ConfigError, DataError) as error:
+            failure = _Failure(isinstance(error, ConfigError), split, str(error), os.urandom(8).hex())
+            _write_atomically(note, json.dumps(failure), overwrite=True)
+            raise
+        note.unlink(missing_ok=True)
 
     def _download(self, split: str | None) -> None:
         commit = self._pinned() or latest_commit(self._request, self._token)
@@ -341,8 +361,29 @@ def save_dataset(request: HubRequest, commit: str, token: Token, split: str | No
         splits = [str(name) for name in getattr(builder.config, "data_files", None) or ()]
         if split and splits:
             chosen_split(split, splits, str(request))
-        builder.download_and_prepare()
+        builder.download_and_prepare(dl_manager=_download_manager(builder, token, scratch))
         builder.as_dataset().save_to_disk(target)
+
+
+def _download_manager(builder: Any, token: Token, scratch: str) -> Any:
+    """Returns a download manager that leaves `os.environ` alone.
+
+    Just to place progress bars, the usual one empties and refills it, which crashes any thread that is in getenv. This
+    one runs the same code without that step, and the process's other users of `datasets` see no change.
+    """
+    import datasets
+
+    config = datasets.DownloadConfig(
+        cache_dir=os.path.join(scratch, "downloads"),
+        use_etag=False,
+        token=token,
+        storage_options=builder.storage_options,
+    )
+    manager = datasets.DownloadManager(builder.dataset_name, builder.config.data_dir, config, builder.base_path)
+    usual = datasets.DownloadManager.download
+    names = {**usual.__globals__, "stack_multiprocessing_download_progress_bars": nullcontext}
+    manager.download = types.MethodType(types.FunctionType(usual.__code__, names, closure=usual.__closure__), manager)
+    return manager
 
 
 def _import_datasets(request: HubRequest) -> None:
@@ -352,8 +393,6 @@ def _import_datasets(request: HubRequest) -> None:
         import datasets
 
         datasets.utils.tqdm.get_lock()  # else its thread pools make and delete this lock under each other
-        # Just to place progress bars, it would empty and refill os.environ, which crashes a thread that is in getenv.
-        datasets.download.download_manager.stack_multiprocessing_download_progress_bars = nullcontext
 
 
 @contextmanager

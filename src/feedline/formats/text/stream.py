@@ -1,8 +1,6 @@
 """A stored file as a stream of UTF-8, whatever its compression and encoding."""
 
 import codecs
-import re
-import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
@@ -11,6 +9,7 @@ from typing import Any
 from feedline.errors import ConfigError
 from feedline.formats.registry import LFS_POINTER
 from feedline.formats.text.syntax import ENCODING_REMEDY, count_lines
+from feedline.storage.codecs import BadCompression, codec_of, decompress_stream
 from feedline.storage.derived import Progress, no_progress
 from feedline.storage.faults import FileFault, NoRanges
 from feedline.storage.listing import StoredFile
@@ -20,13 +19,6 @@ CHUNK = 1 << 20  # small enough to stay in a CPU's cache while it is parsed
 
 _LOCAL_READ, _REMOTE_READ = 1 << 20, 16 << 20
 _COMPRESSED_CHUNK = 1 << 18  # decompressors copy what is left of it at each call
-_LARGEST_ZSTD_WINDOW = 31  # as a power of 2, which `zstd --long=31` uses
-_MAGIC = {
-    "gzip": re.compile(rb"\x1f\x8b"),
-    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
-    "bzip2": re.compile(rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90)"),
-    "xz": re.compile(rb"\xfd7zXZ\x00"),
-}
 _BYTE_ORDER_MARKS = {  # UTF-32's first, since one of them starts like UTF-16's
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -57,7 +49,7 @@ class TextStream:
         head, chunks = peek(_stored(file, progress), _LOOKED_AT)
         if head.startswith(LFS_POINTER):
             raise LfsPointer(path, "it is a Git LFS pointer")
-        codec = next((name for name, magic in _MAGIC.items() if magic.match(head)), None)
+        codec = codec_of(head)
         if codec:
             head, chunks = peek(_decompressed(path, codec, chunks), _LOOKED_AT)
         mark = next((mark for mark in _BYTE_ORDER_MARKS if head.startswith(mark)), b"")
@@ -128,52 +120,10 @@ def _is_binary(head: bytes) -> bool:
 
 
 def _decompressed(path: str, codec: str, chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """All members or frames. The standard library's file classes pass over a damaged later one in silence."""
-    frame = None
-    for packed in cut(chunks, _COMPRESSED_CHUNK):
-        pieces, size, has_more = [], 0, False
-        while has_more or (packed := packed if frame else packed.lstrip(b"\0")):  # zeros may pad between frames
-            frame = frame or _new_frame(codec)
-            try:
-                pieces.append(frame.decompress(packed, CHUNK))
-            except MemoryError:
-                raise
-            except Exception as error:  # each library has errors of its own
-                raise FileFault(path, f"it is not valid {codec} data ({error})") from error
-            size += len(pieces[-1])
-            has_more = len(pieces[-1]) == CHUNK and not frame.eof
-            if frame.eof:
-                packed, frame = frame.unused_data, None
-            else:  # zlib hands back the input that it has not used, and the others keep it
-                packed = getattr(frame, "unconsumed_tail", b"")
-            if size >= CHUNK:
-                yield b"".join(pieces)
-                pieces, size = [], 0
-        if size:
-            yield b"".join(pieces)
-    if frame:
-        raise FileFault(path, f"it is truncated: its {codec} data ends early")
-
-
-def _new_frame(codec: str) -> Any:
-    if codec == "gzip":
-        import zlib
-
-        return zlib.decompressobj(wbits=31)
-    if codec == "bzip2":
-        import bz2
-
-        return bz2.BZ2Decompressor()
-    if codec == "xz":
-        import lzma
-
-        return lzma.LZMADecompressor()
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-
-    return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: _LARGEST_ZSTD_WINDOW})
+    try:
+        yield from decompress_stream(codec, cut(chunks, _COMPRESSED_CHUNK), CHUNK)
+    except BadCompression as error:
+        raise FileFault(path, str(error)) from error
 
 
 def _transcoded(path: str, encoding: str, chunks: Iterable[bytes]) -> Iterator[bytes]:
