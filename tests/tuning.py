@@ -18,6 +18,8 @@ CONSTANTS = {
     "parquet_step": "feedline.formats.parquet.source._BYTES_AT_A_TIME",
     "arrow_block": "feedline.formats.arrow.source.BLOCK_BYTES",
     "arrow_checked_offsets": "feedline.formats.arrow.rows._CHECKED_PER_READ",
+    "scan_part": "feedline.dataset.scan._SMALLEST_PART",
+    "small_source_at_opening": "feedline.formats.decoded.SMALL_SOURCE",
     "small_source": "feedline.loader.decoding.SMALL_SOURCE",
     "first_retry_wait": "feedline.storage.stores.remote._FIRST_WAIT",
     "brief_deadline": "feedline.storage.stores.remote._BRIEF_DEADLINE",

@@ -31,7 +31,7 @@ def load_dataset(
     data_files: Any = None,
     token: str | bool | None = None,
 ) -> Any:
-    """Like `datasets.load_dataset`: a `datasets.Dataset`, or without `split` a `DatasetDict`.
+    """Returns what `datasets.load_dataset` would: a `datasets.Dataset`, or without `split` a `DatasetDict`.
 
     The first process saves a copy in `cache`, by default $HF_HOME/feedline. Others wait for it, and take over
     if that process dies. `cache` may be read-only if it has the copy, or a `save_to_disk` folder at path/name/split.
@@ -118,7 +118,7 @@ def _request_and_split(entry: Any) -> tuple[HubRequest, str | None]:
 
 
 def _first_split(split: Any) -> str | None:
-    """The first name in a text such as "train[:10%]+test", or in a `datasets.Split`."""
+    """Returns the first name in a text such as "train[:10%]+test", or in a `datasets.Split`."""
     if split is None or str(split) == "all":
         return None
     if not (name := _PLAIN_SPLIT.match(str(split))) or not (isinstance(split, str) or name[0] == str(split)):
@@ -127,7 +127,7 @@ def _first_split(split: Any) -> str | None:
 
 
 def _part(folder: Path, stored: Sequence[str], part: str, request: HubRequest) -> Any:
-    """One term of a split, such as "train" or "train[:10%]"."""
+    """Returns one term of a split, such as "train" or "train[:10%]"."""
     import datasets
 
     name = chosen_split(part.partition("[")[0], stored, str(request))

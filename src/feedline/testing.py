@@ -55,7 +55,7 @@ def check_source(source: Source | Dataset) -> None:
 
 
 class _Broken(Exception):
-    pass
+    """A promise is broken. The message says which."""
 
 
 def _require(condition: object, complaint: str) -> None:
@@ -110,7 +110,7 @@ def _check_sampler(sampler: Sampler, dataset: Dataset, repeats: bool) -> None:
 
 @contextmanager
 def _other_global_seeds() -> Iterator[None]:
-    """Ranks do not share the state of the global generators."""
+    """Seeds the global generators afresh meanwhile, since ranks do not share their state."""
     states = random.getstate(), np.random.get_state()
     random.seed()
     np.random.seed()

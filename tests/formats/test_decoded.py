@@ -72,6 +72,26 @@ def test_a_window_beyond_memory_is_kept_in_the_cache(corpus, decoded, budgets, t
     assert len(decoded) == 40
 
 
+def test_each_loader_decides_for_itself_where_blocks_are_kept(corpus, budgets, tmp_path):
+    budgets(memory=20 * BLOCK)
+    ds = fl.open(corpus, cache=tmp_path / "cache")
+    with fl.Loader(ds.shuffle(0, window=20), 100) as beyond_memory:
+        assert sorted(checked_ids(one_epoch(ds.shuffle(0, window=4)))) == order(ds) == list(range(2000))
+        assert not entries(tmp_path / "cache")
+        assert sorted(checked_ids(beyond_memory)) == list(range(2000))
+    assert entries(tmp_path / "cache")
+
+
+def test_one_loader_does_not_drop_the_blocks_that_another_keeps(corpus, decoded, tune):
+    tune(small_source_at_opening=0)
+    ds = fl.open(corpus)
+    with fl.Loader(ds.shuffle(0), 64) as training:
+        list(training)
+        one_epoch(ds)
+        list(training)
+    assert len(decoded) == 40
+
+
 def test_every_type_comes_back_from_the_cache_and_a_damaged_entry_is_made_again(tmp_path, budgets):
     pq.write_table(varied_table(), path := tmp_path / "a.parquet", row_group_size=6)
     budgets(memory=100)

@@ -71,6 +71,11 @@ def test_the_example_is_found_and_keeps_the_promises(fasta):
         fl.open(fasta / "a.xyz")
 
 
+def test_the_guide_shows_the_whole_example():
+    code = (EXAMPLE / "feedline_fasta.py").read_text().split("\n\n", 1)[1]
+    assert code in (ROOT / "docs/extending.md").read_text()
+
+
 @pytest.mark.parametrize("cache", [None, False])
 def test_a_state_moves_from_a_disk_to_a_store(fasta, bucket, cache):
     with fl.Loader(fl.open(fasta).shuffle(0, window=4), 8) as loader:

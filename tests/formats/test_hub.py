@@ -38,7 +38,11 @@ OPEN = f"""
     import json
     import feedline as fl
     from feedline.formats.hf import hub
-    hub.PATIENCE = float(sys.argv[1])
+    hub.PATIENCE = float(sys.argv[1]) or hub.PATIENCE
+    if sys.argv[1] == "0":  # as on a filesystem where one process does not see another's lease
+        import filelock, os
+        lease = filelock.SoftFileLease
+        filelock.SoftFileLease = lambda path, **options: lease(path + str(os.getpid()), **options)
     print("started", flush=True)
     print(json.dumps([row["id"] for row in fl.open("{URL}", split="train")]))
 """

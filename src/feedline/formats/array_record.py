@@ -1,4 +1,4 @@
-"""ArrayRecord, read through its library."""
+"""ArrayRecord files, read through their library. A remote one is copied whole, because the library reads only files."""
 
 from __future__ import annotations
 
@@ -85,6 +85,8 @@ def open_array_record(
 
 
 class ArrayRecordSource(EvenBlockSource):
+    """The records of ArrayRecord files, as bytes or as numbers of one dtype."""
+
     format = "array_record"
     columns = (COLUMN,)
 
@@ -122,7 +124,7 @@ class ArrayRecordSource(EvenBlockSource):
         return records
 
     def _first_unreadable(self, number: int, rows: list[int]) -> int:
-        """The library does not say which record it failed on."""
+        """Finds the row on which a read failed, which the library does not say."""
         self._readers.block_cache.drop(number)
         for row in rows:
             try:
@@ -163,13 +165,14 @@ class ArrayRecordSource(EvenBlockSource):
 
 @functools.cache
 def reader_budget() -> Budget:
-    """Counts open readers. Each holds a descriptor, and its file's index."""
+    """Returns the budget for open readers. Each holds a descriptor, and its file's index."""
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return Budget(_MOST_OPEN if descriptors == resource.RLIM_INFINITY else min(_MOST_OPEN, max(descriptors // 4, 2)))
 
 
 class _CachedCopy(FileContents):
-    """The library looks for a file's postscript in its last 64 KiB, but a cache entry ends with a trailer.
+    """A remote file as the cache holds it. The library looks for a file's postscript in its last 64 KiB, but a cache
+    entry ends with a trailer.
 
     So a copy is the file, and then its postscript again, less as much of the padding as the trailer takes.
     """
@@ -190,7 +193,7 @@ class _CachedCopy(FileContents):
 
 
 class RecordFiles(FileBlocks["RecordReader"]):
-    """A region is a file's Reader, and its key is the file's number. To read-ahead, a block is a whole file too."""
+    """The files of a dataset as blocks. Each is loaded as a `RecordReader`, under the file's number."""
 
     def __init__(self, files: Sequence[StoredFile], counts: Ints, cache: Cache | None) -> None:
         self.files, self.counts = files, counts
@@ -208,12 +211,12 @@ class RecordFiles(FileBlocks["RecordReader"]):
         return self.get(number)
 
     def are_all_at_hand(self, numbers: Ints) -> bool:
-        """Whether these files can be read without waiting for a download."""
+        """Returns whether these files can be read without waiting for a download."""
         return all(number in self.block_cache.held for number in numbers[self.fetched_sizes[numbers] > 0].tolist())
 
     def file_of(self, key: int) -> _CachedCopy:
         whole = self.files[key].contents()
-        return _CachedCopy(whole.forms, whole.size + _POSTSCRIPT - TRAILER_SIZE, whole.edition)
+        return _CachedCopy(whole.forms, whole.size + _POSTSCRIPT - TRAILER_SIZE, whole.index_version)
 
     def is_fetched(self, key: int) -> bool:
         return bool(self.fetched_sizes[key])
@@ -241,7 +244,9 @@ def _parts_of(region: Region, size: int) -> Iterator[tuple[int, memoryview]]:
 
 
 class RecordReader:
-    """It closes once nothing refers to it. The caller may close `fd`. Faults name `url`."""
+    """One open file, safe under threads. It closes once nothing refers to it. The caller may close `fd`. Faults name
+    `url`.
+    """
 
     def __init__(self, fd: int, url: str) -> None:
         self._url, self._lock, self._pid = url, ProcessLock(), os.getpid()
@@ -254,7 +259,7 @@ class RecordReader:
 
     @classmethod
     def of_file(cls, file: StoredFile) -> RecordReader:
-        """For a local file."""
+        """Opens a local file."""
         with opened(file.location.path) as (fd, _):
             if file.location.stat() != (file.size, file.tag):
                 raise file_changed(file.url)
@@ -262,7 +267,7 @@ class RecordReader:
 
     @classmethod
     def of_parts(cls, parts: Iterable[tuple[int, bytes | memoryview]], url: str) -> RecordReader:
-        """Reads a file that has these bytes at these offsets, and zeros between them."""
+        """Opens a file that has these bytes at these offsets, and zeros between them."""
         in_memory = getattr(os, "memfd_create", None)
         with open(in_memory("feedline"), "w+b") if in_memory else tempfile.TemporaryFile() as file:
             for offset, data in parts:
@@ -336,7 +341,7 @@ def count_of(file: StoredFile) -> int:
 
 
 def digest_of(file: StoredFile) -> str:
-    """Of the first and the last record."""
+    """Returns a digest of a file's first and last record."""
     return _ask(file, lambda reader: digest(*reader.read([0, reader.rows - 1]), size=4), needs_start=True)
 
 

@@ -32,25 +32,27 @@ _EXACT_IN_A_FLOAT = 2**53
 
 
 class Column(ABC):
+    """The values of one column for the rows of a read."""
+
     python_numbers: Flags = False
     """Whether a lone row is made of Python's numbers and lists, not of NumPy's. Batches are arrays either way."""
 
     @property
     @abstractmethod
     def kind(self) -> Hashable:
-        """Equal for columns whose rows can be combined in bulk."""
+        """A value that is equal for columns whose rows can be combined in bulk."""
 
     @abstractmethod
     def rows(self) -> list[Any]:
-        """Each row's value, as the format's own reader gives it."""
+        """Returns each row's value, as the format's own reader gives it."""
 
     @abstractmethod
     def batches(self, bounds: Sequence[int]) -> list[Any]:
-        """The batches between consecutive bounds. Raises RowProblem if one cannot be formed."""
+        """Returns the batches between consecutive bounds. Raises RowProblem if one cannot be formed."""
 
     @abstractmethod
     def picked(self, parts: Sequence[Self], which: Ints, rows: Ints) -> "Column":
-        """Row `rows[i]` of `parts[which[i]]`, for parts of this column's kind."""
+        """Returns row `rows[i]` of `parts[which[i]]`, for parts of this column's kind."""
 
 
 Table = dict[str, Column]
@@ -183,14 +185,14 @@ class Batched(Column):
 
 
 def with_numpy_rows(column: Column) -> Column:
-    """The column, with `rows()` giving its numbers and arrays as NumPy holds them."""
+    """Returns the column, with `rows()` giving its numbers and arrays as NumPy holds them."""
     if column.python_numbers is not False and isinstance(column, Dense | Vectors | Values | Batched):
         return replace(column, python_numbers=False)
     return column
 
 
 def pick(parts: Sequence[Column], which: Ints, rows: Ints) -> Column:
-    """Row `rows[i]` of `parts[which[i]]`. Parts of different kinds are combined row by row."""
+    """Returns row `rows[i]` of `parts[which[i]]`. Parts of different kinds are combined row by row."""
     if any(isinstance(part, Vectors) for part in parts):
         parts = [_as_vectors(part) for part in parts]
     first = parts[0]
@@ -202,7 +204,7 @@ def pick(parts: Sequence[Column], which: Ints, rows: Ints) -> Column:
 
 
 def merge(tables: Sequence[Table], places: Sequence[Ints]) -> Table:
-    """One table in which the rows of `tables[t]` stand at the rising indices `places[t]`."""
+    """Returns one table in which the rows of `tables[t]` stand at the rising indices `places[t]`."""
     if len(tables) == 1:
         return tables[0]
     sizes = np.array([len(indices) for indices in places])
@@ -262,7 +264,7 @@ def unequal_shapes(row: int, shape: tuple[int, ...], expected: tuple[int, ...]) 
 
 
 def stack(values: list[Any]) -> np.ndarray | list[Any]:
-    """An array if all values are numbers, or all are arrays; otherwise the list as it is."""
+    """Returns an array if all values are numbers, or all are arrays; otherwise the list as it is."""
     if not values:
         return values
     if isinstance(values[0], _NUMBERS):
@@ -278,7 +280,7 @@ def stack(values: list[Any]) -> np.ndarray | list[Any]:
 
 
 def as_arrays(values: list[Any]) -> list[np.ndarray] | None:
-    """The values as arrays of one dtype, or None if any is not an array or would change on the way."""
+    """Returns the values as arrays of one dtype, or None if any is not an array or would change on the way."""
     arrays = []
     for value in values:
         if (array := as_array(value)) is None:
@@ -293,7 +295,7 @@ def as_arrays(values: list[Any]) -> list[np.ndarray] | None:
 
 
 def as_array(value: Any) -> np.ndarray | None:
-    """A numeric array, tensor, or list of numbers (nested or not) as an array. None for anything else."""
+    """Returns a numeric array, tensor, or list of numbers (nested or not) as an array. None for anything else."""
     if isinstance(value, list | tuple):
         if not value or isinstance(value[0], _NUMBERS):
             return _numbers(list(value)) if value else np.empty(0, np.int64)
@@ -309,7 +311,7 @@ def as_array(value: Any) -> np.ndarray | None:
 
 
 def has_nulls(array: Any) -> bool:
-    """Whether `np.asarray` would turn nulls into numbers, as it does for masked and Arrow arrays."""
+    """Returns whether `np.asarray` would turn nulls into numbers, as it does for masked and Arrow arrays."""
     if type(array) is np.ndarray:
         return False
     nulls = getattr(array, "null_count", 0)
@@ -317,7 +319,7 @@ def has_nulls(array: Any) -> bool:
 
 
 def size_of(value: Any) -> int:
-    """Roughly the memory that a batch takes."""
+    """Returns about how much memory a batch takes."""
     if isinstance(value, Mapping):
         return sum(map(size_of, value.values()))
     if isinstance(value, list | tuple):
@@ -330,7 +332,7 @@ def size_of(value: Any) -> int:
 
 
 def _numbers(values: list[Any]) -> np.ndarray | None:
-    """None unless all are numbers, and one dtype holds them exactly."""
+    """Returns the values as an array, or None unless all are numbers that one dtype holds exactly."""
     types = set(map(type, values))
     if not all(issubclass(kind, _NUMBERS) for kind in types):
         return None

@@ -1,4 +1,8 @@
-"""What a format provides for its blocks to be decoded."""
+"""Sources whose blocks a library must decode, as those of Parquet and Lance. Importing this imports pyarrow.
+
+A format provides a `BlockReader`. `DecodedBlocks` keeps what that decodes in memory, or spills it to the node's cache,
+as the loader's placement says. `DecodedSource` picks rows from many such blocks at once.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +57,11 @@ _NULL = -1  # in place of a length
 
 
 class BlockReader(Protocol):
-    """A chain is consecutive blocks that can be decoded only in order, as the parts of a row group. Most are of one."""
+    """What a format provides: how to decode a block, and about how large it is then.
+
+    A chain is consecutive blocks that can be decoded only in order, as the parts of a row group. Most chains are one
+    block.
+    """
 
     layout: Layout
     schema: pa.Schema  # of the columns that were selected
@@ -71,7 +79,7 @@ class BlockReader(Protocol):
         """Returns about how many stored bytes each block takes to download."""
 
     def decode(self, block: int, names: Sequence[str]) -> Iterator[tuple[int, pa.Table]]:
-        """Any blocks that must be decoded on the way, and then this one."""
+        """Yields any blocks that must be decoded on the way, and then this one, each with its number."""
 
 
 def even_blocks(rows: Ints, parts: Ints) -> tuple[Ints, Ints]:
@@ -87,6 +95,8 @@ def even_blocks(rows: Ints, parts: Ints) -> tuple[Ints, Ints]:
 
 
 class DecodedSource(ArrowTypedSource):
+    """A source that reads its rows from decoded blocks."""
+
     def __init__(self, reader: BlockReader, urls: Sequence[str], cache: Cache | None) -> None:
         super().__init__(reader.schema, cache)
         self.name, self.layout, self._identity = common_path(urls), reader.layout, reader.identity
@@ -108,7 +118,7 @@ class DecodedSource(ArrowTypedSource):
         return merge(tables, places)
 
     def _rounds(self, blocks: Ints) -> Ints | None:
-        """For distinct blocks too large or too many to have open at once, the round in which to read each."""
+        """Returns the round in which to read each of some distinct blocks, or None if all can be held at once."""
         sizes, fetcher = self._blocks.fetched_sizes[blocks], self._blocks.placement.fetcher
         most_bytes, most_files = max(fetcher.capacity_ahead, 1), max(file_budget().limit // 2, 1)
         if sizes.sum() <= most_bytes and len(blocks) <= most_files:
@@ -121,7 +131,7 @@ class DecodedSource(ArrowTypedSource):
         return rounds if rounds.any() else None
 
     def _pick(self, parts: list[DecodedBlock], which: Ints, offsets: Ints, rows: Ints, columns: Sequence[str]) -> Table:
-        """Row `offsets[i]` of `parts[which[i]]`. An error calls it `rows[i]`."""
+        """Returns row `offsets[i]` of `parts[which[i]]`. An error calls it `rows[i]`."""
         table = {}
         with library_call():
             for name in columns:
@@ -146,7 +156,7 @@ class DecodedSource(ArrowTypedSource):
 
 
 class DecodedBlocks(FetchedBlocks):
-    """A `DecodedBlocks`. What is in memory counts against the budget that all sources share."""
+    """A source's decoded blocks. Those in memory count against the budget that all sources share."""
 
     block_cache: BlockCache[DecodedBlock]
     is_decoded = True
@@ -165,7 +175,7 @@ class DecodedBlocks(FetchedBlocks):
         self.default_placement = Placement(Fetcher(None, 0), keeps_all=keeps_all)
 
     def get_open(self, blocks: list[int], names: Sequence[str]) -> list[DecodedBlock | None]:
-        """None for each block that is not open with all of these columns."""
+        """Returns each block if it is held with all of these columns, and otherwise None."""
         regions, wanted = self.block_cache.held, set(names)
         return [found if (found := regions.get(block)) and wanted <= found.keys() else None for block in blocks]
 
@@ -194,7 +204,7 @@ class DecodedBlocks(FetchedBlocks):
         return f"decoded block {block} of {self._reader.identity}"
 
     def _keeps_all(self) -> bool:
-        """Also holds if another loader keeps all blocks, since this one must not drop those."""
+        """Returns whether this loader or another keeps all blocks, since one must not drop what another keeps."""
         return self.placement.keeps_all or memory_budget().has_set_aside(self)
 
     def _load(self, block: int, names: Sequence[str], lease: float | None) -> DecodedBlock:
@@ -209,7 +219,7 @@ class DecodedBlocks(FetchedBlocks):
                 self._awaited.discard(block)
 
     def _decoding_lock(self, block: int) -> contextlib.AbstractContextManager[None]:
-        """One thread at a time decodes a chain, and one process of the node a block that goes to the cache."""
+        """Returns a lock by which one thread decodes a chain, and one process of a node a block for the cache."""
         if self._is_chained[block]:
             return self.block_cache.loading(-1 - int(self._reader.chain_starts[block]))  # a key that no block has
         cache = self.placement.fetcher.disk_cache
@@ -246,7 +256,7 @@ class DecodedBlocks(FetchedBlocks):
             spill(cache, self._key(block), table, time.time())
 
     def _keep(self, block: int, table: pa.Table, is_mapped: bool) -> DecodedBlock:
-        """Adds the table's columns to any that are open."""
+        """Holds a decoded table as a block, with any other columns of that block that are held already."""
         columns = {**self.block_cache.held.get(block, {}), **self.as_block(table)}
         size = sum(column.size for column in columns.values())
         if len(columns) == len(self.types):
@@ -269,7 +279,7 @@ def _one_array(column: pa.ChunkedArray) -> pa.Array:
 
 
 def load_spilled(cache: Cache, key: str, lease: float | None) -> pa.Table | None:
-    """None if the entry is absent or damaged."""
+    """Maps a decoded block from the cache, or returns None if its entry is absent or damaged."""
     entry = cache.open(key)
     if entry is None:
         return None
@@ -280,7 +290,7 @@ def load_spilled(cache: Cache, key: str, lease: float | None) -> pa.Table | None
 
 
 def spill(cache: Cache, key: str, table: pa.Table, lease: float | None) -> pa.Table | None:
-    """The table as mapped from its new entry, or None if it could not be stored."""
+    """Stores a table in the cache and returns it as mapped from there, or None if it could not be stored."""
 
     def write(file: BinaryIO) -> str:
         with library_call(), pa.ipc.new_stream(file, table.schema) as writer:
@@ -325,7 +335,10 @@ DecodedBlock = dict[str, BlockColumn]
 
 
 def block_column(array: pa.Array, kind: pa.DataType) -> BlockColumn:
-    """`kind` is the column's joint type. Values are not copied, so an array that is mapped stays so."""
+    """Prepares a decoded array for picking rows.
+
+    `kind` is the column's joint type. Values are not copied, so an array that is mapped stays so.
+    """
     if text := text_type(kind):
         return _text_column(array.storage if isinstance(array, pa.ExtensionArray) else array, text)
     array, numeric = cast(array, kind), numbers_in(kind)
@@ -347,7 +360,7 @@ def block_column(array: pa.Array, kind: pa.DataType) -> BlockColumn:
 def pick_rows(
     parts: Sequence[BlockColumn], which: Ints, rows: Ints, kind: pa.DataType, decode: Decoder | None
 ) -> Column:
-    """Row `rows[i]` of `parts[which[i]]`. Raises BadValue."""
+    """Returns row `rows[i]` of `parts[which[i]]`. Raises BadValue."""
     if text := text_type(kind):
         return to_column(_text_array(*_gather_spans(parts, which, rows), text), decode)
     numeric = numbers_in(kind)
@@ -361,7 +374,10 @@ def pick_rows(
 
 
 def _text_column(array: pa.Array, text: pa.DataType) -> BlockColumn:
-    """A dictionary is not expanded: a long value that many rows share is held once."""
+    """Prepares strings or bytes for picking rows.
+
+    A dictionary is not expanded: a long value that many rows share is held once.
+    """
     is_coded = isinstance(array, pa.DictionaryArray) and len(array.dictionary) > 0 and not array.dictionary.null_count
     values = array.dictionary if is_coded else array
     if values.type not in (pa.string(), pa.binary(), text):
@@ -385,14 +401,14 @@ def _spans(starts: Ints, lengths: Ints) -> Bytes:
 def _gather_equal(
     regions: list[Bytes | None], which: Ints, rows: Ints, shape: tuple[int, ...], dtype: np.dtype
 ) -> np.ndarray:
-    """Rows that all have one shape."""
+    """Copies rows that all have one shape."""
     values, width = new_array((len(rows), *shape), dtype), math.prod(shape) * dtype.itemsize
     native.gather(tuple(regions), which, rows * width, np.full(len(rows), width), as_bytes(values))
     return values
 
 
 def _gather_spans(parts: Sequence[BlockColumn], which: Ints, rows: Ints) -> tuple[Bytes, Ints]:
-    """The rows' bytes, end to end, and their lengths."""
+    """Returns the rows' bytes, end to end, and their lengths."""
     starts, lengths = _gather_equal([part.spans for part in parts], which, rows, (2,), np.dtype(np.int64)).T
     sizes = np.maximum(lengths, 0)
     data = new_array((int(sizes.sum()),), np.uint8)
@@ -401,7 +417,7 @@ def _gather_spans(parts: Sequence[BlockColumn], which: Ints, rows: Ints) -> tupl
 
 
 def _take_joined(parts: Sequence[BlockColumn], which: Ints, rows: Ints) -> pa.Array:
-    """Twice as fast as `take_column` for many blocks, and possible because joint types have no dictionary or view."""
+    """Has Arrow take the rows. For many blocks it is twice as fast as `take_column`, but it needs one plain type."""
     grouped = list(groups(which))
     arrays = [parts[part].array.take(int64_array(rows[items])) for part, items in grouped]
     if len(arrays) == 1:

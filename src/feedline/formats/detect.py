@@ -1,4 +1,4 @@
-"""From what a user names to the source that reads it."""
+"""What `fl.open` does: it finds the files that a user names, tells their format, and calls its opener."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -100,13 +100,13 @@ def is_hub_dataset(path: Any) -> bool:
 
 
 def _is_live(path: Any) -> bool:
-    """Whether it is an object of the `datasets` library, told without importing that."""
+    """Returns whether it is an object of the `datasets` library, told without importing that."""
     return any(kind.__module__.startswith("datasets.") for kind in type(path).__mro__)
 
 
 @contextmanager
 def _explaining_litdata(folder: Location, cache: Cache | None) -> Iterator[None]:
-    """LitData's index has the same name as that of MDS, and would be reported as a damaged one."""
+    """Reports a LitData folder as such. Its index has the name that MDS uses, and would be called damaged."""
     try:
         yield
     except (ConfigError, DataError) as error:
@@ -117,7 +117,7 @@ def _explaining_litdata(folder: Location, cache: Cache | None) -> Iterator[None]
 
 
 def _require_files(location: Location, cache: Cache | None, no_index: NoIndexError) -> None:
-    """Where a store shows no files at all, the missing index is as likely the cause."""
+    """Reports the missing index too if a store shows no files at all, since either may be the cause."""
     try:
         file_or_folder(location, cache)
     except StoreDownError:
@@ -127,7 +127,7 @@ def _require_files(location: Location, cache: Cache | None, no_index: NoIndexErr
 
 
 def _may_be_remote_mds(location: Location, cache: Cache | None, options: Mapping[str, Any]) -> bool:
-    """It is tried before any listing, which is slow for a million shards, and which not every store allows."""
+    """Returns whether to try MDS before any listing, which is slow for a million shards and not always allowed."""
     if location.store.is_local or format_of(location.path) or location.path.endswith(".lance"):
         return False
     return not was_listed(location, cache) and not BUILT_IN["mds"].unknown_options(options)

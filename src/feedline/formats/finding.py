@@ -1,4 +1,4 @@
-"""Which files hold a dataset, and in which format."""
+"""Finding which files hold a dataset, in which format, and of which split."""
 
 import os
 import posixpath
@@ -41,7 +41,7 @@ _USUAL_SPLIT = re.compile(rf"(?<![a-z0-9])({'|'.join(USUAL_SPLITS)})(?![a-z])")
 
 
 def folder_format(location: Location, split: str | None, cache: Cache | None) -> str | None:
-    """The format, if it is one whose own index says which files hold the rows."""
+    """Returns a folder's format if that is one whose own index says which files hold the rows."""
     name = posixpath.basename(location.path)
     if name.endswith(".lance"):
         return "lance"
@@ -64,7 +64,7 @@ def folder_format(location: Location, split: str | None, cache: Cache | None) ->
 
 
 def _marked_folders(paths: Collection[str]) -> tuple[str | None, set[str]]:
-    """A folder format, and the folders that are in it. Other tools write a dataset_info.json too."""
+    """Returns a folder format, and the folders that are in it. Other tools write a dataset_info.json too."""
     markers = [path for path in paths if posixpath.basename(path) in HF_MARKERS]
     if markers and (any(path.endswith(".arrow") for path in paths) or all(map(is_note, paths))):
         return "hf", set(map(posixpath.dirname, markers))
@@ -75,7 +75,7 @@ def _marked_folders(paths: Collection[str]) -> tuple[str | None, set[str]]:
 
 
 def _refuse_files_beside(paths: Collection[str], folders: set[str], location: Location) -> None:
-    """A saved dataset in a subfolder must not hide the files beside it."""
+    """Raises a ConfigError if a saved dataset in a subfolder would hide data files beside it."""
     inside = tuple(f"{folder}/" if folder else "" for folder in folders)
     for path in paths:
         if not path.startswith(inside) and format_of(path) and not path.lower().endswith((".json", ".txt")):
@@ -88,7 +88,7 @@ def _refuse_files_beside(paths: Collection[str], folders: set[str], location: Lo
 def data_files(
     locations: Sequence[Location], split: str | None, format: str | None, cache: Cache | None
 ) -> tuple[str, list[StoredFile]]:
-    """Named files in the order given, and a folder's sorted by path."""
+    """Returns the format and its files: named ones in the order given, and those of a folder sorted by path."""
     found = look_up_each(locations, lambda location: file_or_folder(location, cache))
     named = [file for file in found if isinstance(file, StoredFile)]
     inside = [file for folder in found if isinstance(folder, dict) for file in folder.values()]
@@ -109,7 +109,10 @@ def data_files(
 
 
 def file_or_folder(location: Location, cache: Cache | None) -> StoredFile | dict[str, StoredFile]:
-    """In a store each guess costs a request, so a name that looks like a file's is tried as that first."""
+    """Returns the file at a location, or else the files under it by their paths.
+
+    In a store each guess costs a request, so a name that looks like a file's is tried as that first.
+    """
     looks_like_a_file = location.store.is_local or format_of(location.path)
     if looks_like_a_file and (file := file_at(location, cache)):
         return file
@@ -122,7 +125,9 @@ def file_or_folder(location: Location, cache: Cache | None) -> StoredFile | dict
 
 
 def _only_format(named: list[StoredFile], inside: list[StoredFile], first: Location, cache: Cache | None) -> str:
-    """That of the files that the user `named`, or if there are none, of those `inside` the folders."""
+    """Returns the one format of the files that the user `named`, or if there are none, of those
+    `inside` the folders.
+    """
     tar = next((file for file in named or inside if _TAR_SHARD.search(file.name)), None)
     if tar and not installed_format_of(tar.name):
         raise DataError(
@@ -147,7 +152,7 @@ def _only_format(named: list[StoredFile], inside: list[StoredFile], first: Locat
 
 
 def _named_of_split(named: list[StoredFile], split: str) -> list[StoredFile]:
-    """Their paths count from the folder that they share."""
+    """Returns those of the named files that are of a split, judged by their paths from the folder that they share."""
     shared = "/".join(posixpath.commonprefix([file.url.split("/")[:-1] for file in named]))
     files = {file.url[len(shared) :].lstrip("/"): file for file in named}
     return [files[path] for path in _of_split(files, split, shared)] if files else []
@@ -168,7 +173,10 @@ def _chosen_in(
 
 
 def _refuse_duplicates(files: list[StoredFile]) -> None:
-    """Links are only warned of, since a Hub snapshot links equal files to one blob."""
+    """Raises a ConfigError if a file would be read twice.
+
+    Links are only warned of, since a Hub snapshot links equal files to one blob.
+    """
     by_name: dict[str, StoredFile] = {}
     by_version: dict[tuple[int, str], StoredFile] = {}
     links = []
@@ -220,7 +228,10 @@ def _formats_among(files: Collection[StoredFile], cache: Cache | None) -> dict[s
 
 
 def _of_format(paths: Collection[str], format: str, format_is_given: bool, where: str) -> list[str]:
-    """If no file has the format's suffix, those with no known suffix, or else all if they have the same one."""
+    """Returns the paths that have a format's suffix.
+
+    If no file has the format's suffix, those with no known suffix, or else all if they have the same one.
+    """
     suffixes = format_named(format).suffixes
     kept = [path for path in paths if suffix_of(path) in suffixes] or [path for path in paths if not format_of(path)]
     if not kept and format_is_given and len(set(map(format_of, paths))) == 1:
@@ -233,7 +244,7 @@ def _of_format(paths: Collection[str], format: str, format_is_given: bool, where
 def _overlooked(
     files: Mapping[str, StoredFile], kept: Collection[str], format: str, format_is_given: bool
 ) -> list[str]:
-    """Of the files that are passed over, those whose name and size suggest that they hold rows too."""
+    """Returns the files that are passed over, though their name and size suggest that they hold rows too."""
 
     def may_hold_rows(name: str) -> bool:
         if other := format_of(name):  # beside tokens lie their offsets, and the text that they were made from
@@ -259,7 +270,10 @@ def _is_plain_json(path: str) -> bool:
 
 
 def _of_split(paths: Collection[str], split: str | None, where: str) -> list[str]:
-    """A split is a subfolder, or else a word in the paths. Files that may be of different splits are refused."""
+    """Returns the paths that are of a split.
+
+    A split is a subfolder, or else a word in the paths. Files that may be of different splits are refused.
+    """
     if split is None:
         _refuse_mixed(paths, where)
         return list(paths)

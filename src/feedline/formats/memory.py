@@ -20,6 +20,8 @@ _SCALARS = {type(None), bool, int, float, str, bytes}
 
 
 class RangeSource(Source):
+    """The column `id`, which counts the rows and is stored nowhere."""
+
     format = name = "range"
     columns = ("id",)
 
@@ -37,6 +39,8 @@ class RangeSource(Source):
 
 
 class ArraySource(Source):
+    """Equally long arrays or lists in memory."""
+
     format = name = "arrays"
     in_memory = True
 
@@ -85,7 +89,7 @@ def _as_column(name: str, values: Any) -> np.ndarray | list[Any]:
 
 
 def _is_nullable(values: Any) -> bool:
-    """Whether this is a pandas column of a nullable dtype, whose nulls NumPy would make NaN."""
+    """Returns whether this is a pandas column of a nullable dtype, whose nulls NumPy would make NaN."""
     return hasattr(getattr(values, "dtype", None), "na_value")
 
 
@@ -97,7 +101,9 @@ def _rows_of(column: np.ndarray | list[Any], rows: Ints) -> Column:
 
 
 def _copied(value: Any) -> Any:
-    """Containers, arrays and tensors are copied, so that changing a row cannot change later epochs."""
+    """Returns a value with its containers, arrays and tensors copied, so that changing it cannot
+    change later epochs.
+    """
     if (kind := type(value)) in _SCALARS:
         return value
     if kind is list and value and type(value[0]) is type(value[-1]) is int:  # tokens, too many to look at each
@@ -146,7 +152,7 @@ class ObjectSource(Source):
         return {name: Values([record.get(name, ABSENT) for record in records]) for name in columns}
 
     def fingerprint(self) -> list[str | None]:
-        """Each row is read several times, to leave out columns that are augmented at random."""
+        """Reads each row several times, to leave out the columns that are augmented at random."""
         try:
             rows = [[self._row(row) for _ in range(_PROBES)] for row in spread(self.layout.rows, _PROBES)]
         except DataError:

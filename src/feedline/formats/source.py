@@ -1,4 +1,4 @@
-"""What every format provides: its blocks, and a batched read."""
+"""`Source`, which every format provides: its rows in blocks, and a read of many rows at once."""
 
 from __future__ import annotations
 
@@ -128,13 +128,15 @@ class Source(ABC):
 
 
 class Versioned(Source):
+    """A source whose data keeps its earlier versions, so that a run can stay on the one that it began with."""
+
     version: Any  # as JSON values, and as `version=` takes it
     contents: str  # names the files of this version, which are never written again
     is_latest: bool  # whether the user left the version open
 
     @abstractmethod
     def at_version(self, version: Any) -> Versioned:
-        """The same data and options at the version in a state. Raises ConfigError or DataError."""
+        """Returns the same data and options at the version in a state. Raises ConfigError or DataError."""
 
 
 class JointReader(Protocol):
@@ -145,7 +147,7 @@ class JointReader(Protocol):
 
 
 class ConcatReader:
-    """A `JointReader`. `whole` has the rows of each of `sources` in turn."""
+    """A `JointReader` that reads through one source, `whole`, which has the rows of each of `sources` in turn."""
 
     def __init__(self, whole: Source, sources: Sequence[Source]) -> None:
         self._whole = whole
@@ -186,11 +188,11 @@ def try_digest(name: str, compute: Callable[[], str]) -> str | None:
 
 
 def spread(count: int, most: int) -> list[int]:
-    """Up to `most` numbers spread evenly over 0..count-1, both ends included."""
+    """Returns up to `most` numbers spread evenly over 0..count-1, both ends included."""
     return sorted({(count - 1) * i // (most - 1) for i in range(most)}) if count else []
 
 
 def common_path(urls: Iterable[str]) -> str:
-    """What a source of several files or folders is called."""
+    """Returns the path that some URLs share, which serves as the name of their source."""
     levels = zip(*(url.split("/") for url in urls), strict=False)
     return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)) or "/"

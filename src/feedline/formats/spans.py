@@ -151,7 +151,10 @@ class _SpanIndex(NamedTuple):
 
 
 class EvenBlockSource(Source):
-    """File i has `rows[i]` rows in `sizes[i]` bytes."""
+    """A source of files whose row counts are known, each cut into even blocks.
+
+    File i has `rows[i]` rows in `sizes[i]` bytes.
+    """
 
     def __init__(self, files: Sequence[StoredFile], rows: Ints, sizes: Ints, cache: Cache | None) -> None:
         self.files, self.starts, self._cache = files, cumulative(rows), cache
@@ -163,7 +166,9 @@ class EvenBlockSource(Source):
 
     @abstractmethod
     def digest_of(self, number: int) -> str:
-        """Of a few rows of a file, at the cost of a few small reads. Raises DataError if they are unreadable."""
+        """Returns a digest of a few rows of a file, at the cost of a few small reads. Raises DataError if they are
+        unreadable.
+        """
 
     def fingerprint(self) -> list[str | None]:
         numbers = self._filled[spread(len(self._filled), _PROBED_FILES)].tolist()
@@ -254,7 +259,7 @@ class SpanTables:
 
 
 def cut_files(rows: Ints, sizes: Ints) -> tuple[Ints, Ints]:
-    """Each block's file, and its number of rows. This rule shapes the order.
+    """Returns each block's file, and its number of rows. This rule shapes the order.
 
     A file has a block for every 64 MiB or part of it, but no more blocks than rows. Of n blocks in a file
     of r rows, block i starts at row floor(i * r / n).

@@ -1,4 +1,4 @@
-"""Finding all of a source's damage, where a read stops at the first."""
+"""Finding all of a source's damage, for `feedline verify`, where an ordinary read stops at the first."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -28,6 +28,8 @@ _BYTES_PER_READ, _ROWS_PER_READ, _ROWS_OF_UNKNOWN_SIZE = 8 << 20, 1 << 16, 1024
 
 
 class Damage(NamedTuple):
+    """A problem with a file, or with some of its rows."""
+
     file: str | None
     problem: str
     first_row: int | None = None  # in the file. None if the fault is the whole file's
@@ -36,7 +38,7 @@ class Damage(NamedTuple):
 
 
 def faults_in_block(source: Source, block: int) -> list[Damage]:
-    """For any format: whatever reading every row and column brings to light."""
+    """Returns the damage that reading every row and column of a block brings to light, in any format."""
 
     def attempt(rows: Ints) -> str | None:
         try:
@@ -63,7 +65,10 @@ def decode_fully(table: Table) -> None:
 
 
 def bad_rows(attempt: Attempt, rows: range, row_bytes: int) -> list[Damage]:
-    """Neighbours with the same problem are one fault. Its `file` is left to the caller."""
+    """Finds the rows that `attempt` fails on.
+
+    Neighbours with one problem count as one, and the caller adds the file.
+    """
     size = min(_BYTES_PER_READ // row_bytes + 1, _ROWS_PER_READ) if row_bytes else _ROWS_OF_UNKNOWN_SIZE
     faults: list[Damage] = []
     for fault in _BadRowSearch(attempt).through(rows, size):
@@ -121,7 +126,7 @@ class _BadRowSearch:
 
 
 def _kind(problem: str) -> str:
-    """A message without its row numbers, offsets and addresses."""
+    """Returns a message without its row numbers, offsets and addresses."""
     return re.sub(r"0x[0-9a-f]+|\d[\d,]*", "", problem)
 
 
@@ -129,10 +134,12 @@ def _kind(problem: str) -> str:
 
 
 class MdsAudit:
+    """Checks MDS files against their index. A store is read afresh, since cached copies prove nothing about it."""
+
     def __init__(self, source: MdsSource) -> None:
         self._source, opened = source, source.catalog
         indexes = list(map(_with_hashes, opened.folders, opened.indexes))
-        self.catalog = ShardCatalog(opened.folders, indexes, opened.editions)
+        self.catalog = ShardCatalog(opened.folders, indexes, opened.index_versions)
 
     def is_hashed(self, shard: int) -> bool:
         return self.catalog.file(shard, DATA).is_hashed
@@ -183,7 +190,7 @@ class _HeldShard:
 
 
 def _with_hashes(folder: Location, index: MdsIndex) -> MdsIndex:
-    """Opening a local index leaves its hashes out."""
+    """Returns an index with its hashes, which opening a local one leaves out."""
     if not folder.store.is_local:
         return index
     location = folder / INDEX_NAME
@@ -215,7 +222,7 @@ def _contents(file: FileContents, faults: list[Damage]) -> tuple[str, bytes] | N
 
 
 def _stored(form: StoredForm) -> bytes:
-    """The bytes as stored. Their size is checked, and their hashes are left to the caller."""
+    """Returns the bytes as stored. Their size is checked, and their hashes are left to the caller."""
     unhashed = form._replace(hashes={})
     return form.location.store.with_retries(lambda: b"".join(unhashed.chunks()[1]))
 

@@ -43,7 +43,10 @@ def shuffle_warnings(feed: Feed) -> Iterator[str]:
 
 
 def _outgrows_memory(feed: Feed, choices: list[Choice]) -> str | None:
-    """Of decoded blocks in play that memory does not hold. A window may well use the cache instead."""
+    """Returns a warning if the decoded blocks that this rank needs at once do not fit in memory.
+
+    A window shuffle whose blocks go to the cache gets no warning, since that works well.
+    """
     shuffled = [choice for choice in choices if _is_shuffle(choice.working_set.stage) and choice.use != "rows"]
     unfit = [
         choice
@@ -126,7 +129,7 @@ def _repeats_downloads(feed: Feed, shuffled: _Shuffled, nodes: int) -> str | Non
 
 
 def _shuffles(dataset: Dataset) -> Iterator[Sampled]:
-    """The outermost shuffles, which decide what is in play."""
+    """Yields the outermost shuffles, which decide which blocks are needed at once."""
     if isinstance(dataset, Sampled) and _is_shuffle(dataset):
         yield dataset
     else:
@@ -142,7 +145,7 @@ def _blocks_at_once(stage: Sampled, source: FetchedBlocks, nodes: int) -> float:
 
 
 def _copies(dealer: Dealer, size: int, nodes: int) -> float:
-    """How many nodes read each lane, judging by the middle one's share of the first steps."""
+    """Returns how many nodes read each lane, judging by the middle one's share of the first steps."""
     if not dealer.lanes or dealer.lanes == 1:
         return nodes
     node = Dealer(nodes // 2, nodes, None, dealer.lanes, pad=False)
@@ -151,7 +154,9 @@ def _copies(dealer: Dealer, size: int, nodes: int) -> float:
 
 
 def _window_advice(feed: Feed, fitting: int = 2**62) -> str:
-    """A window of the usual size that fits, divides the global batch, and if possible divides among the ranks."""
+    """Returns a window of the usual size that fits, divides the global batch, and if possible
+    divides among the ranks.
+    """
     ranks, size = feed.dealer.world_size, feed.timeline.sizes[-1]
     most = max(min(fitting, size, max(_USUAL_WINDOW, 4 * ranks)), 1)
     divisors = [window for window in range(1, most + 1) if size % window == 0]

@@ -16,6 +16,8 @@ _SPARSE = 32  # a view that keeps less than one row in so many is cheaper to rea
 
 
 class WorkingSet(NamedTuple):
+    """The decoded blocks of one source that a rank needs at once."""
+
     source: FetchedBlocks
     size: int  # bytes, in this process
     stage: Dataset | None  # the one that decides the order, unless rows are read as they are stored
@@ -24,13 +26,18 @@ class WorkingSet(NamedTuple):
 
 
 class Choice(NamedTuple):
+    """How a loader reads one decoded source."""
+
     working_set: WorkingSet
     use: Use
     fits: bool  # in memory
 
 
 def room_in_memory() -> int:
-    """The rest of the budget is for what is being decoded or let go of."""
+    """Returns how many bytes all working sets may take.
+
+    The rest of the budget is for what is being decoded or let go of.
+    """
     return memory_budget().limit // 2
 
 
@@ -90,7 +97,7 @@ def _reorders(dataset: Dataset) -> bool:
 
 
 def _blocks_at_once(stage: Dataset | None, feed: Feed) -> float:
-    """One more than are being read, since the next must be decoded meanwhile."""
+    """Returns how many blocks a rank needs at once: those being read, and the next, which is decoded meanwhile."""
     if stage is None:
         return 2
     if stage._lanes:
@@ -99,14 +106,17 @@ def _blocks_at_once(stage: Dataset | None, feed: Feed) -> float:
 
 
 def _blocks_in_one(stage: Dataset | None, source: FetchedBlocks) -> float:
-    """A block of packed rows draws on several of the source's."""
+    """Returns how many of a source's blocks one block of a stage draws on, which is several for packed rows."""
     if isinstance(stage, Sampled) and any(each._joins_rows for each in stage._stages()):
         return len(source.fetched_sizes) / max(stage._parent._layout.blocks, 1) + 1
     return 1
 
 
 def _blocks_drawn_on(dataset: Dataset) -> float:
-    """Only a slice is sure to leave whole blocks out."""
+    """Returns how many blocks a full shuffle of a dataset may read.
+
+    Only a slice is sure to leave whole blocks out.
+    """
     return dataset._by_block()._layout.blocks + 1 if isinstance(dataset, Sliced) else 2.0**62
 
 

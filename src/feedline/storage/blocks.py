@@ -103,7 +103,7 @@ class BlockCache(Generic[T]):
 
 
 class Budget:
-    """Closes the oldest regions when their costs pass a limit. A read in progress keeps its own open."""
+    """A limit that the sources of a process share. When their costs pass it, the oldest blocks are dropped."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -145,7 +145,7 @@ class Budget:
 
 @functools.cache
 def file_budget() -> Budget:
-    """Counts open files. A map needs no descriptor, but the twin's stand-in for one does."""
+    """Returns the budget for open files. A map needs no descriptor, but the twin's stand-in for one does."""
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     unlimited = native.is_compiled() or descriptors == resource.RLIM_INFINITY
     return Budget(_MOST_MAPS if unlimited else min(_MOST_MAPS, max(descriptors // 8, 2)))
@@ -153,7 +153,7 @@ def file_budget() -> Budget:
 
 @functools.cache
 def memory_budget() -> Budget:
-    """Counts the bytes of shards kept in memory."""
+    """Returns the budget for the bytes of blocks that are kept in memory."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # a container's
         with contextlib.suppress(OSError, ValueError), open(path) as file:
@@ -363,7 +363,10 @@ class FileBlocks(FetchedBlocks, Generic[T]):
 
 
 class Fetcher:
-    """Fetches for one dataset. A cached copy is checked against its source unless that was done after `since`."""
+    """Brings a source's files into the node's cache, or into memory where that fails.
+
+    A cached copy is checked against its store, unless that was done after the time `since`.
+    """
 
     def __init__(self, cache: Cache | None, since: float) -> None:
         self.cache, self._since = cache, since
@@ -374,7 +377,7 @@ class Fetcher:
 
     @property
     def disk_cache(self) -> Cache | None:
-        """Where fetched files are kept, which other datasets may share. None is memory."""
+        """The cache in which fetched files are kept, or None if they stay in memory."""
         return self.cache if self.on_disk else None
 
     @property
@@ -384,11 +387,11 @@ class Fetcher:
 
     @property
     def capacity_ahead(self) -> int:
-        """The part of that which one loader may fill ahead of need."""
+        """How many bytes one loader may fetch ahead of need."""
         return self.capacity * 15 // 16 if self.on_disk else self.capacity // 2
 
     def open(self, file: FileContents) -> Loaded[Region]:
-        """The contents, and what keeping them open costs."""
+        """Returns a file's contents, and what keeping them open costs."""
         if self.cache and (self.on_disk or self.has(file)):  # a write that fails would cost a second download
             try:
                 with self._entry(self.cache, file, None) as entry:
@@ -419,7 +422,7 @@ class Fetcher:
             self.cache.discard(file.key)
 
     def start(self, file: FileContents, length: int) -> bytes:
-        """The start of a file, without fetching the rest. No hash covers it, so a copy is always checked."""
+        """Returns the start of a file, without fetching the rest. No hash covers it, so a copy is always checked."""
         if self.cache and self.has(file):
             with contextlib.suppress(OSError, CacheFull), self._entry(self.cache, file, None) as entry:
                 return entry.read(length)

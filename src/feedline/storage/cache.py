@@ -66,6 +66,8 @@ class Entry:
 
 
 class Cache:
+    """A folder of entries, each a file that is named by a hash of its key."""
+
     def __init__(self, root: str, limit: int | None, chosen: bool, holds_scans: bool = False) -> None:
         self._root, self._limit, self._holds_scans = root, limit, holds_scans
         self.folder = os.path.join(root, _FOLDER)
@@ -84,7 +86,7 @@ class Cache:
         return self._failed_at is not None and time.monotonic() - self._failed_at < _TRY_AGAIN_AFTER
 
     def open(self, key: str) -> Entry | None:
-        """None if the entry is absent or incomplete."""
+        """Opens an entry, or returns None if it is absent or incomplete."""
         try:
             file = open(self._path(key), "rb", _BUFFER)  # noqa: SIM115
         except OSError:
@@ -99,12 +101,12 @@ class Cache:
 
     @contextlib.contextmanager
     def locked(self, key: str) -> Iterator[None]:
-        """Held while an entry is checked or made, so that a node does that once."""
+        """Locks a key while its entry is checked or made, so that a node does that once."""
         with locked(f"{self._path(key)}.lock"):
             yield
 
     def claimed(self, key: str) -> contextlib.AbstractContextManager[bool]:
-        """For sharing out work among processes: it yields False, at once, if another has claimed the key."""
+        """Locks a key and yields True, or yields False at once if another process has the lock."""
         return claimed(f"{self._path(key)}.lock")
 
     def store(self, key: str, size: int, write: Callable[[BinaryIO], str], lease: float | None = None) -> Entry:
@@ -148,7 +150,7 @@ class Cache:
                 os.utime(file.fileno(), (status.st_atime, max(status.st_mtime, time.time())))
 
     def mark(self, key: str, time: float) -> None:
-        """Sets an entry's lease, or its last use. `quota.py` explains."""
+        """Sets an entry's lease, or the time of its last use. `Quota` explains both."""
         with contextlib.suppress(OSError):
             os.utime(self._path(key), (time, time))
 
@@ -165,7 +167,7 @@ class Cache:
             os.unlink(self._path(key))
 
     def complain(self, error: Exception) -> None:
-        """After a file could not be stored. The first time, it warns."""
+        """Notes that a file could not be stored, and warns the first time."""
         first_time, self._failed_at = self._failed_at is None, time.monotonic()
         if first_time:
             warnings.warn(
@@ -182,12 +184,12 @@ class Cache:
 
 
 def version_of(text: str) -> str:
-    """A version as an entry's trailer holds it."""
+    """Returns a version as an entry's trailer holds it."""
     return digest(text, size=16)
 
 
 def find_cache(folder: CacheOption = None, limit: int | str | None = None) -> Cache | None:
-    """The cache that `cache=` names, else FEEDLINE_CACHE, else the platform's cache folder."""
+    """Returns the cache that `cache=` names, else FEEDLINE_CACHE, else the platform's cache folder."""
     if folder is False:
         return None
     if folder is not None and not isinstance(folder, str | os.PathLike):
@@ -225,13 +227,21 @@ class CacheFull(Exception):
 
 
 class ListedEntry(NamedTuple):
+    """An entry as a listing of the folder shows it."""
+
     mtime: float
     size: int
     path: str
 
 
 class Quota:
-    """The ledger file holds a running total, and spare entries are remembered, so the folder is seldom listed."""
+    """Keeps a cache folder within its limit, among processes that share nothing but the folder.
+
+    An entry's mtime says how much it is wanted. A time in the past is its last use. A time in the future is a lease:
+    some loader will read it, and sooner than those with later leases. A killed loader's leases run out.
+
+    A ledger file holds the running total, and entries without a lease are remembered, so the folder is seldom listed.
+    """
 
     def __init__(self, folder: str, limit: int | None) -> None:
         self._folder, self._given = folder, limit
@@ -278,11 +288,11 @@ class Quota:
         self._spare.append((time.time(), path))
 
     def recount(self) -> None:
-        """After a failed write: the disk may have less space than it had."""
+        """Makes the next write list the folder again, since after a failed write the disk may have less space."""
         self._until_listing = 0
 
     def survey(self) -> tuple[list[ListedEntry], int]:
-        """The entries, and the bytes taken or reserved. It changes nothing."""
+        """Returns the entries, and the bytes taken or reserved. It changes nothing."""
         return self._list(tidy=False)
 
     def prune(self, goal: int, unused_since: float, spare_until: float) -> list[ListedEntry]:
@@ -338,7 +348,7 @@ class Quota:
         return used
 
     def _limit_beside(self, used: int) -> int:
-        """The given limit, or half of the space open to the cache; never the last of the disk."""
+        """Returns the given limit, or half of the space open to the cache; never the last of the disk."""
         folder = self._folder
         while not os.path.exists(folder):
             folder = os.path.dirname(folder)
@@ -346,7 +356,7 @@ class Quota:
         return space // 2 if self._given is None else min(self._given, space - space // 32)
 
     def _list(self, tidy: bool, locks_exclude: bool = False) -> tuple[list[ListedEntry], int]:
-        """The entries, and the bytes taken or reserved. `tidy` removes what killed processes have left."""
+        """Returns the entries, and the bytes taken or reserved. `tidy` removes what killed processes have left."""
         entries, reserved = [], 0
         with contextlib.suppress(OSError), os.scandir(self._folder) as listing:
             for file in listing:
@@ -379,7 +389,10 @@ def _remove(entry: ListedEntry) -> int:
 
 
 def _remove_if_abandoned(path: str, locks_exclude: bool) -> bool:
-    """A wrong guess costs its owner an entry, never a row: the owner reads through its own descriptor."""
+    """Removes a lock file or a partial download whose owner seems to have died.
+
+    A wrong guess costs its owner an entry, never a row: the owner reads through its own descriptor.
+    """
     with contextlib.suppress(OSError):  # if it is gone, it has become an entry that this listing does not have
         if (locks_exclude and not _is_locked(path)) or time.time() - os.stat(path).st_mtime > _ABANDONED_AFTER:
             os.unlink(path)

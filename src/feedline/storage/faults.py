@@ -7,6 +7,8 @@ from feedline.errors import DataError, StoreDownError
 
 
 class FileFault(Exception):
+    """A file cannot be read. `remedy` says what the user can do about it."""
+
     remedy = "Restore the file, or write it again."
     blamed: int | None = None  # see `blaming`
 
@@ -19,14 +21,20 @@ class FileFault(Exception):
 
 
 class Missing(FileFault):
+    """The file does not exist."""
+
     remedy = "Restore the file, or check the path."
 
 
 class Denied(FileFault):
+    """The store refuses the request, so trying again with the same credentials is of no use."""
+
     remedy = "Check the credentials and storage_options."
 
 
 class NoRanges(FileFault):
+    """The server gives only whole files."""
+
     remedy = "Pass fetch='blocks' to read whole files."
 
 
@@ -41,7 +49,7 @@ class Unreachable(FileFault):
 
 
 class Throttled(Unreachable):
-    """The store is up, so a cached copy is no excuse for not waiting."""
+    """The store asked us to slow down. It is up, so we wait for it and do not fall back on a cached copy."""
 
 
 @contextmanager
@@ -55,7 +63,7 @@ def blaming(number: int) -> Iterator[None]:
 
 
 def explained(fault: FileFault, row: int | None = None) -> DataError:
-    """The error that users see."""
+    """Turns a fault into the error that users see, which names the file, the row and the remedy."""
     kind = StoreDownError if isinstance(fault, Unreachable) else DataError
     return kind(f"Cannot read {'' if row is None else f'row {row} of '}{fault.path}: {fault}. {fault.remedy}")
 

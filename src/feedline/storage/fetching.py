@@ -1,4 +1,7 @@
-"""Getting a file's contents from its store, checked and decompressed."""
+"""Getting a file's contents from its store, checked and decompressed.
+
+A cached copy is served only while the stored file is unchanged, or while its store cannot be asked.
+"""
 
 import contextlib
 import functools
@@ -50,7 +53,7 @@ class StoredForm(NamedTuple):
         return next((name for name in HASHES if name in self.hashes), None) if self.hashes else None
 
     def chunks(self, span: Span | None = None) -> tuple[str, Iterator[bytes]]:
-        """The stored file's version, and its bytes. Sizes are checked, and on a whole file the hash."""
+        """Returns the stored file's version, and its bytes. Sizes are checked, and on a whole file the hash."""
         found, chunks = self.location.get(span)
         if self.tag is not None and not (found.size == self.size and found.has_tag(self.tag)):
             raise file_changed(self.location.url)
@@ -65,7 +68,7 @@ class StoredForm(NamedTuple):
         return f"{self.codec} {found.size} {found.tag}"
 
     def chunks_from_any_server(self, span: Span | None) -> tuple[str, Iterator[bytes]]:
-        """`chunks`, but from a server that does not serve ranges, it cuts the span out of the whole file."""
+        """Does what `chunks` does, but cuts the span out of the whole file if the server does not serve ranges."""
         try:
             return self.chunks(span)
         except NoRanges:
@@ -112,7 +115,7 @@ class FileContents(NamedTuple):
 
     forms: Sequence[StoredForm]
     size: int
-    edition: str  # of the index that lists it
+    index_version: str  # of the index that lists the file, or else the file's own tag
     span: Span | None = None  # if the contents are only this part of an uncompressed file
 
     @property
@@ -121,11 +124,14 @@ class FileContents(NamedTuple):
 
     @property
     def key(self) -> str:
-        """A hash names the contents, which then need no checking. Without one, a new index voids old copies."""
+        """The key of a copy in the cache.
+
+        A hash names the contents, which then need no checking. Without one, a new index voids old copies.
+        """
         location = self.forms[0].location
         if self.is_hashed:
             return f"contents {location.url} {self.size} {[sorted(form.hashes.items()) for form in self.forms]}"
-        return f"contents {location.key} {self.span or self.size} {self.edition}"
+        return f"contents {location.key} {self.span or self.size} {self.index_version}"
 
     def version(self) -> str:
         return self._in_some_form(lambda form: form.version(form.location.stat()))
@@ -145,7 +151,7 @@ class FileContents(NamedTuple):
         return self._in_some_form(copy)
 
     def start(self, length: int) -> tuple[bytes, str]:
-        """As much of the contents as the first `length` stored bytes give, up to that many, and their version."""
+        """Returns the start of the contents, and their version. It reads and returns at most `length` bytes."""
 
         def start_of(form: StoredForm) -> tuple[bytes, str]:
             version, chunks = form.chunks_from_any_server((0, length) if length < form.size else None)
@@ -174,7 +180,7 @@ class FileContents(NamedTuple):
 
 
 def fresh_since(location: Location) -> float:
-    """How lately a copy must have been checked, for a dataset opened now.
+    """Returns how lately a copy must have been checked, for a dataset opened now.
 
     The ranks of a job accept each other's checks, so a node asks the store once however many ranks it has.
     """
@@ -185,7 +191,7 @@ def fresh_since(location: Location) -> float:
 
 
 def _process_start() -> float:
-    """From the 22nd field of /proc/self/stat, in ticks since boot. Without that file, it is now."""
+    """Returns when this process started, from the 22nd field of /proc/self/stat. Without that file, it is now."""
     try:
         with open("/proc/self/stat", "rb") as file:
             ticks = int(file.read().rpartition(b")")[2].split()[19]) + 1
@@ -197,7 +203,7 @@ def _process_start() -> float:
 def current_entry(
     cache: Cache, key: str, since: float, source: Location, version: Callable[[], str], make: Callable[[], Entry]
 ) -> Entry:
-    """The entry under `key` if it is still of the source's `version`, and otherwise one that `make` stores.
+    """Returns the entry under `key` if it is still of the source's `version`, and otherwise one that `make` stores.
 
     One that was checked after `since` is not checked again. With a `since` of 0, the key itself names the version.
     """
@@ -240,7 +246,7 @@ def fetch_once(
     version: Callable[[], str],
     fetch: Callable[[], tuple[bytes, str]],
 ) -> tuple[bytes, str]:
-    """Something small from a store, such as an index, and its version. A node fetches it once."""
+    """Returns something small from a store, such as an index, and its version. A node fetches it once."""
     fetched = functools.cache(lambda: source.store.with_retries(fetch))  # not again if storing it fails
 
     def make() -> Entry:
@@ -270,7 +276,7 @@ def fetch_once(
 
 
 def read_span(form: StoredForm, span: Span, version: str | None = None) -> tuple[bytes, str]:
-    """The bytes and the file's version, which must be `version` if that is given."""
+    """Returns the bytes and the file's version, which must be `version` if that is given."""
 
     def read() -> tuple[bytes, str]:
         found, chunks = form.chunks(span)
@@ -282,7 +288,7 @@ def read_span(form: StoredForm, span: Span, version: str | None = None) -> tuple
 
 
 def joined_spans(starts: Ints, stops: Ints) -> Iterator[Span]:
-    """Few spans that cover the given ones."""
+    """Yields a few spans that cover the given ones, bridging small gaps."""
     order = np.argsort(starts)
     starts, reached = starts[order], np.maximum.accumulate(stops[order])
     breaks = np.flatnonzero(starts[1:] > reached[:-1] + _WORTH_BRIDGING)
@@ -291,5 +297,5 @@ def joined_spans(starts: Ints, stops: Ints) -> Iterator[Span]:
 
 
 def blank_copy(size: int) -> mmap.mmap:
-    """Zeros in a file's shape, to be filled in where it is read. Only the pages written take memory."""
+    """Returns zeros of a file's size, to be filled in where it is read. Only the pages that are written take memory."""
     return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

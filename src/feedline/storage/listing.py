@@ -33,6 +33,8 @@ _answers: ContextVar[dict[str, list[Any]] | None] = ContextVar("feedline.answers
 
 
 class StoredFile(NamedTuple):
+    """A file on a disk or in a store, with the size and the version tag that it had when it was listed."""
+
     location: Location
     size: int
     tag: str
@@ -52,11 +54,11 @@ class StoredFile(NamedTuple):
 
     @property
     def identity(self) -> str:
-        """For cache keys. It changes whenever the file does."""
+        """A text for cache keys, which changes whenever the file does."""
         return f"{self.location.key} {self.size} {self.tag}"
 
     def contents(self, span: Span | None = None) -> FileContents:
-        """What a Fetcher takes. Reading it fails if the file has been replaced."""
+        """Describes the file, or a span of it, for a `Fetcher`. Reading that fails if the file has been replaced."""
         form = StoredForm(self.location, self.size, None, {}, self.tag)
         span = None if span == (0, self.size) else span
         return FileContents([form], span[1] - span[0] if span else self.size, self.tag, span)
@@ -66,7 +68,10 @@ class StoredFile(NamedTuple):
         return io.BufferedReader(_RawReader(self), _LOCAL_BUFFER if self.location.store.is_local else CHUNK)
 
     def read(self, start: int, stop: int, cache: Cache | None = None) -> bytes:
-        """Fewer bytes if the file ends first. With a cache, a node fetches these once: pass it for headers."""
+        """Returns the bytes from `start` up to `stop`, or fewer if the file ends first.
+
+        With a cache, a node fetches them only once, so pass it for headers.
+        """
         if start >= (stop := min(stop, self.size)):
             return b""
         contents = self.contents((start, stop))
@@ -111,13 +116,16 @@ class _RawReader(io.RawIOBase):
 
 
 def is_note(path: str) -> bool:
-    """Whether people and tools leave a file of this name beside data. That includes the results of `datasets`' map."""
+    """Returns whether people and tools leave a file of this name beside data.
+
+    That includes the results of `datasets`' map.
+    """
     return bool(_NOTE.fullmatch(posixpath.basename(path)))
 
 
 @contextmanager
 def listing_once() -> Iterator[None]:
-    """Within this, no question is asked twice, and a folder's listing answers those about what lies in it."""
+    """Remembers the stores' answers meanwhile, and lets a folder's listing answer questions about what lies in it."""
     token = _answers.set({})
     try:
         yield
@@ -130,7 +138,7 @@ def files_under(folder: Location, cache: Cache | None) -> list[StoredFile]:
 
 
 def files_by_path(folder: Location, cache: Cache | None) -> dict[str, StoredFile]:
-    """At any depth, by their sorted paths from the folder, less those that `is_hidden`."""
+    """Returns the files at any depth of a folder, sorted by their paths from it. Hidden ones are left out."""
     if above := _listing_above(folder):
         listing, path = above
         first, end = _place_in(listing, f"{path}/"), _place_in(listing, f"{path}0")  # "0" follows "/"
@@ -141,7 +149,7 @@ def files_by_path(folder: Location, cache: Cache | None) -> dict[str, StoredFile
 
 
 def unlistable(location: Location) -> str:
-    """To add to an error about a folder that showed no files."""
+    """Returns a hint for an error about a folder that showed no files, if its store cannot list any."""
     is_http = location.url.startswith(("http://", "https://"))
     return " HTTP cannot list a folder, so name its files." if is_http else ""
 
@@ -151,12 +159,12 @@ def was_listed(folder: Location, cache: Cache | None) -> bool:
 
 
 def identity_of(files: Sequence[StoredFile]) -> str:
-    """For cache keys: it changes whenever one of the files does."""
+    """Returns a text for cache keys, which changes whenever one of the files does."""
     return digest("\n".join(file.identity for file in files), size=16)
 
 
 def file_at(location: Location, cache: Cache | None) -> StoredFile | None:
-    """None if there is nothing there, or a folder."""
+    """Returns the file at a location, or None if there is nothing there, or a folder."""
 
     def alone() -> Listing:
         try:
@@ -170,13 +178,16 @@ def file_at(location: Location, cache: Cache | None) -> StoredFile | None:
 
 
 def look_up_each(locations: Sequence[Location], look: Callable[[Location], R]) -> list[R]:
-    """Stores are asked in parallel."""
+    """Returns `look(location)` for each location. Stores are asked in parallel."""
     is_local = all(location.store.is_local for location in locations)
     return list(map(look, locations)) if is_local else in_parallel(look, locations)
 
 
 def ask_store(question: str, location: Location, cache: Cache | None, answer: Callable[[], list[T]]) -> list[T]:
-    """A store's answer, sorted. The cache keeps it for the job's other ranks, and for when the store is down."""
+    """Returns a store's answer, sorted.
+
+    The cache keeps it for the job's other ranks, and for when the store is down.
+    """
     key, known = f"{question} {location.key}", _answers.get()
 
     def as_text() -> str:
@@ -200,7 +211,10 @@ def ask_store(question: str, location: Location, cache: Cache | None, answer: Ca
 
 
 def _listing_above(location: Location) -> tuple[Listing, str] | None:
-    """The listing of a folder above, and the path from there. An empty one may only mean that a store cannot list."""
+    """Returns the listing of a folder above, and the path from there.
+
+    An empty one may only mean that a store cannot list.
+    """
     known, folder, path = _answers.get(), location.path, ""
     while known and folder.strip("/"):
         folder, name = posixpath.split(folder)
@@ -217,7 +231,7 @@ def _place_in(listing: Listing, path: str) -> int:
 
 
 def _without_markers(listing: Listing) -> Listing:
-    """Consoles and Hadoop mark a folder in a bucket with an empty object of its name."""
+    """Leaves out the empty objects with which consoles and Hadoop mark the folders of a bucket."""
     if all(size for _, size, _ in listing):
         return listing
     folders = {folder for name, _, _ in listing for folder in with_folders(posixpath.dirname(name))}

@@ -117,7 +117,7 @@ def _beat() -> None:
 
 
 def _release_in_child() -> None:
-    """A child shares its parent's locks, and would keep them after the parent's death."""
+    """Lets go of the parent's locks in a forked child, which would otherwise keep them after the parent's death."""
     global _beating
     _beating = False
     null = os.open(os.devnull, os.O_RDWR)

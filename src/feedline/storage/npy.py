@@ -1,4 +1,4 @@
-"""Arrays in .npy files: ours in the cache, and users' own."""
+"""Reading .npy files: their headers, and users' own arrays."""
 
 import math
 from typing import Any, BinaryIO
@@ -30,7 +30,7 @@ class ArrayFile:
             raise self._unreadable(error) from error
 
     def take(self, indices: Ints) -> np.ndarray:
-        """By index into the flattened array."""
+        """Returns the values at some indices of the flattened array."""
         values, width = np.empty(len(indices), self.dtype), self.dtype.itemsize
         spans = np.zeros_like(indices), self._start + indices * width, np.full(len(indices), width)
         try:
@@ -51,7 +51,10 @@ class ArrayFile:
 
 
 def npy_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """The shape, whether it is in Fortran order, and the dtype; or a ValueError."""
+    """Reads a header, and returns the shape, whether it is in Fortran order, and the dtype.
+
+    Damage raises ValueError.
+    """
     try:
         version = npy.read_magic(file)
         if version == (1, 0):

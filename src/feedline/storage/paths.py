@@ -1,4 +1,4 @@
-"""From what a user names to locations. A pattern matches the same on a disk and in a store."""
+"""Turning the paths, URLs and patterns that a user names into locations. A pattern matches alike in every store."""
 
 import os
 import posixpath
@@ -21,7 +21,10 @@ _MOST_EXPANSIONS = 1_000_000
 
 
 def locate(path: Paths, options: Mapping[str, Any] | None, cache: Cache | None) -> list[Location]:
-    """A list's locations in the order given, and a pattern's sorted."""
+    """Returns the locations of a path, a pattern or a list.
+
+    A list keeps its order, and a pattern's matches are sorted.
+    """
     if not isinstance(options, Mapping | None):
         raise ConfigError(f"storage_options must be a dict, not a {type(options).__name__}.")
     if not isinstance(path, str | os.PathLike):
@@ -40,7 +43,10 @@ def locate(path: Paths, options: Mapping[str, Any] | None, cache: Cache | None) 
 
 
 def matches(pattern: Location, cache: Cache | None) -> list[Location]:
-    """A name that exists as it is written is no pattern. Whether a plain remote one exists is left to the caller."""
+    """Returns the locations that a pattern matches, sorted.
+
+    A name that exists as it is written is no pattern. Whether a plain remote one exists is left to the caller.
+    """
     store, path = pattern
     if store.is_local:
         if os.path.exists(path) or os.path.exists(f"{path}.idx"):  # Megatron's files go by their prefix
@@ -81,7 +87,7 @@ def _exists_as_written(pattern: Location, cache: Cache | None) -> bool:
 
 
 def _may_hold_paths(value: Any) -> bool:
-    """A set has no order, and iterating over a table gives its columns."""
+    """Returns whether an object can serve as a list of paths. A set has no order, and a table yields its columns."""
     is_table = hasattr(value, "columns") or hasattr(value, "column_names")
     return isinstance(value, Iterable) and not isinstance(value, bytes | dict | set | frozenset) and not is_table
 
@@ -100,7 +106,7 @@ def _location(text: str, options: Mapping[str, Any]) -> Location:
 
 
 def _split(pattern: Location, cache: Cache | None) -> tuple[Location, list[str]]:
-    """The folder that the pattern names outright, brackets and all, and the parts to match within it."""
+    """Returns the folder that the pattern names outright, brackets and all, and the parts to match within it."""
     folder = pattern._replace(path="/" if pattern.path.startswith("/") else "")
     parts = [part for part in pattern.path.split("/") if part]
     while parts and _is_plain(folder, parts[0], cache):
@@ -121,7 +127,10 @@ def _on_disk(folder: Location, parts: list[str]) -> list[str]:
 
 
 def _in_store(folder: Location, parts: list[str], cache: Cache | None) -> Iterable[str]:
-    """Where folders are most likely meant, it avoids listing all that lies below, which may be millions of shards."""
+    """Returns the paths within a remote folder that match.
+
+    Where folders are most likely meant, it avoids listing all that lies below, which may be millions of shards.
+    """
     if "**" not in parts and "." not in parts[-1]:
         found = _level_by_level(folder, parts, cache)
         first_folder = next((path for path in found if path.endswith("/")), None)
@@ -133,7 +142,7 @@ def _in_store(folder: Location, parts: list[str], cache: Cache | None) -> Iterab
 
 
 def _level_by_level(folder: Location, parts: list[str], cache: Cache | None) -> list[str]:
-    """The paths that match, of which the folders end with a slash."""
+    """Returns the paths that match, of which the folders end with a slash."""
     paths = [""]
     for depth, part in enumerate(parts, 1):
         names_in = _children if depth == len(parts) else _subfolders
@@ -169,11 +178,17 @@ def _joined(parts: Iterable[str]) -> str:
 
 
 def _is_visible(path: str, parts: list[str]) -> bool:
-    """A wildcard matches no leading underscore, as it matches no leading dot: Spark's _temporary holds stale rows."""
+    """Returns whether every hidden name in a path is asked for outright.
+
+    A wildcard matches no leading underscore, as it matches no leading dot: Spark's _temporary holds stale rows.
+    """
     hidden = filter(is_hidden, path.split("/"))
     return all(any(is_hidden(part) and _matcher(part)(name) for part in parts) for name in hidden)
 
 
 def _outermost(paths: set[str]) -> list[str]:
-    """`**/*.parquet` matches the folder out.parquet, and would match its files again."""
+    """Sorts the paths, and leaves out those that lie within another.
+
+    `**/*.parquet` matches the folder out.parquet, and would match its files again.
+    """
     return sorted(path for path in paths if paths.isdisjoint(list(with_folders(path))[:-1]))

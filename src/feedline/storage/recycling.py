@@ -20,7 +20,9 @@ _spare: dict[int, deque[np.ndarray]] = {
 
 
 def new_array(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Like `np.empty`. Nothing else refers to its memory for as long as it, or any view of it, lives."""
+    """Returns an uninitialised array, to whose memory nothing else refers for as long as it, or any
+    view of it, lives.
+    """
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if not _SMALLEST <= size <= _LARGEST:
         return np.empty(shape, dtype)

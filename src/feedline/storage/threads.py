@@ -50,7 +50,7 @@ def count_fetched(size: int) -> None:
 
 @contextmanager
 def one_deadline() -> Iterator[None]:
-    """Time spent here waiting for others' attempts at a file counts towards this thread's own deadline."""
+    """Starts the deadline now, so that time spent waiting for others' attempts at a file counts towards it."""
     token = _began.set(waiting_since())
     try:
         yield
@@ -78,12 +78,16 @@ def pause(seconds: float = 0) -> None:
 
 
 def parallel_requests(size: int) -> int:
-    """How many files of this size to fetch at once: small ones wait on latency, and large ones take memory."""
+    """Returns how many files of this size to fetch at once: small ones wait on latency, and large ones take memory."""
     return min(max(_BYTES_IN_FLIGHT // max(size, 1), _FEWEST_REQUESTS), _MOST_REQUESTS)
 
 
 def in_parallel(action: Callable[[T], R], items: Sequence[T], size: int = 0) -> list[R]:
-    """Runs on short-lived daemon threads, which a fork or an exit need not know about. One error ends them all."""
+    """Returns `action(item)` for each item, computed on threads. One error ends them all.
+
+    `size` is about how many bytes each call holds, which limits the threads. They are short-lived daemons, which a fork
+    or an exit need not know about.
+    """
     if len(items) < 2:
         return [action(item) for item in items]
     results: list[Any] = [None] * len(items)

@@ -1,4 +1,12 @@
-"""The record batches of a dataset's files: found once from their headers, and then kept in the cache."""
+"""Finding the record batches of Arrow files, and where their buffers lie. A node does that once, from the headers.
+
+Arrow numbers the arrays of a record batch, nested ones included, depth first, and calls them nodes. A node table is
+shaped [node, field, record batch], so that rows from all over a dataset can be looked up at once.
+
+pyarrow tells where buffers lie only once it has the whole body, which in a store would mean downloading it. So the few
+FlatBuffers fields that tell are read here. Their numbers are those of Message.fbs, Schema.fbs and File.fbs in the Arrow
+format.
+"""
 
 from __future__ import annotations
 
@@ -68,10 +76,10 @@ _I8, _U16, _I32, _I64 = map(struct.Struct, ("<b", "<H", "<i", "<q"))
 
 
 class ArrowIndex(NamedTuple):
-    """Record batches without rows are left out."""
+    """The record batches of some files, apart from those without rows."""
 
     batches: Ints  # [field, record batch]
-    node_table: Ints  # [node, field, record batch]; see nodes.py
+    node_table: Ints  # [node, field, record batch]
     column_spans: Ints  # [column, start or stop, record batch]
     dictionaries: Ints  # [message, (file, start, stop, id, is a delta)]
     schema_of: Ints  # by file
@@ -83,7 +91,7 @@ class ArrowIndex(NamedTuple):
         return [self.schema_bytes[start:stop].tobytes() for start, stop in pairwise(bounds)]
 
     def schemas_in_use(self) -> dict[int, pa.Schema]:
-        """Each distinct schema, by the first file that has it. Files without rows count only if all are so."""
+        """Returns each distinct schema, by the first file that has it. Files without rows count only if all are so."""
         serialised, first_files = self.schemas(), dict[int, int]()
         for file in np.unique(self.batches[FILE]).tolist() or [0]:
             first_files.setdefault(int(self.schema_of[file]), file)
@@ -96,7 +104,7 @@ def index_of(files: Sequence[StoredFile], cache: Cache | None) -> ArrowIndex:
 
 
 def join_indexes(indexes: Sequence[ArrowIndex]) -> ArrowIndex:
-    """One index for the files of each in turn."""
+    """Returns one index for the files of each in turn."""
     first_files = cumulative(np.array([len(index.schema_of) for index in indexes]))[:-1]
     batch_counts = np.array([index.batches.shape[1] for index in indexes])
     batches = np.concatenate([index.batches for index in indexes], axis=1)
@@ -154,7 +162,7 @@ def _scan_messages(read: Read, size: int) -> ArrowIndex:
 
 
 def _serialised(schema: pa.Schema) -> bytes:
-    """Without the metadata that differs from file to file."""
+    """Returns a schema as bytes, without the metadata that differs from file to file."""
     describe_schema(schema)  # names that are not UTF-8, at any depth, fail here, where the file is known
     features = json.dumps({"info": {"features": features_of(schema)}})
     return bytes(schema.with_metadata({"huggingface": features}).serialize())
@@ -172,7 +180,9 @@ def _reading(file: StoredFile) -> Iterator[Read]:
 
 
 class _RemoteReader:
-    """A request for each header where they are far apart, and ever larger ones for as long as they are close."""
+    """Reads headers from a store: with a request each if they are far apart, and ever larger ones
+    while they are close.
+    """
 
     def __init__(self, file: StoredFile) -> None:
         self._file, self._start, self._data = file, 0, b""
@@ -191,6 +201,8 @@ class _RemoteReader:
 
 @dataclass(frozen=True)
 class ArrayNode:
+    """One of the arrays that make up a column, with those nested in it."""
+
     number: int
     type: pa.DataType  # for an extension, its storage's
     layout: NodeLayout
@@ -205,14 +217,14 @@ class ArrayNode:
             yield from child.walk()
 
     def takes_no_bytes(self) -> bool:
-        """As nulls do. The file's size then sets no limit to the number of values."""
+        """Returns whether its values take no bytes, as nulls do. The file's size then sets no limit to their number."""
         if self.layout == "struct" or (self.layout == "fixed_list" and self.width):
             return all(child.takes_no_bytes() for child in self.children)
         return self.layout in ("null", "fixed", "fixed_list") and not self.width
 
 
 def nodes_of(types: Iterable[pa.DataType]) -> list[ArrayNode]:
-    """The top node of each column."""
+    """Returns the top node of each column."""
     numbers = count()
     return [_node(kind, numbers) for kind in types]
 
@@ -229,7 +241,7 @@ def _node(kind: pa.DataType, numbers: Iterator[int]) -> ArrayNode:
 
 
 def _layout(kind: pa.DataType) -> tuple[NodeLayout, int, int]:
-    """A node's layout, width and number of buffers."""
+    """Returns a node's layout, width and number of buffers."""
     types = pa.types
     if types.is_null(kind):
         return "null", 0, 0
@@ -258,7 +270,10 @@ def _layout(kind: pa.DataType) -> tuple[NodeLayout, int, int]:
 
 
 class BatchTables:
-    """Works on all record batches at once: they are the last axis of its arrays. Damage raises ValueError."""
+    """Checks the headers of a file's record batches against its schema, and turns them into tables.
+
+    It works on all record batches at once, which are the last axis of its arrays. Damage raises ValueError.
+    """
 
     def __init__(self, columns: list[ArrayNode], headers: Sequence[BatchHeader]) -> None:
         self._columns, self._nodes = columns, [node for column in columns for node in column.walk()]
@@ -271,7 +286,7 @@ class BatchTables:
         return np.stack([self._fields(node) for node in self._nodes])
 
     def column_spans(self) -> Ints:
-        """Shaped [column, start or stop, record batch]. A span holds all of a column's buffers."""
+        """Returns the span that holds all buffers of each column, shaped [column, start or stop, record batch]."""
         return np.stack([self._span(column) for column in self._columns])
 
     def _read_nodes(self, headers: Sequence[BatchHeader]) -> None:
@@ -285,7 +300,7 @@ class BatchTables:
             raise ValueError(f"a record batch has lists of more than the limit of {_MOST_EMPTY_VALUES:,} bare nulls")
 
     def _read_buffers(self, headers: Sequence[BatchHeader]) -> None:
-        """The buffers of all record batches are numbered in one sequence."""
+        """Reads and checks the buffers of all record batches, which are numbered in one sequence."""
         views = [node.number for node in self._nodes if node.type in VIEW_TYPES]
         counts = np.repeat([[node.buffers] for node in self._nodes], len(headers), axis=1)
         counts[views] += self._table([each.view_buffer_counts for each in headers], len(views), 1)[0]
@@ -300,7 +315,7 @@ class BatchTables:
         self._require(np.bincount(batch_of[~is_inside], minlength=len(headers)) == 0)
 
     def _table(self, vectors: list[bytes], items: int, width: int) -> Ints:
-        """A vector from each header, whose items have `width` integers, shaped [width, item, record batch]."""
+        """Returns a vector from each header, whose items have `width` integers, shaped [width, item, record batch]."""
         self._require(np.array([len(vector) == 8 * width * items for vector in vectors]))
         return np.frombuffer(b"".join(vectors), "<i8").reshape(len(vectors), items, width).T
 
@@ -321,7 +336,7 @@ class BatchTables:
         return fields
 
     def _values_fit(self, node: ArrayNode) -> np.ndarray:
-        """Whether a node's buffer, or its children, hold as many values as its length needs."""
+        """Returns whether a node's buffer, or its children, hold as many values as its length needs."""
         length = self._lengths[node.number]
         if node.layout == "boolean":
             room = 8 * self._buffer(node, 1)[1]
@@ -337,7 +352,7 @@ class BatchTables:
         return np.asarray(room - has_last_offset >= length)
 
     def _buffer(self, node: ArrayNode, number: int) -> tuple[Ints, Ints]:
-        """Its start in the file, and its size."""
+        """Returns the start in the file and the size of one of a node's buffers."""
         at = self._first_buffers[node.number] + number
         return self._bodies + self._offsets[at], self._sizes[at]
 
@@ -395,7 +410,10 @@ class _FlatTable:
 
 
 class BatchHeader(NamedTuple):
-    """The vectors are little-endian 64-bit integers, left as bytes to be parsed for a whole file at once."""
+    """The header of one record batch.
+
+    The vectors are little-endian 64-bit integers, left as bytes to be parsed for a whole file at once.
+    """
 
     start: int
     body: int  # where the header ends
@@ -408,6 +426,8 @@ class BatchHeader(NamedTuple):
 
 
 class DictionaryHeader(NamedTuple):
+    """The header of a message that holds a dictionary, or an addition to one."""
+
     start: int
     stop: int
     id: int
@@ -423,7 +443,7 @@ class _Message(NamedTuple):
 
 
 def read_headers(read: Read, size: int) -> tuple[pa.Schema, Iterator[BatchHeader | DictionaryHeader]]:
-    """The schema, and the messages after it. Damage raises ValueError, or a struct or Arrow error."""
+    """Returns the schema, and the messages after it. Damage raises ValueError, or a struct or Arrow error."""
     schema, messages = _messages(read, size)
     return schema, map(_parsed, messages)
 
@@ -476,7 +496,10 @@ def _of_stream(read: Read, start: int, size: int) -> Iterator[_Message]:
 
 
 def _of_file(read: Read, size: int) -> tuple[pa.Schema, Iterator[_Message]]:
-    """A file is the magic padded to 8 bytes, the messages, the footer, its length in 4 bytes, and the magic."""
+    """Returns the schema and the messages of an Arrow file, by its footer.
+
+    A file is the magic padded to 8 bytes, the messages, the footer, its length in 4 bytes, and the magic.
+    """
     tail = read(max(size - 10, 0), size)
     if size < 18 or not tail.endswith(_FILE_MAGIC) or not 0 < (length := _I32.unpack_from(tail)[0]) <= size - 18:
         raise ValueError("it is truncated, or its writer was not closed: the footer is missing")
@@ -498,7 +521,9 @@ def _of_file(read: Read, size: int) -> tuple[pa.Schema, Iterator[_Message]]:
 
 
 def _message(read: Read, start: int, size: int, likely_size: int = 0) -> _Message | None:
-    """None at the end of a stream. A right guess at the size of its header saves a second read."""
+    """Reads the message at `start`, or returns None at the end of a stream. A right guess at the size of its header
+    saves a second read.
+    """
     if size - start < 4:
         raise ValueError("it is truncated, or its writer was not closed: the stream's end marker is missing")
     data = read(start, min(start + min(max(likely_size, 8), _LONGEST_HEADER), size))

@@ -1,4 +1,7 @@
-"""Arrow arrays as columns. It avoids pyarrow's own conversions to and from NumPy, which import pandas."""
+"""Turning rows of Arrow data into columns: from pyarrow's arrays, or straight from the buffers with `Gather`.
+
+It avoids pyarrow's own conversions to and from NumPy, which import pandas.
+"""
 
 from collections.abc import Callable, Iterable
 from itertools import pairwise
@@ -39,12 +42,12 @@ class BadValue(RowError):
 
 
 def to_table(table: pa.Table) -> Table:
-    """Raises BadValue."""
+    """Returns a table's rows as columns. Raises BadValue."""
     return {name: to_column(table[name]) for name in table.column_names}
 
 
 def to_column(array: pa.Array | pa.ChunkedArray, decode: Decoder | None = None) -> Column:
-    """The array's rows, in writable memory that nothing else refers to. Raises BadValue.
+    """Returns the array's rows, in writable memory that nothing else refers to. Raises BadValue.
 
     Nulls and uneven shapes are kept row by row, so that they affect only the batches that hold them.
     """
@@ -71,7 +74,7 @@ def take_column(
     decode: Decoder | None,
     cast_to: pa.DataType | None = None,
 ) -> Column:
-    """Row `rows[i]` of `array_of(which[i])`, for any type. Raises BadValue.
+    """Returns row `rows[i]` of `array_of(which[i])`, for any type. Raises BadValue.
 
     It takes from one array at a time, since `take` on a chunked array would first join the whole of all its chunks.
     """
@@ -99,7 +102,7 @@ def int64_array(numbers: Ints) -> pa.Array:
 
 
 def to_numpy(numbers: pa.Array) -> np.ndarray:
-    """The stored numbers, with anything at all where there are nulls. Only booleans are copied."""
+    """Returns the stored numbers, with anything at all where there are nulls. Only booleans are copied."""
     dtype, data = np.dtype(describe_type(numbers.type)), numbers.buffers()[1]
     if not len(numbers):
         return np.empty(0, dtype)
@@ -109,26 +112,29 @@ def to_numpy(numbers: pa.Array) -> np.ndarray:
 
 
 def validity(array: pa.Array) -> np.ndarray:
-    """Whether each row is not null, from the array's bitmap."""
+    """Returns whether each row is not null, from the array's bitmap."""
     if not array.null_count:
         return np.ones(len(array), bool)
     return _unpacked(array.buffers()[0], array.offset, len(array))
 
 
 def plain_array(array: pa.Array) -> pa.Array:
-    """The values that an extension or a dictionary stands for. UUIDs stay, since pyarrow gives them as objects."""
+    """Returns the values that an extension or a dictionary stands for.
+
+    UUIDs stay, since pyarrow gives them as objects.
+    """
     if isinstance(array, pa.ExtensionArray) and array.type.extension_name != "arrow.uuid":
         return plain_array(array.storage)
     return plain_array(array.dictionary_decode()) if isinstance(array, pa.DictionaryArray) else array
 
 
 def leaves(array: pa.Array) -> pa.Array:
-    """The innermost values of lists of any depth."""
+    """Returns the innermost values of lists of any depth."""
     return leaves(_items(array)) if isinstance(array.type, LIST_TYPES) else array
 
 
 def list_lengths(lists: pa.Array) -> Ints:
-    """0 for a null."""
+    """Returns the length of each list, with 0 for a null."""
     if isinstance(lists, pa.ListArray | pa.LargeListArray) and len(lists) and not lists.null_count:
         return np.diff(to_numpy(lists.offsets)).astype(np.int64)
     if isinstance(lists, pa.FixedSizeListArray) and not lists.null_count:
@@ -137,12 +143,15 @@ def list_lengths(lists: pa.Array) -> Ints:
 
 
 def has_nulls(array: pa.Array) -> bool:
-    """At any depth of lists."""
+    """Returns whether an array has a null, at any depth of lists."""
     return bool(array.null_count) or (isinstance(array.type, LIST_TYPES) and has_nulls(_items(array)))
 
 
 def _items(lists: pa.Array) -> pa.Array:
-    """The items of all lists that are not null. `flatten` comes last, as it imports pyarrow.compute, which is slow."""
+    """Returns the items of all lists that are not null.
+
+    `flatten` comes last, as it imports pyarrow.compute, which is slow.
+    """
     if isinstance(lists, pa.ListArray | pa.LargeListArray) and len(lists) and not lists.null_count:
         offsets = lists.offsets
         return plain_array(lists.values[offsets[0].as_py() : offsets[-1].as_py()])
@@ -180,7 +189,7 @@ def _common_shape(chunks: list[pa.Array], depth: int) -> list[int] | None:
 
 
 def _rows(array: pa.Array, dtype: np.dtype, depth: int) -> list[Any]:
-    """Each row as NumPy holds it, or as a list if it is uneven or has a null in it."""
+    """Returns each row as NumPy holds it, or as a list if it is uneven or has a null in it."""
     if not depth:
         rows = list(to_numpy(array).copy())
     else:
@@ -229,13 +238,15 @@ def _decode_each(decode: Decoder, values: list[Any]) -> list[Any]:
 
 
 class BadOffsets(Exception):
+    """The offsets of row number `item` of a read are impossible."""
+
     def __init__(self, item: int) -> None:
         super().__init__("its offsets run backwards, or past the end of its column")
         self.item = item
 
 
 class Gather:
-    """Row `rows[i]` of record batch `batches[i]`.
+    """Copies row `rows[i]` of record batch `batches[i]` out of Arrow's buffers, with a few native calls for all rows.
 
     At any depth of nesting, a row's values are consecutive in a node. So the methods pass down `starts` and `counts`,
     each with one item for each row.
@@ -246,7 +257,10 @@ class Gather:
         self._known, self._ones = known, np.ones(len(rows), np.int64)
 
     def column(self, node: ArrayNode, decode: Decoder | None) -> Column:
-        """Numbers and flat lists of them are copied once, straight into NumPy. All else goes by an Arrow array."""
+        """Returns the rows of one column.
+
+        Numbers and flat lists of them are copied once, straight into NumPy. All else goes by an Arrow array.
+        """
         leaf = node.children[0] if node.layout in ("list", "fixed_list") else node
         numeric = numbers_in(leaf.type) if leaf.layout == "fixed" and not decode else None
         if not numeric or self._may_be_null(node) or (leaf is not node and self._may_be_null(leaf)):
@@ -262,7 +276,10 @@ class Gather:
         return Vectors(self._fixed(leaf, starts, counts).view(dtype), counts, python_numbers=True)
 
     def _array(self, node: ArrayNode, starts: Ints, counts: Ints) -> pa.Array:
-        """Offsets become 64 bits wide, since a read may hold more than any one record batch."""
+        """Returns a node's values as an array.
+
+        Offsets become 64 bits wide, as a read may exceed any one record batch.
+        """
         kind, total, children = node.type, int(counts.sum()), None
         if node.layout == "null":
             return pa.nulls(total)
@@ -290,7 +307,10 @@ class Gather:
         return pa.Array.from_buffers(kind, total, wrapped, children=children)
 
     def _shared_lengths(self, node: ArrayNode) -> Ints | None:
-        """Token rows often have one length. Once a record batch's offsets have shown that, they are not read again."""
+        """Returns the rows' lengths if the lists of each record batch are known to share one, and otherwise None.
+
+        Token rows often have one length. Once a record batch's offsets have shown that, they are not read again.
+        """
         if (known := self._known.get(node.number)) is None:
             rows, items = self._node_table[[node.number, node.children[0].number], LENGTH]
             may_be_even = (items % np.maximum(rows, 1) == 0) & (rows <= _CHECKED_PER_READ)
@@ -329,7 +349,7 @@ class Gather:
         return self._fetch(self._field(node, VALUES) + starts * node.width, counts * node.width)
 
     def _children(self, node: ArrayNode, starts: Ints, counts: Ints) -> tuple[Ints, Ints, Ints]:
-        """For lists or text: the length of each, and then the start and count of each row's items or bytes."""
+        """Returns the length of each list or text, and then the start and the count of each row's items or bytes."""
         is_filled = counts > 0  # an empty array may have no offsets at all
         offset_counts = counts + is_filled
         offsets = self._fixed(node, starts, offset_counts).view(f"<i{node.width}")
@@ -361,7 +381,7 @@ class Gather:
         return np.packbits(valid, bitorder="little")
 
     def _bits(self, bitmaps: Ints, starts: Ints, counts: Ints) -> Bytes:
-        """A byte for each bit."""
+        """Returns bits of a bitmap, as a byte each."""
         firsts, skipped = np.divmod(bitmaps + starts, 8)
         sizes = (skipped + counts + 7) // 8 * (counts > 0)
         bits = np.unpackbits(self._fetch(firsts, sizes), bitorder="little")

@@ -1,4 +1,4 @@
-"""What all sources with Arrow types share: Arrow files, Hugging Face datasets, Parquet and Lance."""
+"""Arrow IPC streams and files as a source, and the base class of all sources with Arrow types."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -58,6 +58,8 @@ _WORTH_MAPPING = 1 << 20
 
 
 class ArrowTypedSource(Source):
+    """A source whose columns have Arrow types: Arrow files, Hugging Face datasets, Parquet and Lance."""
+
     def __init__(self, schema: pa.Schema, cache: Cache | None, features: Mapping[str, Any] | None = None) -> None:
         """`schema` has the selected columns. Hugging Face's `features` default to those in its metadata."""
         self.columns, self._schema, self._cache = tuple(schema.names), schema, cache
@@ -74,7 +76,7 @@ class ArrowTypedSource(Source):
         return try_digest(self.name, lambda: digest_of_rows(read(*args)))
 
     def _origin(self, rows: Ints, item: int) -> tuple[str, int]:
-        """The file of `rows[item]`, and its number there."""
+        """Returns the file of `rows[item]`, and its number there."""
         (file,), (row,) = self.origins(rows[item : item + 1])
         return file or self.name, int(row)
 
@@ -87,7 +89,7 @@ class ArrowTypedSource(Source):
 
 
 def digest_of_rows(table: Table) -> str:
-    """Of the values alone, however they are stored. Part of a state's fingerprint, so it must never change."""
+    """Returns a digest of the values, however they are stored. It is part of a state, so it must never change."""
     rows = [table[name].rows() for name in sorted(table)]
     return digest(json.dumps(rows, default=_as_json), size=4)
 
@@ -112,6 +114,8 @@ class _StoredColumn(NamedTuple):
 
 
 class ArrowSource(ArrowTypedSource):
+    """Arrow files, whose rows are copied straight from their buffers wherever their types allow."""
+
     def __init__(
         self,
         files: Sequence[StoredFile],
@@ -170,7 +174,7 @@ class ArrowSource(ArrowTypedSource):
     def _read_alike(
         self, rows: Ints, columns: Sequence[str], fetch: _FetchSpans, decoders: Mapping[str, Decoder]
     ) -> Table:
-        """Rows whose record batches have one encoding."""
+        """Reads rows whose record batches have one encoding."""
         batches, offsets = locate(self._batch_starts, rows)
         schema, is_compressed = divmod(int(self._encodings[batches[0]]), 2)
         blocks, rows_in_file = self._block_of[batches], self._first_row_in_file[batches] + offsets
@@ -226,7 +230,9 @@ class ArrowSource(ArrowTypedSource):
         return self._ranges.fetched_blocks()
 
     def largest_rows(self) -> int:
-        """The mean row size in the record batch where it is largest, ignoring the top thousandth as outliers."""
+        """Returns the mean row size in the record batch where it is largest, ignoring the top
+        thousandth as outliers.
+        """
         if not self.layout.rows:
             return 0
         first_schema = next(iter(self._stored.values()))
@@ -246,18 +252,19 @@ def _stored_columns(stored: pa.Schema, joint: pa.Schema) -> dict[str, _StoredCol
 
 
 def _totals_within_files(sizes: Ints, files: Ints) -> Ints:
-    """For each record batch, the sum of the sizes of those before it in its file."""
+    """Returns, for each record batch, the sum of the sizes of those before it in its file."""
     before = cumulative(sizes)[:-1]
     return before - before[np.searchsorted(files, files)]
 
 
 def _opens_block(batches: Ints) -> np.ndarray:
-    """A block is the record batches of a file that start within the same BLOCK_BYTES of its data.
+    """Returns whether each record batch is the first of a block. A block is the record batches of a file that start
+    within the same BLOCK_BYTES of its data.
 
     A compressed record batch is decoded whole, so it is a block by itself.
     """
-    stretches = _totals_within_files(batches[STOP] - batches[BODY], batches[FILE]) // BLOCK_BYTES
-    labels = np.stack([batches[FILE], stretches, batches[COMPRESSED]])
+    parts = _totals_within_files(batches[STOP] - batches[BODY], batches[FILE]) // BLOCK_BYTES
+    labels = np.stack([batches[FILE], parts, batches[COMPRESSED]])
     opens: np.ndarray = np.diff(labels, prepend=-1).any(axis=0) | (batches[COMPRESSED] > 0)
     return opens
 
@@ -266,7 +273,10 @@ def _opens_block(batches: Ints) -> np.ndarray:
 
 
 class DecodedArrays:
-    """A column of a record batch at a time. The latest are kept, within the process's memory budget."""
+    """Has pyarrow decode what cannot be gathered in place: compressed record batches, dictionaries, maps and views.
+
+    It loads one column of one record batch at a time, and holds the latest within the process's memory budget.
+    """
 
     def __init__(self, files: Sequence[StoredFile], index: ArrowIndex, cache: Cache | None) -> None:
         self._files, self._index, self._cache = files, index, cache
@@ -283,7 +293,7 @@ class DecodedArrays:
         return self._arrays.get(batch * len(self._index.column_spans) + column, load)
 
     def _decoded(self, batch: int, column: int, fetch: Fetch) -> pa.Array:
-        """pyarrow gets a stream of this record batch alone, with zeros in place of the other columns."""
+        """Decodes one column, from a stream of its record batch alone that has zeros in place of the other columns."""
         file, start, body, stop = self._index.batches[[FILE, START, BODY, STOP], batch].tolist()
         column_start, column_stop = self._index.column_spans[column, :, batch].tolist()
         fetched = fetch(np.array([start, column_start]), np.array([body - start, column_stop - column_start]))
@@ -300,7 +310,7 @@ class DecodedArrays:
         return pa.concat_arrays([array])  # a copy, which lets go of the stream
 
     def _dictionaries(self, batch: int) -> list[bytes]:
-        """The messages that are in force: each dictionary's last full one, and its deltas."""
+        """Returns the messages that are in force: each dictionary's last full one, and its deltas."""
         file, count = self._index.batches[[FILE, DICTIONARIES], batch].tolist()
         first = int(np.searchsorted(self._index.dictionaries[:, 0], file))
         _, starts, stops, ids, is_delta = self._index.dictionaries[first : first + count].T

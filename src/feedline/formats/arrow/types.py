@@ -1,4 +1,4 @@
-"""Arrow types: how they are described, and one schema for files or tables that different writers may have left."""
+"""Arrow types: how they are described, how those of different files are reconciled, and Hugging Face's features."""
 
 import io
 import json
@@ -27,14 +27,16 @@ Decoder = Callable[[Any], Any]
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
-    """The type of the values that an extension or a dictionary stands for."""
+    """Returns the type of the values that an extension or a dictionary stands for."""
     if isinstance(kind, pa.BaseExtensionType):
         return plain_type(kind.storage_type)
     return plain_type(kind.value_type) if isinstance(kind, pa.DictionaryType) else kind
 
 
 def describe_type(kind: pa.DataType) -> str:
-    """Equal for types that differ only in storage: offset width, dictionary, view, or the name of a list's item."""
+    """Returns a type's name, which is equal for types that differ only in storage: offset width, dictionary, view, or
+    the name of a list's item.
+    """
     kind = plain_type(kind)
     if isinstance(kind, pa.MapType):
         return f"map<{describe_type(kind.key_type)}, {describe_type(kind.item_type)}>"
@@ -47,17 +49,17 @@ def describe_type(kind: pa.DataType) -> str:
 
 
 def describe_schema(schema: pa.Schema) -> list[str]:
-    """Part of a state's fingerprint, so it must never change for the same data."""
+    """Returns each column's name and type. It is part of a state, so it must never change for the same data."""
     return sorted(f"{field.name}: {describe_type(field.type)}" for field in schema)
 
 
 def text_type(kind: pa.DataType) -> pa.DataType | None:
-    """The type with 64-bit offsets for strings or bytes of this type. None for other types."""
+    """Returns the type with 64-bit offsets for strings or bytes of this type. None for other types."""
     return _LARGE_TEXTS.get(describe_type(kind))
 
 
 def numbers_in(kind: pa.DataType) -> tuple[np.dtype, tuple[int, ...]] | None:
-    """The dtype and shape (-1 where it may vary) of numbers, or of lists of them. None for other types."""
+    """Returns the dtype and shape (-1 where it may vary) of numbers, or of lists of them. None for other types."""
     kind = plain_type(kind)
     if isinstance(kind, LIST_TYPES) and not isinstance(kind, pa.MapType):
         inner = numbers_in(kind.value_type)
@@ -73,19 +75,19 @@ def shapes_of(schema: pa.Schema) -> set[Shape]:
 
 
 def names_in(schemas: Schemas) -> tuple[str, ...]:
-    """The columns that any of them has, in order of appearance."""
+    """Returns the columns that any of them has, in order of appearance."""
     return tuple(dict.fromkeys(name for schema in schemas.values() for name in schema.names))
 
 
 def joint_schema(schemas: Schemas, names: Sequence[str]) -> pa.Schema:
-    """The named columns, in types that every schema can be cast to without loss."""
+    """Returns the named columns, in types that every schema can be cast to without loss."""
     fields = [(name, _joint_column(schemas, name)) for name in names]
     _check_classes(schemas, names)
     return pa.schema(fields, next((schema.metadata for schema in schemas.values() if schema.metadata), None))
 
 
 def cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """The array in its column's joint type."""
+    """Returns the array in its column's joint type."""
     if array.type == kind:
         return array
     if array.null_count == len(array):
@@ -94,7 +96,10 @@ def cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def _check_classes(schemas: Schemas, columns: Sequence[str]) -> None:
-    """Labels are stored as numbers, which must stand for the same classes in every file."""
+    """Raises a DataError if files disagree on their class labels.
+
+    Labels are stored as numbers, which must stand for the same classes in every file.
+    """
     first_seen: dict[tuple[str, int], tuple[str, str]] = {}
     for url, schema in schemas.items() if len(schemas) > 1 else ():
         features = features_of(schema)
@@ -130,7 +135,9 @@ def _joint_column(schemas: Schemas, name: str) -> pa.DataType:
 
 
 def _joint_type(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
-    """None if they conflict. The result has no dictionary or view, since rows cannot be joined cheaply in those."""
+    """Returns a type that holds the values of both, or None if they conflict. The result has no dictionary or view,
+    since rows cannot be joined cheaply in those.
+    """
     if pa.types.is_null(a):  # values that are all null have no type of their own
         a = b
     elif pa.types.is_null(b):
@@ -159,7 +166,7 @@ def _joint_list(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
 
 
 def _joint_struct(a: pa.StructType, b: pa.StructType) -> pa.DataType | None:
-    """Fields are matched by name, and keep the order of `a`."""
+    """Returns a struct type that holds both, or None. Fields are matched by name, and keep the order of `a`."""
     names, other_names = [field.name for field in a], [field.name for field in b]
     if names != other_names:
         if sorted(names) != sorted(other_names) or len(set(names)) < len(names):
@@ -173,7 +180,7 @@ def _joint_struct(a: pa.StructType, b: pa.StructType) -> pa.DataType | None:
 
 
 def decoders_of(schema: Any, features: Mapping[str, Any] | None) -> dict[str, Decoder]:
-    """Picklable decoders for those of a schema's columns that need one. Features default to its metadata's."""
+    """Returns picklable decoders for those of a schema's columns that need one. Features default to its metadata's."""
     features = features_of(schema) if features is None else features
     found = {name: _decoder(features.get(name), name) for name in schema.names}
     return {name: decoder for name, decoder in found.items() if decoder}
@@ -188,7 +195,7 @@ def features_of(schema: Any) -> Mapping[str, Any]:
 
 
 def class_names(feature: Any) -> list[str]:
-    """Those of a ClassLabel, or of a list of them. Empty for any other feature."""
+    """Returns the names of a ClassLabel, or of a list of them. Any other feature has none."""
     if isinstance(feature, list) and len(feature) == 1:
         return class_names(feature[0])
     if not isinstance(feature, dict):
@@ -215,7 +222,10 @@ def _decoder(feature: Any, column: str) -> Decoder | None:
 
 
 def _nested(decode: Decoder, value: Any) -> Any:
-    """Lists are found in the values, not in the features: an old `Sequence` of structs is a struct of lists."""
+    """Decodes a value, or each value within lists.
+
+    Lists are found in the values, not in the features: an old `Sequence` of structs is a struct of lists.
+    """
     if isinstance(value, list):
         return [_nested(decode, item) for item in value]
     return None if value is None else decode(value)

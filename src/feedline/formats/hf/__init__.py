@@ -79,13 +79,15 @@ def open_live(dataset: Any, split: str | None, columns: str | Iterable[str] | No
 
 
 class SplitFiles(NamedTuple):
+    """The Arrow files of one split, and what their folder says of them."""
+
     files: list[StoredFile]
     features: dict[str, Any] | None
     rows: int | None  # if the folder records them
 
 
 def chosen_split(split: str | None, names: Collection[str], where: str) -> str:
-    """`split` if it is among the names, or the only name if it is None."""
+    """Returns `split` if it is among the names, or the only name if it is None. Otherwise it raises an error."""
     if split is None and len(names) == 1:
         return next(iter(names))
     if split is None:
@@ -99,6 +101,8 @@ def chosen_split(split: str | None, names: Collection[str], where: str) -> str:
 
 
 class DatasetFolder:
+    """A folder that `save_to_disk` or `load_dataset` wrote, in which it finds the files of a split."""
+
     def __init__(self, location: Location, cache: Cache | None) -> None:
         if posixpath.basename(location.path) in HF_MARKERS:
             location = location / ".."
@@ -113,7 +117,7 @@ class DatasetFolder:
         return self._search(split)
 
     def _search(self, split: str | None) -> SplitFiles:
-        """For a `load_dataset` cache, or for datasets that were saved further down."""
+        """Finds a split in a `load_dataset` cache, or for datasets that were saved further down."""
         url, marked = self._location.url, (posixpath.split(path) for path in self._files)
         folders = sorted({folder for folder, name in marked if name in (_STATE, _INFO) and ".incomplete" not in folder})
         if not folders:
@@ -134,7 +138,10 @@ class DatasetFolder:
         return read(f"{folders[0]}/", split)
 
     def _saved(self, prefix: str, split: str | None) -> SplitFiles:
-        """By `save_to_disk`. The splits in its info describe the dataset that it was made from."""
+        """Finds the files that `save_to_disk` wrote.
+
+        The splits in its info describe the dataset that it was made from.
+        """
         entries = self._json(prefix + _STATE, "_data_files", list)
         if split is not None:
             # The parts of a train_test_split both record "train", so a folder's name counts for more.
@@ -148,7 +155,9 @@ class DatasetFolder:
         return SplitFiles([self._file(prefix + entry["filename"]) for entry in entries], features, None)
 
     def _cached(self, prefix: str, split: str | None) -> SplitFiles:
-        """By `load_dataset`. The cache-*.arrow files beside its own are results of `map` and `filter`."""
+        """Finds the files that `load_dataset` wrote. The cache-*.arrow files beside its own are results of `map` and
+        `filter`.
+        """
         url, path = (self._location / prefix).url, prefix + _INFO
         here = [name[len(prefix) :] for name in self._files if posixpath.dirname(name) == prefix.rstrip("/")]
         splits = self._json(path, "splits", dict | None)
@@ -173,7 +182,7 @@ class DatasetFolder:
         return self._files[path]
 
     def _json(self, path: str, key: str, kind: Any) -> Any:
-        """One value of a JSON file, which must be of this type."""
+        """Returns one value of a JSON file, which must be of this type."""
         try:
             found = json.loads(self._file(path).read(0, _LARGEST_JSON, self._cache))
         except (ValueError, RecursionError) as error:

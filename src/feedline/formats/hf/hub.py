@@ -1,4 +1,12 @@
-"""Datasets on the Hugging Face Hub, copied once to each filesystem and then read in place."""
+"""Datasets on the Hugging Face Hub, copied once to each filesystem and then read in place.
+
+In the folder of copies, each repository has a folder `datasets--owner--name`. There `<revision>.pin` holds the commit
+that a branch or tag stood for when it was first loaded, and `<configuration>.<commit>` is a `save_to_disk` folder with
+all splits. Both appear whole and at once, and a copy is never changed or removed. So every process reads the same rows,
+even if several download at once, and a refresh disturbs no reader.
+
+`datasets` is imported only to make a copy.
+"""
 
 from __future__ import annotations
 
@@ -123,7 +131,7 @@ class HubRequest:
 
 
 def file_name(hint: str, identity: str) -> str:
-    """Safe on any filesystem, and distinct for each identity."""
+    """Returns a name that is safe on any filesystem, and distinct for each identity."""
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', hint)[:60]}-{digest(identity, size=6)}"
 
 
@@ -158,7 +166,7 @@ def default_root() -> Path:
 
 
 def splits_in(copy: Path) -> list[str]:
-    """In the dataset's own order. OLMo's layout records none."""
+    """Returns a copy's splits in the dataset's own order, or sorted for OLMo's layout, which records none."""
     try:
         return list(json.loads((copy / "dataset_dict.json").read_text())["splits"])
     except (OSError, ValueError, LookupError, TypeError):
@@ -166,6 +174,8 @@ def splits_in(copy: Path) -> list[str]:
 
 
 class HubCopies:
+    """The copies of one Hub dataset within a folder of copies."""
+
     def __init__(self, root: Path, request: HubRequest, token: Token = None) -> None:
         self._root, self._request, self._token = root, request, token
         self._folder = root / f"datasets--{request.path.replace('/', '--')}"
@@ -173,21 +183,24 @@ class HubCopies:
         self._pin = self._folder / f"{file_name(self._revision, self._revision)}.pin"
 
     def get(self, split: str | None) -> Path:
-        """The folder that holds the splits. It is downloaded, or waited for, if need be."""
+        """Returns the folder that holds the splits. It is downloaded, or waited for, if need be."""
         try:
             return self.ready(split) or self._download_or_wait(split)
         except OSError as error:
             raise self._unwritable(error) from error
 
     def ready(self, split: str | None) -> Path | None:
-        """The folder that holds the splits, if it is there already."""
+        """Returns the folder that holds the splits, if it is there already."""
         if folder := self._olmo_folder(split):
             return folder
         commit = self._pinned()
         return self._copy(commit) if commit and self._copy(commit).is_dir() else None
 
     def refresh(self) -> str:
-        """The pin moves last, so that a machine without a network never finds it pointing at nothing."""
+        """Makes copies of the latest commit, pins that, and returns it.
+
+        The pin moves last, so that a machine without a network never finds it pointing at nothing.
+        """
         old, new = self._pinned(), latest_commit(self._request, self._token)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -202,7 +215,7 @@ class HubCopies:
         return new
 
     def _olmo_folder(self, split: str | None) -> Path | None:
-        """OLMo's layout: `save_to_disk` folders at path/name/split. They record no revision."""
+        """Returns the folder in OLMo's layout, if there is one: splits at path/name/split, with no revision."""
         request = self._request
         if request.revision or request.data_dir or request.data_files:
             return None
@@ -307,7 +320,7 @@ def _failure_in(note: Path) -> _Failure | None:
 
 
 def _write_atomically(path: Path, text: str, overwrite: bool) -> None:
-    """The file appears whole. Without `overwrite`, the first of several writers wins."""
+    """Writes a file so that it appears whole. Without `overwrite`, the first of several writers wins."""
     partial = Path(f"{path}.{os.urandom(6).hex()}.part")
     try:
         with partial.open("x") as file:
@@ -387,7 +400,7 @@ def _download_manager(builder: Any, token: Token, scratch: str) -> Any:
 
 
 def _import_datasets(request: HubRequest) -> None:
-    """And makes it safe to use from several threads."""
+    """Imports `datasets`, and makes it safe to use from several threads."""
     with _importing:
         require("datasets", "hub", f"The first load of {request}")
         import datasets

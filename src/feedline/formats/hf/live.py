@@ -25,6 +25,8 @@ BLOCK_ROWS = 1 << 16  # shapes the order, so it may never change
 
 
 class LiveSource(ArrowTypedSource):
+    """The rows of a `datasets.Dataset`, in the order that its indices give."""
+
     format = "hf"
     in_memory = True
 
@@ -44,7 +46,7 @@ class LiveSource(ArrowTypedSource):
 
     @cached_property
     def _indices(self) -> "_Chunks | None":
-        """What `select`, `shuffle` and `filter` leave: each row's number in the table."""
+        """Each row's number in the table, if `select`, `shuffle` or `filter` has left such indices."""
         indices = self._dataset._indices
         return None if indices is None else _Chunks(indices.column(0))
 
@@ -74,7 +76,7 @@ class LiveSource(ArrowTypedSource):
         return [self._digest(self._sliced, rows) for rows in self.rows_to_probe()]
 
     def _sliced(self, rows: Ints) -> Table:
-        """A few rows, without the pass over all chunks that the first `read` makes."""
+        """Returns a few rows, without the pass over all chunks that the first `read` makes."""
         table = self._dataset.data.table.select(list(self.columns))
         return to_table(pa.concat_tables(table.slice(row, 1) for row in self._rows_in_table(rows).tolist()))
 
@@ -119,7 +121,7 @@ class _Chunks:
 
 
 def _node_fields(node: ArrayNode, array: pa.Array) -> Iterator[tuple[int, ...]]:
-    """A node table's fields for this node and those below it. The array may be a slice of its buffers."""
+    """Yields a node table's fields for this node and those below it. The array may be a slice of its buffers."""
     while isinstance(array, pa.ExtensionArray):
         array = array.storage
     buffers, skipped = [*array.buffers()[: node.buffers], None, None, None], array.offset

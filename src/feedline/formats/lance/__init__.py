@@ -36,7 +36,7 @@ def open_lance(
 
 
 def _table_in(path: Location, split: str | None) -> Location:
-    """A split is a table within the folder, named with or without the suffix."""
+    """Returns the table at a path. A split is a table within the folder, named with or without the suffix."""
     if split is None and path.path.endswith(_SUFFIX):
         return path
     try:

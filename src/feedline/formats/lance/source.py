@@ -34,6 +34,8 @@ _ASSUMED_ROW_SIZE = 1 << 10  # where the manifest records no sizes
 
 
 class LanceSource(DecodedSource, Versioned):
+    """One version of some Lance tables. It reads whole blocks or single rows, whichever costs less."""
+
     format = "lance"
 
     def __init__(
@@ -73,7 +75,7 @@ class LanceSource(DecodedSource, Versioned):
         return merge(tables, [np.flatnonzero(by_block), np.flatnonzero(~by_block)])
 
     def _by_block(self, rows: Ints, columns: Sequence[str]) -> np.ndarray:
-        """Whether to read each row with its block.
+        """Returns whether to read each row with its block.
 
         With no loader to say what comes next, a block is read once the rows taken from it have cost as much.
         """
@@ -113,12 +115,14 @@ def _versions(version: Any, folders: Sequence[Location]) -> list[int | str | Non
 
 
 def cut_fragments(live: Ints, written: Ints, sizes: Ints) -> tuple[Ints, Ints]:
-    """Each block's fragment, and its number of live rows."""
+    """Returns each block's fragment, and its number of live rows."""
     return even_blocks(live, np.maximum(-(-sizes // LARGEST_PART), -(-written // MOST_ROWS)))
 
 
 class FragmentReader:
-    """A `BlockReader`. A position counts the tables' live rows, and a row only those that `where` keeps."""
+    """Decodes ranges of fragments as blocks, as a `BlockReader`. A position counts the tables' live rows, and a row
+    only those that `where` keeps.
+    """
 
     takes_rows = True
     downloads = None  # Lance downloads for itself
@@ -149,7 +153,7 @@ class FragmentReader:
         return np.concatenate([rows + start for rows, start in zip(found, self._table_starts, strict=False)])
 
     def origins(self, rows: Ints) -> tuple[list[str], Ints]:
-        """Each row's data file, and its number among the live rows there."""
+        """Returns each row's data file, and its number among the live rows there."""
         fragments, offsets = locate(self._fragment_starts, self._positions(rows))
         files = {fragment: Snapshot.file_of(*self._in_table(fragment)) for fragment in set(fragments.tolist())}
         return [files[fragment] for fragment in fragments.tolist()], offsets
@@ -165,7 +169,7 @@ class FragmentReader:
         return self.sizes
 
     def is_cheaper_whole(self, blocks: Ints, rows_wanted: Ints) -> np.ndarray:
-        """Whether reading each block costs no more than taking this many of its rows."""
+        """Returns whether reading each block costs no more than taking this many of its rows."""
         row_sizes = self.sizes[blocks] / self.layout.sizes[blocks]
         return np.asarray(rows_wanted * (row_sizes + _COST_OF_A_SEEK) >= self.sizes[blocks] + _COST_OF_A_BLOCK)
 
@@ -185,12 +189,12 @@ class FragmentReader:
         yield block, found
 
     def take(self, rows: Ints, names: Sequence[str]) -> list[pa.Table]:
-        """Distinct, rising rows, in one part for each table that has any."""
+        """Reads distinct, rising rows, and returns one part for each table that has any."""
         tables, positions = locate(self._table_starts, self._positions(rows))
         return [self.tables[table].take(positions[items], names) for table, items in groups(tables)]
 
     def __getstate__(self) -> dict[str, object]:
-        """The rows of `where` are mapped again from the cache, and not copied."""
+        """Leaves out the rows of `where`, which a copy maps again from the cache."""
         return {**vars(self), "_matches": None} if self._cache else vars(self)
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -200,7 +204,9 @@ class FragmentReader:
 
 
 def _row_sizes(schema: pa.Schema, stored: np.ndarray) -> np.ndarray:
-    """By fragment, the bytes in a row. `stored` covers all columns, so it serves only if some selected ones vary."""
+    """Returns the bytes in a row of each fragment. `stored` covers all columns, so it serves only if some selected ones
+    vary.
+    """
     numeric = filter(None, map(numbers_in, schema.types))
     fixed = [math.prod(shape) * dtype.itemsize for dtype, shape in numeric if -1 not in shape]
     return np.full(len(stored), sum(fixed)) if len(fixed) == len(schema) else np.maximum(stored, sum(fixed))

@@ -1,4 +1,7 @@
-"""One version of one table."""
+"""One version of one Lance table, and all calls into Lance.
+
+The calls take and return what pickles, so that a forked child can have its helper process make them.
+"""
 
 import json
 import os
@@ -42,7 +45,7 @@ _NO_KEYS = {"aws_access_key_id": "anonymous", "aws_secret_access_key": "anonymou
 
 
 class Snapshot:
-    """It holds no object of Lance's, so it pickles, and a forked child has none to touch."""
+    """One version of one table. It holds no object of Lance's, so it pickles, and a forked child has none to touch."""
 
     def __init__(self, location: Location, version: int | str | None) -> None:
         self.location = location
@@ -62,7 +65,10 @@ class Snapshot:
         self.identity = f"{location.key} {found.version} {found.contents}"
 
     def file_of(self, fragment: int) -> str:
-        """Fragments are numbered here in the table's order, and not by their ids."""
+        """Returns the URL of a fragment's data file.
+
+        Fragments are numbered here in the table's order, and not by their ids.
+        """
         return f"{self.location.url}/data/{self._files[fragment]}"
 
     def read_range(self, fragment: int, start: int, rows: int, names: Sequence[str]) -> pa.Table:
@@ -70,7 +76,7 @@ class Snapshot:
         return self._checked(self._call(_read_range, *args, data_file=self.file_of(fragment)), rows)
 
     def take(self, rows: Ints, names: Sequence[str]) -> pa.Table:
-        """Rows at distinct, rising positions."""
+        """Reads the rows at distinct, rising positions."""
         fragments = locate(self._starts, rows)[0]
         data_file = self.file_of(fragments[0]) if fragments[0] == fragments[-1] else None
         try:
@@ -82,7 +88,7 @@ class Snapshot:
             raise
 
     def matching(self, where: str, cache: Cache | None) -> Ints:
-        """The rising positions of the rows that a condition keeps. A node scans for them once."""
+        """Returns the rising positions of the rows that a condition keeps. A node scans for them once."""
 
         def scan() -> list[np.ndarray]:
             found, total = [], int(self.live_rows.sum())
@@ -102,7 +108,10 @@ class Snapshot:
         return table
 
     def _call(self, function: Callable[..., Any], *args: Any, data_file: str | None = None) -> Any:
-        """Lance's errors do not say which file is damaged, so ours name `data_file` if the call reads only that."""
+        """Calls a function on the table, and turns its faults into errors.
+
+        Lance's errors do not say which file is damaged, so ours name `data_file` if the call reads only that.
+        """
         try:
             return self._call_with_retries(function, *args)
         except FileFault as fault:
@@ -164,6 +173,8 @@ class TableAddress(NamedTuple):
 
 
 class Manifest(NamedTuple):
+    """What one version of a table consists of."""
+
     version: int
     table_id: str
     contents: str  # a digest of the names of its files
@@ -201,13 +212,13 @@ def _read_manifest(table: Any) -> Manifest:
 
 
 def _read_range(table: Any, fragment: int, start: int, rows: int, names: Sequence[str]) -> pa.Table:
-    """Consecutive live rows of a fragment."""
+    """Reads consecutive live rows of a fragment."""
     options = {"offset": start, "limit": rows, "batch_size": rows, **_blob_options(table, names)}
     return table.get_fragment(fragment).scanner(columns=list(names), **options).to_table()
 
 
 def _take_rows(table: Any, rows: Ints, names: Sequence[str]) -> pa.Table:
-    """Live rows by their rising positions."""
+    """Reads live rows by their rising positions."""
     if options := _blob_options(table, names):  # `take` would give a blob's place, and not its bytes
         listed = f"_rowoffset in ({', '.join(map(str, rows.tolist()))})"
         return table.scanner(columns=list(names), filter=listed, **options).to_table()
@@ -215,7 +226,7 @@ def _take_rows(table: Any, rows: Ints, names: Sequence[str]) -> pa.Table:
 
 
 def _find_matching(table: Any, fragments: list[int], where: str) -> Ints:
-    """The rising positions, in the whole table, of those rows of some fragments that a condition keeps."""
+    """Returns the rising positions, in the whole table, of those rows of some fragments that a condition keeps."""
     try:
         chosen = [table.get_fragment(fragment) for fragment in fragments]
         found = table.scanner(columns=["_rowoffset"], filter=where, fragments=chosen or None).to_table()
@@ -229,7 +240,7 @@ def _find_matching(table: Any, fragments: list[int], where: str) -> Ints:
 
 
 def _table(address: TableAddress) -> Any:
-    """It is opened again when the credentials have been renewed."""
+    """Returns Lance's open table, and opens it again when the credentials have been renewed."""
     opened_at, table = _open_tables.get(address.handle, (None, None))
     if opened_at != address:
         options = {"storage_options": json.loads(address.settings), "metadata_cache_size_bytes": _METADATA_CACHE}
@@ -250,7 +261,7 @@ def _lance() -> Any:
 
 
 def _table_id(table: Any) -> str:
-    """Lance names its data files at random."""
+    """Returns a digest of the names of a table's first data files, which Lance chooses at random."""
     return digest(*(file.path for fragment in table.get_fragments()[:1] for file in fragment.metadata.files))
 
 
@@ -283,7 +294,7 @@ def _tidy(error: BaseException) -> str:
 
 
 def uri_and_settings(location: Location) -> tuple[str, str]:
-    """The settings are JSON, and hold the credentials that are current now."""
+    """Returns what Lance's own client needs for a location: a URI, and JSON settings with current credentials."""
     store = location.store
     if store.is_local:
         return location.path, "{}"
@@ -298,7 +309,10 @@ def uri_and_settings(location: Location) -> tuple[str, str]:
 
 
 def _for_s3(config: dict[str, Any]) -> dict[str, Any]:
-    """Only full names override the environment. Without a region or keys, Lance would ask the instance for them."""
+    """Returns S3 settings under Lance's names.
+
+    Only full names override the environment. Without a region or keys, Lance would ask the instance for them.
+    """
     options = {f"aws_{name}": value for name, value in config.items()}
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
     if region or "endpoint" in config:

@@ -1,4 +1,4 @@
-"""index.json, as arrays: there are indexes of a million shards."""
+"""Reading index.json into arrays, since there are indexes of a million shards."""
 
 import codecs
 import contextlib
@@ -71,7 +71,7 @@ class _IndexJson(msgspec.Struct):
 
 
 class MdsIndex(NamedTuple):
-    """One index. Files are numbered as `sizes` is laid out: [part, RAW or ZIPPED, shard]."""
+    """The contents of one index.json. Files are numbered as `sizes` is laid out: [part, RAW or ZIPPED, shard]."""
 
     schemas: list[ShardSchema]
     schema_ids: Ints
@@ -85,7 +85,7 @@ class MdsIndex(NamedTuple):
         return len(self.text_starts) > self.sizes.size + 1
 
     def file(self, part: int, form: int, shard: int) -> tuple[str, dict[str, str]]:
-        """A file's name and hashes."""
+        """Returns a file's name and hashes."""
         number = (2 * part + form) * len(self.rows) + shard
         hashes = {}
         if self.has_hashes:
@@ -98,7 +98,7 @@ class MdsIndex(NamedTuple):
 
 
 def read_index(location: Location, cache: Cache | None, since: float) -> tuple[MdsIndex, str]:
-    """The index and its identity. A large one is parsed once on a node, and mapped from then on."""
+    """Returns the index and its identity. A large one is parsed once on a node, and mapped from then on."""
 
     def download() -> tuple[bytes, str]:
         found, chunks = location.get()
@@ -163,7 +163,7 @@ def _index_of(shards: Sequence[_ListedShard], with_hashes: bool) -> MdsIndex:
 
 
 def _schema_fields(s: _ListedShard) -> tuple[Any, ...]:
-    """All that `_schema` reads."""
+    """Returns all that `_schema` reads."""
     columns = s.column_names, s.column_encodings, s.column_sizes, s.columns
     return s.version, s.format, s.compression, s.separator, s.newline, s.raw_meta is None, columns
 
@@ -196,7 +196,7 @@ def _schema(shard: _ListedShard, number: int) -> ShardSchema:
 
 
 def _joined(names: list[str]) -> bytes:
-    """The names, each followed by a zero byte. None may lead out of the dataset's folder."""
+    """Joins file names, each followed by a zero byte, and refuses any that leads out of the dataset's folder."""
     text = "\0".join(["", *names, ""])
     if text.count("\0") != len(names) + 1 or "\0/" in text or ".." in text:
         for name in names:
@@ -209,10 +209,13 @@ def _joined(names: list[str]) -> bytes:
 
 
 class ShardCatalog:
-    """`firsts` has each folder's first shard, and `starts` each shard's first row. `editions` identify the indexes."""
+    """The shards of one or more folders, numbered through them all.
 
-    def __init__(self, folders: Sequence[Location], indexes: Sequence[MdsIndex], editions: Sequence[str]) -> None:
-        self.folders, self.indexes, self.editions = folders, indexes, editions
+    `firsts` has each folder's first shard, and `starts` each shard's first row. `index_versions` identify the indexes.
+    """
+
+    def __init__(self, folders: Sequence[Location], indexes: Sequence[MdsIndex], index_versions: Sequence[str]) -> None:
+        self.folders, self.indexes, self.index_versions = folders, indexes, index_versions
         self.firsts = cumulative(np.array([len(index.rows) for index in indexes])).tolist()
         ids: dict[ShardSchema, int] = {}
         renumbered = [
@@ -228,15 +231,15 @@ class ShardCatalog:
         return self.schemas[int(self.schema_ids[shard])]
 
     def table_part(self, shard: int) -> int:
-        """The part that begins with the row count and the offsets."""
+        """Returns the part that begins with the row count and the offsets."""
         return DATA if self.schema(shard).format == "mds" else META
 
     def table_size(self, shard: int) -> int:
-        """The row count, each row's offset and the last row's end take four bytes each."""
+        """Returns the size of a shard's table, in which the row count and each offset take four bytes."""
         return 8 + 4 * int(self.rows[shard])
 
     def file(self, shard: int, part: int) -> FileContents:
-        """Compressed first, if the index lists that form: it is the one that its writer left."""
+        """Describes a part of a shard. Its compressed form comes first, since that is the one that its writer left."""
         folder = bisect_right(self.firsts, shard) - 1
         index, number, codec = self.indexes[folder], shard - self.firsts[folder], self.schema(shard).codec
         forms = []
@@ -244,4 +247,4 @@ class ShardCatalog:
             if (size := int(index.sizes[part, form, number])) >= 0:
                 name, hashes = index.file(part, form, number)
                 forms.append(StoredForm(self.folders[folder] / name, size, codec if form == ZIPPED else None, hashes))
-        return FileContents(forms, forms[-1].size, self.editions[folder])
+        return FileContents(forms, forms[-1].size, self.index_versions[folder])

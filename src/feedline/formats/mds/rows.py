@@ -1,4 +1,4 @@
-"""Rows of binary (.mds) shards."""
+"""Decoding the rows of MDS shards: binary ones with their encodings, and text ones."""
 
 from __future__ import annotations
 
@@ -37,14 +37,14 @@ _DTYPE_BYTES = {dtype.name: byte for byte, dtype in DTYPES.items()}
 
 
 class BinaryReader:
-    """Reads the shards of one schema."""
+    """Reads the binary shards of one schema."""
 
     def __init__(self, schema: ShardSchema, encodings: Mapping[str, Encoding]) -> None:
         self.schema, self.encodings = schema, encodings
         self._plans: dict[tuple[str, ...], Ints] = {}
 
     def read(self, shards: ShardRegions, present: Ints, which: Ints, rows: Ints, names: Sequence[str]) -> Table:
-        """Row `rows[i]` of shard `present[which[i]]`."""
+        """Returns row `rows[i]` of shard `present[which[i]]`."""
         regions = shards.regions(present, which, rows, DATA)
         starts, lengths, dtypes = native.find_mds_fields(regions, which, rows, self._plan(names), len(names))
         shards.count_read(present, which, lengths)
@@ -109,13 +109,13 @@ def _arrays(name: str, encoding: Shaped, spans: ShardSpans, dtypes: Bytes) -> Co
 
 
 class TextReader:
-    """Reads the shards of one schema."""
+    """Reads the text shards of one schema."""
 
     def __init__(self, schema: ShardSchema) -> None:
         self.schema = schema
 
     def read(self, shards: ShardBytes, present: Ints, which: Ints, rows: Ints, names: Sequence[str]) -> Table:
-        """Row `rows[i]` of shard `present[which[i]]`."""
+        """Returns row `rows[i]` of shard `present[which[i]]`."""
         records = decode_each(self._record, self._lines(shards, present, which, rows), "its line")
         table: Table = {}
         for name in names:
@@ -176,6 +176,8 @@ class BadShardRow(Exception):
 
 
 class ShardSpans(NamedTuple):
+    """Spans of open shards, to be copied into memory of our own. Span i lies in `regions[which[i]]`."""
+
     regions: tuple[Region, ...]
     which: Ints
     starts: Ints
@@ -257,7 +259,7 @@ Encoding = Fixed | Shaped | Bare | Decoded
 
 
 def parse_encoding(text: str) -> Encoding | None:
-    """None if there is no such encoding."""
+    """Returns the encoding that an index names, or None if there is no such encoding."""
     if text in _DTYPE_BYTES:
         return Fixed(DTYPES[_DTYPE_BYTES[text]])
     match text.split(":"):

@@ -1,4 +1,4 @@
-"""Whole shards, mapped in place or fetched."""
+"""Getting at the bytes of MDS shards: whole ones, mapped in place or fetched, or only the ranges that a read needs."""
 
 from __future__ import annotations
 
@@ -27,7 +27,9 @@ class ShardRegions(Protocol):
     """What the reader of binary shards reads from."""
 
     def regions(self, shards: Ints, which: Ints, rows: Ints, part: int) -> tuple[Region, ...]:
-        """A region for each of the distinct shards, in which at least row `rows[i]` of `shards[which[i]]` is."""
+        """Returns a region for each of the distinct shards, in which at least row `rows[i]` of
+        `shards[which[i]]` is.
+        """
 
     def count_read(self, shards: Ints, which: Ints, lengths: Ints) -> None:
         """Meters the bytes that were read in place. The others were counted when they were fetched."""
@@ -40,7 +42,8 @@ class ShardBytes(ShardRegions, Protocol):
 
 
 class WholeShards(FileBlocks[Region]):
-    """Local raw files are mapped in place, unless `copy_local`. The others are fetched.
+    """The shards of a dataset as blocks. Local raw files are mapped in place, unless `copy_local`. The others are
+    fetched.
 
     A block is a shard, and a region is one of its parts, with the key `2 * shard + part`.
     """
@@ -78,11 +81,11 @@ class WholeShards(FileBlocks[Region]):
         count_fetched(int(lengths.sum() if in_place.all() else lengths[..., in_place[which]].sum()))
 
     def rounds_of(self, shards: Ints) -> Ints | None:
-        """For distinct shards too many to hold open at once, the round in which to read each."""
+        """Returns the round in which to read each of some distinct shards, or None if all can be held at once."""
         return self.rounds(shards, self.fetched_sizes)
 
     def path(self, shard: int, part: int) -> str:
-        """The file that a shard is read from."""
+        """Returns the file that a shard is read from."""
         file = self.catalog.file(shard, part)
         return (len(file.forms) > 1 and _raw_path(file)) or file.forms[0].location.url
 
@@ -120,7 +123,9 @@ class WholeShards(FileBlocks[Region]):
         return region, costs
 
     def _map_raw(self, file: FileContents) -> Region | None:
-        """None if the file has to be fetched. A missing or half-written raw file gives way to the compressed one."""
+        """Maps a local uncompressed file, or returns None if it has to be fetched. A missing or half-written raw file
+        gives way to the compressed one.
+        """
         packed, raw = file.forms[0], file.forms[-1]
         if self._copy_local or not raw.location.store.is_local:
             return None
@@ -133,7 +138,7 @@ class WholeShards(FileBlocks[Region]):
 
 
 def _raw_path(file: FileContents) -> str | None:
-    """If the uncompressed file is on a local disk."""
+    """Returns the path of the uncompressed file, if that is on a local disk."""
     location = file.forms[-1].location
     return location.path if location.store.is_local and os.path.exists(location.path) else None
 
@@ -209,7 +214,10 @@ class RangedShards:
         return table, {memory_budget(): len(table.data)}
 
     def _spans(self, shard: int, table: _OffsetTable, rows: Ints) -> Iterator[Span]:
-        """Rows with impossible offsets are left out, for the reader to report."""
+        """Yields spans that cover some rows of a shard.
+
+        Rows with impossible offsets are left out, for the reader to report.
+        """
         offsets, schema = np.frombuffer(table.data, "<u4")[1:], self.catalog.schema(shard)
         lead = 0 if schema.format == "mds" else len(schema.newline.encode())
         starts, stops = offsets[rows].astype(np.int64), offsets[rows + 1].astype(np.int64)

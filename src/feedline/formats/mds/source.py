@@ -1,4 +1,4 @@
-"""MosaicML Streaming's format."""
+"""MDS datasets as a source, in which a block is a shard."""
 
 from __future__ import annotations
 
@@ -64,8 +64,8 @@ def open_mds(
     folders = [root / split if split else root for root in roots]
     _refuse_overlap(folders)
     since = max(map(fresh_since, folders))
-    indexes, editions = zip(*in_parallel(lambda root: _index_in(root, split, cache, since), roots), strict=True)
-    catalog = ShardCatalog(folders, indexes, editions)
+    indexes, index_versions = zip(*in_parallel(lambda root: _index_in(root, split, cache, since), roots), strict=True)
+    catalog = ShardCatalog(folders, indexes, index_versions)
 
     is_remote = not any(folder.store.is_local for folder in folders)
     is_raw = all((index.sizes[DATA, ZIPPED] < 0).all() for index in catalog.indexes)
@@ -102,7 +102,10 @@ def _where_else(root: Location, split: str | None) -> str:
 
 
 def _refuse_overlap(folders: Sequence[Location]) -> None:
-    """A merged index lists its subfolders' shards, so opening both would repeat rows in silence."""
+    """Raises a ConfigError if one folder lies in another.
+
+    A merged index lists its subfolders' shards, so opening both would repeat rows in silence.
+    """
     seen: set[str] = set()
     for url in sorted(folder.url for folder in folders):
         if outer := next((above for above in with_folders(url) if above in seen), None):
@@ -114,6 +117,8 @@ def _refuse_overlap(folders: Sequence[Location]) -> None:
 
 
 class MdsSource(Source):
+    """The shards of one or more MDS folders, whose schemas may differ."""
+
     format = "mds"
 
     def __init__(
@@ -154,7 +159,7 @@ class MdsSource(Source):
         return merge(tables, places)
 
     def reader_of(self, shard: int, columns: Sequence[str]) -> tuple[BinaryReader | TextReader, list[str]]:
-        """The reader of a shard's schema, and those of the columns that the shard has."""
+        """Returns the reader of a shard's schema, and those of the columns that the shard has."""
         reader = self._readers[self.catalog.schema_ids[shard]]
         return reader, [name for name in columns if name in reader.schema.names]
 
@@ -198,7 +203,7 @@ class MdsSource(Source):
         return [paths[shard] for shard in shards.tolist()], offsets
 
     def fingerprint(self) -> list[str | None]:
-        """With several folders, some more are probed, since their order may be all that has changed."""
+        """Also probes the starts of some further folders, since their order may be all that has changed."""
         firsts = [self.catalog.starts[shard] for shard in self.catalog.firsts[1:-2] if self.catalog.rows[shard]]
         others = [np.array([firsts[folder]]) for folder in spread(len(firsts), _PROBED_FOLDERS)]
         wanted = [*self.rows_to_probe(), *others]
@@ -222,7 +227,9 @@ class MdsSource(Source):
         return None  # whoever reads these rows gets the error
 
     def _ways_to_probe(self, shard: int) -> Iterator[ShardBytes]:
-        """Ever more of a shard's start, so that a resume does not fetch a finished shard just to recognise it."""
+        """Yields ever more of a shard's start, so that a resume does not fetch a finished shard
+        just to recognise it.
+        """
         shards = self._shards
         if isinstance(shards, WholeShards) and not shards.is_at_hand(shard):
             length = 4 * int(self.catalog.rows[shard]) + _FIRST_PROBE
@@ -238,7 +245,7 @@ class MdsSource(Source):
         return shards if isinstance(shards, WholeShards) and shards.total else None
 
     def largest_rows(self) -> int:
-        """The mean row of the shards with the largest, passing over one in a thousand as an outlier."""
+        """Returns the mean row of the shards with the largest, passing over one in a thousand as an outlier."""
         means = self.catalog.sizes // np.maximum(self.catalog.rows, 1) * (self.catalog.rows > 0)
         place = len(means) - 1 - len(means) // 1000
         return int(np.partition(means, place)[place]) if len(means) else 0
@@ -258,7 +265,7 @@ class MdsSource(Source):
         return sorted(pairs)
 
     def cache_key(self) -> str:
-        return " ".join(self.catalog.editions)
+        return " ".join(self.catalog.index_versions)
 
     def _check_dtypes(self, stored: Sequence[str], schemas: Iterable[ShardSchema]) -> None:
         pairs = {pair for schema in schemas for pair in zip(schema.names, schema.encodings, strict=True)}
@@ -305,7 +312,7 @@ class MdsSource(Source):
 
 
 class JointShards:
-    """For datasets of one schema whose shards are all mapped in place."""
+    """Reads from several MDS datasets as if their shards were those of one. All have one schema, and lie in place."""
 
     def __init__(self, datasets: Sequence[WholeShards], reader: BinaryReader) -> None:
         self._datasets, self._reader = datasets, reader

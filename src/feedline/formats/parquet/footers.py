@@ -1,4 +1,4 @@
-"""What the footers of a list of files say: their schemas, their row groups, and where each column chunk lies."""
+"""What is known of Parquet files before any row is read: their schemas, row groups, column chunks and partitions."""
 
 import json
 import re
@@ -39,7 +39,10 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # 007 stays text
 
 
 class Footers(NamedTuple):
-    """A leaf is a column as Parquet stores it: a nested column may have several. Each row group has a chunk of each."""
+    """What the footers of some files say.
+
+    A leaf is a column as Parquet stores it: a nested column may have several. Each row group has a chunk of each.
+    """
 
     schemas: list[pa.Schema]  # the distinct ones
     leaves: list[list[str]]  # by schema, the column that each leaf belongs to
@@ -56,7 +59,7 @@ class _Footer(NamedTuple):
 
 
 def read_footers(files: Sequence[StoredFile], cache: Cache | None) -> Footers:
-    """A node parses them once, and then maps one entry however many files there are."""
+    """Returns what the files' footers say. A node parses them once, and then maps one entry for all of the files."""
 
     def summarise() -> list[np.ndarray]:
         footers = in_parallel(lambda file: _summary(file, cache), files)
@@ -77,7 +80,7 @@ def read_footers(files: Sequence[StoredFile], cache: Cache | None) -> Footers:
 
 
 def parsed_footer(file: StoredFile, cache: Cache | None) -> pq.ParquetFile:
-    """The file as far as its footer tells. No rows can be read from it."""
+    """Returns the file as far as its footer tells. No rows can be read from it."""
     footer = _footer_bytes(file, cache)
     try:
         with library_call():
@@ -91,7 +94,7 @@ def damaged(file: StoredFile, reason: str) -> DataError:
 
 
 def _footer_bytes(file: StoredFile, cache: Cache | None) -> bytes:
-    """With its trailer. A guess at its length mostly saves a second request."""
+    """Returns a file's footer with its trailer. A guess at its length mostly saves a second request."""
     guess = max(min(file.size // 64, _USUAL_FOOTER), _TRAILER)
     tail = file.read(max(file.size - guess, 0), file.size, cache)
     if tail.endswith(_ENCRYPTED):
@@ -130,7 +133,7 @@ def _summary(file: StoredFile, cache: Cache | None) -> _Footer:
 
 
 def _width(leaf: pq.ColumnSchema) -> int:
-    """The bytes in a value, or in the offset of a string. It is part of the block rule."""
+    """Returns the bytes in a value, or in the offset of a string. It is part of the block rule."""
     return int(_NARROWED.get(leaf.converted_type) or _WIDTHS.get(leaf.physical_type) or leaf.length)
 
 
@@ -150,7 +153,7 @@ def _chunk(chunk: pq.ColumnChunkMetaData, width: int) -> tuple[int, int, int, bo
 
 
 def partitions_of(files: Sequence[StoredFile]) -> dict[str, list[PartitionValue]]:
-    """Each file's value, for the keys that all files have in the folders just above them."""
+    """Returns each file's value, for the keys that all files have in the folders just above them."""
     found = [_pairs(file) for file in files]
     return {key: _typed([pairs[key] for pairs in found]) for key in found[0] if all(key in pairs for pairs in found)}
 
@@ -160,7 +163,7 @@ def type_of(values: list[PartitionValue]) -> pa.DataType:
 
 
 def repeated(value: PartitionValue, kind: pa.DataType, rows: int) -> pa.Array:
-    """Built from buffers, since `pa.array` would import pandas."""
+    """Returns an array that repeats one value. It is built from buffers, since `pa.array` would import pandas."""
     if value is None:
         return pa.nulls(rows, kind)
     if isinstance(value, int):

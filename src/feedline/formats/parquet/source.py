@@ -1,4 +1,4 @@
-"""Parquet files as a source."""
+"""Parquet files as a source, in which a block is a row group, or a part of a very large one."""
 
 from __future__ import annotations
 
@@ -69,6 +69,8 @@ _MOST_DECODING_THREADS = 8
 
 
 class ParquetSource(DecodedSource):
+    """Parquet files, with any columns that the names of their folders hold."""
+
     format = "parquet"
 
     def __init__(self, files: Sequence[StoredFile], columns: str | Iterable[str] | None, cache: Cache | None) -> None:
@@ -92,7 +94,7 @@ class ParquetSource(DecodedSource):
         return [urls[file] for file in files.tolist()], offsets
 
     def fingerprint(self) -> list[str | None]:
-        """The first rows of row groups, since a later block of one is reached only by decoding all before it."""
+        """Probes the first rows of row groups, since a later block of one is reached only by decoding all before it."""
         groups = self._groups.groups_with_rows()
         probed = groups[spread(len(groups), _PROBED_GROUPS)].tolist()
         rows = _PROBED_GROUPS * _PROBED_ROWS // max(len(probed), 1)
@@ -100,7 +102,9 @@ class ParquetSource(DecodedSource):
 
 
 def _schemas_in_use(files: Sequence[StoredFile], footers: Footers) -> Schemas:
-    """By the first file that has each. A file with no rows is ignored, as its writer had to guess the types."""
+    """Returns the distinct schemas, by the first file that has each. A file with no rows is ignored, as its writer had
+    to guess the types.
+    """
     has_rows = np.diff(cumulative(footers.rows)[cumulative(footers.groups)]) > 0
     counted = np.flatnonzero(has_rows) if has_rows.any() else np.array([0])
     firsts = counted[np.sort(np.unique(footers.schema_of[counted], return_index=True)[1])]
@@ -111,12 +115,12 @@ def _schemas_in_use(files: Sequence[StoredFile], footers: Footers) -> Schemas:
 
 
 def cut_row_groups(rows: Ints, decoded_sizes: Ints) -> tuple[Ints, Ints]:
-    """Each block's row group, and its number of rows."""
+    """Returns each block's row group, and its number of rows."""
     return even_blocks(rows, np.where(decoded_sizes > LARGEST_WHOLE, -(-decoded_sizes // LARGEST_PART), 1))
 
 
 class RowGroupReader:
-    """A `BlockReader`."""
+    """Decodes row groups as blocks, as a `BlockReader`."""
 
     takes_rows = False
 
@@ -153,7 +157,9 @@ class RowGroupReader:
         self._decoders: BlockCache[RowGroupDecoder] = BlockCache()
 
     def _columns_of_chunks(self, footers: Footers) -> tuple[Ints, Ints]:
-        """Each chunk's column in the schema, or -1 if that is not selected; and each row group's first chunk."""
+        """Returns each chunk's column in the schema, or -1 if that is not selected; and each row
+        group's first chunk.
+        """
         numbers = {name: number for number, name in enumerate(self.schema.names) if name not in self._partitions}
         column_of_leaf = np.array([numbers.get(name, -1) for leaves in footers.leaves for name in leaves], np.int64)
         first_leaves = cumulative(np.array([len(leaves) for leaves in footers.leaves]))
@@ -186,7 +192,9 @@ class RowGroupReader:
             self._decoders.keep(group, decoder, {_decoder_budget: 1})
 
     def first_rows(self, group: int, count: int) -> pa.Table:
-        """For a probe. It reads just the first pages, and a node fetches those once."""
+        """Returns a row group's first rows, for a fingerprint. It reads just the first pages, which a node fetches
+        once.
+        """
         table, count = None, min(count, int(self._rows[group]))
         if stored := self._stored(self.schema.names):
             file, metadata, number = self._locate_group(group)
@@ -207,7 +215,10 @@ class RowGroupReader:
         return [name for name in names if name not in self._partitions]
 
     def _new_decoder(self, group: int, names: list[str], is_one_block: bool) -> RowGroupDecoder:
-        """The chunks of a single block are fetched up front. Those of a larger row group are read as it is decoded."""
+        """Starts to decode a row group.
+
+        The chunks of a single block are fetched up front. Those of a larger row group are read as it is decoded.
+        """
         file, metadata, number = self._locate_group(group)
         chunks = np.arange(self._first_chunks[group], self._first_chunks[group + 1])
         if len(names) < len(self.schema) - len(self._partitions):
@@ -251,12 +262,15 @@ class RowGroupReader:
 
 
 def _sums(numbers: Ints, bounds: Ints) -> Ints:
-    """Between consecutive bounds."""
+    """Returns the sums of the numbers between consecutive bounds."""
     return np.diff(cumulative(numbers)[bounds])
 
 
 def _copied(file: StoredFile, starts: Ints, lengths: Ints) -> Bytes:
-    """The file is mapped only for the copy: a chunk is needed once, and a lasting map would keep it resident."""
+    """Copies spans of a local file.
+
+    The file is mapped only for the copy: a chunk is needed once, and a lasting map would keep it resident.
+    """
     data = new_array((int(lengths.sum()),), np.uint8)
     try:
         region = map_file(file.location.path, file.size, file.tag)
@@ -273,7 +287,9 @@ def _copied(file: StoredFile, starts: Ints, lengths: Ints) -> Bytes:
 
 
 def from_spans(starts: Sequence[int], spans: Sequence[memoryview], otherwise: Read) -> Read:
-    """Reads from spans that have been fetched, whose starts in the file rise, and anything else with `otherwise`."""
+    """Returns a function that reads from spans that have been fetched, whose starts in the file rise, and anything else
+    with `otherwise`.
+    """
 
     def read(start: int, stop: int) -> bytes | memoryview:
         number = max(bisect_right(starts, start) - 1, 0)
@@ -285,7 +301,9 @@ def from_spans(starts: Sequence[int], spans: Sequence[memoryview], otherwise: Re
 
 
 class _PythonFile(io.RawIOBase):
-    """What pyarrow reads through. It calls from the thread that decodes, so no thread of its own touches Python."""
+    """The file object that pyarrow reads through. It calls from the thread that decodes, so no thread of its own
+    touches Python.
+    """
 
     def __init__(self, size: int, read: Read) -> None:
         self._size, self._read, self._position = size, read, 0
@@ -312,7 +330,9 @@ class _PythonFile(io.RawIOBase):
 
 
 class RowGroupDecoder:
-    """It decodes a few megabytes at a time: pyarrow's working memory is several times what it returns."""
+    """Decodes one row group front to back, a few megabytes at a time, since pyarrow's working memory is several times
+    what it returns.
+    """
 
     def __init__(
         self,
@@ -332,7 +352,7 @@ class RowGroupDecoder:
         self._rest: pa.RecordBatch | None = None  # decoded, but not yet returned
 
         def batches(source: _PythonFile) -> Iterator[pa.RecordBatch]:
-            """A generator, so that errors in opening the file are handled with those in decoding it."""
+            """Opens the file only on the first step, so that errors in opening are handled with those in decoding."""
             options = {"read_dictionary": coded, "buffer_size": buffer, "page_checksum_verification": True}
             parquet = pq.ParquetFile(source, metadata=metadata, pre_buffer=False, **options)
             yield from parquet.iter_batches(rows_at_a_time, [group], names, use_threads=False)
@@ -372,7 +392,7 @@ class RowGroupDecoder:
 
 
 def _reset_slots() -> None:
-    """More decoding threads than cores would only take more memory."""
+    """Limits how many threads decode at once, since more than there are cores would only take more memory."""
     global _decoding_slots
     _decoding_slots = threading.Semaphore(min(max(os.cpu_count() or 1, 2), _MOST_DECODING_THREADS))
 

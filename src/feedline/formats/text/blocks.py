@@ -98,7 +98,10 @@ class TextBlocks(ByteRanges):
         return self.gather(2 * blocks, self._text_starts[blocks] + starts, lengths, rows)
 
     def line_at(self, block: int, offset: int) -> int:
-        """Counts once through a block, and then from the nearest mark: a run may mask many bad rows."""
+        """Returns the number of the line at an offset in a block.
+
+        Counts once through a block, and then from the nearest mark: a run may mask many bad rows.
+        """
         if block not in self._line_marks:
             marks = range(0, int(self.sizes[block]) - _MARK_EVERY + 1, _MARK_EVERY)
             text = self._part(block, 0, self.sizes[block])
@@ -133,7 +136,9 @@ class TextBlocks(ByteRanges):
 
 
 def _breaks(text: bytes, mark: int) -> int:
-    """The line breaks from a mark on. Past a block's start, `text` begins one byte early, which may be half a CRLF."""
+    """Counts the line breaks from a mark on. Past a block's start, `text` begins one byte early, which may be half a
+    CRLF.
+    """
     return count_lines(text, len(text)) - count_lines(text, min(mark, 1))
 
 
@@ -141,7 +146,7 @@ def _breaks(text: bytes, mark: int) -> int:
 
 
 class ComputedFile(StoredFile):
-    """Stands in for a stored file, so that Pieces fetches spans of something made from it. The tag is its key."""
+    """Stands in for a stored file, so that `ByteRanges` fetches spans of something made from it. Its tag is its key."""
 
     make: Maker
 
@@ -168,7 +173,7 @@ class _ComputedContents(FileContents):
     @property
     def key(self) -> str:
         assert self.span
-        return span_key(self.edition, self.span)
+        return span_key(self.index_version, self.span)
 
     def copy_to(self, write: Callable[[bytes], Any]) -> str:
         assert self.span
@@ -188,7 +193,10 @@ class _Paused(NamedTuple):
 
 
 class Unpacker:
-    """Pauses a stream after its block, so that the file's later blocks go on from there."""
+    """Makes a block of a compressed or transcoded file again, which means going through all that precedes it.
+
+    Pauses a stream after its block, so that the file's later blocks go on from there.
+    """
 
     def __init__(self, encoding: str) -> None:
         self._encoding, self._lock, self._pid = encoding, ProcessLock(), 0
@@ -211,7 +219,7 @@ class Unpacker:
 
     @contextlib.contextmanager
     def _turn(self, file: StoredFile, start: int) -> Iterator[None]:
-        """Threads that want blocks of one file go in the file's order, and so share one stream."""
+        """Waits for the threads that want earlier blocks of a file, so that all share one stream."""
         with self._lock:
             if self._pid != os.getpid():  # a parent's threads are gone, and its streams may be half-way through a step
                 self._pid, self._wanted = os.getpid(), []

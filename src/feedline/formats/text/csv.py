@@ -1,4 +1,8 @@
-"""What the start of a CSV or TSV file says about the rest: its delimiter, and the names of its columns."""
+"""CSV and TSV files, quoted as in RFC 4180: their header, their rows, and the types and values of their cells.
+
+Fields are found with NumPy, without a Python call for each. That is three times as fast as the `csv` module, which also
+tells no byte offsets and limits a field's size for the whole process.
+"""
 
 from __future__ import annotations
 
@@ -84,6 +88,8 @@ _SAME_TYPE_DECODERS: dict[int, msgspec.json.Decoder[Any]] = {
 
 
 class TableOptions(NamedTuple):
+    """What the user has said of a table's syntax. The start of each file tells the rest."""
+
     default_delimiter: int  # of the format
     delimiter: int | None
     names: tuple[str, ...] | None
@@ -91,7 +97,7 @@ class TableOptions(NamedTuple):
     quoted: bool
 
     def detect(self, head: bytes) -> tuple[Delimited, int]:
-        """A file's syntax, and where its rows begin."""
+        """Returns a file's syntax, and where its rows begin."""
         start, delimiter = 0, self.delimiter
         for _ in range(self.skip_lines):
             if not (line := _LINE.match(head, start)):
@@ -128,7 +134,7 @@ class TableOptions(NamedTuple):
         return Dialect(delimiter, self.quoted, is_spaced)
 
     def _delimiter_of(self, sample: bytes) -> int:
-        """The one that splits the first rows into equally many fields, and more than one."""
+        """Returns the delimiter that splits the first rows into equally many fields, and more than one."""
         counts: dict[int, list[int]] = {}  # of the fields in each record
         for delimiter in _DELIMITERS:
             with contextlib.suppress(BadText):
@@ -150,7 +156,10 @@ class TableOptions(NamedTuple):
         return self._delimiter_beyond_header(sample, counts)
 
     def _delimiter_beyond_header(self, sample: bytes, counts: dict[int, list[int]]) -> int:
-        """For one column, a misplaced quote, or a title. Choosing well lets the last two be reported as such."""
+        """Chooses a delimiter where none splits the header, as with one column, a misplaced quote or a title.
+
+        Choosing well lets the last two be reported as such.
+        """
         for delimiter in _DELIMITERS:
             if delimiter not in counts:  # it made a quote misplaced
                 if delimiter in _first_line(sample):
@@ -184,12 +193,16 @@ def _header_names(sample: bytes, dialect: Dialect, found: Records) -> tuple[str,
 
 
 class Delimited(Syntax, frozen=True):
+    """The syntax of one CSV or TSV file."""
+
     dialect: Dialect
     names: tuple[str, ...]  # "" where the header is empty
     header: bytes  # as it is written, or empty if the user gave the names
 
     def column_names(self) -> list[str]:
-        """`names`, with a name for pandas' index. A table that pandas has saved repeatedly has several of those."""
+        """Returns `names`, with a name for pandas' index. A table that pandas has saved repeatedly has several of
+        those.
+        """
         if not self.names or self.names[0]:
             return list(self.names)
         name, number = _INDEX_NAME, 0
@@ -218,7 +231,7 @@ class Delimited(Syntax, frozen=True):
         return {name: column_of(name, kind, cells, len(bounds) - 1) for (name, kind), cells in by_column}
 
     def _cells(self, text: Bytes, bounds: Ints, first: int, last: int, columns: list[int]) -> list[bytes]:
-        """For each column, the cells of a range of rows, each with CELL_END after it."""
+        """Returns, for each column, the cells of a range of rows, each with CELL_END after it."""
         data, bounds = joined(text, bounds[first:last], bounds[first + 1 : last + 1], b"\n")
         try:
             found = self.dialect.records(data)
@@ -233,7 +246,9 @@ class Delimited(Syntax, frozen=True):
         return slices(cells, column_bounds[:-1], column_bounds[1:])
 
     def _field_ends(self, text: bytes, found: Records) -> Ints:
-        """By row and column. Delimiters at the end of a row, with nothing between them, add no fields."""
+        """Returns where each field ends, by row and column. Delimiters at the end of a row, with nothing between them,
+        add no fields.
+        """
         width, counts = len(self.names), found.counts
         if (counts == width).all():
             return found.field_ends.reshape(len(counts), width)
@@ -252,6 +267,8 @@ class Delimited(Syntax, frozen=True):
 
 
 class _CsvInference:
+    """Learns what a table's columns hold, and checks that its header is one."""
+
     def __init__(self, syntax: Delimited) -> None:
         self._syntax, self._kinds = syntax, [0] * len(syntax.names)
 
@@ -290,7 +307,7 @@ class _CsvInference:
                     raise BadText(start, reason)
 
     def _header_is_data(self) -> bool:
-        """Whether numbers head all columns of numbers, other than rising integers such as years or 0, 1, 2."""
+        """Returns whether numbers head all columns of numbers, other than rising integers such as years or 0, 1, 2."""
         pairs = zip(self._syntax.names, self._kinds, strict=True)
         names = [name for name, kinds in pairs if name and kinds & NUMBERS]
         cells = b"".join(name.encode() + CELL_END for name in names)
@@ -307,7 +324,10 @@ class _CsvInference:
 
 
 class Records(NamedTuple):
-    """Record i has `counts[i]` fields. `field_ends` has the end of each, for all records in order."""
+    """The records that were found in some text.
+
+    Record i has `counts[i]` fields. `field_ends` has the end of each, for all records in order.
+    """
 
     starts: Ints
     stops: Ints
@@ -318,12 +338,14 @@ class Records(NamedTuple):
 
 
 class Dialect(msgspec.Struct, frozen=True):
+    """How fields are separated and quoted."""
+
     delimiter: int
     quoted: bool
     spaced: bool = False  # whether spaces after a delimiter are mere layout
 
     def records(self, text: bytes) -> Records:
-        """The finished records that hold more than delimiters and spaces."""
+        """Returns the finished records that hold more than delimiters and spaces."""
         size = finished_size(text)
         quotes = self._quotes(text, size)
         if len(quotes) % 2:  # the last field is not finished
@@ -343,7 +365,7 @@ class Dialect(msgspec.Struct, frozen=True):
         return Records(starts, stops, counts, field_ends, used, quotes)
 
     def spans(self, text: bytes, starts: Ints, field_ends: Ints, columns: list[int]) -> tuple[Ints, Ints]:
-        """Where the values of some columns start and stop, within their quotes. Column follows column."""
+        """Returns where the values of some columns start and stop, within their quotes. Column follows column."""
         codes, by_column = np.frombuffer(text, np.uint8), field_ends.T
         firsts, stops = by_column[np.array(columns, np.int64) - 1] + 1, by_column[columns].ravel()
         firsts[np.array(columns) == 0] = starts
@@ -358,7 +380,7 @@ class Dialect(msgspec.Struct, frozen=True):
         return firsts, stops
 
     def _quotes(self, text: bytes, size: int) -> Ints:
-        """The quotes that open and close, by turns. A doubled quote closes and opens again."""
+        """Returns the quotes that open and close, by turns. A doubled quote closes and opens again."""
         if not self.quoted or b'"' not in text:
             return np.empty(0, np.int64)
         codes, may_adjoin = np.frombuffer(text, np.uint8, size), np.zeros(256, bool)
@@ -370,7 +392,7 @@ class Dialect(msgspec.Struct, frozen=True):
         return np.array(self._without_strays(text, quotes.tolist()), np.int64)
 
     def _without_strays(self, text: bytes, quotes: list[int]) -> list[int]:
-        """A quote in the middle of a bare field, as in `5" disk`, is text."""
+        """Returns the quotes that open or close. One in the middle of a bare field, as in `5" disk`, is text."""
         real: list[int] = []
         edges, opened = (self.delimiter, LF, CR), 0
         for place in quotes:
@@ -402,7 +424,7 @@ def with_escapes_marked(text: bytes, quotes: Ints) -> bytes | bytearray:
 
 
 def _digits_up_to(limit: int) -> bytes:
-    """A pattern for the numbers that have as many digits as `limit`, and are no larger."""
+    """Returns a pattern for the numbers that have as many digits as `limit`, and are no larger."""
     digits = str(limit)
     smaller = [
         f"{digits[:place]}[{int(place == 0)}-{int(digit) - 1}]\\d{{{len(digits) - place - 1}}}"
@@ -424,7 +446,7 @@ _PATTERNS = {
 
 
 def kinds_in(cells: bytes, start: int, stop: int, known: int = 0) -> int:
-    """`known`, and the kinds of the cells in a range, each of which has CELL_END after it."""
+    """Returns the flags `known`, and the kinds of the cells in a range, each of which has CELL_END after it."""
     if known in _SAME_TYPE_DECODERS and _as_json(cells[start:stop], _SAME_TYPE_DECODERS[known]):
         return known
     while (start := _end_of_run(known, cells, start, stop)) < stop:
@@ -442,13 +464,13 @@ def _end_of_run(kinds: int, cells: bytes, start: int, stop: int) -> int:
 
 @functools.cache
 def _run_of(kinds: int) -> re.Pattern[bytes]:
-    """Matches as many cells as are empty or of these kinds."""
+    """Returns a pattern that matches as many cells as are empty or of these kinds."""
     options = b"".join(pattern + b"|" for kind, pattern in _PATTERNS.items() if kinds & kind)
     return re.compile(b"(?: *+(?:%s) *+%s)*+" % (options, CELL_END))
 
 
 def column_of(name: str, kind: str, parts: Sequence[bytes], count: int) -> Column:
-    """The parts hold `count` cells in all."""
+    """Returns the values of `count` cells, which the parts hold between them."""
     if kind == "str":
         texts: list[str] = []
         for part in parts:
@@ -461,7 +483,7 @@ def column_of(name: str, kind: str, parts: Sequence[bytes], count: int) -> Colum
 
 
 def _as_json(cells: bytes, decoder: msgspec.json.Decoder[Any]) -> list[Any]:
-    """Most numbers are spelled as JSON spells them, and are parsed quickest as that. Nothing if any is not."""
+    """Parses cells as JSON numbers, which is quickest and fits most. It returns nothing if any cell is not one."""
     if not any(mark in cells for mark in b",\t\r\n"):
         with contextlib.suppress(msgspec.MsgspecError, ValueError):
             values: list[Any] = decoder.decode(b"[%s]" % cells[:-1].replace(CELL_END, b","))

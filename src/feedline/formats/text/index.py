@@ -25,7 +25,7 @@ from feedline.storage.listing import StoredFile
 from feedline.storage.stores.base import Span
 
 BLOCK = 32 << 20
-"""A block is the rows that start in the same stretch of this many bytes of a file's text. It shapes the order."""
+"""A block is the rows that start in the same span of this many bytes of a file's text. It shapes the order."""
 
 _VERSION = 1  # of all that is kept; raise it when a scan would find something else
 _MEMORY_PER_SCAN = 128 << 20
@@ -47,6 +47,8 @@ class TextOptions(NamedTuple):
 
 
 class TextBlock(msgspec.Struct, array_like=True):
+    """Where one block lies in its file's text."""
+
     start: int  # of its first row in the text
     stop: int  # of its last
     rows: int
@@ -55,11 +57,11 @@ class TextBlock(msgspec.Struct, array_like=True):
 
 
 class TextIndex(msgspec.Struct, array_like=True):
-    """Of one file. It is cached, along with the name of its syntax's class."""
+    """What the scan of one file has found. It is cached, along with the name of its syntax's class."""
 
     syntax: JsonLines | JsonObjects | Delimited | Lines
     text_start: int | None  # in the stored file; None if the text must be decompressed or transcoded
-    kinds: dict[str, int]  # for each column, flags from kinds.py
+    kinds: dict[str, int]  # for each column, flags from syntax.py
     blocks: list[TextBlock]
 
 
@@ -89,7 +91,7 @@ def indexes_of(files: Sequence[StoredFile], settings: TextOptions, cache: Cache 
 
 
 class _FileScan:
-    """Holds one block at a time, and leaves each in the cache."""
+    """The scan of one file. It holds one block at a time, and leaves each in the cache."""
 
     def __init__(self, file: StoredFile, settings: TextOptions, filler: CacheFiller, stream: TextStream) -> None:
         self._file, self._settings, self._filler, self._stream = file, settings, filler, stream
@@ -136,7 +138,7 @@ class _FileScan:
             self._row_offsets.append(encode_offsets(starts[rows] - block.start, stops[rows] - block.start))
 
     def _copy(self, found: FoundRows, start: int) -> None:
-        # A stretch begins between rows, so one that begins past the block's range has no row of the block.
+        # The text begins between rows, so if it begins past the block's range, it has no row of the block.
         if self._is_copied and self._blocks and self._offset // BLOCK <= self._blocks[-1].start // BLOCK:
             self._text.append(memoryview(found.text)[start : found.used])
 
@@ -177,7 +179,10 @@ class CacheFiller:
     def keep_text(
         self, file: StoredFile, file_key: str, text_start: int | None, span: Span, chunks: Sequence[memoryview]
     ) -> None:
-        """`chunks` may run on past the span. Plain text is kept under the key that a download of it would have."""
+        """Stores a block's text.
+
+        `chunks` may run on past the span. Plain text is kept under the key that a download of it would have.
+        """
         if text_start is None:
             key = span_key(text_key(file_key), span)
         else:

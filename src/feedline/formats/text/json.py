@@ -1,4 +1,8 @@
-"""Finding the rows of JSON files: an object on each line, or objects laid out in any other way."""
+"""JSON files, with an object on each line or laid out in any other way: their rows, types and values.
+
+Lists of integers, such as token ids, are parsed with NumPy. That is three times as fast as msgspec, which makes a
+Python object for each number.
+"""
 
 import functools
 import json
@@ -65,7 +69,7 @@ _TYPES = {
     "str": str | None,
     "object": Any,
     "list<bool>": list[bool] | None,
-    "list<int64>": msgspec.Raw,  # left for int_lists.py, which is quicker
+    "list<int64>": msgspec.Raw,  # left for `parse_int_lists`, which is quicker
     "list<float64>": list[float] | None,
 }
 _WORTH_A_VIEW = 512  # bytes in a row; below that, a copy costs less
@@ -101,6 +105,8 @@ _STEPS = [
 
 
 class JsonLines(Syntax, frozen=True):
+    """The syntax of a file with an object on each line."""
+
     def split(self, text: bytes) -> FoundRows:
         return split_lines(text)
 
@@ -112,7 +118,7 @@ class JsonLines(Syntax, frozen=True):
 
 
 class JsonObjects(JsonLines, frozen=True):
-    """The items of one array, or pretty-printed objects one after another."""
+    """The syntax of a file whose rows are the items of one array, or pretty-printed objects one after another."""
 
     in_array: bool
 
@@ -137,7 +143,7 @@ class JsonObjects(JsonLines, frozen=True):
 
 
 def detect_json(head: bytes) -> tuple[Syntax, int]:
-    """A file's syntax, and where its rows begin."""
+    """Returns a file's syntax, and where its rows begin."""
     if array := _ARRAY.match(head):
         return JsonObjects(in_array=True), array.end()
     if _BRACE_ALONE.match(head) or _COMMA_AFTER_EACH.match(head):
@@ -152,7 +158,7 @@ def detect_json(head: bytes) -> tuple[Syntax, int]:
 
 
 def _outer_braces(text: bytes) -> tuple[Ints, Ints]:
-    """Where the outermost objects start and stop."""
+    """Returns where the outermost objects start and stop."""
     if b"\\" in text:  # blanks out escaped quotes, so that a brace is in a string if the quotes before it are odd
         text = text.replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
     edges, quotes_before, depth = [np.empty(0, np.int64)], 0, 0
@@ -180,7 +186,9 @@ def _not_an_object(text: bytes, place: int) -> BadText:
 
 
 def parse_object(row: bytes) -> dict[str, Any]:
-    """Takes what Python's `json` writes, NaN and Infinity included. Raises ValueError with the cause."""
+    """Parses one row. It takes what Python's `json` writes, NaN and Infinity included. Raises ValueError with the
+    cause.
+    """
     try:
         value = msgspec.json.decode(row)
     except UNDECODABLE:
@@ -215,7 +223,10 @@ def is_object(row: bytes) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def typed_decoder(fields: Fields, refuse_other_keys: bool) -> Callable[[Any], Any] | None:
-    """Decodes to a struct with the attributes f0, f1 and so on. None for keys that a struct cannot have."""
+    """Returns a function that decodes a row to a struct with the attributes f0, f1 and so on.
+
+    It returns None for keys that a struct cannot have.
+    """
     names = {f"f{number}": name for number, (name, _) in enumerate(fields)}
     specs = [(f"f{number}", kind, _NULL if kind is msgspec.Raw else None) for number, (_, kind) in enumerate(fields)]
     try:
@@ -238,7 +249,7 @@ def decode_rows(text: Bytes, bounds: Ints, types: Mapping[str, str]) -> Table:
 
 
 def _values(rows: Sequence[bytes | memoryview], fields: Fields) -> list[list[Any]]:
-    """By column."""
+    """Decodes rows, and returns their values by column."""
     decode = typed_decoder(fields, refuse_other_keys=False)
     if decode:
         try:
@@ -285,13 +296,13 @@ def _column(name: str, kind: str, values: list[Any]) -> Column:
 
 
 def _flattened(values: list[Any], dtype: str) -> tuple[np.ndarray, Ints]:
-    """The items and the lengths of the lists among the values."""
+    """Returns the items and the lengths of the lists among the values."""
     lists = [value for value in values if value is not None]
     return to_array(list(chain.from_iterable(lists)), dtype), np.array(list(map(len, lists)), np.int64)
 
 
 def _parsed_ints(name: str, raws: list[Any]) -> tuple[np.ndarray, Ints]:
-    """The same, for lists that are still JSON text."""
+    """Returns the items and the lengths of lists of integers that are still JSON text."""
     if parsed := parse_int_lists([raw for raw in raws if raw is not None]):
         return parsed
     row = next(row for row, raw in enumerate(raws) if raw is not None and not IntLists([raw]).are_valid())
@@ -306,7 +317,10 @@ def is_null(raw: Any) -> bool:
 
 
 class JsonInference:
-    """Rows are first decoded as the types seen so far, which is quick, and fails only on a new key or kind."""
+    """Learns which keys the objects of a file have, and what they hold.
+
+    Rows are first decoded as the types seen so far, which is quick, and fails only on a new key or kind.
+    """
 
     def __init__(self) -> None:
         self._kinds: dict[str, int] = {}
@@ -387,7 +401,7 @@ def _own_kinds(values: list[Any]) -> int:
 
 @functools.cache
 def _accepting(kinds: int) -> Any:
-    """A type for the values that would change nothing about a column of these kinds."""
+    """Returns a type for the values that would change nothing about a column of these kinds."""
     if kinds == _INT_LISTS:
         return msgspec.Raw
     options = [type(None), *_scalar_types(kinds)]
@@ -410,7 +424,7 @@ def _union(types: list[Any]) -> Any:
 
 
 def _are_int_lists(raws: list[msgspec.Raw]) -> bool:
-    """Of integers that are all of the kind INT."""
+    """Returns whether all values are null, or lists of integers of the kind INT."""
     lists = IntLists([raw for raw in raws if not is_null(raw)])
     return lists.are_valid() and lists.are_shorter_than_16_digits()
 
@@ -419,7 +433,7 @@ def _are_int_lists(raws: list[msgspec.Raw]) -> bool:
 
 
 class IntLists:
-    """Valid JSON values, each of which should be such a list."""
+    """Checks and parses valid JSON values, each of which should be a list of integers."""
 
     def __init__(self, values: Sequence[Any]) -> None:
         self._text = b"".join([b" ", *values, b" " * _WORD])
@@ -442,7 +456,7 @@ class IntLists:
         return b"\1" * 16 not in digits.tobytes()
 
     def parsed(self) -> tuple[Ints, Ints]:
-        """All the numbers, and how many each list has."""
+        """Returns all the numbers, and how many each list has."""
         digits = self._digits()
         edges = np.flatnonzero(digits[1:] != digits[:-1])
         before, sizes = edges[::2], edges[1::2] - edges[::2]  # the byte before each number, and its digits
@@ -467,7 +481,7 @@ class IntLists:
 
 
 def parse_int_lists(values: Sequence[Any]) -> tuple[Ints, Ints] | None:
-    """All the numbers, and how many each list has. None if any value is something else."""
+    """Returns all the numbers, and how many each list has. None if any value is something else."""
     parts = [(np.empty(0, np.int64), np.empty(0, np.int64))]
     for first, last in slabs(cumulative(np.fromiter(map(len, values), np.int64, len(values))), _INT_SLAB):
         if not (lists := IntLists(values[first:last])).are_valid():

@@ -1,9 +1,4 @@
-"""JSON Lines, CSV, TSV and lines of text.
-
-`index.py` scans each file once. `stream.py` gives it UTF-8, and the file's `Syntax` finds the rows and the kinds of
-value in each column, from which `schema.py` settles the types. To read, `source.py` gets the rows' bytes from
-`blocks.py`, and has the same `Syntax` decode them.
-"""
+"""Text files as a source: the openers of the four formats, the read, and the types that all files decide together."""
 
 from __future__ import annotations
 
@@ -151,6 +146,8 @@ def _dtypes(given: Any) -> dict[str, str]:
 
 
 class TextSource(Source):
+    """Indexed text files, whose rows are parsed each time that they are read."""
+
     def __init__(
         self,
         files: Sequence[StoredFile],
@@ -223,7 +220,7 @@ class TextSource(Source):
         return self._blocks.fetched_blocks()
 
     def largest_rows(self) -> int:
-        """The mean row of the block with the largest."""
+        """Returns the mean row of the block with the largest."""
         return int((self._blocks.sizes // self._blocks.rows).max(initial=0))
 
 
@@ -231,7 +228,10 @@ class TextSource(Source):
 
 
 def json_types(files: KindsByFile, columns: Columns) -> dict[str, str]:
-    """Keys may come and go. Files conflict if they share no key, or no kind of value under one."""
+    """Returns the type of each column of JSON files.
+
+    Keys may come and go. Files conflict if they share no key, or no kind of value under one.
+    """
     files = [(url, kinds) for url, kinds in files if kinds]
     for url, kinds in files[1:]:
         if not kinds.keys() & files[0][1].keys():
@@ -246,7 +246,10 @@ def json_types(files: KindsByFile, columns: Columns) -> dict[str, str]:
 
 
 def table_types(files: KindsByFile, columns: Columns, dtypes: Mapping[str, str]) -> dict[str, str]:
-    """Every file must have every column that is read, in any order."""
+    """Returns the type of each column of CSV or TSV files.
+
+    Every file must have every column that is read, in any order.
+    """
     files = [(url, kinds) for url, kinds in files if kinds]
     merged = _merged(files, columns)
     for url, kinds in files:
@@ -293,7 +296,7 @@ def _table_type(kinds: int) -> str:
 
 
 def _number_type(kinds: int) -> str | None:
-    """The dtype that holds every value exactly, if there is one."""
+    """Returns the dtype that holds every value exactly, if there is one."""
     for name, held in (("bool", BOOL), ("int64", INT | WIDE_INT), ("float64", INT | FLOAT)):
         if kinds and not kinds & ~held:
             return name

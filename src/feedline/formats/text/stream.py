@@ -30,19 +30,28 @@ _LOOKED_AT = 1 << 12  # bytes at the start that tell the compression and the enc
 
 
 class BadEncoding(FileFault):
+    """The file is not valid in the encoding that it is read in."""
+
     remedy = f"{ENCODING_REMEDY}."
 
 
 class NotText(FileFault):
+    """The file seems to be binary, or UTF-16 without a byte-order mark."""
+
     remedy = "Save it as text. If it is UTF-16 with no byte-order mark, pass encoding='utf-16-le' or 'utf-16-be'."
 
 
 class LfsPointer(FileFault):
+    """The file stands in for data that Git LFS has not fetched."""
+
     remedy = "Fetch its data with `git lfs pull`."
 
 
 class TextStream:
-    """Compression is told by the first bytes, not the name. A byte-order mark overrules `encoding`."""
+    """A file's text, as `chunks` of UTF-8.
+
+    Compression is told by the first bytes, not the name. A byte-order mark overrules `encoding`.
+    """
 
     def __init__(self, file: StoredFile, encoding: str, progress: Progress = no_progress) -> None:
         path = file.url
@@ -73,7 +82,7 @@ def known_encoding(name: Any) -> str:
 
 
 def peek(chunks: Iterable[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
-    """The first `size` bytes, and all of the chunks again."""
+    """Returns the first `size` bytes, and all of the chunks again."""
     chunks, seen, total = iter(chunks), [], 0
     while total < size and (chunk := next(chunks, None)) is not None:
         seen.append(chunk)
@@ -96,7 +105,7 @@ def cut(chunks: Iterable[bytes], size: int = CHUNK) -> Iterator[bytes]:
 
 
 def _stored(file: StoredFile, progress: Progress) -> Iterator[bytes]:
-    """By ranges, so that a failed request repeats little, and a paused stream holds no connection."""
+    """Yields a file's bytes, read by ranges, so that a failure repeats little and a pause holds no connection."""
     store, form, start = file.location.store, file.contents().forms[0], 0
 
     def read(start: int, stop: int) -> list[bytes]:
@@ -115,7 +124,7 @@ def _stored(file: StoredFile, progress: Progress) -> Iterator[bytes]:
 
 
 def _is_binary(head: bytes) -> bool:
-    """One stray zero does not make it so."""
+    """Returns whether the start of a file has zero bytes. One stray zero does not count."""
     return head.count(0) > max(len(head) // 100, 1)
 
 

@@ -57,7 +57,7 @@ class BadTextRow(Exception):
 
 
 class MovedRow(BadTextRow):
-    """It is not where the index has it, which is the file's fault and not the row's."""
+    """A row is not where the index has it, which is the file's fault and not the row's."""
 
 
 class FoundRows(NamedTuple):
@@ -76,14 +76,14 @@ class TypeInference(Protocol):
     def add(self, found: FoundRows) -> None: ...
 
     def finish(self) -> dict[str, int]:
-        """For each column, the flags of the kinds of value in it."""
+        """Returns, for each column, the flags of the kinds of value in it."""
 
 
 class Syntax(msgspec.Struct, frozen=True, tag=True):
     """How one file is written. Its text is UTF-8 by now."""
 
     def split(self, text: bytes) -> FoundRows:
-        """The whole rows in text that begins between two rows. Raises BadText."""
+        """Returns the whole rows in text that begins between two rows. Raises BadText."""
         raise NotImplementedError
 
     def check_end(self, rest: bytes) -> None:
@@ -93,12 +93,12 @@ class Syntax(msgspec.Struct, frozen=True, tag=True):
         raise NotImplementedError
 
     def decode(self, text: Bytes, bounds: Ints, types: Mapping[str, str]) -> Table:
-        """The columns of rows that lie between `bounds`. Raises BadRow."""
+        """Returns the columns of rows that lie between `bounds`. Raises BadTextRow."""
         raise NotImplementedError
 
 
 class Splitter:
-    """Cuts a stream of text into stretches. `rest` is the text not yet dealt with, which BadText refers to."""
+    """Cuts a stream of text into whole rows. `rest` is the text not yet dealt with, which BadText refers to."""
 
     def __init__(self, syntax: Syntax) -> None:
         self._syntax, self.rest = syntax, b""
@@ -152,7 +152,7 @@ def decoded(values: list[bytes], first: int = 0) -> list[str]:
 
 
 def excerpt(text: bytes | bytearray) -> str:
-    """The start of some text, for a message."""
+    """Returns the start of some text, for a message."""
     return repr(text[:60].decode(errors="replace")) + "..." * (len(text) > 60)
 
 
@@ -160,6 +160,8 @@ def excerpt(text: bytes | bytearray) -> str:
 
 
 class Lines(Syntax, frozen=True):
+    """The syntax of a file in which each line is a row."""
+
     keep_blank: bool
 
     def split(self, text: bytes) -> FoundRows:
@@ -174,6 +176,8 @@ class Lines(Syntax, frozen=True):
 
 
 class _LinesInference:
+    """Checks that the lines are UTF-8. Their one column is always text."""
+
     def add(self, found: FoundRows) -> None:
         check_utf8(found)
 
@@ -197,14 +201,14 @@ def split_lines(text: bytes, keep_blank: bool = False) -> FoundRows:
 
 
 def number_column(values: list[Any], dtype: str) -> Column:
-    """A null makes a list of the batch that holds it, and of no other."""
+    """Returns a column of numbers and nulls. A null makes a list of the batch that holds it, and of no other."""
     if type(None) in set(map(type, values)):
         return Values(values)
     return Dense(to_array(values, dtype), python_numbers=True)
 
 
 def to_array(values: list[Any], dtype: str) -> np.ndarray:
-    """Like `np.array`, and quicker."""
+    """Returns numbers as an array, more quickly than `np.array` does."""
     array = np.empty(len(values), dtype)
     struct.pack_into(f"{len(values)}{array.dtype.char}", array.data, 0, *values)
     return array
@@ -214,20 +218,20 @@ def to_array(values: list[Any], dtype: str) -> np.ndarray:
 
 
 def finished_size(text: bytes) -> int:
-    """How far the finished lines reach. A CR at the very end may be half of a CRLF."""
+    """Returns how far the finished lines reach. A CR at the very end may be half of a CRLF."""
     last = text.rfind(b"\n")
     return max(last, text.rfind(b"\r", last + 1, len(text) - 1)) + 1
 
 
 def line_ends(text: bytes, size: int) -> np.ndarray:
-    """A mask of the LFs and CRs among the first `size` bytes."""
+    """Returns a mask of the LFs and CRs among the first `size` bytes."""
     codes = np.frombuffer(text, np.uint8, size)
     mask: np.ndarray = codes == LF
     return mask | (codes == CR) if b"\r" in text else mask
 
 
 def count_lines(text: bytes, stop: int) -> int:
-    """The line breaks before `stop`, as an editor counts them."""
+    """Returns the line breaks before `stop`, as an editor counts them."""
     codes = np.frombuffer(text, np.uint8, min(stop, len(text)))
     feeds = codes == LF
     if b"\r" not in text:
@@ -237,7 +241,7 @@ def count_lines(text: bytes, stop: int) -> int:
 
 
 def are_not_blank(text: bytes, starts: Ints, stops: Ints, filler: bytes = b" \t") -> np.ndarray:
-    """Which rows hold anything but filler."""
+    """Returns which rows hold anything but filler."""
     codes, is_filler = np.frombuffer(text, np.uint8), np.zeros(256, bool)
     is_filler[list(filler)] = True
     filled: np.ndarray = stops > starts
@@ -251,13 +255,13 @@ def slices(text: bytes, starts: Ints, stops: Ints) -> list[bytes]:
 
 
 def slabs(bounds: Ints, size: int) -> Iterator[tuple[int, int]]:
-    """Ranges of rows that take about `size` bytes. Working on one at a time keeps clear of page faults."""
+    """Yields ranges of rows that take about `size` bytes. Working on one at a time keeps clear of page faults."""
     cuts = np.searchsorted(bounds, np.arange(bounds[0], bounds[-1], size))
     return pairwise(sorted({0, *cuts.tolist(), len(bounds) - 1}))
 
 
 def joined(text: native.Region, starts: Ints, stops: Ints, after: bytes) -> tuple[bytes, Ints]:
-    """The spans, each with one byte after it, and their bounds in the result."""
+    """Returns the spans, each with one byte after it, and their bounds in the result."""
     lengths = stops - starts
     bounds = cumulative(lengths + 1)
     out = np.full(bounds[-1], after[0], np.uint8)

@@ -44,7 +44,7 @@ _LLMC_HEADER = 1024
 
 
 class TokenFiles:
-    """`indexes` and `masks` are empty, or have a file for each of `files`.
+    """The files of a dataset, with their headers. `indexes` and `masks` are empty, or have a file for each of `files`.
 
     Each array has a value for each file: the fields of its `TokenHeader`, and its size in bytes and tokens after that.
     """
@@ -73,7 +73,7 @@ class TokenFiles:
 
     @staticmethod
     def joined(catalogs: Sequence[TokenFiles]) -> TokenFiles:
-        """The files of each in turn. They must agree in dtype, and in having indexes and masks."""
+        """Returns the files of several datasets in turn. They must agree in dtype, and in having indexes and masks."""
         whole = copy.copy(catalogs[0])
         for name in ("files", "indexes", "masks"):
             setattr(whole, name, [file for catalog in catalogs for file in getattr(catalog, name)])
@@ -83,7 +83,7 @@ class TokenFiles:
         return whole
 
     def all_or_none(self, have: np.ndarray, what: str) -> bool:
-        """Whether the files that hold tokens have something, on which they must agree."""
+        """Returns whether the files that hold tokens have something, on which they must agree."""
         yes, no = np.flatnonzero(have & (self.sizes > 0)), np.flatnonzero(~have & (self.sizes > 0))
         if len(yes) and len(no):
             raise DataError(f"{self.files[yes[0]].url} {what}, unlike {self.files[no[0]].url}. Open them separately.")
@@ -127,7 +127,10 @@ class TokenFiles:
 def _headers(
     files: Sequence[StoredFile], indexes: Sequence[StoredFile], cache: Cache | None
 ) -> tuple[np.ndarray, Ints]:
-    """Each file's dtype, and the other fields of its Header, shaped [field, file]. A node reads them once."""
+    """Returns each file's dtype, and the other fields of its TokenHeader, shaped [field, file].
+
+    A node reads them once.
+    """
 
     def read() -> list[np.ndarray]:
         headers = in_parallel(lambda pair: _header(*pair), list(zip_longest(files, indexes)))
@@ -148,7 +151,10 @@ def _header(file: StoredFile, index: StoredFile | None) -> TokenHeader:
 
 
 def _index_header(file: StoredFile, index: StoredFile) -> TokenHeader:
-    """Sequences lie end to end, so the last one tells whether the two files belong together."""
+    """Returns what a Megatron index says of its file of tokens.
+
+    Sequences lie end to end, so the last one tells whether the two files belong together.
+    """
     header, end = parse_index(index.read(0, INDEX_HEADER.size), index.size), 0
     if count := header.sequences:
         lengths_at, pointers_at = INDEX_HEADER.size, INDEX_HEADER.size + 4 * count
@@ -167,7 +173,7 @@ def _integer(file: StoredFile, start: int, size: int) -> int:
 
 
 def with_indexes(files: Sequence[StoredFile], cache: Cache | None) -> tuple[list[StoredFile], list[StoredFile]]:
-    """The files of tokens, and the Megatron index of each. Either all have one, or the second list is empty."""
+    """Returns the files of tokens, and the Megatron index of each. Either all have one, or the second list is empty."""
     by_key = {file.location.key: file for file in files}
     partners = [_beside(file, ".bin") for file in files if _is_index(file)]
     partners += [_beside(file, ".idx") for file in files if _is_bin(file)]
@@ -200,7 +206,7 @@ def offset_files(files: Sequence[StoredFile], cache: Cache | None) -> list[Store
 def split_off_masks(
     files: Sequence[StoredFile], given: Any, cache: Cache | None
 ) -> tuple[Sequence[StoredFile], list[StoredFile]]:
-    """The other files, and the masks: those given, or else those among the files that have OLMo's names."""
+    """Returns the other files, and the masks: those given, or else those among the files that have OLMo's names."""
     by_name = [file for file in files if _MASK_NAME.search(file.name)]
     masks = by_name if given is None else _given_masks(given, files[0].location, cache)
     keys = {mask.location.key for mask in (*masks, *by_name)}
@@ -222,7 +228,10 @@ def _given_masks(paths: Any, tokens: Location, cache: Cache | None) -> list[Stor
 
 
 def _located(path: str, tokens: Location, cache: Cache | None) -> list[Location]:
-    """A remote mask is reached with the tokens' storage_options, and so must be in their store."""
+    """Returns the locations of the masks at a path or a pattern.
+
+    A remote mask is reached with the tokens' storage_options, and so must be in their store.
+    """
     if "://" not in path.removeprefix("file://"):
         return locate(path, None, cache)
     root = tokens.store.url("").rstrip("/") + "/"
@@ -253,10 +262,12 @@ def _files_at(locations: Sequence[Location], cache: Cache | None) -> list[Stored
 
 
 class BadHeader(Exception):
-    """The caller knows which file it is."""
+    """A header is damaged. The caller knows which file it is."""
 
 
 class TokenHeader(NamedTuple):
+    """What the start of a file, or its Megatron index, says about its tokens."""
+
     dtype: str = ""  # empty if the file does not say
     start: int = 0  # the bytes before the first token
     width: int = 0  # of a two-dimensional array
@@ -265,7 +276,7 @@ class TokenHeader(NamedTuple):
 
 
 def parse_index(start: bytes, size: int) -> TokenHeader:
-    """A Megatron .idx of `size` bytes that begins with `start`.
+    """Parses the header of a Megatron .idx of `size` bytes that begins with `start`.
 
     After the header come an int32 length and then an int64 pointer for each sequence, the int64 boundaries
     of the documents, and perhaps an int8 mode for each sequence, of which only the size tells.
@@ -286,7 +297,9 @@ def parse_index(start: bytes, size: int) -> TokenHeader:
 
 
 def parse_header(start: bytes, size: int) -> TokenHeader:
-    """A file of `size` bytes that begins with `start`. Its suffix counts for nothing: OLMo's .npy have no header."""
+    """Parses the header of a file of `size` bytes that begins with `start`. Its suffix counts for nothing: OLMo's .npy
+    have no header.
+    """
     if start.startswith(npy.MAGIC_PREFIX):
         return _parse_npy(start, size)
     if dtype := _LLMC_DTYPES.get(start[:8]):

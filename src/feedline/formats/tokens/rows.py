@@ -24,7 +24,9 @@ _OFFSETS = re.compile(rb"^(\d{1,18}), ?(\d{1,18})(?![^,\r\n])", re.MULTILINE)
 
 
 class FileRows(NamedTuple):
-    """Row `rows[i]` of file `files[i]`. `gather(part, starts, lengths)` reads a span of bytes for each."""
+    """The rows of a read: row `rows[i]` of file `files[i]`. `gather(part, starts, lengths)` reads a span of bytes for
+    each.
+    """
 
     files: Ints
     rows: Ints
@@ -32,6 +34,8 @@ class FileRows(NamedTuple):
 
 
 class RowRule(ABC):
+    """A way to divide the tokens of files into rows."""
+
     counts: Ints  # the rows in each file
     left_out: Ints  # the tokens in each file that are in no row
     length: int | None = None  # of every row, if they have one
@@ -41,17 +45,17 @@ class RowRule(ABC):
 
     @abstractmethod
     def spans(self, wanted: FileRows) -> tuple[Ints, Ints]:
-        """Where each row starts in its file, and its length, both in tokens."""
+        """Returns where each row starts in its file, and its length, both in tokens."""
 
     def lengths(self, wanted: FileRows) -> Ints:
         return self.spans(wanted)[1]
 
     def index_parts(self, files: Ints, firsts: Ints, stops: Ints) -> dict[str, tuple[Ints, Ints]]:
-        """The byte ranges of their files' indexes that blocks of these rows need."""
+        """Returns the byte ranges of their files' indexes that blocks of these rows need."""
         return {}
 
     def joined(self, each: Sequence[Self], catalog: TokenFiles) -> "RowRule | None":
-        """The rows of each in turn, over a catalog of all their files, if that is quick to make."""
+        """Returns the rows of each in turn, over a catalog of all their files, if that is quick to make."""
         return None
 
 
@@ -83,7 +87,7 @@ class WindowRows(RowRule):
 
 
 class MegatronRows(RowRule):
-    """As Megatron's index lists them. Only the entries of the rows that are wanted are read."""
+    """The sequences that Megatron's index lists. Only the entries of the rows that are wanted are read."""
 
     description = "[]"
 
@@ -93,7 +97,7 @@ class MegatronRows(RowRule):
         self._pointers_at = INDEX_HEADER.size + 4 * self.counts
 
     def spans(self, wanted: FileRows) -> tuple[Ints, Ints]:
-        """A sequence must end where the next begins, which shows up any damage to a pointer or a length."""
+        """Also checks that each sequence ends where the next begins, which shows up any damage to the index."""
         files, rows, itemsize = wanted.files, wanted.rows, self._catalog.dtype.itemsize
         lengths, sizes = self.lengths(wanted), self._catalog.sizes[files]
         pairs = wanted.gather("pointers", self._pointers_at[files] + 8 * rows, np.full(len(rows), 16)).view("<i8")
@@ -175,7 +179,10 @@ class DocumentRows(RowRule):
 
 
 def scan_for_eos(file: StoredFile, start: int, dtype: np.dtype, eos_id: int, progress: Progress) -> Ints:
-    """A document ends with its EOS. Whatever follows the last one is a document too."""
+    """Returns where a file's documents start and stop, in tokens.
+
+    A document ends with its EOS. Whatever follows the last one is a document too.
+    """
     stops, tokens = [np.array([0])], 0
     for offset in range(start, file.size, CHUNK):
         chunk = np.frombuffer(file.read(offset, offset + CHUNK), dtype)
@@ -189,7 +196,10 @@ def scan_for_eos(file: StoredFile, start: int, dtype: np.dtype, eos_id: int, pro
 
 
 def read_offsets(offsets: StoredFile, file: StoredFile, tokens: int, progress: Progress) -> Ints:
-    """OLMo's .csv.gz has a line for each document, which begins with its start and its stop."""
+    """Returns where a file's documents start and stop, in tokens.
+
+    OLMo's .csv.gz has a line for each document, which begins with its start and its stop.
+    """
     parts, lines_read = [np.empty((0, 2), np.int64)], 0
     try:
         with gzip.open(io.BytesIO(offsets.read(0, offsets.size))) as text:

@@ -1,4 +1,4 @@
-"""Files of bare tokens: Megatron's, NumPy's, OLMo's, nanoGPT's and llm.c's."""
+"""Token files as a source. Each block has a byte range for every part: its tokens, its mask, its index entries."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def open_tokens(
 
 
 def _window(seq_len: int | None, stride: int | None, tail: str | None, eos_id: int | None) -> tuple[int, int] | None:
-    """The length of a row, and the distance from one to the next."""
+    """Returns the length of a row, and the distance from one to the next."""
     if seq_len is None:
         if stride is not None or tail == "keep":
             raise ConfigError("stride= and tail='keep' are about windows of a fixed length. Pass seq_len= too.")
@@ -94,7 +94,7 @@ def _rows(
     with_modes: bool,
     cache: Cache | None,
 ) -> RowRule:
-    """Boundaries that the files give win over scanning for `eos_id`."""
+    """Chooses how the tokens fall into rows. Boundaries that the files give win over scanning for `eos_id`."""
     if window:
         lengths, strides = (np.full(len(catalog.files), value) for value in window)
         return WindowRows(catalog.tokens, lengths, strides, keep_tail)
@@ -114,7 +114,7 @@ def _rows(
 
 
 def _report_losses(catalog: TokenFiles, rows: RowRule, tail: str | None) -> None:
-    """`tail="drop"` consents to losing the ends of files, but not whole files."""
+    """Warns of tokens that are in no row. `tail="drop"` consents to losing the ends of files, but not whole files."""
     is_windows = isinstance(rows, WindowRows)
     unused = [catalog.files[number].url for number in np.flatnonzero(rows.counts == 0).tolist()]
     why = "empty, or shorter than a row" if is_windows else "empty, or without documents"
@@ -142,6 +142,8 @@ def _report_losses(catalog: TokenFiles, rows: RowRule, tail: str | None) -> None
 
 
 class TokenSource(EvenBlockSource):
+    """Token files, with their masks and modes if they have any."""
+
     format = "tokens"
 
     def __init__(
@@ -156,7 +158,7 @@ class TokenSource(EvenBlockSource):
         super().__init__(catalog.files, rows.counts, catalog.sizes, cache)
         self._catalog, self._rows, self.columns, self._vocab_size = catalog, rows, columns, vocab_size
         self._first_in_file = self.layout.starts[:-1] - self.starts[self.file_of_block]
-        # Where nothing is fetched whole, a piece may as well be its whole file, which takes no reading to know.
+        # Where nothing is fetched whole, a range may as well be its whole file, which takes no reading to know.
         self._lay_out(np.zeros_like(self.file_of_block), catalog.tokens[self.file_of_block], "ranges")
         if fetch == "blocks" or (fetch is None and cache is not None and self._ranges.is_remote):
             starts, stops = map(
@@ -254,7 +256,7 @@ class TokenSource(EvenBlockSource):
         return Dense(values.reshape(len(lengths), -1)) if self._rows.length else Vectors(values, lengths)
 
     def _block_bounds(self) -> list[Ints]:
-        """The token at which each block starts in its file, and the one at which it stops."""
+        """Returns the token at which each block starts in its file, and the one at which it stops."""
         firsts, lasts = self.layout.starts[:-1], self.layout.starts[1:] - 1
         starts, lengths = self._rows.spans(self._wanted(np.concatenate([firsts, lasts])))
         return [starts[: len(firsts)], (starts + lengths)[len(firsts) :]]
@@ -280,7 +282,7 @@ class TokenSource(EvenBlockSource):
 
 
 def check_vocabulary(catalog: TokenFiles, vocab_size: int, cache: Cache | None) -> None:
-    """Looks at the start of a few files."""
+    """Raises an error if the first tokens of a few files suggest a wrong dtype or vocabulary size."""
     dtype, filled = catalog.dtype, np.flatnonzero(catalog.sizes)
     if catalog.is_headerless.any() and dtype.kind in "iu" and vocab_size - 1 > np.iinfo(dtype).max:
         raise ConfigError(f"dtype={dtype.name!r} is too narrow for vocab_size={vocab_size:,}. Check them both.")

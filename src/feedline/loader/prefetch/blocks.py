@@ -21,7 +21,7 @@ from feedline.storage.threads import metered, parallel_requests
 
 _BLOCKS_AHEAD = 128
 _BYTES_AHEAD = 2 << 30
-_DECODED_AHEAD = 40 << 20  # beyond those in play: enough for the reads under way
+_DECODED_AHEAD = 40 << 20  # beyond the working set: enough for the reads under way
 _MOST_DECODERS = 8
 _ROWS_AHEAD = 1 << 21
 _POSITIONS_PER_LOOK = 1 << 17
@@ -32,6 +32,8 @@ _LEASE, _RENEW_EVERY = 20.0, 5.0  # seconds; the cache evicts no leased block fo
 
 @dataclass
 class _Need:
+    """A block that coming steps will read."""
+
     source: FetchedBlocks
     block: int
     size: int
@@ -40,7 +42,10 @@ class _Need:
 
 
 class ReadAhead:
-    """Only ever saves time: a block that is late, or that fails here, is fetched by the read that needs it."""
+    """Fetches the blocks of a loader's coming steps on threads, and releases those that it is done with.
+
+    It only ever saves time: a block that is late, or that fails here, is fetched by the read that needs it.
+    """
 
     @classmethod
     def if_useful(cls, feed: Feed, start: Cursor, last_epoch: int, threads: Threads) -> Self | None:
@@ -67,7 +72,7 @@ class ReadAhead:
         threads.start(self._plan)
 
     def move_to(self, step: int) -> None:
-        """The steps before this one have been read."""
+        """Notes that the steps before this one have been read."""
         self._step = step
         self._moved.set()
 
@@ -114,7 +119,7 @@ class ReadAhead:
         return looking
 
     def _within_allowances(self, needs: list[_Need], step: int) -> tuple[list[_Need], list[_Need]]:
-        """The needs that their sources may hold, and the rest."""
+        """Returns the needs that their sources may hold, and the rest."""
         near: list[_Need] = []
         distant: list[_Need] = []
         left = dict(self._allowances)
@@ -188,14 +193,18 @@ class ReadAhead:
 
 
 def _is_decoded_in_place(source: FetchedBlocks) -> bool:
-    """Such blocks wait on no store, so a longer lead or more threads than cores would only take memory."""
+    """Returns whether a source's blocks are decoded from local files.
+
+    Such blocks wait on no store, so a longer lead or more threads than cores would only take memory.
+    """
     return source.is_decoded and not source.is_remote
 
 
 def _allowances(sources: list[FetchedBlocks], choices: list[Choice]) -> dict[FetchedBlocks, float]:
-    """The bytes that each source may hold.
+    """Returns the bytes that each source may hold.
 
-    Memory that is used again costs far less than new memory, so those decoded into it get little more than is in play.
+    Memory that is used again costs far less than new memory, so sources decoded into it get little more than
+    their working set.
     """
     allowances = dict.fromkeys(sources, math.inf)
     in_memory = [each for each, use, _ in choices if use == "memory" and each.source in allowances]
@@ -211,7 +220,7 @@ def _most_fetchers(sources: list[FetchedBlocks]) -> int:
 
 
 def _count_fitting(needs: list[_Need]) -> int:
-    """How many of the first needs can be kept at hand together."""
+    """Returns how many of the first needs can be kept at hand together."""
     taken: Counter[object] = Counter()
     for count, need in enumerate(needs):
         fetcher = need.source.placement.fetcher

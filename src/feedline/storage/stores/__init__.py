@@ -1,4 +1,4 @@
-"""Object stores through obstore, and any other URL through fsspec."""
+"""The places that hold files: a local disk, object stores through obstore, and any other URL through fsspec."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ _OBSTORE_SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "azure", "abfs", "abfss", "h
 
 
 def connect(url: str, options: Mapping[str, Any]) -> Location:
-    """No request is made yet."""
+    """Returns the location that a URL names, without making any request."""
     if url.partition("://")[0].lower() in _OBSTORE_SCHEMES:
         from feedline.storage.stores.cloud import connect_cloud
 

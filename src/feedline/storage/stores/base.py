@@ -15,6 +15,8 @@ CHUNK = 8 << 20  # each one is a return to the GIL
 
 
 class Stat(NamedTuple):
+    """A file's size and version."""
+
     size: int
     tag: str  # changes whenever the file does
 
@@ -23,7 +25,8 @@ class Stat(NamedTuple):
 
 
 def _comparable(tag: str) -> str:
-    """A tag's first word, or for an object with no ETag, its time in whole seconds.
+    """Returns the part of a tag that can be compared: its first word, or for an object with no ETag, its time in whole
+    seconds.
 
     The rest may differ for one file, since a store's listing gives times more finely than its files do.
     """
@@ -32,43 +35,51 @@ def _comparable(tag: str) -> str:
 
 
 def unversioned(size: int) -> Stat:
-    """For a store that gives neither ETag nor time. The tag is new each time, so no cached copy counts as current."""
+    """Returns the Stat of a file whose store gives neither ETag nor time. The tag is new each time, so no cached copy
+    counts as current.
+    """
     return Stat(size, f"unversioned {os.urandom(8).hex()}")
 
 
 class Store(ABC):
-    """Its methods make one attempt, and raise a FileFault. Call them within `with_retries`."""
+    """A place that holds files.
+
+    Its methods make one attempt and raise a FileFault, so call them within `with_retries`.
+    """
 
     is_local = False
 
     @abstractmethod
     def url(self, path: str) -> str:
-        """For people to read. It holds no secret."""
+        """Returns a path's URL for people to read, which holds no secret."""
 
     @abstractmethod
     def key(self, path: str) -> str:
-        """Equal only for the same file in the same store. It holds no secret."""
+        """Returns a text that is equal only for the same file in the same store, and holds no secret."""
 
     @abstractmethod
     def stat(self, path: str) -> Stat: ...
 
     @abstractmethod
     def get(self, path: str, span: Span | None = None) -> tuple[Stat, Iterator[bytes]]:
-        """The whole file's Stat, and the bytes of the span, or of all of it."""
+        """Returns the whole file's Stat, and the bytes of the span, or of all of it."""
 
     @abstractmethod
     def children(self, path: str) -> list[str]:
-        """The names of what lies directly in a folder. Those of subfolders end with a slash."""
+        """Returns the names of what lies directly in a folder. Those of subfolders end with a slash."""
 
     @abstractmethod
     def files(self, path: str) -> Listing:
-        """The files under a folder, at any depth, less those that `is_hidden`. Empty if there is no such folder."""
+        """Returns the files under a folder, at any depth, less those that `is_hidden`.
+
+        Empty if there is no such folder.
+        """
 
     def folders(self, path: str) -> list[str]:
         return [name[:-1] for name in self.children(path) if name.endswith("/")]
 
     def is_folder(self, path: str) -> bool:
-        """False where folders are only prefixes."""
+        """Returns whether a path is a real folder. It never is where folders are only prefixes."""
         return False
 
     def with_retries(self, attempt: Callable[[], T], briefly: bool = False) -> T:
@@ -81,11 +92,13 @@ def is_hidden(relative_path: str) -> bool:
 
 
 def with_folders(path: str) -> Iterator[str]:
-    """a, a/b and a/b/c for a/b/c."""
+    """Yields a path's folders and then the path: a, a/b and a/b/c for a/b/c."""
     return accumulate(path.split("/"), lambda above, name: f"{above}/{name}")
 
 
 class Location(NamedTuple):
+    """A path within a store."""
+
     store: Store
     path: str
 

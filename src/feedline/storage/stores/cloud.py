@@ -1,4 +1,8 @@
-"""S3, Google Cloud Storage, Azure and HTTP."""
+"""S3, Google Cloud Storage, Azure and HTTP, through obstore.
+
+Credentials that expire are renewed here, and given to obstore as plain settings. The calls into obstore take and yield
+plain data, so that a forked child can have its helper process make them.
+"""
 
 from __future__ import annotations
 
@@ -69,7 +73,10 @@ def connect_cloud(url: str, options: dict[str, Any]) -> Location:
 
 
 def _connect_http(url: str, scheme: str, options: dict[str, Any]) -> Location:
-    """A login or a query in the URL is sent with every request, and shown in no message."""
+    """Returns the location of an HTTP URL.
+
+    A login or a query in the URL is sent with every request, and shown in no message.
+    """
     try:
         parts = urlsplit(url)
         _ = parts.port  # reading it checks it
@@ -85,7 +92,10 @@ def _connect_http(url: str, scheme: str, options: dict[str, Any]) -> Location:
 
 
 class CloudStore(RemoteStore):
-    """`kind` is "s3", "gs", "az" or "http". `root` is the URL for obstore, and `shown` the one for messages."""
+    """A bucket, a container or an HTTP server.
+
+    `kind` is "s3", "gs", "az" or "http". `root` is the URL for obstore, and `shown` the one for messages.
+    """
 
     def __init__(self, kind: str, root: str, shown: str, options: dict[str, Any]) -> None:
         super().__init__(options)
@@ -116,7 +126,9 @@ class CloudStore(RemoteStore):
         self._check()
 
     def _find_credentials(self) -> Credentials | None:
-        """None unless they have to be renewed. A provider's own settings become defaults for ours."""
+        """Returns the credentials if they have to be renewed, and otherwise None. A provider's own settings become
+        defaults for ours.
+        """
         config = self._config
         provider, profile = config.pop("credential_provider", None), config.pop("profile", None)
         unsigned = config.get("skip_signature") or os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true")
@@ -134,7 +146,10 @@ class CloudStore(RemoteStore):
         return Credentials(self.kind, provider, self._shown)
 
     def _check(self) -> None:
-        """Building a store makes no request, and is safe after a fork."""
+        """Raises a ConfigError if obstore refuses the settings.
+
+        Building a store makes no request, and is safe after a fork.
+        """
         try:
             _build_store(self._settings({}))
             return
@@ -174,7 +189,9 @@ class CloudStore(RemoteStore):
         return fork_safe("obstore", url, _call_obstore, self.current_settings(), url, request, path, *args)
 
     def current_settings(self) -> str:
-        """All that a client needs, with the credentials of the moment: [kind, root, config, client options] as JSON."""
+        """Returns all that a client needs, with the credentials of the moment: [kind, root, config, client options] as
+        JSON.
+        """
         return self._settings(self._credentials.current() if self._credentials else {})
 
     def _settings(self, credentials: dict[str, str]) -> str:
@@ -191,7 +208,9 @@ def _pop_section(options: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _canonical(name: str) -> str:
-    """One name for each setting, so that none that tells two stores apart escapes the cache's keys."""
+    """Returns the one name by which we know a setting, so that none that tells two stores apart escapes the cache's
+    keys.
+    """
     name = _PREFIX.sub("", str(name).lower())
     return _ALIASES.get(name, name)
 
@@ -206,6 +225,8 @@ def _plain(value: Any) -> Any:
 
 
 class Credentials:
+    """The credentials that a provider gives, renewed before they expire."""
+
     def __init__(self, kind: str, provider: Provider, url: str) -> None:
         self._kind, self._provider, self._url = kind, provider, url
         self._settings: dict[str, str] = {}
@@ -221,7 +242,7 @@ class Credentials:
             return self._settings
 
     def replace_refused(self) -> bool:
-        """Whether there are now others than the ones that this thread last used."""
+        """Renews the credentials after a refusal, and returns whether they differ from those that this thread used."""
         with self._lock:
             refused = getattr(self._used, "settings", None)
             if refused == self._settings:
@@ -251,7 +272,7 @@ class Credentials:
 
 
 class AwsProfile:
-    """What obstore does not know: AWS profiles, with their SSO, roles and credential processes."""
+    """Provides the credentials of an AWS profile, with its SSO, roles and processes, which obstore does not know."""
 
     def __init__(self, name: str | None) -> None:
         require("botocore.session", "s3", "An AWS profile")
@@ -292,7 +313,7 @@ class AwsProfile:
 
 
 def _call_obstore(settings: str, shown: str, request: Callable[..., Iterator[Any]], *args: Any) -> Iterator[Any]:
-    """What one of the four requests below yields. Its errors become faults that name `shown`."""
+    """Makes one of the four requests below, and yields its replies. Its errors become faults that name `shown`."""
     try:
         yield from request(_build_store(settings), *args)
         return
@@ -310,7 +331,7 @@ def _head(store: Any, path: str) -> Iterator[Stat]:
 
 
 def _get(store: Any, path: str, span: Span | None) -> Iterator[Stat | bytes]:
-    """The file's Stat, and then its chunks."""
+    """Yields the file's Stat, and then its chunks."""
     result = store.get(path, options={"range": span} if span else {})
     yield _stat(result.meta)
     yield from result.stream(CHUNK)
@@ -329,7 +350,10 @@ def _files(store: Any, path: str) -> Iterator[Listing]:
 
 @functools.lru_cache(64)
 def _build_store(settings: str) -> Any:
-    """Retries are ours, since obstore's cannot be cancelled and do not renew credentials."""
+    """Returns obstore's client for some settings.
+
+    Retries are ours, since obstore's cannot be cancelled and do not renew credentials.
+    """
     from obstore import store
 
     kind, root, config, client = json.loads(settings)

@@ -30,14 +30,20 @@ def connect_fsspec(url: str, options: dict[str, Any]) -> Location:
 
 
 def _stat(info: dict[str, Any]) -> Stat:
-    """A filesystem may give one time as a datetime in `info`, and as a number in a listing."""
+    """Returns a file's size and version from what fsspec tells of it.
+
+    A filesystem may give one time as a datetime in `info`, and as a number in a listing.
+    """
     values = [info[field] for field in _VERSION_FIELDS if info.get(field)]
     tag = " ".join(str(value.timestamp() if isinstance(value, datetime) else value) for value in values)
     return Stat(int(info["size"]), tag) if tag else unversioned(int(info["size"]))
 
 
 class FsspecStore(RemoteStore):
-    """`path` is the place in the filesystem that the URL names. `_pid` is the process that is connected, or 0."""
+    """Any filesystem of fsspec.
+
+    `path` is the place in the filesystem that the URL names. `_pid` is the process that is connected, or 0.
+    """
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         super().__init__(options)

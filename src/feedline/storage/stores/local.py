@@ -47,6 +47,8 @@ def _stat(status: os.stat_result) -> Stat:
 
 
 class LocalStore(Store):
+    """The filesystems of this machine."""
+
     is_local = True
 
     def url(self, path: str) -> str:
@@ -82,7 +84,7 @@ class LocalStore(Store):
 
 
 def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, int, str]]:
-    """It follows links, but not round in a circle."""
+    """Yields the files under a folder. It follows links, but not round in a circle."""
     if (real := os.path.realpath(folder)) in above:
         return
     with _as_faults(folder):

@@ -1,4 +1,4 @@
-"""Retries, with backoff and a deadline."""
+"""What all remote stores share: retries with backoff and a deadline, and messages that hold no secret."""
 
 import random
 import re
@@ -33,6 +33,8 @@ def pop_seconds(options: dict[str, Any], name: str, default: float) -> float:
 
 
 class RemoteStore(Store):
+    """A store whose requests may fail for a while, and are tried again until a deadline."""
+
     def __init__(self, options: dict[str, Any]) -> None:
         self._deadline = pop_seconds(options, "deadline", 300)
         self._down_until = 0.0
@@ -69,7 +71,7 @@ class RemoteStore(Store):
                 wait, denied = min(2 * wait, _LONGEST_WAIT), 0
 
     def _has_new_credentials(self) -> bool:
-        """After a refusal: whether there are others to try than the ones that this thread used."""
+        """Returns whether there are other credentials to try, after those of this thread were refused."""
         return False
 
 
@@ -77,7 +79,7 @@ class RemoteStore(Store):
 
 
 def scrubbed(text: str, options: Any = None) -> str:
-    """Without the values of options, or the passwords and queries of URLs."""
+    """Returns a text without the values of the options, and without the passwords and queries of URLs."""
     for secret in sorted(_values(options), key=len, reverse=True):
         text = text.replace(secret, "***")
     return _USER_AND_QUERY.sub("", text)
