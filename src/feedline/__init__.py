@@ -3,7 +3,6 @@
 The names here, in `feedline.samplers`, `feedline.transforms` and the other modules that docs/api.md lists are public.
 """
 
-from feedline import samplers, transforms
 from feedline._from_config import from_config
 from feedline.dataset.base import Dataset
 from feedline.dataset.combined import concat

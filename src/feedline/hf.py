@@ -8,9 +8,8 @@ from typing import Any
 
 from feedline._checks import listed, require
 from feedline.errors import ConfigError, DataError, FeedlineError
-from feedline.formats.hf.folders import chosen_split
-from feedline.formats.hub.copies import Copies, default_root, splits_in
-from feedline.formats.hub.request import HubRequest
+from feedline.formats.hf import chosen_split
+from feedline.formats.hf.hub import HubCopies, HubRequest, default_root, splits_in
 from feedline.storage.threads import in_parallel
 
 __all__ = ["load_dataset", "prepare", "refresh"]
@@ -32,13 +31,13 @@ def load_dataset(
     data_files: Any = None,
     token: str | bool | None = None,
 ) -> Any:
-    """Works like `datasets.load_dataset`, and returns a `datasets.Dataset`, or without `split` a `DatasetDict`.
+    """Returns what `datasets.load_dataset` would: a `datasets.Dataset`, or without `split` a `DatasetDict`.
 
     The first process saves a copy in `cache`, by default $HF_HOME/feedline. Others wait for it, and take over
     if that process dies. `cache` may be read-only if it has the copy, or a `save_to_disk` folder at path/name/split.
     """
     request = HubRequest.parse(path, name, revision, data_dir=data_dir, data_files=data_files)
-    folder = Copies(_root(cache), request, token).get(_first_split(split))
+    folder = HubCopies(_root(cache), request, token).get(_first_split(split))
     require("datasets", "hub", "feedline.hf.load_dataset")
     import datasets
 
@@ -70,9 +69,9 @@ def prepare(
     """
     root = _root(cache)
     entries = [datasets] if isinstance(datasets, str | Mapping) else datasets
-    jobs = [(Copies(root, request, token), split) for request, split in map(_request_and_split, entries)]
+    jobs = [(HubCopies(root, request, token), split) for request, split in map(_request_and_split, entries)]
 
-    def attempt(job: tuple[Copies, str | None]) -> FeedlineError | None:
+    def attempt(job: tuple[HubCopies, str | None]) -> FeedlineError | None:
         copies, split = job
         try:
             copies.get(split)
@@ -93,7 +92,7 @@ def refresh(path: str, *, revision: str | None = None, cache: _Folder = None, to
 
     The old copies stay, for runs that are reading them and for `revision=<their commit>`.
     """
-    return Copies(_root(cache), HubRequest.parse(path, None, revision), token).refresh()
+    return HubCopies(_root(cache), HubRequest.parse(path, None, revision), token).refresh()
 
 
 def _root(cache: _Folder) -> Path:
@@ -128,7 +127,7 @@ def _first_split(split: Any) -> str | None:
 
 
 def _part(folder: Path, stored: Sequence[str], part: str, request: HubRequest) -> Any:
-    """Loads one term of a split, such as "train" or "train[:10%]"."""
+    """Returns one term of a split, such as "train" or "train[:10%]"."""
     import datasets
 
     name = chosen_split(part.partition("[")[0], stored, str(request))

@@ -10,7 +10,7 @@ import pytest
 from support import even_corpus, flat, ids, order, run_python, tokens_of
 
 import feedline as fl
-from feedline.compat import DataSource, IndexSampler
+from feedline.compat.grain import DataSource, IndexSampler
 from feedline.formats.mds.source import MdsSource
 
 

@@ -12,7 +12,7 @@ from support import flat, ids, through_json
 from torch.utils.data import DataLoader
 
 import feedline as fl
-from feedline.compat import FullScanSampler, ShardedBatchSampler, ShardedFragmentSampler
+from feedline.compat.lance import FullScanSampler, ShardedBatchSampler, ShardedFragmentSampler
 from feedline.order.keys import digest
 
 pytestmark = pytest.mark.filterwarnings(

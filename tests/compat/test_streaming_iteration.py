@@ -14,7 +14,9 @@ from support import even_corpus, flat, ids, through_json, tokens_of
 from torch.utils.data import DataLoader
 
 import feedline as fl
-from feedline.compat import ComposerDataLoader, Stream, StreamingDataLoader, StreamingDataset
+from feedline.compat.composer import ComposerDataLoader
+from feedline.compat.streaming import StreamingDataLoader, StreamingDataset
+from feedline.compat.streams import Stream
 from feedline.compat.workers import Worker, WorkerShare
 from feedline.formats.mds.source import MdsSource
 from feedline.loader.ranks import Coordinates

@@ -15,7 +15,7 @@ from support import flat, snapshot, through_json, write_mds
 
 import feedline as fl
 from feedline.cli import main
-from feedline.compat import NoStreamingDataset, build_text_dataloader
+from feedline.compat.modernbert.text_data import NoStreamingDataset, build_text_dataloader
 from feedline.loader.loader import Internals
 
 LENGTH, ROWS, PAD, CLS, SEP = 32, 300, 0, 101, 102

@@ -12,8 +12,8 @@ from columnar import counted, one_epoch, varied_table, window_in, write_lance, w
 from support import checked_ids, finish, order, ranks, run_python, start_python
 
 import feedline as fl
-from feedline.formats.parquet import decoding, groups
-from feedline.storage.pool import memory_budget
+from feedline.formats.parquet.source import RowGroupDecoder, RowGroupReader
+from feedline.storage.blocks import memory_budget
 
 BLOCK = 50 * (8 + 2 * 64)  # bytes, decoded
 
@@ -30,22 +30,20 @@ def corpus(tmp_path):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    return counted(monkeypatch, groups.RowGroups, "decode")
+    return counted(monkeypatch, RowGroupReader, "decode")
 
 
 @pytest.fixture
-def huge(tmp_path, monkeypatch):
+def huge(tmp_path, monkeypatch, tune):
     """One row group that makes 40 blocks, and a list of how many rows each step of decoding gave."""
-    monkeypatch.setattr(groups, "LARGEST_WHOLE", 4 * BLOCK)
-    monkeypatch.setattr(groups, "LARGEST_PART", BLOCK)
-    monkeypatch.setattr(groups, "_BYTES_AT_A_TIME", BLOCK // 3)
-    steps = counted(monkeypatch, decoding.RowGroupDecoder, "next_rows")
+    tune(parquet_largest_whole=4 * BLOCK, parquet_largest_part=BLOCK, parquet_step=BLOCK // 3)
+    steps = counted(monkeypatch, RowGroupDecoder, "next_rows")
     return write_parquet(tmp_path / "data", 1, 2000, None, 64), steps
 
 
 def held_bytes(ds):
     (source,) = ds._sources_read()
-    return sum(held.size for block in list(source._kept._open.regions.values()) for held in block.values())
+    return sum(held.size for block in list(source._blocks.block_cache.held.values()) for held in block.values())
 
 
 def entries(cache):
@@ -71,6 +69,26 @@ def test_a_window_beyond_memory_is_kept_in_the_cache(corpus, decoded, budgets, t
     seen = checked_ids(one_epoch(ds))
     assert len(decoded) == len(entries(tmp_path / "cache")) == 40
     assert checked_ids(one_epoch(pickle.loads(pickle.dumps(ds)))) == seen == order(ds)
+    assert len(decoded) == 40
+
+
+def test_each_loader_decides_for_itself_where_blocks_are_kept(corpus, budgets, tmp_path):
+    budgets(memory=20 * BLOCK)
+    ds = fl.open(corpus, cache=tmp_path / "cache")
+    with fl.Loader(ds.shuffle(0, window=20), 100) as beyond_memory:
+        assert sorted(checked_ids(one_epoch(ds.shuffle(0, window=4)))) == order(ds) == list(range(2000))
+        assert not entries(tmp_path / "cache")
+        assert sorted(checked_ids(beyond_memory)) == list(range(2000))
+    assert entries(tmp_path / "cache")
+
+
+def test_one_loader_does_not_drop_the_blocks_that_another_keeps(corpus, decoded, tune):
+    tune(small_source_at_opening=0)
+    ds = fl.open(corpus)
+    with fl.Loader(ds.shuffle(0), 64) as training:
+        list(training)
+        one_epoch(ds)
+        list(training)
     assert len(decoded) == 40
 
 
@@ -112,7 +130,7 @@ def test_a_stage_that_reads_some_columns_still_uses_the_cache(corpus, budgets, d
     packed = fl.open(corpus).pack(128, columns=[])
     budgets(memory=4 * BLOCK)
     decoded.clear()
-    packed._sources_read()[0]._kept._open.regions.clear()
+    packed._sources_read()[0]._blocks.block_cache.held.clear()
     with pytest.warns(UserWarning, match="into the cache"):
         batches = one_epoch(packed.shuffle(0), 100, prefetch=0)
     assert sum(int(batch["input_ids"].sum()) for batch in batches) == sum(range(2000)) * 64 + 2000 * sum(range(1, 65))
@@ -186,8 +204,8 @@ def path(request, tmp_path):
     return write_lance(tmp_path / "data.lance", 0, 8000, 100, 256).uri
 
 
-def test_two_ranks_with_two_workers_share_blocks_through_the_cache(path, tmp_path, monkeypatch):
-    monkeypatch.setattr("feedline.loader.decoding.SMALL_SOURCE", 0)
+def test_two_ranks_with_two_workers_share_blocks_through_the_cache(path, tmp_path, tune):
+    tune(small_source=0)
     ds, seen = fl.open(path, cache=tmp_path / "cache").shuffle(0, window=8), []
     for loader in ranks(ds, 2, 50, workers=2):
         with loader:

@@ -10,7 +10,7 @@ from servers import file_server
 from support import FIXTURES, order
 
 import feedline as fl
-from feedline.storage import freshness
+from feedline.storage import fetching
 
 
 def folder_of(root, files):
@@ -102,7 +102,7 @@ def test_which_files_are_read(opened, files, options, ids):
         ({"a.jsonl": 0, "a.jsonl.gz": 0}, {}, "seem to hold the same rows"),
         ({"a.bin.gz": 0}, {"dtype": "uint8", "seq_len": 1}, "a.bin.gz is compressed"),
         ({"s-000.tar": None, "sizes.json": 0}, {}, "s-000.tar seems to be a WebDataset shard"),
-        ({"a.csv": 0}, {"pattern": "/{a,b}*.csv"}, "Braces are not expanded"),
+        ({"a.csv": 0}, {"pattern": "/{a,b}*.csv"}, r"nothing at .*/b\*\.csv"),
         ({"a.csv": 0, "b/state.json": None, "b/a.arrow": None}, {}, "dataset 'b', and beside it files such as 'a.csv'"),
         ({"a.csv": 0}, {"seq_len": 8}, "'csv' has no option 'seq_len'"),
     ],
@@ -180,7 +180,7 @@ def test_a_job_lists_a_store_once_and_asks_about_no_single_file(tmp_path, bucket
     assert sum("list-type" in r.path and "delimiter" not in r.path for r in bucket.proxy.requests) == 1
 
     bucket.proxy.requests.clear()
-    monkeypatch.setattr(freshness, "_opened", set())  # as in the node's next rank
+    monkeypatch.setattr(fetching, "_opened", set())  # as in the node's next rank
     fl.open(url, storage_options=bucket.options)
     assert not bucket.proxy.requests
 

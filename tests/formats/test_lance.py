@@ -11,8 +11,8 @@ from support import FIXTURES, checked_ids, even_corpus, flat, order, ranks, snap
 
 import feedline as fl
 from feedline.errors import StoreDownError
-from feedline.formats.lance import ranges
-from feedline.formats.lance.snapshot import Snapshot
+from feedline.formats.lance.source import cut_fragments
+from feedline.formats.lance.table import Snapshot
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_blobs_are_bytes(tmp_path):
 
 def test_the_block_rule_is_fixed(tmp_path):
     live, written = np.array([10, 7, 65_537, 2, 5]), np.array([10, 7, 131_073, 2, 5])
-    fragment_of, rows = ranges.cut(live, written, np.array([8 << 20, (16 << 20) + 1, 100, 1 << 30, 0]))
+    fragment_of, rows = cut_fragments(live, written, np.array([8 << 20, (16 << 20) + 1, 100, 1 << 30, 0]))
     assert fragment_of.tolist() == [0, 1, 1, 1, 2, 2, 2, 3, 3, 4]
     assert rows.tolist() == [10, 3, 2, 2, 21_846, 21_846, 21_845, 1, 1, 5]
     write_lance(tmp_path / "a.lance", 0, 70_000, length=1).delete("id < 10")
@@ -113,7 +113,7 @@ def test_where(path, where):
 def test_eight_ranks_scan_once(path, monkeypatch):
     calls = counted(monkeypatch, Snapshot, "_call")
     loaders = [fl.Loader(fl.open(path, where="id >= 400"), 10, rank=rank, world_size=8) for rank in range(8)]
-    assert flat(args[1] for args in calls if args[0].__name__ == "matching") == list(range(20))
+    assert flat(args[1] for args in calls if args[0].__name__ == "_find_matching") == list(range(20))
     assert sorted(flat(map(checked_ids, loaders))) == list(range(400, 2000))
     write_lance(path, 2000, 2010, length=64)
     assert len(fl.open(path, where="id >= 400")) == 1610

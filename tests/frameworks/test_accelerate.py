@@ -9,7 +9,7 @@ from support import even_corpus, flat, ids
 from torch.utils.data import DataLoader
 
 import feedline as fl
-from feedline.compat import FullScanSampler, ShardedBatchSampler
+from feedline.compat.lance import FullScanSampler, ShardedBatchSampler
 from feedline.integrations.accelerate import prepare
 
 

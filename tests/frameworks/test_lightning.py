@@ -8,7 +8,7 @@ from support import even_corpus, flat, ids
 from torch.utils.data import DataLoader
 
 import feedline as fl
-from feedline.compat import StreamingDataLoader, StreamingDataset
+from feedline.compat.streaming import StreamingDataLoader, StreamingDataset
 from feedline.integrations.lightning import ExactResume
 from feedline.integrations.torch import BatchSampler
 

@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> Report:
         require("matplotlib.figure", "plot", "--plot")
     loader = Internals(loader_on_nodes(on_nodes(pipeline_of(args), args), args.nodes))
     ranges = list(loader.schedule.timeline.ranges_to_epoch_end(Cursor(0, args.epoch, 0)))
-    blocks = BlockCosts(loader.dataset)
+    blocks = BlockCosts(loader.dataset, loader.placements)
     steps, rows = sum(each.steps for each in ranges), ranges[-1].stop
     demands, nodes = _traced(loader, blocks, args)
     if args.plot is not None:

@@ -24,7 +24,7 @@ from feedline.cli.common.output import Report, counted, size
 from feedline.cli.common.tracing import NodeRows
 from feedline.errors import ConfigError, DataError
 from feedline.loader.loader import Internals
-from feedline.storage.quota import CacheFull
+from feedline.storage.cache import CacheFull
 from feedline.storage.threads import Meter, in_parallel, metered
 
 _AT_ONCE = 1 << 18
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> Report:
     elif not has_batch_size(pipeline):
         pipeline = with_options(pipeline, batch_size=1, last="drop")
     loader = Internals(loader_on_nodes(pipeline, args.nodes or 1))
-    blocks = BlockCosts(loader.dataset)
+    blocks = BlockCosts(loader.dataset, loader.placements)
     blocks.read_at(np.array([0]), args.epoch)  # a sampler may build its ids on first use
     wanted = np.flatnonzero(blocks.cached).tolist()
     if wanted and (is_share or len(_fitting(blocks, wanted)) < len(_for_disk(blocks, wanted))):

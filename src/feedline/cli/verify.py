@@ -13,16 +13,15 @@ from feedline.cli.common.splits import in_no_split, splits_of
 from feedline.dataset import opening
 from feedline.errors import ConfigError, DataError, StoreDownError
 from feedline.formats import detect
-from feedline.formats.faults import Fault, faults_in_block
 from feedline.formats.finding import data_files, folder_format
-from feedline.formats.mds.audit import Audit
 from feedline.formats.mds.source import MdsSource
+from feedline.formats.registry import format_named
 from feedline.formats.source import Source
-from feedline.formats.suffixes import FILE_FORMATS
+from feedline.formats.verify import Damage, MdsAudit, faults_in_block
 from feedline.storage.cache import find_cache
 from feedline.storage.listing import StoredFile
+from feedline.storage.paths import locate
 from feedline.storage.threads import in_parallel
-from feedline.storage.urls import locate
 
 _LARGE_BLOCK = 1 << 28  # bytes to assume of a block once decoded, which keeps the threads few
 
@@ -62,7 +61,7 @@ def lines(report: Report) -> Iterator[str]:
     yield f"Found {counted(len(report['faults']), 'fault')}." if report["faults"] else "Found no fault."
 
 
-def _opened(arguments: dict[str, Any]) -> tuple[list[Source], list[Fault]]:
+def _opened(arguments: dict[str, Any]) -> tuple[list[Source], list[Damage]]:
     """Returns the sources that open and the faults of the rest. After a failure, each file is opened on its own."""
     try:
         return opening.open(**arguments)._sources_read(), []
@@ -76,7 +75,7 @@ def _opened(arguments: dict[str, Any]) -> tuple[list[Source], list[Fault]]:
             return [s for sources, _ in each for s in sources], [f for _, faults in each for f in faults]
         if isinstance(error, ConfigError):
             raise
-        whole = Fault(None, str(error))
+        whole = Damage(None, str(error))
     sources, faults = [], []
     for file, open_file in _each_file(**arguments):
         try:
@@ -84,7 +83,7 @@ def _opened(arguments: dict[str, Any]) -> tuple[list[Source], list[Fault]]:
         except StoreDownError:
             raise
         except DataError as error:
-            faults.append(Fault(file, str(error)))
+            faults.append(Damage(file, str(error)))
     if not any(fault.problem == whole.problem for fault in faults):
         faults.insert(0, whole)
     return sources, faults
@@ -109,7 +108,7 @@ def _each_file(
         format = format or folder_format(locations[0], split, cache)
         if format == "hf":
             format, options = "arrow", {}
-        if format not in (None, *FILE_FORMATS):
+        if format and format_named(format).opens_folders:
             return []
         format, files = data_files(locations, split, format, cache)
     except (ConfigError, DataError):
@@ -117,16 +116,16 @@ def _each_file(
     together: dict[str, list[StoredFile]] = {}  # Megatron's files open in pairs
     for file in files:
         together.setdefault(file.url.removesuffix(".idx").removesuffix(".bin"), []).append(file)
-    opener = detect.opener_of(format)
-    return [(each[0].url, partial(opener, each, columns, cache, **options)) for each in together.values()]
+    opener = partial(detect.open_files, format_named(format))
+    return [(each[0].url, partial(opener, each, columns, cache, options)) for each in together.values()]
 
 
-def _mds(source: MdsSource, bar: Any) -> tuple[list[Fault], int]:
+def _mds(source: MdsSource, bar: Any) -> tuple[list[Damage], int]:
     """Returns an MDS source's faults, and how many of its shards have hashes."""
-    audit = Audit(source)
+    audit = MdsAudit(source)
     rows = audit.catalog.rows
 
-    def check(shard: int) -> list[Fault]:
+    def check(shard: int) -> list[Damage]:
         faults = audit.faults_in(shard)
         bar.update(int(rows[shard]))
         return faults
@@ -135,8 +134,8 @@ def _mds(source: MdsSource, bar: Any) -> tuple[list[Fault], int]:
     return list(chain.from_iterable(by_shard)), sum(map(audit.is_hashed, rows.nonzero()[0].tolist()))
 
 
-def _any_format(source: Source, bar: Any) -> list[Fault]:
-    def check(block: int) -> list[Fault]:
+def _any_format(source: Source, bar: Any) -> list[Damage]:
+    def check(block: int) -> list[Damage]:
         faults = faults_in_block(source, block)
         bar.update(int(source.layout.sizes[block]))
         return faults

@@ -223,6 +223,6 @@ def _item(container: Any, key: Any, place: Place) -> Any:
 
 
 def _without_secrets(text: str) -> str:
-    from feedline.storage.remote.secrets import scrubbed  # its package costs import time
+    from feedline.storage.stores.remote import scrubbed
 
     return scrubbed(text)

@@ -8,8 +8,7 @@ from feedline.dataset.base import Dataset
 from feedline.dataset.randomness import global_seeds, seed_globals
 from feedline.dataset.request import Description, Epochs, Request, Resolved
 from feedline.formats.columns import Table, merge
-from feedline.formats.source import UNFETCHED, Shape, Source
-from feedline.formats.versioned import Versioned
+from feedline.formats.source import UNFETCHED, Shape, Source, Versioned
 from feedline.native import Ints
 from feedline.order.keys import digest
 from feedline.order.layout import Layout
@@ -55,7 +54,9 @@ class Stored(Dataset):
             schema = f"{len(self.columns)} with digest {digest(schema)}"
         counts = {"rows": len(self), "blocks": self._layout.fingerprint()}
         version = {"version": self._source.version} if isinstance(self._source, Versioned) else {}
-        return [{"op": self._source.format, **version, **counts, "columns": schema, "probes": self._source.probe()}]
+        return [
+            {"op": self._source.format, **version, **counts, "columns": schema, "probes": self._source.fingerprint()}
+        ]
 
     def _label(self) -> str:
         source = self._source

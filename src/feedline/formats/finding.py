@@ -1,29 +1,47 @@
-"""Which files hold a dataset, and in which format."""
+"""Finding which files hold a dataset, in which format, and of which split."""
 
 import os
 import posixpath
 import re
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from statistics import median_low
 
 from feedline._checks import listed
-from feedline.errors import ConfigError, DataError
-from feedline.formats import suffixes
-from feedline.formats.splits import of_split
-from feedline.formats.suffixes import HF_MARKERS, MDS_MARKER, TEXT_FORMATS, format_of, without_codec
+from feedline.errors import ConfigError, DataError, SplitNeededError
+from feedline.formats.registry import (
+    HF_MARKERS,
+    MDS_MARKER,
+    TEXT_FORMATS,
+    all_formats,
+    format_named,
+    format_of,
+    installed_format_of,
+    installed_formats,
+    suffix_of,
+    supported_formats,
+    without_codec,
+)
 from feedline.storage.cache import Cache
-from feedline.storage.listing import StoredFile, each_of, file_at, files_by_path, is_note, unlistable
-from feedline.storage.store import Location
-
-SUPPORTED = "MDS, Hugging Face datasets, Arrow, Lance, Parquet, ArrayRecord, token files, JSON Lines, CSV, TSV and text"
+from feedline.storage.listing import StoredFile, file_at, files_by_path, is_note, look_up_each, unlistable
+from feedline.storage.stores.base import Location
 
 _MDS_SHARD = re.compile(r"\.mds(\.\w+)?$")
 _TAR_SHARD = re.compile(r"\d\.tar$")
 _CALLER_OF_OPEN = 5  # as a warning's stacklevel
 
 
+_LONGEST_MAGIC = 64
+
+_LARGEST_NOTE = 1 << 20  # a larger file may hold rows, however large the others are
+
+USUAL_SPLITS = ("train", "training", "val", "valid", "validation", "dev", "eval", "test")
+
+_USUAL_SPLIT = re.compile(rf"(?<![a-z0-9])({'|'.join(USUAL_SPLITS)})(?![a-z])")
+
+
 def folder_format(location: Location, split: str | None, cache: Cache | None) -> str | None:
-    """The format, if it is one whose own index says which files hold the rows."""
+    """Returns a folder's format if that is one whose own index says which files hold the rows."""
     name = posixpath.basename(location.path)
     if name.endswith(".lance"):
         return "lance"
@@ -46,7 +64,7 @@ def folder_format(location: Location, split: str | None, cache: Cache | None) ->
 
 
 def _marked_folders(paths: Collection[str]) -> tuple[str | None, set[str]]:
-    """A folder format, and the folders that are in it. Other tools write a dataset_info.json too."""
+    """Returns a folder format, and the folders that are in it. Other tools write a dataset_info.json too."""
     markers = [path for path in paths if posixpath.basename(path) in HF_MARKERS]
     if markers and (any(path.endswith(".arrow") for path in paths) or all(map(is_note, paths))):
         return "hf", set(map(posixpath.dirname, markers))
@@ -57,7 +75,7 @@ def _marked_folders(paths: Collection[str]) -> tuple[str | None, set[str]]:
 
 
 def _refuse_files_beside(paths: Collection[str], folders: set[str], location: Location) -> None:
-    """A saved dataset in a subfolder must not hide the files beside it."""
+    """Raises a ConfigError if a saved dataset in a subfolder would hide data files beside it."""
     inside = tuple(f"{folder}/" if folder else "" for folder in folders)
     for path in paths:
         if not path.startswith(inside) and format_of(path) and not path.lower().endswith((".json", ".txt")):
@@ -70,8 +88,8 @@ def _refuse_files_beside(paths: Collection[str], folders: set[str], location: Lo
 def data_files(
     locations: Sequence[Location], split: str | None, format: str | None, cache: Cache | None
 ) -> tuple[str, list[StoredFile]]:
-    """Named files in the order given, and a folder's sorted by path."""
-    found = each_of(locations, lambda location: file_or_folder(location, cache))
+    """Returns the format and its files: named ones in the order given, and those of a folder sorted by path."""
+    found = look_up_each(locations, lambda location: file_or_folder(location, cache))
     named = [file for file in found if isinstance(file, StoredFile)]
     inside = [file for folder in found if isinstance(folder, dict) for file in folder.values()]
     chosen = format or _only_format(named, inside, locations[0], cache)
@@ -83,8 +101,7 @@ def data_files(
         elif there in wanted:
             files.append(there)
     _refuse_duplicates(files)
-    # pandas names a Parquet file .gzip for what is within it.
-    if chosen not in (*TEXT_FORMATS, "parquet"):
+    if not format_named(chosen).may_be_compressed:
         for file in files:
             if without_codec(file.name) != file.name:
                 raise DataError(f"{file.url} is compressed, and {chosen} files are read in place. Decompress it.")
@@ -92,7 +109,10 @@ def data_files(
 
 
 def file_or_folder(location: Location, cache: Cache | None) -> StoredFile | dict[str, StoredFile]:
-    """In a store each guess costs a request, so a name that looks like a file's is tried as that first."""
+    """Returns the file at a location, or else the files under it by their paths.
+
+    In a store each guess costs a request, so a name that looks like a file's is tried as that first.
+    """
     looks_like_a_file = location.store.is_local or format_of(location.path)
     if looks_like_a_file and (file := file_at(location, cache)):
         return file
@@ -105,19 +125,23 @@ def file_or_folder(location: Location, cache: Cache | None) -> StoredFile | dict
 
 
 def _only_format(named: list[StoredFile], inside: list[StoredFile], first: Location, cache: Cache | None) -> str:
-    """That of the files that the user `named`, or if there are none, of those `inside` the folders."""
-    if tar := next((file for file in named or inside if _TAR_SHARD.search(file.name)), None):
+    """Returns the one format of the files that the user `named`, or if there are none, of those
+    `inside` the folders.
+    """
+    tar = next((file for file in named or inside if _TAR_SHARD.search(file.name)), None)
+    if tar and not installed_format_of(tar.name):
         raise DataError(
             f"{tar.url} seems to be a WebDataset shard, and a tar file has no index of its rows. Convert the shards, "
-            f"or choose other files with a pattern or format=. feedline reads {SUPPORTED}."
+            f"or choose other files with a pattern or format=. feedline reads {supported_formats()}."
         )
-    examples = {format_of(file.name) or suffixes.sniffed(file, cache): file for file in reversed(named)}
-    examples = examples or suffixes.formats_among(inside, cache)
+    examples = {_format_of_file(file, cache): file for file in reversed(named)}
+    examples = examples or _formats_among(inside, cache)
     if None in examples or not examples:
         seen = [examples[None].url] if examples else [file.name for file in inside]
         raise DataError(
-            f"The format of {first.url} is unknown: found {listed(seen, 5) or 'no data'}. feedline reads {SUPPORTED}. "
-            f"If it is one of those under another name, pass format=.{unlistable(first)}"
+            f"The format of {first.url} is unknown: found {listed(seen, 5) or 'no data'}. "
+            f"feedline reads {supported_formats()}. If it is one of those under another name, pass format=."
+            + unlistable(first)
         )
     if len(examples) > 1:
         raise ConfigError(
@@ -128,18 +152,18 @@ def _only_format(named: list[StoredFile], inside: list[StoredFile], first: Locat
 
 
 def _named_of_split(named: list[StoredFile], split: str) -> list[StoredFile]:
-    """Their paths count from the folder that they share."""
+    """Returns those of the named files that are of a split, judged by their paths from the folder that they share."""
     shared = "/".join(posixpath.commonprefix([file.url.split("/")[:-1] for file in named]))
     files = {file.url[len(shared) :].lstrip("/"): file for file in named}
-    return [files[path] for path in of_split(files, split, shared)] if files else []
+    return [files[path] for path in _of_split(files, split, shared)] if files else []
 
 
 def _chosen_in(
     folder: Location, files: dict[str, StoredFile], format: str, format_is_given: bool, split: str | None
 ) -> list[StoredFile]:
-    kept = suffixes.of_format(files, format, format_is_given, folder.url)
-    chosen = [files[path] for path in of_split(kept, split, folder.url)]
-    if others := suffixes.overlooked(files, kept, format, format_is_given):
+    kept = _of_format(files, format, format_is_given, folder.url)
+    chosen = [files[path] for path in _of_split(kept, split, folder.url)]
+    if others := _overlooked(files, kept, format, format_is_given):
         warnings.warn(
             f"In {folder.url}, {format} files such as {kept[0]!r} are read, and {listed(others, 5)} passed over. "
             "Choose the files with a pattern or a list, which also silences this.",
@@ -149,7 +173,10 @@ def _chosen_in(
 
 
 def _refuse_duplicates(files: list[StoredFile]) -> None:
-    """Links are only warned of, since a Hub snapshot links equal files to one blob."""
+    """Raises a ConfigError if a file would be read twice.
+
+    Links are only warned of, since a Hub snapshot links equal files to one blob.
+    """
     by_name: dict[str, StoredFile] = {}
     by_version: dict[tuple[int, str], StoredFile] = {}
     links = []
@@ -167,3 +194,129 @@ def _refuse_duplicates(files: list[StoredFile]) -> None:
                 links.append(f"{first.url} and {file.url}")
     if links:
         warnings.warn(f"{links[0]} are one file, so its rows come twice.", stacklevel=_CALLER_OF_OPEN)
+
+
+# Choosing among a folder's files
+
+
+def _format_of_file(file: StoredFile, cache: Cache | None) -> str | None:
+    return format_of(file.name) or installed_format_of(file.name) or _format_by_magic(file, cache)
+
+
+def _format_by_magic(file: StoredFile, cache: Cache | None) -> str | None:
+    start = file.read(0, _LONGEST_MAGIC, cache)
+    return next((format.name for format in all_formats() if start.startswith(format.magic)), None)
+
+
+def _formats_among(files: Collection[StoredFile], cache: Cache | None) -> dict[str | None, StoredFile]:
+    """Returns the formats of a folder's data, with a file of each.
+
+    Beside binary files, text files count as notes. So does .json beside other text files.
+    """
+    formats = [(format_of(file.name), file) for file in files]
+    known = [(format, file) for format, file in formats if format]
+    least = _least_data_size([file for _, file in known]) if known else 0
+    if unknown := [file for format, file in formats if not format and file.size >= least]:
+        if marked := {each.name: file for each in installed_formats() for file in files if file.name in each.markers}:
+            return dict(marked.items())
+        known += [(format, file) for file in unknown if (format := installed_format_of(file.name))]
+    if not known and (first := next(iter(files), None)) and (format := _format_by_magic(first, cache)):
+        return {format: first}
+    binary = [(format, file) for format, file in known if format not in TEXT_FORMATS]
+    lines = [(format, file) for format, file in known if not _is_plain_json(file.name)]
+    return dict(reversed(binary or lines or known))
+
+
+def _of_format(paths: Collection[str], format: str, format_is_given: bool, where: str) -> list[str]:
+    """Returns the paths that have a format's suffix.
+
+    If no file has the format's suffix, those with no known suffix, or else all if they have the same one.
+    """
+    suffixes = format_named(format).suffixes
+    kept = [path for path in paths if suffix_of(path) in suffixes] or [path for path in paths if not format_of(path)]
+    if not kept and format_is_given and len(set(map(format_of, paths))) == 1:
+        return list(paths)
+    if not kept:
+        raise DataError(f"There are no {format} files in {where}, only {listed(paths, 5) or 'notes'}.")
+    return [path for path in kept if not _is_plain_json(path)] or kept
+
+
+def _overlooked(
+    files: Mapping[str, StoredFile], kept: Collection[str], format: str, format_is_given: bool
+) -> list[str]:
+    """Returns the files that are passed over, though their name and size suggest that they hold rows too."""
+
+    def may_hold_rows(name: str) -> bool:
+        if other := format_of(name):  # beside tokens lie their offsets, and the text that they were made from
+            return other == format or not (format_is_given or format == "tokens")
+        suffixes = name.lower().split(".")[1:]
+        return not suffixes or any(f".{suffix}" in own_suffixes for suffix in suffixes)
+
+    own_suffixes, least = format_named(format).suffixes, _least_data_size([files[path] for path in kept])
+    others = sorted(files.keys() - set(kept))
+    return [path for path in others if files[path].size >= least and may_hold_rows(files[path].name)]
+
+
+def _least_data_size(data: Collection[StoredFile]) -> int:
+    """Returns the size from which another file beside these may hold rows too."""
+    return min(median_low(file.size for file in data) // 2 + 1, _LARGEST_NOTE)
+
+
+def _is_plain_json(path: str) -> bool:
+    return path.lower().endswith(".json")
+
+
+# Splits
+
+
+def _of_split(paths: Collection[str], split: str | None, where: str) -> list[str]:
+    """Returns the paths that are of a split.
+
+    A split is a subfolder, or else a word in the paths. Files that may be of different splits are refused.
+    """
+    if split is None:
+        _refuse_mixed(paths, where)
+        return list(paths)
+    if in_folder := [path for path in paths if path.startswith(f"{split}/")]:
+        return in_folder
+    goes_on = "[a-z0-9]" if split[-1:].isdigit() else "[a-z]"  # train2 is of the split train, but part10 not of part1
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(split.lower())}(?!{goes_on})")
+    kept = [path for path in paths if split and word.search(path.lower())]
+    if not kept:
+        known = sorted({*_splits_named_by_any(paths), *(path.partition("/")[0] for path in paths if "/" in path)})
+        advice = f"The splits are {listed(known)}." if known else "It has no splits: leave split= out."
+        raise DataError(f"{where} has no split {split!r}. {advice}")
+    examples = {tuple(name for name in _splits_named_by(path) if name != split.lower()): path for path in kept}
+    if len(examples) > 1:
+        raise ConfigError(
+            f"In {where}, split={split!r} fits {listed(examples.values(), 4)}, which seem to be of different splits. "
+            "Choose the files with a pattern, and leave split= out."
+        )
+    return kept
+
+
+def _refuse_mixed(paths: Collection[str], where: str) -> None:
+    examples = {tuple(_splits_named_by(path)): path for path in paths}  # a path for each combination of splits
+    if len(examples) < 2:
+        return
+    if len(splits := _splits_named_by_any(paths)) > 1:
+        raise SplitNeededError(
+            f"{where} holds the splits {listed(splits)}. Pass split= with one of them, or a pattern "
+            "to read them together.",
+            splits,
+        )
+    if () in examples and not splits[0].startswith("train"):
+        held_out = next(path for names, path in examples.items() if names)
+        raise ConfigError(
+            f"{where} holds {held_out!r}, which seems to be held out from files such as {examples[()]!r}. "
+            "Choose the files with a pattern, which may also name them all."
+        )
+
+
+def _splits_named_by(path: str) -> list[str]:
+    return _USUAL_SPLIT.findall(path.lower())
+
+
+def _splits_named_by_any(paths: Collection[str]) -> list[str]:
+    found = {name for path in paths for name in _splits_named_by(path)}
+    return [name for name in USUAL_SPLITS if name in found]

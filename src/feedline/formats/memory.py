@@ -8,9 +8,8 @@ import numpy as np
 from feedline._lazy import cached_property
 from feedline._locks import ProcessLock
 from feedline.errors import ConfigError, DataError, error_for_row
-from feedline.formats.columns import Column, Dense, Table, Values
+from feedline.formats.columns import ABSENT, Column, Dense, Table, Values, has_nulls, size_of
 from feedline.formats.source import Shape, Source, spread
-from feedline.formats.stacking import ABSENT, has_nulls, size_of
 from feedline.native import Ints
 from feedline.order.keys import digest_of_value
 from feedline.order.layout import Layout
@@ -21,6 +20,8 @@ _SCALARS = {type(None), bool, int, float, str, bytes}
 
 
 class RangeSource(Source):
+    """The column `id`, which counts the rows and is stored nowhere."""
+
     format = name = "range"
     columns = ("id",)
 
@@ -30,15 +31,18 @@ class RangeSource(Source):
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
         return {"id": Dense(rows.copy(), python_numbers=True)}
 
-    def probe(self) -> list[str | None]:
+    def fingerprint(self) -> list[str | None]:
         return []
 
-    def identity(self) -> str:
+    def cache_key(self) -> str:
         return "range"
 
 
 class ArraySource(Source):
+    """Equally long arrays or lists in memory."""
+
     format = name = "arrays"
+    in_memory = True
 
     def __init__(self, arrays: Mapping[str, Any]) -> None:
         if not isinstance(arrays, Mapping) or not arrays or not all(isinstance(n, str) for n in arrays):
@@ -54,18 +58,13 @@ class ArraySource(Source):
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
         return {name: _rows_of(self.arrays[name], rows) for name in columns}
 
-    def probe(self) -> list[str | None]:
-        names = sorted(self.columns)
-        tables = (self.read(rows, names) for rows in self.rows_to_probe())
-        return [digest_of_value([table[name].rows() for name in names], size=4) for table in tables]
-
     def shapes(self) -> set[Shape]:
         return {(name, None if isinstance(values, list) else values.shape[1:]) for name, values in self.arrays.items()}
 
     def arrow_types(self) -> list[Any]:
         return self._arrow_types
 
-    def contents_digest(self) -> str:
+    def cache_key(self) -> str:
         return self._digest
 
     @cached_property
@@ -94,7 +93,7 @@ def _as_column(name: str, values: Any) -> np.ndarray | list[Any]:
 
 
 def _is_nullable(values: Any) -> bool:
-    """Whether this is a pandas column of a nullable dtype, whose nulls NumPy would make NaN."""
+    """Returns whether this is a pandas column of a nullable dtype, whose nulls NumPy would make NaN."""
     return hasattr(getattr(values, "dtype", None), "na_value")
 
 
@@ -106,7 +105,9 @@ def _rows_of(column: np.ndarray | list[Any], rows: Ints) -> Column:
 
 
 def _copied(value: Any) -> Any:
-    """Containers, arrays and tensors are copied, so that changing a row cannot change later epochs."""
+    """Returns a value with its containers, arrays and tensors copied, so that changing it cannot
+    change later epochs.
+    """
     if (kind := type(value)) in _SCALARS:
         return value
     if kind is list and value and type(value[0]) is type(value[-1]) is int:  # tokens, too many to look at each
@@ -159,8 +160,8 @@ class ObjectSource(Source):
                 )
         return {name: Values([record.get(name, ABSENT) for record in records]) for name in columns}
 
-    def probe(self) -> list[str | None]:
-        """Each row is read several times, to leave out columns that are augmented at random."""
+    def fingerprint(self) -> list[str | None]:
+        """Reads each row several times, to leave out the columns that are augmented at random."""
         try:
             rows = [[self._row(row) for _ in range(_PROBES)] for row in spread(self.layout.rows, _PROBES)]
         except DataError:
@@ -171,7 +172,7 @@ class ObjectSource(Source):
         ]
         return [digests.pop() if len(digests) == 1 else None for digests in readings]
 
-    def schema(self) -> Any:
+    def schema(self) -> list[str]:
         return sorted(map(str, self.columns))
 
     def _row(self, row: int) -> Mapping[str, Any]:

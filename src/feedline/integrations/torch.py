@@ -16,6 +16,7 @@ from feedline.loader.ranks import Axes
 from feedline.loader.schedule import GlobalBatchSize
 from feedline.loader.state import State
 from feedline.order.steps import Cursor
+from feedline.storage.blocks import Placements, placed
 
 __all__ = ["BatchSampler", "MapDataset", "TrackedLoader"]
 
@@ -32,6 +33,7 @@ class MapDataset(data.Dataset[dict[str, Any]]):
         if not isinstance(ds, Dataset):
             raise ConfigError(f"MapDataset takes a feedline dataset, not a {type(ds).__name__}.")
         self._ds = ds
+        self._placements: Placements = {}  # those of its BatchSampler, which knows the order
 
     def __len__(self) -> int:
         return len(self._ds)
@@ -47,7 +49,8 @@ class MapDataset(data.Dataset[dict[str, Any]]):
         if not len(positions):
             return []
         in_one_epoch = (epochs == epochs[0]).all()
-        return self._ds._rows(Request.of(positions, int(epochs[0]) if in_one_epoch else epochs))
+        with placed(self._placements):
+            return self._ds._rows(Request.of(positions, int(epochs[0]) if in_one_epoch else epochs))
 
 
 class BatchSampler(data.Sampler[list[int]]):
@@ -92,6 +95,8 @@ class BatchSampler(data.Sampler[list[int]]):
             locality=locality,
         )
         self._internals, self._tracking = Internals(self._loader), False
+        if isinstance(order, MapDataset):
+            order._placements = self._internals.placements
 
     def track(self, dataloader: data.DataLoader[Any]) -> "TrackedLoader":
         """Wraps the DataLoader, so that the state counts the batches that you have taken, and not the workers'."""

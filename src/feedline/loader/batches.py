@@ -22,10 +22,10 @@ from feedline.dataset.request import VALID, Epochs, Request
 from feedline.dataset.results import copied
 from feedline.errors import ConfigError, DataError, RowError, StoreDownError
 from feedline.formats.columns import Table
-from feedline.formats.fetched import FetchedBlocks
 from feedline.loader.output import Output
 from feedline.loader.schedule import Schedule, some_batches
 from feedline.native import Ints
+from feedline.storage.blocks import FetchedBlocks, Placements, placed
 from feedline.storage.threads import Meter, count_fetched, metered
 
 if TYPE_CHECKING:
@@ -69,6 +69,7 @@ class LoaderSetup(NamedTuple):
     workers: "Workers | None"
     bad_rows: "BadRowLimit | None"  # if they are masked
     meter: Meter
+    placements: Placements  # where decoded blocks are kept
 
     @property
     def reads_in_order(self) -> bool:
@@ -78,12 +79,12 @@ class LoaderSetup(NamedTuple):
     def start(self) -> None:
         """Gets the workers and the output ready. It must run in the caller's thread, before any read."""
         if self.workers:
-            self.workers.start(partial(_make_in_worker, self.dataset, self.options), self.dataset)
+            self.workers.start(partial(_make_in_worker, self.dataset, self.options, self.placements), self.dataset)
         self.output.start()
 
     def read(self, request: Request) -> ReadResult:
         """Makes a request's batches, here or in a worker, and prepares each for the output."""
-        with metered(self.meter):
+        with metered(self.meter), placed(self.placements):
             if self.workers:
                 result, fetched = self.workers.run(request)
                 count_fetched(fetched)
@@ -130,11 +131,13 @@ def valid_is_taken() -> ConfigError:
     return ConfigError(f"last='pad' and on_error='mask' add the column {VALID!r}, but the dataset has one already.")
 
 
-def _make_in_worker(dataset: Dataset, options: BatchOptions, request: Request) -> tuple[ReadResult, int]:
+def _make_in_worker(
+    dataset: Dataset, options: BatchOptions, placements: Placements, request: Request
+) -> tuple[ReadResult, int]:
     """Returns the batches in a form that can go back to the parent, and the bytes that were fetched for them."""
     from feedline.loader.workers import portable  # it costs import time
 
-    with metered(meter := Meter()):
+    with metered(meter := Meter()), placed(placements):
         result = make_batches(dataset, request, options)
     return result._replace(error=result.error and portable(result.error)), meter.bytes
 

@@ -19,12 +19,14 @@ from feedline.dataset.request import VALID, Origin, Request
 from feedline.errors import ConfigError
 from feedline.loader.advice import shuffle_warnings
 from feedline.loader.batches import BadRowLimit, BatchOptions, Collate, LoaderSetup, valid_is_taken
+from feedline.loader.decoding import with_placements
 from feedline.loader.output import choose_output
 from feedline.loader.prefetch import Prefetcher
 from feedline.loader.ranks import Axes, check_unchanged, find_coordinates, mesh_coordinates
 from feedline.loader.schedule import GlobalBatchSize, Schedule, step_sizes
 from feedline.loader.state import RowCounts, State, from_bytes, restore, to_bytes
 from feedline.order.steps import FOREVER, Cursor, Sharding, Timeline
+from feedline.storage.blocks import Placements
 from feedline.storage.threads import Meter
 
 if TYPE_CHECKING:
@@ -97,7 +99,8 @@ class BaseLoader(ABC):
 
         options = BatchOptions(chosen_output.convert, collate, masks)
         bad_rows = BadRowLimit(max_bad_rows) if masks else None
-        self._setup = LoaderSetup(ds, schedule, options, chosen_output, _workers(workers), bad_rows, Meter())
+        setup = LoaderSetup(ds, schedule, options, chosen_output, _workers(workers), bad_rows, Meter(), {})
+        self._setup = with_placements(setup)
         for message in dict.fromkeys(shuffle_warnings(self._setup)):
             warnings.warn(message, stacklevel=3)
 
@@ -446,6 +449,11 @@ class Internals:
     @property
     def schedule(self) -> Schedule:
         return self._loader._setup.schedule
+
+    @property
+    def placements(self) -> Placements:
+        """Returns where this loader has decoded blocks kept."""
+        return self._loader._setup.placements
 
     @property
     def rank_is_detected(self) -> bool:

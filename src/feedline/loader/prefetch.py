@@ -18,7 +18,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from feedline.errors import FeedlineError
-from feedline.formats.stacking import size_of
+from feedline.formats.columns import size_of
 from feedline.loader.batches import LoaderSetup
 from feedline.loader.ranks import Coordinates, check_unchanged
 from feedline.loader.read_ahead import ReadAhead

@@ -11,18 +11,18 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Self
 
-from feedline.formats.fetched import DecodedBlocks, FetchedBlocks
 from feedline.loader.batches import LoaderSetup
-from feedline.loader.decoding import Choice, place_decoded_blocks
+from feedline.loader.decoding import Choice, choose_uses
 from feedline.loader.threads import Threads
 from feedline.order.grouping import groups
 from feedline.order.steps import Cursor
-from feedline.storage.quota import CacheFull
+from feedline.storage.blocks import FetchedBlocks, placed
+from feedline.storage.cache import CacheFull
 from feedline.storage.threads import metered, parallel_requests
 
 _BLOCKS_AHEAD = 128
 _BYTES_AHEAD = 2 << 30
-_DECODED_AHEAD = 40 << 20  # beyond those in play: enough for the reads under way
+_DECODED_AHEAD = 40 << 20  # beyond the working set: enough for the reads under way
 _MOST_DECODERS = 8
 _ROWS_AHEAD = 1 << 21
 _POSITIONS_PER_LOOK = 1 << 17
@@ -33,6 +33,8 @@ _LEASE, _RENEW_EVERY = 20.0, 5.0  # seconds; the cache evicts no leased block fo
 
 @dataclass
 class _Need:
+    """A block that coming steps will read."""
+
     source: FetchedBlocks
     block: int
     size: int
@@ -41,17 +43,18 @@ class _Need:
 
 
 class ReadAhead:
-    """Only ever saves time: a block that is late, or that fails here, is fetched by the read that needs it."""
+    """Fetches the blocks of a loader's coming steps on threads, and releases those that it is done with.
+
+    It only ever saves time: a block that is late, or that fails here, is fetched by the read that needs it.
+    """
 
     @classmethod
     def if_useful(cls, setup: LoaderSetup, start: Cursor, last_epoch: int, threads: Threads) -> Self | None:
-        choices = place_decoded_blocks(setup)
-        by_row = {choice.play.source for choice in choices if choice.use == "rows"}
-        sources = [
-            source
-            for source in setup.fetched_blocks()
-            if source not in by_row and (source.fetcher.on_disk or not setup.workers)  # they don't see our memory
-        ]
+        choices = choose_uses(setup)
+        by_row = {choice.working_set.source for choice in choices if choice.use == "rows"}
+        sources = [source for source in setup.fetched_blocks() if source not in by_row]
+        if setup.workers:  # they do not see our memory
+            sources = [source for source in sources if source.placement_in(setup.placements).fetcher.on_disk]
         return cls(setup, _allowances(sources, choices), start, last_epoch, threads) if sources else None
 
     def __init__(
@@ -75,7 +78,7 @@ class ReadAhead:
         threads.start(self._plan)
 
     def move_to(self, step: int) -> None:
-        """The steps before this one have been read."""
+        """Notes that the steps before this one have been read."""
         self._step = step
         self._moved.set()
 
@@ -85,18 +88,22 @@ class ReadAhead:
             self._requests.put(None)
 
     def _plan(self) -> None:
+        with placed(self._setup.placements):
+            with contextlib.suppress(Exception):  # such as a sampler's, which the read of that step will raise
+                self._plan_until_stopped()
+            self.reach = None
+            for need in self._needs.values():
+                if need.requested:
+                    need.source.lease(need.block, time.time())
+
+    def _plan_until_stopped(self) -> None:
         renewed = time.monotonic()
-        with contextlib.suppress(Exception):  # such as a sampler's, which the read of that step will raise
-            while not self._threads.stopping.is_set():
-                self._moved.clear()
-                if renew := time.monotonic() - renewed > _RENEW_EVERY:
-                    renewed = time.monotonic()
-                if not self._plan_from(self._step, renew):
-                    self._moved.wait(_RENEW_EVERY)
-        self.reach = None
-        for need in self._needs.values():
-            if need.requested:
-                need.source.lease(need.block, time.time())
+        while not self._threads.stopping.is_set():
+            self._moved.clear()
+            if renew := time.monotonic() - renewed > _RENEW_EVERY:
+                renewed = time.monotonic()
+            if not self._plan_from(self._step, renew):
+                self._moved.wait(_RENEW_EVERY)
 
     def _plan_from(self, step: int, renew: bool) -> bool:
         """Returns whether there may be more to do at once."""
@@ -118,7 +125,7 @@ class ReadAhead:
         return looking
 
     def _within_allowances(self, needs: list[_Need], step: int) -> tuple[list[_Need], list[_Need]]:
-        """The needs that their sources may hold, and the rest."""
+        """Returns the needs that their sources may hold, and the rest."""
         near: list[_Need] = []
         distant: list[_Need] = []
         left = dict(self._allowances)
@@ -186,10 +193,10 @@ class ReadAhead:
             need, lease = request
             try:
                 if need.requested:  # else it was released while it waited its turn
-                    with metered(self._setup.meter):
+                    with metered(self._setup.meter), placed(self._setup.placements):
                         need.source.fetch_ahead(need.block, lease)
-                    if not need.requested:
-                        need.source.release(need.block)
+                        if not need.requested:
+                            need.source.release(need.block)
             except CacheFull:
                 need.requested = False  # ask again once the reads have moved on
             except Exception:
@@ -198,20 +205,24 @@ class ReadAhead:
 
 
 def _is_decoded_in_place(source: FetchedBlocks) -> bool:
-    """Such blocks wait on no store, so a longer lead or more threads than cores would only take memory."""
-    return isinstance(source, DecodedBlocks) and not source.is_remote
+    """Returns whether a source's blocks are decoded from local files.
+
+    Such blocks wait on no store, so a longer lead or more threads than cores would only take memory.
+    """
+    return source.is_decoded and not source.is_remote
 
 
 def _allowances(sources: list[FetchedBlocks], choices: list[Choice]) -> dict[FetchedBlocks, float]:
-    """The bytes that each source may hold.
+    """Returns the bytes that each source may hold.
 
-    Memory that is used again costs far less than new memory, so those decoded into it get little more than is in play.
+    Memory that is used again costs far less than new memory, so sources decoded into it get little more than
+    their working set.
     """
     allowances = dict.fromkeys(sources, math.inf)
-    plays = [play for play, use, _ in choices if use == "memory" and play.source in allowances]
-    for play in plays:
-        if _is_decoded_in_place(play.source):
-            allowances[play.source] = play.size + max(_DECODED_AHEAD / len(plays), 2 * play.source.block_size)
+    in_memory = [each for each, use, _ in choices if use == "memory" and each.source in allowances]
+    for source, size, *_ in in_memory:
+        if _is_decoded_in_place(source):
+            allowances[source] = size + max(_DECODED_AHEAD / len(in_memory), 2 * source.block_size)
     return allowances
 
 
@@ -221,10 +232,10 @@ def _most_fetchers(sources: list[FetchedBlocks]) -> int:
 
 
 def _count_fitting(needs: list[_Need]) -> int:
-    """How many of the first needs can be kept at hand together."""
+    """Returns how many of the first needs can be kept at hand together."""
     taken: Counter[object] = Counter()
     for count, need in enumerate(needs):
-        fetcher = need.source.fetcher
+        fetcher = need.source.placement.fetcher
         taken[fetcher.disk_cache] += need.size
         if taken[fetcher.disk_cache] > fetcher.capacity_ahead:
             return count

@@ -22,7 +22,7 @@ from feedline.dataset.remix import Handover, handed_over, mixture_in, remix, sav
 from feedline.dataset.request import Description
 from feedline.errors import ConfigError, StateError
 from feedline.loader.batches import LoaderSetup
-from feedline.loader.decoding import place_decoded_blocks
+from feedline.loader.decoding import with_placements
 from feedline.loader.schedule import Schedule
 from feedline.order import ORDER_VERSION
 from feedline.order.steps import Cursor, Sharding, Timeline
@@ -194,8 +194,7 @@ def restore(saved: State, setup: LoaderSetup, may_remix: bool) -> Restored:
         if pinning.advice:
             raise StateError(f"{error} {pinning.advice}") from error.__cause__
         raise
-    place_decoded_blocks(restored.setup)
-    return restored
+    return restored._replace(setup=with_placements(restored.setup))
 
 
 def _with_retired(saved: State) -> Description:

@@ -21,9 +21,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.formats.columns import Dense, Values, Vectors
-from feedline.formats.mds.encodings import DTYPES
-from feedline.formats.stacking import RowProblem
+from feedline.formats.columns import Dense, RowProblem, Values, Vectors
+from feedline.formats.mds.rows import DTYPES
 from feedline.writing.format import Kinds, PlainColumn, array_in, described, is_image
 
 # A kind is one of these, a type's name, "array of DTYPE" or "shape 3,224,224". Errors and warnings quote them.

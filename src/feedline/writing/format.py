@@ -11,8 +11,17 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from feedline.formats.columns import Batched, Column, Dense, Values, Vectors, with_numpy_rows
-from feedline.formats.stacking import ABSENT, RowProblem, as_array
+from feedline.formats.columns import (
+    ABSENT,
+    Batched,
+    Column,
+    Dense,
+    RowProblem,
+    Values,
+    Vectors,
+    as_array,
+    with_numpy_rows,
+)
 from feedline.native import Bytes, Ints
 
 Kinds = frozenset[str]

@@ -28,7 +28,7 @@ from feedline.dataset.mapped import Mapped
 from feedline.dataset.text.tokenized import Tokenized
 from feedline.errors import ConfigError, FeedlineError
 from feedline.formats.memory import ArraySource
-from feedline.formats.source import Source
+from feedline.formats.source import Source, portable_key
 from feedline.loader.workers import Work
 from feedline.order import ORDER_VERSION
 from feedline.order.keys import digest_of_value
@@ -232,7 +232,7 @@ def _flag(name: str, value: Any) -> bool:
 
 def _fingerprint_of(ds: Dataset, format: OutputFormat, sample: RowSample, shard_size: int | None) -> Any:
     """Returns as JSON what must be the same for a run to go on from another's work. Paths and URLs are only hashed."""
-    sources = [[source.identity(), source.edition(), _checksum(source)] for source in ds._sources_read()]
+    sources = [[None if s.in_memory else s.cache_key(), portable_key(s), _checksum(s)] for s in ds._sources_read()]
     functions = [[stage._seed, *_function(stage._fn)] for stage in ds._stages() if isinstance(stage, Mapped)]
     fingerprint = {
         "version": [_VERSION, ORDER_VERSION],
@@ -273,7 +273,7 @@ def _checksum(source: Source) -> int | str | None:
     try:
         pickler.dump(source.arrays)
     except Exception:  # an object's own code may raise anything
-        return source.contents_digest()
+        return source.cache_key()
     return checksum.value
 
 

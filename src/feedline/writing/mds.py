@@ -16,14 +16,13 @@ import numpy as np
 from feedline import native
 from feedline._checks import listed, require
 from feedline.errors import ConfigError
-from feedline.formats.columns import Column, Dense, Values, Vectors
-from feedline.formats.mds.encodings import DTYPES, Fixed, Shaped, parse_encoding
+from feedline.formats.columns import Column, Dense, RowProblem, Values, Vectors
 from feedline.formats.mds.index import INDEX_NAME
-from feedline.formats.stacking import RowProblem
+from feedline.formats.mds.rows import DTYPES, Fixed, Shaped, parse_encoding
 from feedline.native import DTYPE_IN_ROW, Bytes, Ints
 from feedline.order.keys import as_bytes
 from feedline.order.layout import cumulative
-from feedline.storage.contents import HASHES, new_hasher
+from feedline.storage.fetching import HASHES, new_hasher
 from feedline.storage.recycling import new_array
 from feedline.writing.encodings import (
     change_of_type,

@@ -15,10 +15,10 @@ from feedline._checks import listed
 from feedline.dataset.base import Dataset
 from feedline.errors import ConfigError
 from feedline.formats.mds.index import INDEX_NAME
-from feedline.formats.suffixes import format_of
-from feedline.formats.tokens.headers import INDEX_MAGIC
-from feedline.storage.flocks import alive
-from feedline.storage.store import is_hidden
+from feedline.formats.registry import format_of
+from feedline.formats.tokens.files import INDEX_MAGIC
+from feedline.storage.locks import alive
+from feedline.storage.stores.base import is_hidden
 from feedline.writing.format import Move, WrittenPart, staged_file
 from feedline.writing.tokens import TOKENS_INDEX_NAME, TOKENS_NAME
 

@@ -11,7 +11,7 @@ from job import die, note
 from torch.utils.data import DataLoader
 
 import feedline as fl
-from feedline.compat import StreamingDataset
+from feedline.compat.streaming import StreamingDataset
 from feedline.integrations.accelerate import prepare
 
 early = fl.Loader(fl.range(100), 5, last="pad")

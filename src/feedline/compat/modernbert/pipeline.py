@@ -28,9 +28,8 @@ from feedline.dataset.request import VALID, Batch, Request
 from feedline.dataset.text.tokenizer import own_copy
 from feedline.dataset.views import Transformed
 from feedline.errors import ConfigError, DataError, RowError
-from feedline.formats.columns import Column, Table, Values, Vectors
+from feedline.formats.columns import Column, RowProblem, Table, Values, Vectors
 from feedline.formats.source import Shape
-from feedline.formats.stacking import RowProblem
 from feedline.loader.loader import EvalLoader, Internals, Loader
 from feedline.loader.ranks import find_coordinates, mesh_coordinates
 from feedline.native import Words

@@ -11,7 +11,7 @@ import numpy as np
 from feedline._checks import listed, require
 from feedline._lazy import cached_property
 from feedline.errors import ConfigError
-from feedline.formats.stacking import ABSENT
+from feedline.formats.columns import ABSENT
 
 Message = dict[str, Any]
 Span = tuple[int, int]

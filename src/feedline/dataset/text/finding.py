@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from feedline.errors import ConfigError
-from feedline.storage.cache import Cache, find_cache
-from feedline.storage.quota import CacheFull
+from feedline.storage.cache import Cache, CacheFull, find_cache
 
 ChatTemplate = str | dict[str, str] | None
 

@@ -27,9 +27,8 @@ from feedline.dataset.text.responses import ResponseFinder, tokens_within
 from feedline.dataset.text.tokenizer import Tokenizer, own_copy
 from feedline.dataset.views import Transformed
 from feedline.errors import ConfigError, RowError
-from feedline.formats.columns import Table, Vectors
+from feedline.formats.columns import ABSENT, RowProblem, Table, Vectors
 from feedline.formats.source import Shape, Source
-from feedline.formats.stacking import ABSENT, RowProblem
 from feedline.order.keys import digest_of_value
 
 CHAT_VERSION = 2

@@ -1,5 +1,6 @@
-"""Arrow IPC streams and files as a source."""
+"""Arrow IPC streams and files as a source, and the base class of all sources with Arrow types."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,44 +9,116 @@ import numpy as np
 import pyarrow as pa
 
 from feedline._checks import columns_among
-from feedline.errors import DataError
-from feedline.formats.arrow.base import ArrowTypedSource
-from feedline.formats.arrow.convert import BadValue, take_column
-from feedline.formats.arrow.fallback import DecodedArrays
-from feedline.formats.arrow.features import Decoder
-from feedline.formats.arrow.gather import BadOffsets, Gather, ListLengths
-from feedline.formats.arrow.index import BODY, COMPRESSED, FILE, ROWS, START, STOP, Index, index_of, joined
-from feedline.formats.arrow.nodes import Node, nodes_of
-from feedline.formats.arrow.schemas import describe_type, joint_schema, names_in
+from feedline.errors import DataError, RowError
+from feedline.formats.arrow.index import (
+    BODY,
+    COMPRESSED,
+    DICTIONARIES,
+    FILE,
+    ROWS,
+    START,
+    STOP,
+    ArrayNode,
+    ArrowIndex,
+    index_of,
+    join_indexes,
+    nodes_of,
+)
+from feedline.formats.arrow.rows import BadOffsets, BadValue, Fetch, Gather, ListLengths, take_column
+from feedline.formats.arrow.types import (
+    Decoder,
+    decoders_of,
+    describe_schema,
+    describe_type,
+    joint_schema,
+    names_in,
+    shapes_of,
+)
 from feedline.formats.columns import Table, merge
-from feedline.formats.fetched import FetchedBlocks
-from feedline.formats.joined import EndToEnd
-from feedline.formats.source import Source, common_path
+from feedline.formats.source import ConcatReader, Shape, Source, common_path, try_digest
 from feedline.native import Bytes, Ints, locate
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative
+from feedline.storage.blocks import BlockCache, FetchedBlocks, Loaded, memory_budget
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault, explained
+from feedline.storage.fetching import blank_copy
 from feedline.storage.listing import StoredFile
-from feedline.storage.pieces import Pieces
+from feedline.storage.ranges import ByteRanges
 from feedline.storage.threads import in_parallel
 
 BLOCK_BYTES = 1 << 26  # shapes the order, so it may never change
 
 _FetchSpans = Callable[[Ints, Ints, Ints, Ints], Bytes]
-"""`Pieces.gather` or `Pieces.peek`."""
+"""`ByteRanges.gather` or `ByteRanges.peek`."""
+
+_BYTES_PER_ARRAY = 1 << 12  # charged beside its buffers, so that tiny arrays count too
+_WORTH_MAPPING = 1 << 20
+
+
+class ArrowTypedSource(Source):
+    """A source whose columns have Arrow types: Arrow files, Hugging Face datasets, Parquet and Lance."""
+
+    def __init__(self, schema: pa.Schema, cache: Cache | None, features: Mapping[str, Any] | None = None) -> None:
+        """`schema` has the selected columns. Hugging Face's `features` default to those in its metadata."""
+        self.columns, self._schema, self._cache = tuple(schema.names), schema, cache
+        self._decoders = decoders_of(schema, features)
+
+    def shapes(self) -> set[Shape]:
+        return shapes_of(self._schema)
+
+    def arrow_types(self) -> list[Any]:
+        return list(self._schema.types)
+
+    def schema(self) -> list[str]:
+        return describe_schema(self._schema)
+
+    def _digest(self, read: Callable[..., Table], *args: Any) -> str | None:
+        """Returns a fingerprint's digest of the rows of `read(*args)`, which must apply no decoders."""
+        return try_digest(self.name, lambda: digest_of_rows(read(*args)))
+
+    def _origin(self, rows: Ints, item: int) -> tuple[str, int]:
+        """Returns the file of `rows[item]`, and its number there."""
+        (file,), (row,) = self.origins(rows[item : item + 1])
+        return file or self.name, int(row)
+
+    def _row_error(self, error: BadValue, rows: Ints, column: str) -> RowError:
+        file, row = self._origin(rows, error.item)
+        return RowError(
+            f"Cannot read row {row} of {file}: column {column!r} does not decode ({error}). "
+            "Mend the row, or leave the column out with columns=."
+        )
+
+
+def digest_of_rows(table: Table) -> str:
+    """Returns a digest of the values, however they are stored. It is part of a state, so it must never change."""
+    rows = [table[name].rows() for name in sorted(table)]
+    return digest(json.dumps(rows, default=_as_json), size=4)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return digest(value)
+    if hasattr(value, "total_seconds"):  # pandas prints durations in a way of its own
+        return value.total_seconds()
+    return value.item() if isinstance(value, np.generic) else str(value)
+
+
+# Arrow files
 
 
 class _StoredColumn(NamedTuple):
     """A selected column, as the files of one schema store it."""
 
     number: int
-    node: Node
+    node: ArrayNode
     cast_to: pa.DataType | None  # the joint type, if that differs in more than storage, as it does from null
 
 
 class ArrowSource(ArrowTypedSource):
+    """Arrow files, whose rows are copied straight from their buffers wherever their types allow."""
+
     def __init__(
         self,
         files: Sequence[StoredFile],
@@ -54,9 +127,9 @@ class ArrowSource(ArrowTypedSource):
         fetch: str | None,
         format: str = "arrow",
         features: Mapping[str, Any] | None = None,
-        index: Index | None = None,
+        index: ArrowIndex | None = None,
     ) -> None:
-        self.format, self.name, self._files = format, common_path(file.url for file in files), files
+        self.format, self.name, self.files = format, common_path(file.url for file in files), files
         self._index = index = index or index_of(files, cache)
         in_use = index.schemas_in_use()
         by_url = {files[file].url: schema for file, schema in in_use.items()}
@@ -75,7 +148,7 @@ class ArrowSource(ArrowTypedSource):
         self._block_of, firsts = np.cumsum(opens_block) - 1, np.flatnonzero(opens_block)
         self.layout = Layout(np.add.reduceat(batches[ROWS], firsts))
         starts, stops = np.minimum.reduceat(batches[START], firsts), np.maximum.reduceat(batches[STOP], firsts)
-        self._pieces = Pieces(
+        self._ranges = ByteRanges(
             files, batches[FILE, firsts], starts, stops, np.arange(len(firsts)), self.layout.starts, cache, fetch
         )
         self._decoded = DecodedArrays(files, index, cache)
@@ -83,28 +156,28 @@ class ArrowSource(ArrowTypedSource):
 
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
         if self._has_one_encoding:
-            return self._read_alike(rows, columns, self._pieces.gather, self._decoders)
+            return self._read_alike(rows, columns, self._ranges.gather, self._decoders)
         places = [items for _, items in groups(self._encodings[locate(self._batch_starts, rows)[0]])]
-        tables = [self._read_alike(rows[items], columns, self._pieces.gather, self._decoders) for items in places]
+        tables = [self._read_alike(rows[items], columns, self._ranges.gather, self._decoders) for items in places]
         return merge(tables, places)
 
-    def joined_with(self, sources: Sequence[Source]) -> EndToEnd | None:
+    def joined_with(self, sources: Sequence[Source]) -> ConcatReader | None:
         alike = [source for source in sources if isinstance(source, ArrowSource) and source.schema() == self.schema()]
-        if len(alike) < len(sources) or not all(s._pieces.is_in_place and not s._decoders for s in alike):
+        if len(alike) < len(sources) or not all(s._ranges.is_in_place and not s._decoders for s in alike):
             return None
-        files = [file for source in alike for file in source._files]
-        index = joined([source._index for source in alike])
+        files = [file for source in alike for file in source.files]
+        index = join_indexes([source._index for source in alike])
         undecoded = dict.fromkeys(self.columns)  # whatever the files' own metadata says
         try:
             whole = ArrowSource(files, self.columns, None, None, features=undecoded, index=index)
         except DataError:  # their labels differ, which is no fault in a mixture
             return None
-        return EndToEnd(whole, sources)
+        return ConcatReader(whole, sources)
 
     def _read_alike(
         self, rows: Ints, columns: Sequence[str], fetch: _FetchSpans, decoders: Mapping[str, Decoder]
     ) -> Table:
-        """Rows whose record batches have one encoding."""
+        """Reads rows whose record batches have one encoding."""
         batches, offsets = locate(self._batch_starts, rows)
         schema, is_compressed = divmod(int(self._encodings[batches[0]]), 2)
         blocks, rows_in_file = self._block_of[batches], self._first_row_in_file[batches] + offsets
@@ -143,24 +216,26 @@ class ArrowSource(ArrowTypedSource):
     def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
         batches, offsets = locate(self._batch_starts, rows)
         files = self._index.batches[FILE, batches].tolist()
-        urls = {file: self._files[file].url for file in set(files)}
+        urls = {file: self.files[file].url for file in set(files)}
         return [urls[file] for file in files], self._first_row_in_file[batches] + offsets
 
-    def probe(self) -> list[str | None]:
+    def fingerprint(self) -> list[str | None]:
         def digest_of(rows: Ints) -> str | None:
-            return self._digest(self._read_alike, rows, self.columns, self._pieces.peek, {})
+            return self._digest(self._read_alike, rows, self.columns, self._ranges.peek, {})
 
         wanted = self.rows_to_probe()
-        return in_parallel(digest_of, wanted) if self._pieces.is_remote else list(map(digest_of, wanted))
+        return in_parallel(digest_of, wanted) if self._ranges.is_remote else list(map(digest_of, wanted))
 
-    def identity(self) -> str:
-        return digest(*(file.identity for file in self._files), size=16)
+    def cache_key(self) -> str:
+        return digest(*(file.identity for file in self.files), size=16)
 
     def fetched_blocks(self) -> FetchedBlocks | None:
-        return self._pieces.fetched_blocks()
+        return self._ranges.fetched_blocks()
 
     def largest_rows(self) -> int:
-        """The mean row size in the record batch where it is largest, ignoring the top thousandth as outliers."""
+        """Returns the mean row size in the record batch where it is largest, ignoring the top
+        thousandth as outliers.
+        """
         if not self.layout.rows:
             return 0
         first_schema = next(iter(self._stored.values()))
@@ -180,17 +255,71 @@ def _stored_columns(stored: pa.Schema, joint: pa.Schema) -> dict[str, _StoredCol
 
 
 def _totals_within_files(sizes: Ints, files: Ints) -> Ints:
-    """For each record batch, the sum of the sizes of those before it in its file."""
+    """Returns, for each record batch, the sum of the sizes of those before it in its file."""
     before = cumulative(sizes)[:-1]
     return before - before[np.searchsorted(files, files)]
 
 
 def _opens_block(batches: Ints) -> np.ndarray:
-    """A block is the record batches of a file that start within the same BLOCK_BYTES of its data.
+    """Returns whether each record batch is the first of a block. A block is the record batches of a file that start
+    within the same BLOCK_BYTES of its data.
 
     A compressed record batch is decoded whole, so it is a block by itself.
     """
-    stretches = _totals_within_files(batches[STOP] - batches[BODY], batches[FILE]) // BLOCK_BYTES
-    labels = np.stack([batches[FILE], stretches, batches[COMPRESSED]])
+    parts = _totals_within_files(batches[STOP] - batches[BODY], batches[FILE]) // BLOCK_BYTES
+    labels = np.stack([batches[FILE], parts, batches[COMPRESSED]])
     opens: np.ndarray = np.diff(labels, prepend=-1).any(axis=0) | (batches[COMPRESSED] > 0)
     return opens
+
+
+# Columns that pyarrow must decode
+
+
+class DecodedArrays:
+    """Has pyarrow decode what cannot be gathered in place: compressed record batches, dictionaries, maps and views.
+
+    It loads one column of one record batch at a time, and holds the latest within the process's memory budget.
+    """
+
+    def __init__(self, files: Sequence[StoredFile], index: ArrowIndex, cache: Cache | None) -> None:
+        self._files, self._index, self._cache = files, index, cache
+        self._schemas = index.schemas()
+        self._arrays: BlockCache[pa.Array] = BlockCache()
+
+    def get(self, batch: int, column: int, fetch: Fetch) -> pa.Array:
+        """Returns one column of one record batch. Damage raises an Arrow error or OSError."""
+
+        def load(key: int) -> Loaded[pa.Array]:
+            array = self._decoded(batch, column, fetch)
+            return array, {memory_budget(): array.get_total_buffer_size() + _BYTES_PER_ARRAY}
+
+        return self._arrays.get(batch * len(self._index.column_spans) + column, load)
+
+    def _decoded(self, batch: int, column: int, fetch: Fetch) -> pa.Array:
+        """Decodes one column, from a stream of its record batch alone that has zeros in place of the other columns."""
+        file, start, body, stop = self._index.batches[[FILE, START, BODY, STOP], batch].tolist()
+        column_start, column_stop = self._index.column_spans[column, :, batch].tolist()
+        fetched = fetch(np.array([start, column_start]), np.array([body - start, column_stop - column_start]))
+        header, buffers = fetched[: body - start], fetched[body - start :]
+        schema = self._schemas[self._index.schema_of[file]]
+        head = b"".join([schema, *self._dictionaries(batch), header.tobytes()])
+        size = len(head) + stop - body
+        stream = np.frombuffer(blank_copy(size) if size > _WORTH_MAPPING else bytearray(size), np.uint8)
+        stream[: len(head)] = np.frombuffer(head, np.uint8)
+        stream[len(head) :][column_start - body : column_stop - body] = buffers
+        options = pa.ipc.IpcReadOptions(included_fields=[column], use_threads=False)  # threads do not survive a fork
+        array = pa.ipc.open_stream(pa.py_buffer(stream), options=options).read_next_batch().column(0)
+        array.validate(full=True)
+        return pa.concat_arrays([array])  # a copy, which lets go of the stream
+
+    def _dictionaries(self, batch: int) -> list[bytes]:
+        """Returns the messages that are in force: each dictionary's last full one, and its deltas."""
+        file, count = self._index.batches[[FILE, DICTIONARIES], batch].tolist()
+        first = int(np.searchsorted(self._index.dictionaries[:, 0], file))
+        _, starts, stops, ids, is_delta = self._index.dictionaries[first : first + count].T
+        in_force = []
+        for _, messages in groups(ids):
+            last_full = np.flatnonzero(is_delta[messages] == 0).max(initial=0)
+            in_force += messages[last_full:].tolist()
+        in_force.sort(key=lambda message: (is_delta[message], message))
+        return [self._files[file].read(int(starts[at]), int(stops[at]), self._cache) for at in in_force]

@@ -11,11 +11,10 @@ from feedline import native
 from feedline._checks import columns_among
 from feedline._lazy import cached_property
 from feedline.errors import DataError
-from feedline.formats.arrow.base import ArrowTypedSource
-from feedline.formats.arrow.convert import BadValue, take_column, to_table
-from feedline.formats.arrow.features import Decoder
-from feedline.formats.arrow.gather import BadOffsets, Gather, ListLengths
-from feedline.formats.arrow.nodes import Node, nodes_of
+from feedline.formats.arrow.index import ArrayNode, nodes_of
+from feedline.formats.arrow.rows import BadOffsets, BadValue, Gather, ListLengths, take_column, to_table
+from feedline.formats.arrow.source import ArrowTypedSource
+from feedline.formats.arrow.types import Decoder
 from feedline.formats.columns import Column, Dense, Table
 from feedline.native import Bytes, Ints, ReadFault, locate
 from feedline.order.layout import Layout, cumulative
@@ -26,7 +25,10 @@ BLOCK_ROWS = 1 << 16  # shapes the order, so it may never change
 
 
 class LiveSource(ArrowTypedSource):
+    """The rows of a `datasets.Dataset`, in the order that its indices give."""
+
     format = "hf"
+    in_memory = True
 
     def __init__(self, dataset: Any, columns: str | Iterable[str] | None, cache: Cache | None) -> None:
         if columns is None:
@@ -44,7 +46,7 @@ class LiveSource(ArrowTypedSource):
 
     @cached_property
     def _indices(self) -> "_Chunks | None":
-        """What `select`, `shuffle` and `filter` leave: each row's number in the table."""
+        """Each row's number in the table, if `select`, `shuffle` or `filter` has left such indices."""
         indices = self._dataset._indices
         return None if indices is None else _Chunks(indices.column(0))
 
@@ -70,15 +72,15 @@ class LiveSource(ArrowTypedSource):
             raise DataError(f"The indices of {self.name} point outside its table. Make the dataset again.")
         return found.values.astype(np.int64)
 
-    def probe(self) -> list[str | None]:
+    def fingerprint(self) -> list[str | None]:
         return [self._digest(self._sliced, rows) for rows in self.rows_to_probe()]
 
     def _sliced(self, rows: Ints) -> Table:
-        """A few rows, without the pass over all chunks that the first `read` makes."""
+        """Returns a few rows, without the pass over all chunks that the first `read` makes."""
         table = self._dataset.data.table.select(list(self.columns))
         return to_table(pa.concat_tables(table.slice(row, 1) for row in self._rows_in_table(rows).tolist()))
 
-    def contents_digest(self) -> str:
+    def cache_key(self) -> str:
         return f"datasets {self._dataset._fingerprint}"
 
     def largest_rows(self) -> int:
@@ -118,8 +120,8 @@ class _Chunks:
         return out
 
 
-def _node_fields(node: Node, array: pa.Array) -> Iterator[tuple[int, ...]]:
-    """A node table's fields for this node and those below it. The array may be a slice of its buffers."""
+def _node_fields(node: ArrayNode, array: pa.Array) -> Iterator[tuple[int, ...]]:
+    """Yields a node table's fields for this node and those below it. The array may be a slice of its buffers."""
     while isinstance(array, pa.ExtensionArray):
         array = array.storage
     buffers, skipped = [*array.buffers()[: node.buffers], None, None, None], array.offset

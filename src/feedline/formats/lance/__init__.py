@@ -9,7 +9,7 @@ from feedline.errors import ConfigError, DataError, SplitNeededError
 from feedline.formats.source import Source
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault, Missing, explained
-from feedline.storage.store import Location
+from feedline.storage.stores.base import Location
 
 _SUFFIX = ".lance"
 
@@ -36,7 +36,7 @@ def open_lance(
 
 
 def _table_in(path: Location, split: str | None) -> Location:
-    """A split is a table within the folder, named with or without the suffix."""
+    """Returns the table at a path. A split is a table within the folder, named with or without the suffix."""
     if split is None and path.path.endswith(_SUFFIX):
         return path
     try:

@@ -1,20 +1,24 @@
-"""What the footers of a list of files say: their schemas, their row groups, and where each column chunk lies."""
+"""What is known of Parquet files before any row is read: their schemas, row groups, column chunks and partitions."""
 
 import json
+import re
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from feedline.errors import DataError
-from feedline.formats.decoded.exits import library_call
-from feedline.formats.suffixes import LFS_POINTER
+from feedline.formats.arrow.rows import int64_array
+from feedline.formats.registry import LFS_POINTER
 from feedline.native import Ints
-from feedline.storage.arrays import kept_arrays
 from feedline.storage.cache import Cache
+from feedline.storage.derived import derived_arrays
 from feedline.storage.listing import StoredFile, identity_of
+from feedline.storage.processes import library_call
 from feedline.storage.threads import in_parallel
 
 START, LENGTH, DECODED_SIZE, IS_CODED = range(4)
@@ -28,9 +32,17 @@ _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE
 _NARROWED = {"INT_8": 1, "UINT_8": 1, "INT_16": 2, "UINT_16": 2}
 _LARGEST_DICTIONARY = 2 << 20
 
+PartitionValue = int | str | None
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # 007 stays text
+
 
 class Footers(NamedTuple):
-    """A leaf is a column as Parquet stores it: a nested column may have several. Each row group has a chunk of each."""
+    """What the footers of some files say.
+
+    A leaf is a column as Parquet stores it: a nested column may have several. Each row group has a chunk of each.
+    """
 
     schemas: list[pa.Schema]  # the distinct ones
     leaves: list[list[str]]  # by schema, the column that each leaf belongs to
@@ -47,7 +59,7 @@ class _Footer(NamedTuple):
 
 
 def read_footers(files: Sequence[StoredFile], cache: Cache | None) -> Footers:
-    """A node parses them once, and then maps one entry however many files there are."""
+    """Returns what the files' footers say. A node parses them once, and then maps one entry for all of the files."""
 
     def summarise() -> list[np.ndarray]:
         footers = in_parallel(lambda file: _summary(file, cache), files)
@@ -61,14 +73,14 @@ def read_footers(files: Sequence[StoredFile], cache: Cache | None) -> Footers:
         ]
 
     key = f"parquet footers 1 {pa.__version__} {identity_of(files)}"
-    text, *arrays = kept_arrays(cache if len(files) >= _WORTH_KEEPING else None, key, summarise)
+    text, *arrays = derived_arrays(key, summarise, cache=cache if len(files) >= _WORTH_KEEPING else None)
     distinct = json.loads(text.tobytes())
     schemas = [pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(schema))) for schema, _ in distinct]
     return Footers(schemas, [leaves for _, leaves in distinct], *arrays)
 
 
 def parsed_footer(file: StoredFile, cache: Cache | None) -> pq.ParquetFile:
-    """The file as far as its footer tells. No rows can be read from it."""
+    """Returns the file as far as its footer tells. No rows can be read from it."""
     footer = _footer_bytes(file, cache)
     try:
         with library_call():
@@ -82,7 +94,7 @@ def damaged(file: StoredFile, reason: str) -> DataError:
 
 
 def _footer_bytes(file: StoredFile, cache: Cache | None) -> bytes:
-    """With its trailer. A guess at its length mostly saves a second request."""
+    """Returns a file's footer with its trailer. A guess at its length mostly saves a second request."""
     guess = max(min(file.size // 64, _USUAL_FOOTER), _TRAILER)
     tail = file.read(max(file.size - guess, 0), file.size, cache)
     if tail.endswith(_ENCRYPTED):
@@ -121,7 +133,7 @@ def _summary(file: StoredFile, cache: Cache | None) -> _Footer:
 
 
 def _width(leaf: pq.ColumnSchema) -> int:
-    """The bytes in a value, or in the offset of a string. It is part of the block rule."""
+    """Returns the bytes in a value, or in the offset of a string. It is part of the block rule."""
     return int(_NARROWED.get(leaf.converted_type) or _WIDTHS.get(leaf.physical_type) or leaf.length)
 
 
@@ -135,3 +147,38 @@ def _chunk(chunk: pq.ColumnChunkMetaData, width: int) -> tuple[int, int, int, bo
     # A writer falls back to plain values when its dictionary is full. Until then a value is a code of up to 3 bytes.
     is_small = uncompressed < min(64 * values, _LARGEST_DICTIONARY + 3 * values)
     return start, chunk.total_compressed_size, decoded_size, is_text and dictionary_start > 0 and is_small
+
+
+# Columns in the names of folders
+
+
+def partitions_of(files: Sequence[StoredFile]) -> dict[str, list[PartitionValue]]:
+    """Returns each file's value, for the keys that all files have in the folders just above them."""
+    found = [_pairs(file) for file in files]
+    return {key: _typed([pairs[key] for pairs in found]) for key in found[0] if all(key in pairs for pairs in found)}
+
+
+def type_of(values: list[PartitionValue]) -> pa.DataType:
+    return pa.int64() if any(isinstance(value, int) for value in values) else pa.large_string()
+
+
+def repeated(value: PartitionValue, kind: pa.DataType, rows: int) -> pa.Array:
+    """Returns an array that repeats one value. It is built from buffers, since `pa.array` would import pandas."""
+    if value is None:
+        return pa.nulls(rows, kind)
+    if isinstance(value, int):
+        return int64_array(np.full(rows, value))
+    text = value.encode(errors="replace")
+    word = pa.Array.from_buffers(kind, 1, [None, pa.py_buffer(np.array([0, len(text)], np.int64)), pa.py_buffer(text)])
+    codes = pa.Array.from_buffers(pa.int8(), rows, [None, pa.py_buffer(bytes(rows))])
+    return pa.DictionaryArray.from_arrays(codes, word)
+
+
+def _pairs(file: StoredFile) -> dict[str, str]:
+    folders = list(takewhile(lambda name: "=" in name[1:], reversed(file.location.path.split("/")[:-1])))
+    return {unquote(key): unquote(value) for key, _, value in (name.partition("=") for name in reversed(folders))}
+
+
+def _typed(texts: list[str]) -> list[PartitionValue]:
+    are_whole = all(text == _NULL or _INTEGER.fullmatch(text) for text in texts)
+    return [None if text == _NULL else int(text) if are_whole else text for text in texts]

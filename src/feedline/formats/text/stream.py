@@ -1,17 +1,16 @@
 """A stored file as a stream of UTF-8, whatever its compression and encoding."""
 
 import codecs
-import re
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any
 
 from feedline.errors import ConfigError
-from feedline.formats.suffixes import LFS_POINTER
-from feedline.formats.text.byte_ops import count_lines
-from feedline.formats.text.syntax import ENCODING_REMEDY
+from feedline.formats.registry import LFS_POINTER
+from feedline.formats.text.syntax import ENCODING_REMEDY, count_lines
+from feedline.storage.codecs import BadCompression, codec_of, decompress_stream
+from feedline.storage.derived import Progress, no_progress
 from feedline.storage.faults import FileFault, NoRanges
 from feedline.storage.listing import StoredFile
 from feedline.storage.threads import pause
@@ -20,13 +19,6 @@ CHUNK = 1 << 20  # small enough to stay in a CPU's cache while it is parsed
 
 _LOCAL_READ, _REMOTE_READ = 1 << 20, 16 << 20
 _COMPRESSED_CHUNK = 1 << 18  # decompressors copy what is left of it at each call
-_LARGEST_ZSTD_WINDOW = 31  # as a power of 2, which `zstd --long=31` uses
-_MAGIC = {
-    "gzip": re.compile(rb"\x1f\x8b"),
-    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
-    "bzip2": re.compile(rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90)"),
-    "xz": re.compile(rb"\xfd7zXZ\x00"),
-}
 _BYTE_ORDER_MARKS = {  # UTF-32's first, since one of them starts like UTF-16's
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -36,35 +28,37 @@ _BYTE_ORDER_MARKS = {  # UTF-32's first, since one of them starts like UTF-16's
 }
 _LOOKED_AT = 1 << 12  # bytes at the start that tell the compression and the encoding
 
-Progress = Callable[[int], object]
-"""Is told how many more stored bytes have been read."""
-
-
-def no_progress(size: int) -> None:
-    pass
-
 
 class BadEncoding(FileFault):
+    """The file is not valid in the encoding that it is read in."""
+
     remedy = f"{ENCODING_REMEDY}."
 
 
 class NotText(FileFault):
+    """The file seems to be binary, or UTF-16 without a byte-order mark."""
+
     remedy = "Save it as text. If it is UTF-16 with no byte-order mark, pass encoding='utf-16-le' or 'utf-16-be'."
 
 
 class LfsPointer(FileFault):
+    """The file stands in for data that Git LFS has not fetched."""
+
     remedy = "Fetch its data with `git lfs pull`."
 
 
 class TextStream:
-    """Compression is told by the first bytes, not the name. A byte-order mark overrules `encoding`."""
+    """A file's text, as `chunks` of UTF-8.
+
+    Compression is told by the first bytes, not the name. A byte-order mark overrules `encoding`.
+    """
 
     def __init__(self, file: StoredFile, encoding: str, progress: Progress = no_progress) -> None:
         path = file.url
         head, chunks = peek(_stored(file, progress), _LOOKED_AT)
         if head.startswith(LFS_POINTER):
             raise LfsPointer(path, "it is a Git LFS pointer")
-        codec = next((name for name, magic in _MAGIC.items() if magic.match(head)), None)
+        codec = codec_of(head)
         if codec:
             head, chunks = peek(_decompressed(path, codec, chunks), _LOOKED_AT)
         mark = next((mark for mark in _BYTE_ORDER_MARKS if head.startswith(mark)), b"")
@@ -88,7 +82,7 @@ def known_encoding(name: Any) -> str:
 
 
 def peek(chunks: Iterable[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
-    """The first `size` bytes, and all of the chunks again."""
+    """Returns the first `size` bytes, and all of the chunks again."""
     chunks, seen, total = iter(chunks), [], 0
     while total < size and (chunk := next(chunks, None)) is not None:
         seen.append(chunk)
@@ -111,7 +105,7 @@ def cut(chunks: Iterable[bytes], size: int = CHUNK) -> Iterator[bytes]:
 
 
 def _stored(file: StoredFile, progress: Progress) -> Iterator[bytes]:
-    """By ranges, so that a failed request repeats little, and a paused stream holds no connection."""
+    """Yields a file's bytes, read by ranges, so that a failure repeats little and a pause holds no connection."""
     store, form, start = file.location.store, file.contents().forms[0], 0
 
     def read(start: int, stop: int) -> list[bytes]:
@@ -130,57 +124,15 @@ def _stored(file: StoredFile, progress: Progress) -> Iterator[bytes]:
 
 
 def _is_binary(head: bytes) -> bool:
-    """One stray zero does not make it so."""
+    """Returns whether the start of a file has zero bytes. One stray zero does not count."""
     return head.count(0) > max(len(head) // 100, 1)
 
 
 def _decompressed(path: str, codec: str, chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """All members or frames. The standard library's file classes pass over a damaged later one in silence."""
-    frame = None
-    for packed in cut(chunks, _COMPRESSED_CHUNK):
-        pieces, size, has_more = [], 0, False
-        while has_more or (packed := packed if frame else packed.lstrip(b"\0")):  # zeros may pad between frames
-            frame = frame or _new_frame(codec)
-            try:
-                pieces.append(frame.decompress(packed, CHUNK))
-            except MemoryError:
-                raise
-            except Exception as error:  # each library has errors of its own
-                raise FileFault(path, f"it is not valid {codec} data ({error})") from error
-            size += len(pieces[-1])
-            has_more = len(pieces[-1]) == CHUNK and not frame.eof
-            if frame.eof:
-                packed, frame = frame.unused_data, None
-            else:  # zlib hands back the input that it has not used, and the others keep it
-                packed = getattr(frame, "unconsumed_tail", b"")
-            if size >= CHUNK:
-                yield b"".join(pieces)
-                pieces, size = [], 0
-        if size:
-            yield b"".join(pieces)
-    if frame:
-        raise FileFault(path, f"it is truncated: its {codec} data ends early")
-
-
-def _new_frame(codec: str) -> Any:
-    if codec == "gzip":
-        import zlib
-
-        return zlib.decompressobj(wbits=31)
-    if codec == "bzip2":
-        import bz2
-
-        return bz2.BZ2Decompressor()
-    if codec == "xz":
-        import lzma
-
-        return lzma.LZMADecompressor()
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-
-    return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: _LARGEST_ZSTD_WINDOW})
+    try:
+        yield from decompress_stream(codec, cut(chunks, _COMPRESSED_CHUNK), CHUNK)
+    except BadCompression as error:
+        raise FileFault(path, str(error)) from error
 
 
 def _transcoded(path: str, encoding: str, chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -1,38 +1,155 @@
-"""Token files as a source. Each block has a piece for every part: its tokens, its mask, its index entries."""
+"""Token files as a source. Each block has a byte range for every part: its tokens, its mask, its index entries."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from feedline._checks import check_int, columns_among, listed, one_of
+from feedline.errors import ConfigError, DataError
 from feedline.formats.columns import Column, Dense, Table, Vectors
-from feedline.formats.cut_files import CutFiles
-from feedline.formats.fetched import FetchedBlocks
-from feedline.formats.joined import EndToEnd
-from feedline.formats.source import Shape, Source, spread
-from feedline.formats.tokens.catalog import Catalog
-from feedline.formats.tokens.rows import Rows, Sequences, Wanted
-from feedline.formats.tokens.vocabulary import first_outside, outside
+from feedline.formats.source import ConcatReader, Shape, Source, spread
+from feedline.formats.spans import EvenBlockSource, numeric_dtype
+from feedline.formats.tokens.files import TokenFiles, offset_files, split_off_masks, with_indexes
+from feedline.formats.tokens.rows import DocumentRows, FileRows, MegatronRows, RowRule, WindowRows
 from feedline.native import Bytes, Ints, locate
 from feedline.order.keys import digest
 from feedline.order.layout import cumulative
-from feedline.storage.arrays import kept_arrays
+from feedline.storage.blocks import FetchedBlocks
 from feedline.storage.cache import Cache
-from feedline.storage.pieces import Pieces
+from feedline.storage.derived import derived_arrays
+from feedline.storage.listing import StoredFile
+from feedline.storage.paths import Paths
+from feedline.storage.ranges import ByteRanges
+
+_LONGEST_ROW = 2**31 - 1
+_CALLER_OF_OPEN = 6  # as a warning's stacklevel
 
 TOKENS, MASK, MODE = "input_ids", "label_mask", "mode"
 
 _PROBED_ROWS = 5
 _PROBED_TOKENS = 1024
 
+_SAMPLED_FILES, _SAMPLED_BYTES = 3, 4096
+_ENOUGH_PAIRS = 32
 
-class TokenSource(CutFiles):
+
+def open_tokens(
+    files: Sequence[StoredFile],
+    columns: str | Iterable[str] | None,
+    cache: Cache | None,
+    *,
+    dtype: Any = None,
+    seq_len: int | None = None,
+    stride: int | None = None,
+    tail: str | None = None,
+    eos_id: int | None = None,
+    masks: Paths | None = None,
+    vocab_size: int | None = None,
+    fetch: str | None = None,
+) -> TokenSource:
+    one_of("tail", tail, (None, "drop", "keep"))
+    one_of("fetch", fetch, (None, "blocks", "ranges"))
+    window = _window(seq_len, stride, tail, eos_id)
+    eos_id = None if eos_id is None else check_int("eos_id", eos_id)
+    vocab_size = None if vocab_size is None else check_int("vocab_size", vocab_size, 1)
+    dtype = None if dtype is None else numeric_dtype("dtype", dtype)
+
+    files, mask_files = split_off_masks(files, masks, cache)
+    catalog = TokenFiles(*with_indexes(files, cache), mask_files, dtype, cache)
+    if vocab_size:
+        check_vocabulary(catalog, vocab_size, cache)
+    has_modes = window is None and catalog.all_or_none(catalog.modes_at > 0, "is multimodal")
+    stored = tuple(name for name, is_stored in ((TOKENS, True), (MASK, mask_files), (MODE, has_modes)) if is_stored)
+    chosen = stored if columns is None else columns_among(columns, stored)
+
+    rows = _rows(catalog, window, tail == "keep", eos_id, MODE in chosen, cache)
+    _report_losses(catalog, rows, tail)
+    return TokenSource(catalog, rows, chosen, cache, vocab_size, fetch)
+
+
+def _window(seq_len: int | None, stride: int | None, tail: str | None, eos_id: int | None) -> tuple[int, int] | None:
+    """Returns the length of a row, and the distance from one to the next."""
+    if seq_len is None:
+        if stride is not None or tail == "keep":
+            raise ConfigError("stride= and tail='keep' are about windows of a fixed length. Pass seq_len= too.")
+        return None
+    if eos_id is not None:
+        raise ConfigError(
+            "seq_len= makes rows that run across documents, and eos_id= rows that are documents. Pass one of them. "
+            "For whole documents in rows of one length, pass eos_id= and then call ds.pack(length)."
+        )
+    length = check_int("seq_len", seq_len, 1, _LONGEST_ROW)
+    return length, length if stride is None else check_int("stride", stride, 1, length)
+
+
+def _rows(
+    catalog: TokenFiles,
+    window: tuple[int, int] | None,
+    keep_tail: bool,
+    eos_id: int | None,
+    with_modes: bool,
+    cache: Cache | None,
+) -> RowRule:
+    """Chooses how the tokens fall into rows. Boundaries that the files give win over scanning for `eos_id`."""
+    if window:
+        lengths, strides = (np.full(len(catalog.files), value) for value in window)
+        return WindowRows(catalog.tokens, lengths, strides, keep_tail)
+    if catalog.indexes:
+        return MegatronRows(catalog, with_modes)
+    if catalog.all_or_none(catalog.widths > 0, "has two dimensions"):
+        widths = np.maximum(catalog.widths, 1)
+        return WindowRows(catalog.tokens, widths, widths, keep_tail)
+    offsets = offset_files(catalog.files, cache)
+    for file, size, found in zip(catalog.files, catalog.sizes, offsets, strict=True):
+        if eos_id is None and size and not found:
+            raise ConfigError(
+                f"{file.url} is one run of tokens, with no .idx or .csv.gz beside it to say where its rows end. "
+                "Pass seq_len= for rows of one length, or eos_id= for a row for each document."
+            )
+    return DocumentRows(catalog, offsets, eos_id, cache)
+
+
+def _report_losses(catalog: TokenFiles, rows: RowRule, tail: str | None) -> None:
+    """Warns of tokens that are in no row. `tail="drop"` consents to losing the ends of files, but not whole files."""
+    is_windows = isinstance(rows, WindowRows)
+    unused = [catalog.files[number].url for number in np.flatnonzero(rows.counts == 0).tolist()]
+    why = "empty, or shorter than a row" if is_windows else "empty, or without documents"
+    if not rows.counts.any():
+        raise ConfigError(f"There are no rows. Every file is {why}: {listed(unused, 5)}.")
+    if unused:
+        warnings.warn(f"These files are {why}, and give no rows: {listed(unused, 5)}.", stacklevel=_CALLER_OF_OPEN)
+    left_out = rows.left_out * (rows.counts > 0)
+    if tail is None and left_out.any():
+        lost = f"{left_out.sum():,} of {catalog.tokens.sum():,} tokens"
+        where = catalog.files[int(left_out.argmax())].url
+        if np.count_nonzero(left_out) > 1:
+            where += " and other files"
+        message = (
+            f"{lost}, at the end of {where}, do not fill a row and are left out. "
+            "Pass tail='drop' if that is fine, or tail='keep' for a shorter last row."
+            if is_windows
+            else f"{lost}, in {where}, are in no document of the .csv.gz offsets and are left out. "
+            "Check dtype=, or pass tail='drop' if that is fine."
+        )
+        warnings.warn(message, stacklevel=_CALLER_OF_OPEN)
+
+
+# The source
+
+
+class TokenSource(EvenBlockSource):
+    """Token files, with their masks and modes if they have any."""
+
     format = "tokens"
 
     def __init__(
         self,
-        catalog: Catalog,
-        rows: Rows,
+        catalog: TokenFiles,
+        rows: RowRule,
         columns: tuple[str, ...],
         cache: Cache | None,
         vocab_size: int | None,
@@ -41,10 +158,12 @@ class TokenSource(CutFiles):
         super().__init__(catalog.files, rows.counts, catalog.sizes, cache)
         self._catalog, self._rows, self.columns, self._vocab_size = catalog, rows, columns, vocab_size
         self._first_in_file = self.layout.starts[:-1] - self.starts[self.file_of_block]
-        # Where nothing is fetched whole, a piece may as well be its whole file, which takes no reading to know.
+        # Where nothing is fetched whole, a range may as well be its whole file, which takes no reading to know.
         self._lay_out(np.zeros_like(self.file_of_block), catalog.tokens[self.file_of_block], "ranges")
-        if fetch == "blocks" or (fetch is None and cache is not None and self._pieces.is_remote):
-            starts, stops = map(np.array, kept_arrays(cache, f"token blocks {self.identity()}", self._block_bounds))
+        if fetch == "blocks" or (fetch is None and cache is not None and self._ranges.is_remote):
+            starts, stops = map(
+                np.array, derived_arrays(f"token blocks {self.cache_key()}", self._block_bounds, cache=cache)
+            )
             self._lay_out(starts, stops, fetch)
 
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
@@ -60,14 +179,14 @@ class TokenSource(CutFiles):
                 table[MASK] = self._column(self._mask(wanted, starts, lengths), lengths)
         return {name: table[name] for name in columns}
 
-    def joined_with(self, sources: Sequence[Source]) -> EndToEnd | None:
+    def joined_with(self, sources: Sequence[Source]) -> ConcatReader | None:
         alike = [source for source in sources if isinstance(source, TokenSource) and source._kind() == self._kind()]
-        if len(alike) < len(sources) or not all(source._pieces.is_in_place for source in alike):
+        if len(alike) < len(sources) or not all(source._ranges.is_in_place for source in alike):
             return None
-        catalog = Catalog.joined([source._catalog for source in alike])
+        catalog = TokenFiles.joined([source._catalog for source in alike])
         if (rows := self._rows.joined([source._rows for source in alike], catalog)) is None:
             return None
-        return EndToEnd(TokenSource(catalog, rows, self.columns, None, self._vocab_size, None), sources)
+        return ConcatReader(TokenSource(catalog, rows, self.columns, None, self._vocab_size, None), sources)
 
     def _kind(self) -> object:
         catalog = self._catalog
@@ -85,7 +204,7 @@ class TokenSource(CutFiles):
         return digest(lengths.astype("<i8"), self._tokens(wanted, starts, firsts), *masks, size=4)
 
     def fetched_blocks(self) -> FetchedBlocks | None:
-        return self._pieces.fetched_blocks()
+        return self._ranges.fetched_blocks()
 
     def largest_rows(self) -> int:
         return max(super().largest_rows(), self._rows.longest * self._catalog.dtype.itemsize)
@@ -94,30 +213,30 @@ class TokenSource(CutFiles):
         row = None if self._rows.length is None else (self._rows.length,)
         return {(name, () if name == MODE else row) for name in self.columns}
 
-    def schema(self) -> Any:
+    def schema(self) -> list[str]:
         rows = self._rows.description
         kinds = {TOKENS: f"{self._catalog.dtype}{rows}", MASK: f"bool{rows}", MODE: "int8"}
         return [f"{name}: {kinds[name]}" for name in sorted(self.columns)]
 
-    def identity(self) -> str:
+    def cache_key(self) -> str:
         rows = f"{self._rows.identity} {self._rows.description} {self.layout.rows}"
         return f"{self._catalog.identity} {self._catalog.dtype} {rows} {sorted(self.columns)}"
 
-    def _wanted(self, rows: Ints, peek: bool = False) -> Wanted:
+    def _wanted(self, rows: Ints, peek: bool = False) -> FileRows:
         blocks, offsets = locate(self.layout.starts, rows)
         in_file, firsts = self._first_in_file[blocks] + offsets, blocks * len(self._parts)
-        read = self._pieces.peek if peek else self._pieces.gather
+        read = self._ranges.peek if peek else self._ranges.gather
 
         def gather(part: str, starts: Ints, lengths: Ints) -> Bytes:
             return read(firsts + self._parts.index(part), starts, lengths, in_file)
 
-        return Wanted(self.file_of_block[blocks], in_file, gather)
+        return FileRows(self.file_of_block[blocks], in_file, gather)
 
-    def _tokens(self, wanted: Wanted, starts: Ints, lengths: Ints) -> np.ndarray:
+    def _tokens(self, wanted: FileRows, starts: Ints, lengths: Ints) -> np.ndarray:
         dtype, headers = self._catalog.dtype, self._catalog.starts[wanted.files]
         return wanted.gather(TOKENS, headers + starts * dtype.itemsize, lengths * dtype.itemsize).view(dtype)
 
-    def _checked_tokens(self, wanted: Wanted, starts: Ints, lengths: Ints) -> np.ndarray:
+    def _checked_tokens(self, wanted: FileRows, starts: Ints, lengths: Ints) -> np.ndarray:
         tokens = self._tokens(wanted, starts, lengths)
         if self._vocab_size and (place := first_outside(tokens, self._vocab_size)) is not None:
             (item,), _ = locate(cumulative(lengths), np.array([place]))
@@ -125,19 +244,19 @@ class TokenSource(CutFiles):
             raise outside(where, tokens[place], self._vocab_size)
         return tokens
 
-    def _mask(self, wanted: Wanted, starts: Ints, lengths: Ints) -> np.ndarray:
+    def _mask(self, wanted: FileRows, starts: Ints, lengths: Ints) -> np.ndarray:
         mask = wanted.gather(MASK, self._catalog.mask_starts[wanted.files] + starts, lengths)
         return np.minimum(mask, 1, out=mask).view(bool)
 
-    def _modes(self, wanted: Wanted) -> np.ndarray:
-        assert isinstance(self._rows, Sequences)
+    def _modes(self, wanted: FileRows) -> np.ndarray:
+        assert isinstance(self._rows, MegatronRows)
         return self._rows.modes(wanted)
 
     def _column(self, values: np.ndarray, lengths: Ints) -> Column:
         return Dense(values.reshape(len(lengths), -1)) if self._rows.length else Vectors(values, lengths)
 
     def _block_bounds(self) -> list[Ints]:
-        """The token at which each block starts in its file, and the one at which it stops."""
+        """Returns the token at which each block starts in its file, and the one at which it stops."""
         firsts, lasts = self.layout.starts[:-1], self.layout.starts[1:] - 1
         starts, lengths = self._rows.spans(self._wanted(np.concatenate([firsts, lasts])))
         return [starts[: len(firsts)], (starts + lengths)[len(firsts) :]]
@@ -154,6 +273,43 @@ class TokenSource(CutFiles):
         block_of = np.repeat(np.arange(len(files)), len(parts))
         every_file = [*catalog.files, *catalog.masks, *catalog.indexes]
         self._parts = list(parts)
-        self._pieces = Pieces(
+        self._ranges = ByteRanges(
             every_file, file_of, first_bytes, last_bytes, block_of, self.layout.starts, self._cache, fetch
         )
+
+
+# Checking the vocabulary
+
+
+def check_vocabulary(catalog: TokenFiles, vocab_size: int, cache: Cache | None) -> None:
+    """Raises an error if the first tokens of a few files suggest a wrong dtype or vocabulary size."""
+    dtype, filled = catalog.dtype, np.flatnonzero(catalog.sizes)
+    if catalog.is_headerless.any() and dtype.kind in "iu" and vocab_size - 1 > np.iinfo(dtype).max:
+        raise ConfigError(f"dtype={dtype.name!r} is too narrow for vocab_size={vocab_size:,}. Check them both.")
+    for number in filled[spread(len(filled), _SAMPLED_FILES)].tolist():
+        file, start = catalog.files[number], int(catalog.starts[number])
+        tokens = np.frombuffer(file.read(start, start + _SAMPLED_BYTES, cache), dtype)
+        if (place := first_outside(tokens, vocab_size)) is not None:
+            raise outside(f"Token {place:,} of {file.url} is", tokens[place], vocab_size)
+        if catalog.is_headerless[number] and _look_like_halves_of_wider_tokens(tokens):
+            raise DataError(
+                f"Read as {dtype}, every second token at the start of {file.url} is 0, as happens when the tokens are "
+                "of a wider type. Check dtype=, or leave vocab_size= out if they really are like that."
+            )
+
+
+def first_outside(tokens: np.ndarray, vocab_size: int) -> int | None:
+    if not tokens.size or (tokens.max() < vocab_size and (tokens.dtype.kind == "u" or tokens.min() >= 0)):
+        return None
+    return int(((tokens >= 0) & (tokens < vocab_size)).argmin())
+
+
+def outside(where: str, token: np.generic, vocab_size: int) -> DataError:
+    return DataError(
+        f"{where} {token}, which is outside a vocabulary of {vocab_size:,}. "
+        f"Check vocab_size=, and that the tokens were written as {token.dtype}."
+    )
+
+
+def _look_like_halves_of_wider_tokens(tokens: np.ndarray) -> bool:
+    return not tokens[1::2].any() and int(np.count_nonzero(tokens[::2])) >= _ENOUGH_PAIRS

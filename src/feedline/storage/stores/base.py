@@ -1,0 +1,124 @@
+"""What every place that holds files provides."""
+
+import os
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+Span = tuple[int, int]
+Listing = list[tuple[str, int, str]]  # each file's relative path, size and tag
+CHUNK = 8 << 20  # each one is a return to the GIL
+
+
+class Stat(NamedTuple):
+    """A file's size and version."""
+
+    size: int
+    tag: str  # changes whenever the file does
+
+    def has_tag(self, tag: str) -> bool:
+        return _comparable(self.tag) == _comparable(tag)
+
+
+def _comparable(tag: str) -> str:
+    """Returns the part of a tag that can be compared: its first word, or for an object with no ETag, its time in whole
+    seconds.
+
+    The rest may differ for one file, since a store's listing gives times more finely than its files do.
+    """
+    first, _, rest = tag.partition(" ")
+    return rest.partition(".")[0] if first == "None" else first.removeprefix("W/").strip('"')
+
+
+def unversioned(size: int) -> Stat:
+    """Returns the Stat of a file whose store gives neither ETag nor time. The tag is new each time, so no cached copy
+    counts as current.
+    """
+    return Stat(size, f"unversioned {os.urandom(8).hex()}")
+
+
+class Store(ABC):
+    """A place that holds files.
+
+    Its methods make one attempt and raise a FileFault, so call them within `with_retries`.
+    """
+
+    is_local = False
+
+    @abstractmethod
+    def url(self, path: str) -> str:
+        """Returns a path's URL for people to read, which holds no secret."""
+
+    @abstractmethod
+    def key(self, path: str) -> str:
+        """Returns a text that is equal only for the same file in the same store, and holds no secret."""
+
+    @abstractmethod
+    def stat(self, path: str) -> Stat: ...
+
+    @abstractmethod
+    def get(self, path: str, span: Span | None = None) -> tuple[Stat, Iterator[bytes]]:
+        """Returns the whole file's Stat, and the bytes of the span, or of all of it."""
+
+    @abstractmethod
+    def children(self, path: str) -> list[str]:
+        """Returns the names of what lies directly in a folder. Those of subfolders end with a slash."""
+
+    @abstractmethod
+    def files(self, path: str) -> Listing:
+        """Returns the files under a folder, at any depth, less those that `is_hidden`.
+
+        Empty if there is no such folder.
+        """
+
+    def folders(self, path: str) -> list[str]:
+        return [name[:-1] for name in self.children(path) if name.endswith("/")]
+
+    def is_folder(self, path: str) -> bool:
+        """Returns whether a path is a real folder. It never is where folders are only prefixes."""
+        return False
+
+    def with_retries(self, attempt: Callable[[], T], briefly: bool = False) -> T:
+        """Tries again after faults that may pass. `briefly` is for callers with a copy to fall back on."""
+        return attempt()
+
+
+def is_hidden(relative_path: str) -> bool:
+    return any(name.startswith((".", "_")) for name in relative_path.split("/"))
+
+
+def with_folders(path: str) -> Iterator[str]:
+    """Yields a path's folders and then the path: a, a/b and a/b/c for a/b/c."""
+    return accumulate(path.split("/"), lambda above, name: f"{above}/{name}")
+
+
+class Location(NamedTuple):
+    """A path within a store."""
+
+    store: Store
+    path: str
+
+    def __truediv__(self, name: str) -> "Location":
+        path = posixpath.normpath(posixpath.join(self.path, name))
+        return Location(self.store, "" if path == "." else path)
+
+    @property
+    def url(self) -> str:
+        return self.store.url(self.path)
+
+    @property
+    def key(self) -> str:
+        return self.store.key(self.path)
+
+    def stat(self) -> Stat:
+        return self.store.stat(self.path)
+
+    def get(self, span: Span | None = None) -> tuple[Stat, Iterator[bytes]]:
+        return self.store.get(self.path, span)
+
+    def __repr__(self) -> str:
+        return self.url
