@@ -84,8 +84,8 @@ def planning(count):
     """Documents a second, from lengths to the finished plan in memory, and the fill."""
     import io
 
-    from feedline.dataset.packing.packed import packer_for
-    from feedline.dataset.packing.plan import Plan, write_plan
+    from feedline.dataset.pack.plan import Plan, write_plan
+    from feedline.dataset.pack.stage import packer_for
 
     lengths, packer, file = log_normal(count), packer_for(LENGTH, 0, "best_fit", None, "split", None), io.BytesIO()
     groups = np.split(lengths, range(packer.group_size, count, packer.group_size))

@@ -47,7 +47,7 @@ def rows_of(ds):
     """The first rows, after reading in each of the other ways."""
     count = min(len(ds), MOST_ROWS)
     with contextlib.suppress(fl.FeedlineError):
-        ds._describe()
+        ds._stage.describe()
     if count:
         with contextlib.suppress(fl.FeedlineError):
             ds.take([len(ds) - 1, *np.arange(count)])

@@ -69,6 +69,11 @@ def budgets(monkeypatch):
 def constants(monkeypatch):
     """Sets the package's private constants for one test. Only this table knows where each is kept."""
     places = {
+        "documents_per_part": "feedline.dataset.pack.planning._SMALLEST_PART",
+        "held_bytes": "feedline.dataset.pack.documents.HELD_BYTES",
+        "held_bytes_in_advice": "feedline.dataset.pack.stage.HELD_BYTES",
+        "shortest_held": "feedline.dataset.pack.documents._SHORTEST_HELD",
+        "tokens_per_read": "feedline.dataset.pack.documents._TOKENS_PER_READ",
         "ids_at_once": "feedline.cli.order._IDS_AT_ONCE",
         "not_fork_safe": "feedline.loader.workers._NOT_FORK_SAFE",
     }

@@ -117,7 +117,7 @@ def numbered(source, rows, block_size=None):
     """A dataset whose ids are source * 10^6 + row."""
     arrays = ArraySource({"id": source * 10**6 + np.arange(rows)})
     arrays.layout = Layout.even(rows, block_size)
-    return Stored(arrays)
+    return fl.Dataset(Stored(arrays))
 
 
 def rows_of(source, rows):

@@ -4,10 +4,8 @@ The names here, in `feedline.samplers`, `feedline.transforms` and the other modu
 """
 
 from feedline._from_config import from_config
-from feedline.dataset.base import Dataset
-from feedline.dataset.combined import concat
-from feedline.dataset.mixture import mix
-from feedline.dataset.opening import from_arrays, from_source, open, range
+from feedline.dataset.dataset import Dataset
+from feedline.dataset.opening import concat, from_arrays, from_source, mix, open, range
 from feedline.errors import ConfigError, DataError, FeedlineError, StateError
 from feedline.integrations import _fit_loop  # noqa: F401  # lets a plain Loader resume under Lightning
 from feedline.loader.loader import EvalLoader, Loader

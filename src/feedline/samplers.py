@@ -1,7 +1,7 @@
 """Orders for `ds.sample`, and the class from which to make your own."""
 
-from feedline.dataset.cached import Cached
 from feedline.dataset.ids import Ids
+from feedline.order.cached import Cached
 from feedline.order.layout import Layout
 from feedline.order.sampler import Sampler
 from feedline.order.shuffles import BlockShuffle, FullScan, ReservoirShuffle, RunShuffle, Shuffle, WindowShuffle

@@ -9,8 +9,12 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from feedline.dataset.base import Dataset
-from feedline.dataset.sampled import Sampled
+from feedline.dataset.dataset import Dataset, stage_of
+from feedline.dataset.pipeline import (
+    sources_of,
+)
+from feedline.dataset.sample import Sampled
+from feedline.dataset.stage import Stage
 from feedline.dataset.stored import Stored
 from feedline.errors import ConfigError
 from feedline.formats.columns import Column
@@ -34,11 +38,11 @@ def check_sampler(sampler: Sampler, dataset: Dataset | None = None, *, repeats: 
     It tries a few small layouts, or that of `dataset` if the sampler needs a particular one. Pass
     `repeats=True` if the sampler is meant to give a row more than once in an epoch.
     """
-    for each in map(_with_blocks, _BLOCK_SIZES) if dataset is None else [dataset]:
+    for each in map(_with_blocks, _BLOCK_SIZES) if dataset is None else [stage_of(dataset)]:
         try:
             _check_sampler(sampler, each, repeats)
         except (ConfigError, _Broken) as error:
-            raise AssertionError(f"{type(sampler).__name__} on {each._layout}: {error}") from error
+            raise AssertionError(f"{type(sampler).__name__} on {each.layout}: {error}") from error
 
 
 def check_source(source: Source | Dataset) -> None:
@@ -47,7 +51,7 @@ def check_source(source: Source | Dataset) -> None:
     Pass a `Source`, or what `fl.open` returns. It reads up to 512 of the rows, in many ways. Data of several files
     makes the best check.
     """
-    for each in [source] if isinstance(source, Source) else source._sources_read():
+    for each in [source] if isinstance(source, Source) else sources_of(stage_of(source)):
         try:
             _check_source(each)
         except _Broken as error:
@@ -63,23 +67,23 @@ def _require(condition: object, complaint: str) -> None:
         raise _Broken(complaint)
 
 
-def _with_blocks(sizes: list[int]) -> Dataset:
+def _with_blocks(sizes: list[int]) -> Stage:
     source = RangeSource(sum(sizes), None)
     source.layout = Layout(sizes)
     return Stored(source)
 
 
-def _check_sampler(sampler: Sampler, dataset: Dataset, repeats: bool) -> None:
-    used, fresh = (Sampled(dataset, copy.deepcopy(sampler)) for _ in range(2))
-    _require(len(used) == len(fresh) == used._layout.rows, "its length changes from call to call.")
-    if not len(used):
+def _check_sampler(sampler: Sampler, stage: Stage, repeats: bool) -> None:
+    used, fresh = (Sampled(stage, copy.deepcopy(sampler)) for _ in range(2))
+    _require(used.length == fresh.length == used.layout.rows, "its length changes from call to call.")
+    if not used.length:
         return
-    positions = np.arange(min(len(used), _MOST_POSITIONS))
+    positions = np.arange(min(used.length, _MOST_POSITIONS))
     scattered = np.random.default_rng(0).permutation(positions)
 
     def rows(sampled: Sampled, epoch: int, wanted: Ints) -> Ints:
         with _other_global_seeds():
-            return sampled._route(wanted, epoch)[0]
+            return sampled.locate(wanted, epoch)[0]
 
     epochs = [rows(used, epoch, positions) for epoch in range(3 if sampler.varies_by_epoch else 1)]
     for epoch, expected in reversed(list(enumerate(epochs))):
@@ -103,7 +107,7 @@ def _check_sampler(sampler: Sampler, dataset: Dataset, repeats: bool) -> None:
         "varies_by_epoch is False, but epochs 0 and 1 differ.",
     )
     _require(
-        describe(used._sampler) == used._settings() == fresh._settings(),
+        describe(used.sampler) == used.describe()[-1] == fresh.describe()[-1],
         "its settings change as it is used, so a saved state might be refused. Define settings().",
     )
 

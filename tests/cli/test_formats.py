@@ -8,6 +8,7 @@ import pytest
 from support import FIXTURES, copy_fixture, patch_bytes
 
 import feedline as fl
+from feedline.dataset.pipeline import sources_of
 
 WORDS = ["[UNK]", "one", "two", "three", "four"]
 DATASETS = {
@@ -30,7 +31,7 @@ def test_every_command(cli, tmp_path, name):
     shown = [row["origins"] for row in cli.json("show", *ordered, "--step", 1)["rows"]]
     assert shown == [[origin._asdict()] for origin in fl.Loader(ds, 2).rows_at(1)]
     assert cli.json("order", *ordered, "--out", tmp_path / "ids.npy")["ids"] == len(ds)
-    assert cli.json("plan", *ordered)["nodes"][0]["blocks"] == ds._sources_read()[0].layout.blocks
+    assert cli.json("plan", *ordered)["nodes"][0]["blocks"] == sources_of(ds._stage)[0].layout.blocks
     assert cli.json("prepare", *data)["bytes_fetched"] == 0
     assert cli.json("bench", *data, "--seconds", 0.01)["rows_per_second"] > 0
 

@@ -107,11 +107,11 @@ def test_order_replaces_nothing_unasked(cli, corpus, config, tmp_path):
 
 @pytest.mark.parametrize(("slow", "expected"), [(Stored, "reading mds"), (Padded, "pad(")])
 def test_bench_finds_the_slow_stage(cli, corpus, config, monkeypatch, slow, expected):
-    def read(self, request, real=slow._read):
+    def read(self, request, real=slow.read):
         time.sleep(0.3)
         return real(self, request)
 
-    monkeypatch.setattr(slow, "_read", read)
+    monkeypatch.setattr(slow, "read", read)
     report = cli.json("bench", config({"path": corpus, "steps": ["shuffle", {"pad": 8}]}), "--seconds", 0.1)
     assert report["stages"][0]["stage"].startswith(expected)
     assert report["rows_per_second"] == pytest.approx(64 * report["batches_per_second"], rel=0.1)

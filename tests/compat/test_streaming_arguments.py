@@ -14,6 +14,7 @@ import feedline as fl
 from feedline import compat
 from feedline.compat.streaming import StreamingDataset
 from feedline.compat.streams import Stream, bytes_in, rows_in
+from feedline.dataset.pipeline import sources_of
 from feedline.order.keys import digest
 from feedline.storage import stores
 
@@ -210,7 +211,7 @@ def test_a_remote_is_cached_in_local_within_the_limit(data, bucket, tmp_path, mo
     assert epoch(ds) == epoch(ds) == [*range(200), *range(1000, 1060)]
     assert len(bucket.shards_fetched()) == 16
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
-    assert {stream._sources_read()[0].cache().quota.limit for stream in ds._stored} == {2**20}
+    assert {sources_of(stream._stage)[0].cache().quota.limit for stream in ds._stored} == {2**20}
 
 
 def test_a_remote_that_is_a_folder_is_copied_to_local(data, tmp_path):

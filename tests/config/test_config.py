@@ -8,6 +8,7 @@ from support import FIXTURES, checked_ids, even_corpus, ids, run_python
 
 import feedline as fl
 from feedline import samplers
+from feedline.dataset.pipeline import sources_of
 from feedline.loader.loader import Internals
 
 
@@ -57,9 +58,7 @@ def test_a_scheduled_mixture_with_paths_from_the_files_folder(tmp_path, monkeypa
     loader = fl.from_config(path, rank=1, world_size=2)
     same(loader, expected)
     assert loader.batch_at(0)["input_ids"].shape == (4, 16)
-    assert {source.cache().folder for source in Internals(loader).dataset._sources_read()} == {
-        f"{home}/scratch/entries-v1"
-    }
+    assert {source.cache().folder for source in sources_of(Internals(loader).stage)} == {f"{home}/scratch/entries-v1"}
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from support import flat, snapshot, through_json, write_mds
 import feedline as fl
 from feedline.cli import main
 from feedline.compat.modernbert.text_data import NoStreamingDataset, build_text_dataloader
+from feedline.dataset.pipeline import sources_of
 from feedline.loader.loader import Internals
 
 LENGTH, ROWS, PAD, CLS, SEP = 32, 300, 0, 101, 102
@@ -198,7 +199,7 @@ def test_repeat_choose_and_sizes_as_streaming_writes_them(data, tmp_path):
     loader = loader_of(tmp_path / "cache", {"streams": streams, "streaming": True, "cache_limit": "1.5gb"})
     seen = Counter(flat(map(documents_in, loader)))
     assert seen.pop((CLS, 3899, SEP)) == 25 and list(seen.values()) == [1] * 40
-    assert {source.cache().quota._given for source in Internals(loader).dataset._sources_read()} == {3 << 29}
+    assert {source.cache().quota._given for source in sources_of(Internals(loader).stage)} == {3 << 29}
 
 
 @pytest.mark.parametrize(

@@ -27,15 +27,15 @@ def sources_in(folder, format):
 
 
 def read_apart(mixture):
-    apart = copy.copy(mixture)
-    apart._joint = None
+    apart = fl.Dataset(copy.copy(mixture._stage))
+    apart._stage.joint = None
     return apart
 
 
 def check_together(sources, **options):
     together = fl.mix(sources, **{"weights": [1, 5, 1], "epoch_size": 100, **options})
     apart = read_apart(together)
-    assert together._joint.read(np.arange(3), np.zeros(3, int), np.zeros(3, int), together.columns)
+    assert together._stage.joint.read(np.arange(3), np.zeros(3, int), np.zeros(3, int), together.columns)
     for ds in (together, pickle.loads(pickle.dumps(together))):
         for epoch, positions in enumerate([np.arange(100), np.arange(20), np.arange(100)[::-3], [7]]):
             assert ids_in(ds.take(positions, epoch)) == ids_in(apart.take(positions, epoch))
@@ -66,7 +66,7 @@ def test_arrow_sources_keep_their_own_dictionaries_and_column_order(tmp_path):
             writer.write_table(table, max_chunksize=4)
     ds = fl.mix([fl.open(tmp_path / f"{number}.arrow", columns=["id", "tag"]).shuffle() for number in range(3)])
     batch = ds.take(range(27))
-    assert ds._joint and batch["tag"] == [f"{id // 10} {id % 10 % 3}" for id in batch["id"].tolist()]
+    assert ds._stage.joint and batch["tag"] == [f"{id // 10} {id % 10 % 3}" for id in batch["id"].tolist()]
 
 
 def test_arrow_sources_whose_labels_differ_still_mix(tmp_path):
@@ -95,14 +95,14 @@ def test_token_files_are_cut_as_each_was_opened(tmp_path, monkeypatch, first, se
         fl.open(file, **{"dtype": "uint16", **options}) for file, options in zip(files, (first, second), strict=True)
     ]
     ds = fl.mix(sources)
-    assert bool(ds._joint) == is_joint and as_lists(ds) == as_lists(read_apart(ds))
+    assert bool(ds._stage.joint) == is_joint and as_lists(ds) == as_lists(read_apart(ds))
 
 
 def test_megatron_sequences_keep_their_lengths_and_modes(tmp_path):
     for number in (1, 2):
         write_megatron(tmp_path / f"s{number}", [np.full(n + number, n) for n in range(5)], modes=[number] * 5)
     ds = fl.mix([fl.open(tmp_path / f"s{number}").shuffle() for number in (1, 2)])
-    assert ds._joint and as_lists(ds) == as_lists(read_apart(ds))
+    assert ds._stage.joint and as_lists(ds) == as_lists(read_apart(ds))
 
 
 @pytest.mark.parametrize(

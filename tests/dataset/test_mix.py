@@ -62,7 +62,7 @@ def test_windowed_sources_give_exactly_their_next_rows_in_each_epoch(seed):
             own = rows_of(number, rows)
             assert sorted(own) == sorted(run(source, len(own) // len(source) + 1)[: len(own)])
     first_epoch = order(ds)
-    assert worst_error(first_epoch, 0, len(rows_of(0, first_epoch)) / len(ds)) <= 2 * (ds._lanes or 1)
+    assert worst_error(first_epoch, 0, len(rows_of(0, first_epoch)) / len(ds)) <= 2 * (ds._stage.traits.lanes or 1)
 
 
 def test_a_windowed_mix_keeps_blocks_on_one_node_and_the_weights_on_every_node():

@@ -74,7 +74,7 @@ def test_bad_dtypes(tmp_path, dtypes, message):
 def test_a_large_file_is_several_blocks(tmp_path, tune):
     tune(file_block=2**16)
     ds = fl.open(write_array_record(tmp_path / "a.array_record", records(11)))  # the smallest file takes 128 KiB
-    assert ds._layout.sizes.tolist() == [5, 6]
+    assert ds._stage.layout.sizes.tolist() == [5, 6]
 
 
 def test_counts_are_read_once(tmp_path, monkeypatch):

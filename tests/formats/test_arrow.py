@@ -114,7 +114,7 @@ def test_every_type(tmp_path, options, nulls):
     ds = fl.open(tmp_path)
     assert_reads_as(ds, table)
     assert_reads_as(pickle.loads(pickle.dumps(ds)), table)
-    assert None not in ds._describe()[0]["probes"]
+    assert None not in ds._stage.describe()[0]["probes"]
     assert snapshot(tmp_path) == before
 
 
@@ -158,7 +158,7 @@ def test_lists_that_only_seem_to_have_one_length(tmp_path, tune):
     for ds in (fl.open(live), stored := fl.open(write(tmp_path / "a.arrow", table, 40))):
         for rows in [rng.integers(limit, size=100) for limit in (160, 160, 160, 200, 200, 160)]:
             assert [row.tolist() for row in ds.ragged().take(rows)["v"]] == [expected[row] for row in rows]
-    assert stored._source._lengths[0].tolist() == [2, 2, 3, 0, -1]
+    assert stored._stage.source._lengths[0].tolist() == [2, 2, 3, 0, -1]
 
 
 def test_a_bad_offset_fails_its_own_rows_only(tmp_path):
@@ -185,7 +185,7 @@ def test_the_block_rule(tmp_path, tune):
     write(tmp_path / "a.arrow", table, 50)
     write(tmp_path / "b.arrow", table, 50, "file")
     write(tmp_path / "c.arrow", table[:120], 50, compression="zstd")
-    assert fl.open(tmp_path)._layout.sizes.tolist() == [150, 100, 150, 150, 100, 150, 50, 50, 20]
+    assert fl.open(tmp_path)._stage.layout.sizes.tolist() == [150, 100, 150, 150, 100, 150, 50, 50, 20]
 
 
 def test_opening_reads_headers_only_and_only_once(tmp_path, monkeypatch):
@@ -210,7 +210,7 @@ def test_compressed_record_batches_within_a_small_budget(tmp_path, budgets):
     budgets(memory=20_000)
     ds = fl.open(write(tmp_path / "a.arrow", tokens(0, 300, 64), 10, compression="zstd"))
     assert_reads_as(ds, tokens(0, 300, 64))
-    assert 0 < len(ds._source._decoded._arrays.held) < 5
+    assert 0 < len(ds._stage.source._decoded._arrays.held) < 5
 
 
 @pytest.mark.parametrize("fetch", [None, "ranges"])
@@ -221,7 +221,7 @@ def test_in_an_object_store(tmp_path, bucket, fetch):
     ds = fl.open(bucket.upload(tmp_path), storage_options=bucket.options, fetch=fetch)
     assert ds.columns == table.column_names
     assert list(ds) == table.to_pylist()
-    assert ds._describe() == fl.open(tmp_path)._describe()
+    assert ds._stage.describe() == fl.open(tmp_path)._stage.describe()
 
 
 def test_a_state_is_not_accepted_unchecked_while_the_store_refuses_its_rows(tmp_path, bucket):
@@ -258,7 +258,7 @@ def test_a_file_of_nulls_does_not_change_the_batches_that_are_read_with_it(tmp_p
     write(tmp_path / "a.arrow", typed, **options)
     write(tmp_path / "b.arrow", pa.table({"n": [None] * 2, "v": [[], []]}), **options)
     for name, dtype, last in (("n", np.int8, [None, None]), ("v", np.int16, [[], []])):
-        column = fl.open(tmp_path, columns=[name])._source.read(np.arange(6), [name])[name]
+        column = fl.open(tmp_path, columns=[name])._stage.source.read(np.arange(6), [name])[name]
         assert [getattr(batch, "dtype", list) for batch in column.batches([0, 2, 4])] == [dtype] * 2
         assert column.rows() == typed[name].to_pylist() + last
 

@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from feedline.dataset.pad import _Padding
-from feedline.dataset.ragged import as_lists
+from feedline.dataset.pad import _Padding, as_lists
 from feedline.formats.arrow.rows import BadValue, to_column, to_table
 from feedline.formats.arrow.source import digest_of_rows
 from feedline.formats.arrow.types import describe_schema, shapes_of

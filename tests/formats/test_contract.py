@@ -115,8 +115,8 @@ def test_every_row_comes_exactly_once_over_all_ranks(corpus, window):
 def test_a_window_shuffle_mixes_that_many_files_at_a_time(corpus):
     ds = corpus.open()
     ids = flat(batches_of(fl.Loader(ds.shuffle(0, window=2), 2)))
-    blocks = ds._layout.locate(np.array(ids))[0].reshape(-1, 2)
-    assert ds._layout.sizes.tolist() == corpus.sizes
+    blocks = ds._stage.layout.locate(np.array(ids))[0].reshape(-1, 2)
+    assert ds._stage.layout.sizes.tolist() == corpus.sizes
     assert np.count_nonzero(np.diff(np.sort(blocks, axis=1), axis=0).any(axis=1)) <= len(SIZES)
     assert sorted(ids) == ALL != ids
 

@@ -12,6 +12,7 @@ from columnar import counted, one_epoch, varied_table, window_in, write_lance, w
 from support import checked_ids, finish, order, ranks, run_python, start_python
 
 import feedline as fl
+from feedline.dataset.pipeline import sources_of
 from feedline.formats.parquet.source import RowGroupDecoder, RowGroupReader
 from feedline.storage.blocks import memory_budget
 
@@ -42,7 +43,7 @@ def huge(tmp_path, monkeypatch, tune):
 
 
 def held_bytes(ds):
-    (source,) = ds._sources_read()
+    (source,) = sources_of(ds._stage)
     return sum(held.size for block in list(source._blocks.block_cache.held.values()) for held in block.values())
 
 
@@ -130,7 +131,7 @@ def test_a_stage_that_reads_some_columns_still_uses_the_cache(corpus, budgets, d
     packed = fl.open(corpus).pack(128, columns=[])
     budgets(memory=4 * BLOCK)
     decoded.clear()
-    packed._sources_read()[0]._blocks.block_cache.held.clear()
+    sources_of(packed._stage)[0]._blocks.block_cache.held.clear()
     with pytest.warns(UserWarning, match="into the cache"):
         batches = one_epoch(packed.shuffle(0), 100, prefetch=0)
     assert sum(int(batch["input_ids"].sum()) for batch in batches) == sum(range(2000)) * 64 + 2000 * sum(range(1, 65))
@@ -155,7 +156,7 @@ def test_memory_levels_off_over_200_files(tmp_path, budgets):
 def test_a_huge_row_group_is_read_in_order_in_one_pass(huge, budgets, tmp_path):
     budgets(memory=8 * BLOCK)
     ds = fl.open(huge[0], cache=tmp_path / "cache")
-    assert ds._layout.sizes.tolist() == [50] * 40
+    assert ds._stage.layout.sizes.tolist() == [50] * 40
     assert checked_ids(one_epoch(ds, prefetch=0)) == list(range(2000))
     assert (len(huge[1]), entries(tmp_path / "cache")) == (40, [])
     assert held_bytes(ds) <= 9 * BLOCK

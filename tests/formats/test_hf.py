@@ -76,10 +76,10 @@ def test_batches_and_fingerprints_are_the_same_without_datasets():
         ds = fl.open(sys.argv[1], split="train")
         batch = fl.open(sys.argv[1], split="train", columns=["label", "vec", "grid"]).take([0, 1])
         kinds = {name: [str(array.dtype), array.shape] for name, array in batch.items()}
-        print(json.dumps([ds._describe(), kinds, sorted({"datasets", "pandas"} & set(sys.modules))]))
+        print(json.dumps([ds._stage.describe(), kinds, sorted({"datasets", "pandas"} & set(sys.modules))]))
     """
     description, kinds, imported = run_python(code, path := FIXTURES / "hf_dataset_dict/data")
-    assert description == fl.open(path, split="train")._describe()
+    assert description == fl.open(path, split="train")._stage.describe()
     assert kinds == {"label": ["int64", [2]], "vec": ["float32", [2, 3]], "grid": ["int16", [2, 2, 2]]}
     assert imported == []
 
@@ -195,7 +195,7 @@ def test_in_an_object_store(bucket):
     path = FIXTURES / "hf_dataset_dict/data"
     url = bucket.upload(path)
     assert as_text(fl.open(url, split="train", storage_options=bucket.options)) == as_text(fl.open(path, split="train"))
-    fl.open(url, split="train", storage_options=bucket.options)._describe()
+    fl.open(url, split="train", storage_options=bucket.options)._stage.describe()
     bucket.proxy.requests.clear()
     assert len(list(fl.Loader(fl.open(url, split="train", storage_options=bucket.options).ragged(), 4))) == 3
     assert [request for request in bucket.proxy.requests if request.name.endswith(".arrow")] == []
@@ -229,7 +229,10 @@ def test_a_live_dataset_shuffles_like_its_saved_copy_and_has_its_own_fingerprint
     assert all(np.array_equal(live[name], saved[name]) for name in live)
     with pytest.raises(fl.StateError):
         fl.Loader(fl.open(numbered(50)), 2).load_state_dict(fl.Loader(fl.open(dataset), 2).state_dict())
-    assert fl.open(datasets.Dataset.from_dict({"id": np.arange(70_000)}))._layout.sizes.tolist() == [65_536, 4_464]
+    assert fl.open(datasets.Dataset.from_dict({"id": np.arange(70_000)}))._stage.layout.sizes.tolist() == [
+        65_536,
+        4_464,
+    ]
 
 
 def test_live_formats():

@@ -32,7 +32,7 @@ def test_fixture(kernels, case):
     before, ds = snapshot(folder), fl.open(folder, **case["options"])
     assert tagged_rows(ds[i] for i in range(len(ds))) == tagged_rows(ds) == case["rows"]
     assert tagged_rows(flat(one_epoch(fl.open(folder, **case["options"]), collate=list))) == case["rows"]
-    assert ds._layout.sizes.tolist() == case["info"]["fragment_rows"]
+    assert ds._stage.layout.sizes.tolist() == case["info"]["fragment_rows"]
     assert snapshot(folder) == before
 
 
@@ -66,7 +66,7 @@ def test_the_block_rule_is_fixed(tmp_path):
     assert rows.tolist() == [10, 3, 2, 2, 21_846, 21_846, 21_845, 1, 1, 5]
     write_lance(tmp_path / "a.lance", 0, 70_000, length=1).delete("id < 10")
     ds = fl.open(tmp_path / "a.lance", columns=["id"])
-    assert ds._layout.sizes.tolist() == [34_995, 34_995]
+    assert ds._stage.layout.sizes.tolist() == [34_995, 34_995]
     assert np.array_equal(np.concatenate([batch["id"] for batch in one_epoch(ds, 5000)]), np.arange(10, 70_000))
 
 

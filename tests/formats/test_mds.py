@@ -174,7 +174,7 @@ def test_more_shards_than_may_be_open(kernels, budgets, tmp_path):
     batch = ds.take(range(120))
     assert sorted(batch["id"]) == list(range(120))
     assert batch["input_ids"].tolist() == [tokens_of(i).tolist() for i in batch["id"]]
-    assert len(ds._parent._source._shards.block_cache.held) <= 4
+    assert len(ds._stage.input.source._shards.block_cache.held) <= 4
     assert len(os.listdir("/dev/fd")) <= descriptors + 4
 
 
@@ -207,6 +207,6 @@ def test_a_large_index_is_parsed_once_and_only_the_shards_read_are_opened(tmp_pa
         patched.setattr("feedline.formats.mds.index.parse_index", None)
         ds = fl.open(folder)
         assert ds.shuffle().take(range(50))["id"].tolist() == expected
-        assert len(ds._source._shards.block_cache.held) <= 50
+        assert len(ds._stage.source._shards.block_cache.held) <= 50
     edit_index(folder, lambda index: index["shards"].pop())
     assert len(fl.open(folder)) == 5 * 29_999

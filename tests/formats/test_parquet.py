@@ -25,7 +25,7 @@ def test_fixture(kernels):
     folder = FIXTURES / "parquet_row_groups" / case["path"]
     before, ds = snapshot(folder), fl.open(folder)
     assert tagged_rows(ds) == tagged_rows(ds[i] for i in range(len(ds))) == case["rows"]
-    assert ds._layout.sizes.tolist() == flat(case["info"]["row_group_rows"])
+    assert ds._stage.layout.sizes.tolist() == flat(case["info"]["row_group_rows"])
     assert snapshot(folder) == before
 
 

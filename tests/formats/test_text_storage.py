@@ -15,6 +15,7 @@ from servers import file_server
 from support import finish, flat, ids, order, snapshot, start_python
 
 import feedline as fl
+from feedline.dataset.pipeline import origins_of
 from feedline.formats.text import blocks, index
 
 if sys.version_info >= (3, 14):
@@ -67,9 +68,9 @@ def test_the_block_rule_is_frozen(tmp_path):
     text = b"".join(b"%d " % i + b"x" * 999_983 + b"\n" for i in range(70))
     plain = fl.open(written(tmp_path / "a.txt", text))
     packed = fl.open(written(tmp_path / "b.txt.zst", zstd.compress(text)), cache=False)
-    assert plain._layout.sizes.tolist() == packed._layout.sizes.tolist() == [34, 34, 2]
-    assert plain._describe() == packed._describe()
-    assert plain._describe()[0]["probes"] == ["1459adb0", "bc1da053", "3a39889a"]
+    assert plain._stage.layout.sizes.tolist() == packed._stage.layout.sizes.tolist() == [34, 34, 2]
+    assert plain._stage.describe() == packed._stage.describe()
+    assert plain._stage.describe()[0]["probes"] == ["1459adb0", "bc1da053", "3a39889a"]
     assert [int(packed.shuffle(0, window=2)[i]["text"][:2]) for i in range(6)] == [69, 22, 68, 61, 4, 56]
 
 
@@ -112,7 +113,7 @@ def test_one_pass_serves_every_later_start(mixed, work, kernels):
         assert sorted(checked_ids(fl.Loader(fl.open(mixed).shuffle(0), 64))) == list(range(1000))
         assert work == ["scan"] * 4
     assert snapshot(mixed) == before
-    (origin,) = fl.open(mixed)._origins(np.array([260]), 0)
+    (origin,) = origins_of(fl.open(mixed)._stage, np.array([260]), 0)
     assert (origin.file, origin.row) == (str(mixed / "c.jsonl.gz"), 10)
 
 

@@ -232,7 +232,7 @@ def test_tokens_outside_the_offsets_are_reported(tmp_path):
 def test_lengths_come_without_reading_tokens(tmp_path):
     rows, picked = documents(20), np.array([19, 0, 4, 4])
     paths = write_megatron(tmp_path / "a", rows), write_olmo(tmp_path / "b.npy", rows)
-    sources = [fl.open(path, dtype="uint16")._source for path in paths]
+    sources = [fl.open(path, dtype="uint16")._stage.source for path in paths]
     for name in ("a.bin", "b.npy"):
         (tmp_path / name).unlink()
     for source in sources:
@@ -274,7 +274,7 @@ def test_block_rule():
 
 def test_a_header_does_not_count_towards_blocks(tmp_path):
     header = struct.pack("<iii", 20240520, 1, 2**25)
-    assert fl.open(sparse_file(tmp_path / "a.bin", 1024 + 2**26, {0: header}), seq_len=1024)._layout.blocks == 1
+    assert fl.open(sparse_file(tmp_path / "a.bin", 1024 + 2**26, {0: header}), seq_len=1024)._stage.layout.blocks == 1
 
 
 def test_past_4_gib_and_row_2_to_the_32(tmp_path, kernels):
@@ -282,7 +282,7 @@ def test_past_4_gib_and_row_2_to_the_32(tmp_path, kernels):
     path = sparse_file(tmp_path / "huge.bin", size, {size - 16: last.tobytes()})
     assert fl.open(path, dtype="uint16", seq_len=8)[size // 16 - 1]["input_ids"].tolist() == last.tolist()
     ds = fl.open(path, dtype="uint16", seq_len=1)
-    assert (len(ds), ds._layout.blocks) == (2**32 + 32, 129)
+    assert (len(ds), ds._stage.layout.blocks) == (2**32 + 32, 129)
     assert ds.take([2**32 + 31, 2**31, 2**32 + 24])["input_ids"].tolist() == [[8], [0], [1]]
 
 
@@ -354,7 +354,7 @@ def test_a_bucket_gives_the_same_batches_and_state(tmp_path, bucket, small_block
     url = bucket.upload(write_every_kind(tmp_path / "data"))
     local = fl.open(tmp_path / "data" / name, **options)
     remote = fl.open(f"{url}/{name}", storage_options=bucket.options, fetch=fetch, **options)
-    assert remote._layout.blocks > 5
+    assert remote._stage.layout.blocks > 5
     loaders = [fl.Loader(ds.shuffle(0, window=4).pad(), 32) for ds in (local, remote)]
     np.testing.assert_equal(*map(list, loaders))
     assert loaders[0].state_dict() == loaders[1].state_dict()

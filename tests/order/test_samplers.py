@@ -118,7 +118,7 @@ def test_the_reservoir_reads_whole_runs_in_sequence_and_holds_few(prefetch):
     assert sorted(flat(batches)) == list(range(2000, 4000))
     assert sorted(reads) == sorted([*range(2000, 4000), *range(2000, 2200)])
     assert reads[500:1500] == list(range(reads[500], reads[500] + 1000))
-    assert 0 < len(ds._held) <= 5
+    assert 0 < len(ds._stage._held) <= 5
     assert np.mean([len({i // 50 for i in batch}) for batch in batches]) > 4
 
 

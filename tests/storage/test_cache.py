@@ -356,4 +356,4 @@ def test_without_read_ahead_the_least_recently_used_go_and_no_evicted_file_stays
     for shard in range(1, 30):
         assert (fl.open(url, **options)[0]["id"], ds[ROWS * shard]["id"]) == (0, ROWS * shard)
     assert len(bucket.shards_fetched()) == 30
-    assert len(ds._source._shards.block_cache.held) <= 5
+    assert len(ds._stage.source._shards.block_cache.held) <= 5

@@ -60,7 +60,7 @@ def test_without_a_cache_memory_stays_within_its_budget(tmp_path, budgets):
     ds = fl.open(token_corpus(tmp_path, [20] * 12, compression="zstd"), cache=False)
     batch = ds.shuffle().take(range(240))
     assert batch["input_ids"].tolist() == [tokens_of(i).tolist() for i in batch["id"]]
-    assert 0 < sum(map(len, ds._source._shards.block_cache.held.values())) <= 2000
+    assert 0 < sum(map(len, ds._stage.source._shards.block_cache.held.values())) <= 2000
 
 
 def test_a_half_written_raw_shard_gives_way_to_the_compressed_one(tmp_path):

@@ -6,8 +6,11 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
+from unittest.mock import patch
+
+import numpy as np
 
 from feedline._progress import progress_bar
 from feedline.cli.common.arguments import (
@@ -21,11 +24,11 @@ from feedline.cli.common.arguments import (
 )
 from feedline.cli.common.output import Report, percent, size, table
 from feedline.config.pipeline import Pipeline
-from feedline.dataset.base import Dataset
-from feedline.dataset.mixture import Mixture
-from feedline.dataset.views import Reordered
+from feedline.dataset.dataset import Dataset, stage_of
+from feedline.dataset.stage import Stage
 from feedline.errors import ConfigError
 from feedline.formats.columns import size_of
+from feedline.loader import batches
 from feedline.loader.loader import Internals, Loader
 
 _BATCH_SIZE = 64
@@ -112,18 +115,18 @@ class _Timers:
     def __init__(self, ds: Dataset) -> None:
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._inner, self._lock = threading.local(), threading.Lock()
-        self._wrapped: list[tuple[object, str]] = []
-        self._watch(ds)
-        self._wrap(ds, "_cut", "forming batches")
+        self._wrapped = ExitStack()
+        self._watch(stage_of(ds))
+        self._wrap(batches, "cut", "forming batches")
 
-    def _watch(self, stage: Dataset) -> None:
-        if "_read" in vars(stage):  # it is an input of several stages
+    def _watch(self, stage: Stage) -> None:
+        if "read" in vars(stage):  # it is an input of several stages
             return
-        inputs = [stage._routed_to] if isinstance(stage, Reordered) else [each for _, each in stage._inputs()]
-        self._wrap(stage, "_read", stage._label() if inputs else f"reading {stage._label()}")
-        if isinstance(stage, Mixture) and stage._joint:  # it then passes its inputs by
-            self._wrap(stage._joint._reader, "read", f"reading {len(inputs)} sources as one")
-        for each in inputs:
+        self._wrap(stage, "read", stage.label() if stage.inputs else f"reading {stage.label()}")
+        if joint := getattr(stage, "joint", None):  # a mixture that reads its sources as one passes its inputs by
+            self._wrap(joint.reader, "read", f"reading {len(stage.inputs)} sources as one")
+        is_view = len(stage.inputs) == 1 and stage.length  # it may read a regrouped copy of its input
+        for each in [route.input for route in stage.route(np.zeros(1, np.int64), 0)] if is_view else stage.inputs:
             self._watch(each)
 
     def _wrap(self, owner: object, name: str, label: str) -> None:
@@ -140,12 +143,10 @@ class _Timers:
                     self._seconds[label] += taken - self._inner.seconds
                 self._inner.seconds = outer + taken
 
-        vars(owner)[name] = timed
-        self._wrapped.append((owner, name))
+        self._wrapped.enter_context(patch.object(owner, name, timed))
 
     def close(self) -> None:
-        for owner, name in self._wrapped:
-            del vars(owner)[name]
+        self._wrapped.close()
 
     def shares(self) -> list[Report]:
         with self._lock:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from feedline.cli.common.arguments import add_data, comma_separated, pairs_of, pipeline_of, whole_number
 from feedline.cli.common.output import Report, counted, size, table
-from feedline.dataset.base import Dataset
+from feedline.dataset.dataset import Dataset
 from feedline.errors import ConfigError
 from feedline.writing import write
 from feedline.writing.staging import local_folder

@@ -9,9 +9,13 @@ import numpy as np
 from feedline.cli.common.arguments import add_data, is_config, pipeline_of, whole_number
 from feedline.cli.common.output import Report, add_full, counted, indented, rows_of, shown, table
 from feedline.cli.common.splits import splits_of
-from feedline.dataset import opening, tree
-from feedline.dataset.base import Dataset
-from feedline.dataset.request import Request
+from feedline.dataset import opening
+from feedline.dataset.dataset import Dataset, stage_of
+from feedline.dataset.pipeline import (
+    sources_of,
+    tree_lines,
+)
+from feedline.dataset.stage import Request
 from feedline.errors import ConfigError, DataError, StoreDownError
 from feedline.formats.source import Source
 
@@ -51,12 +55,12 @@ def _each_split(source: dict[str, Any], splits: list[str], args: argparse.Namesp
 
 def _summary(ds: Dataset, args: argparse.Namespace) -> Report:
     positions = np.arange(min(args.rows, len(ds)))
-    rows = rows_of(ds, Request.of(positions, 0)) if len(positions) else []
+    rows = rows_of(stage_of(ds), Request.of(positions, 0)) if len(positions) else []
     return {
         "rows": len(ds),
         "columns": list(map(str, ds.columns)),
-        "pipeline": list(tree.tree_lines(ds, "")),
-        "sources": list(map(_source, ds._sources_read())),
+        "pipeline": list(tree_lines(stage_of(ds))),
+        "sources": list(map(_source, sources_of(stage_of(ds)))),
         "first_rows": [shown(row, args) for row in rows],
     }
 

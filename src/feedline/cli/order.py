@@ -11,7 +11,8 @@ from numpy.lib import format as npy
 from feedline._progress import progress_bar
 from feedline.cli.common.arguments import add_data, add_epoch, has_batch_size, loader_of, pipeline_of
 from feedline.cli.common.output import Report, counted, new_file, require_free, size, table
-from feedline.cli.common.tracing import NodeRows, leaves_of, trace
+from feedline.cli.common.tracing import NodeRows, leaf_rows, leaves_of
+from feedline.dataset.dataset import stage_of
 from feedline.errors import ConfigError
 from feedline.loader.loader import Internals
 from feedline.loader.schedule import Schedule
@@ -36,16 +37,16 @@ def run(args: argparse.Namespace) -> Report:
     needed, free = 8 * len(ds), shutil.disk_usage(os.path.dirname(os.path.abspath(args.out))).free
     if needed > free:
         raise ConfigError(f"The ids of {len(ds):,} rows take {size(needed)}, and the disk has {size(free)} free.")
-    leaves = leaves_of(ds)
-    firsts = cumulative(np.array([len(leaf.dataset) for leaf in leaves]))
+    leaves = leaves_of(stage_of(ds))
+    firsts = cumulative(np.array([leaf.stage.length for leaf in leaves]))
     with new_file(args.out, args.force) as file, progress_bar("Writing", len(ds), " ids") as bar:
         npy.write_array_header_1_0(file, {"descr": "<i8", "fortran_order": False, "shape": (len(ds),)})
         for positions in _positions(schedule, len(ds), args.epoch):
-            numbers, rows = trace(ds, positions, args.epoch)
+            numbers, rows = leaf_rows(stage_of(ds), positions, args.epoch)
             file.write((firsts[numbers] + rows).astype("<i8").data)
             bar.update(len(positions))
     sources = [
-        {"name": leaf.name, "first_id": first, "rows": len(leaf.dataset)}
+        {"name": leaf.name, "first_id": first, "rows": leaf.stage.length}
         for leaf, first in zip(leaves, firsts.tolist(), strict=False)
     ]
     return {"file": args.out, "epoch": args.epoch, "ids": len(ds), "sources": sources}

@@ -22,7 +22,8 @@ from feedline.cli.common.arguments import (
 )
 from feedline.cli.common.blocks import BlockCosts
 from feedline.cli.common.output import Report, counted, new_file, percent, require_free, size, table
-from feedline.cli.common.tracing import NodeRows, leaves_of, trace
+from feedline.cli.common.tracing import NodeRows, leaf_rows, leaves_of
+from feedline.dataset.mix import rows_before
 from feedline.formats.source import spread
 from feedline.loader.loader import Internals
 from feedline.native import Ints
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> Report:
         require("matplotlib.figure", "plot", "--plot")
     loader = Internals(loader_on_nodes(on_nodes(pipeline_of(args), args), args.nodes))
     ranges = list(loader.schedule.timeline.ranges_to_epoch_end(Cursor(0, args.epoch, 0)))
-    blocks = BlockCosts(loader.dataset, loader.placements)
+    blocks = BlockCosts(loader.stage, loader.placements)
     steps, rows = sum(each.steps for each in ranges), ranges[-1].stop
     demands, nodes = _traced(loader, blocks, args)
     if args.plot is not None:
@@ -63,7 +64,7 @@ def run(args: argparse.Namespace) -> Report:
         "epoch": args.epoch,
         "steps": steps,
         "rows": rows,
-        "rows_dropped": len(loader.dataset) - rows,
+        "rows_dropped": loader.stage.length - rows,
         "global_batch_sizes": list(dict.fromkeys(each.size for each in ranges)),
         "world_size": loader.schedule.sharding.world_size,
         "node_count": args.nodes,
@@ -193,12 +194,12 @@ class _UseSteps:
 
 def _traced(loader: Internals, blocks: BlockCosts, args: argparse.Namespace) -> tuple[dict[int, _Demand], list[Report]]:
     """Returns the demand and the report of each traced node. It traces fewer nodes rather than too few rows of each."""
-    share = max(len(loader.dataset) // args.nodes, 1)
+    share = max(loader.stage.length // args.nodes, 1)
     enough = min(share, max(_FEWEST_ROWS, _ROWS_PER_BLOCK * len(blocks)))
     count = min(max(args.sample // enough, 1), args.nodes, _MOST_NODES)
     numbers = spread(args.nodes, count) if count > 1 else [0]
     nodes = {number: NodeRows(loader.schedule, args.epoch, number, args.nodes) for number in numbers}
-    most = args.sample if len(loader.dataset) <= args.sample else args.sample // count
+    most = args.sample if loader.stage.length <= args.sample else args.sample // count
     demands, reports, ones = {}, [], np.ones(len(blocks), np.int64)
     with progress_bar("Tracing the order", sum(min(node.rows, most) for node in nodes.values())) as bar:
         for number, node in nodes.items():
@@ -262,20 +263,20 @@ def _room(blocks: BlockCosts, ranks: int) -> int | None:
 
 def _passes(loader: Internals, epoch: int, rows: int) -> list[Report]:
     """Reports the passes over each source that the first `rows` positions of an epoch make."""
-    ds, leaves = loader.dataset, leaves_of(loader.dataset)
-    before = ds._drawn(epoch, 0)
-    after = ds._drawn(epoch + 1, 0) if rows == len(ds) else ds._drawn(epoch, rows)
+    stage, leaves = loader.stage, leaves_of(loader.stage)
+    before = rows_before(stage, epoch, 0)
+    after = rows_before(stage, epoch + 1, 0) if rows == stage.length else rows_before(stage, epoch, rows)
     if len(leaves) == 1:
         counts, exact = [rows], True
     elif set(after) == {leaf.name for leaf in leaves}:  # a mixture, which counts its draws
         counts, exact = [after[leaf.name] - before[leaf.name] for leaf in leaves], True
     else:
         sample = _scattered(rows, _ROWS_FOR_PASSES)
-        found = np.bincount(trace(ds, sample, epoch)[0], minlength=len(leaves)).tolist()
+        found = np.bincount(leaf_rows(stage, sample, epoch)[0], minlength=len(leaves)).tolist()
         counts, exact = [count * rows // len(sample) for count in found], len(sample) == rows
     return [
-        {"name": name, "rows": len(leaf), "rows_drawn": count, "passes": count / max(len(leaf), 1), "exact": exact}
-        for (name, leaf), count in zip(leaves, counts, strict=True)
+        {"name": name, "rows": leaf.length, "rows_drawn": count, "passes": count / max(leaf.length, 1), "exact": exact}
+        for (name, leaf, _), count in zip(leaves, counts, strict=True)
     ]
 
 

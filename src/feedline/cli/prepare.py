@@ -48,14 +48,14 @@ def run(args: argparse.Namespace) -> Report:
     elif not has_batch_size(pipeline):
         pipeline = with_options(pipeline, batch_size=1, last="drop")
     loader = Internals(loader_on_nodes(pipeline, args.nodes or 1))
-    blocks = BlockCosts(loader.dataset, loader.placements)
+    blocks = BlockCosts(loader.stage, loader.placements)
     blocks.read_at(np.array([0]), args.epoch)  # a sampler may build its ids on first use
     wanted = np.flatnonzero(blocks.cached).tolist()
     if wanted and (is_share or len(_fitting(blocks, wanted)) < len(_for_disk(blocks, wanted))):
         wanted = _as_needed(loader, blocks, args)
     for_disk, chosen = _for_disk(blocks, wanted), _fitting(blocks, wanted)
     downloaded = _fetch(blocks, chosen)
-    loader.dataset._describe()  # what a state's fingerprint reads
+    loader.stage.describe()  # what a state's fingerprint reads
     caches = [cache.folder for source in blocks.sources if (cache := source.cache())]
     return {
         "caches": list(dict.fromkeys(caches)),

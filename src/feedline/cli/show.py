@@ -11,8 +11,11 @@ import numpy as np
 from feedline.cli.common.arguments import add_data, loader_of, pipeline_of, whole_number, with_options
 from feedline.cli.common.output import Report, add_full, counted, indented, rows_of, shown
 from feedline.config.pipeline import Pipeline
-from feedline.dataset.base import Dataset
-from feedline.dataset.request import Origin
+from feedline.dataset.pipeline import (
+    Origin,
+    origins_of,
+)
+from feedline.dataset.stage import Stage
 from feedline.errors import ConfigError, StateError
 from feedline.loader.loader import Internals, Loader
 from feedline.loader.schedule import step_sizes
@@ -44,13 +47,13 @@ def run(args: argparse.Namespace) -> Report:
         raise ConfigError(f"There is no rank {args.rank} among {pipeline.options['world_size']}. Pass --world-size.")
     loader = _with_own_sizes(pipeline, args) if args.state is None else _restored(pipeline, args)
     internals = Internals(loader)
-    ds, schedule = internals.dataset, internals.schedule
+    stage, schedule = internals.stage, internals.schedule
     cursor = internals.cursor_at(loader.step if args.step is None else args.step)
-    decode, rows = _decoder(args.tokenizer or pipeline.tokenizer, ds), []
+    decode, rows = _decoder(args.tokenizer or pipeline.tokenizer, stage), []
     for rank in range(loader.world_size) if args.rank is None else [args.rank]:
         request, _ = schedule._replace(sharding=replace(schedule.sharding, rank=rank)).next(cursor)
-        read = rows_of(ds, request)
-        for item, origin in enumerate(ds._origins(request.positions, cursor.epoch)):
+        read = rows_of(stage, request)
+        for item, origin in enumerate(origins_of(stage, request.positions, cursor.epoch)):
             filler = request.valid is not None and not request.valid[item]
             values = shown({**read[item], **_decoded(read[item], decode)}, args)
             rows.append({"rank": rank, "filler": filler, "origins": _documents(origin), "values": values})
@@ -127,13 +130,11 @@ def _documents(origin: Origin) -> list[Report]:
     return [document._asdict() for document in getattr(origin, "documents", [origin])]
 
 
-def _decoder(name: str | None, ds: Dataset) -> Callable[[list[int]], str] | None:
+def _decoder(name: str | None, stage: Stage) -> Callable[[list[int]], str] | None:
     """Returns a function from ids to text, which uses the named tokenizer or else the pipeline's own."""
-    from feedline.dataset.text.tokenized import Tokenized
     from feedline.dataset.text.tokenizer import own_copy
 
-    own = (stage._tokenizer for stage in ds._stages() if isinstance(stage, Tokenized))
-    tokenizer = next(own, None) if name is None else own_copy(name)
+    tokenizer = next(iter(stage.traits.tokenizers), None) if name is None else own_copy(name)
     return None if tokenizer is None else tokenizer.decode
 
 

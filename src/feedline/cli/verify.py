@@ -11,6 +11,10 @@ from feedline.cli.common.arguments import add_data, pipeline_of
 from feedline.cli.common.output import Report, counted, table
 from feedline.cli.common.splits import in_no_split, splits_of
 from feedline.dataset import opening
+from feedline.dataset.dataset import stage_of
+from feedline.dataset.pipeline import (
+    sources_of,
+)
 from feedline.errors import ConfigError, DataError, StoreDownError
 from feedline.formats import detect
 from feedline.formats.finding import data_files, folder_format
@@ -64,7 +68,7 @@ def lines(report: Report) -> Iterator[str]:
 def _opened(arguments: dict[str, Any]) -> tuple[list[Source], list[Damage]]:
     """Returns the sources that open and the faults of the rest. After a failure, each file is opened on its own."""
     try:
-        return opening.open(**arguments)._sources_read(), []
+        return sources_of(stage_of(opening.open(**arguments))), []
     except StoreDownError:
         raise
     except (ConfigError, DataError) as error:

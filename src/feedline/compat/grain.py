@@ -13,8 +13,11 @@ from grain.python import NoSharding, RecordMetadata, ShardOptions
 from feedline._checks import check_int, positions_in
 from feedline._lazy import cached_property
 from feedline._locks import ProcessLock
-from feedline.dataset.base import Dataset
-from feedline.dataset.request import Request
+from feedline.dataset.dataset import Dataset, stage_of
+from feedline.dataset.pipeline import (
+    read_rows,
+)
+from feedline.dataset.stage import Request
 from feedline.errors import ConfigError, PositionError
 from feedline.native import Ints
 from feedline.order import ORDER_VERSION
@@ -35,7 +38,7 @@ class DataSource:
         if not isinstance(ds, Dataset):
             raise ConfigError(f"DataSource takes a feedline dataset, not a {type(ds).__name__}. Make one with fl.open.")
         self._dataset = ds
-        keeps_state = any(stage._reads_in_order for stage in ds._stages())
+        keeps_state = stage_of(ds).traits.reads_in_order
         self._lock: AbstractContextManager[None] = ProcessLock() if keeps_state else nullcontext()
 
     def __len__(self) -> int:
@@ -49,14 +52,14 @@ class DataSource:
         """Reads many rows at once. Grain looks for a method of this name."""
         positions = positions_in(indices, len(self), "indices")
         with self._lock:
-            return self._dataset._rows(Request.of(positions, 0)) if len(positions) else []
+            return read_rows(stage_of(self._dataset), Request.of(positions, 0)) if len(positions) else []
 
     def __repr__(self) -> str:
         return f"feedline.compat.DataSource(rows={len(self)}, fingerprint={self._fingerprint})"
 
     @cached_property
     def _fingerprint(self) -> str:
-        return digest(json.dumps([ORDER_VERSION, self._dataset._describe()], sort_keys=True))
+        return digest(json.dumps([ORDER_VERSION, stage_of(self._dataset).describe()], sort_keys=True))
 
 
 class IndexSampler:

@@ -28,10 +28,13 @@ from feedline.compat.streams import (
     with_same_columns,
 )
 from feedline.compat.workers import PassStart, PassTracker, WorkerShare, refuse_second_sharding, this_worker
-from feedline.dataset.base import Dataset
-from feedline.dataset.difference import difference
-from feedline.dataset.request import Batch, Epochs
-from feedline.dataset.views import Reordered
+from feedline.dataset.dataset import Dataset, stage_of
+from feedline.dataset.descriptions import difference
+from feedline.dataset.pipeline import (
+    sources_of,
+    trace,
+)
+from feedline.dataset.stage import Batch, Epochs, Reordered, Stage
 from feedline.errors import ConfigError, PositionError, StateError
 from feedline.integrations._fit_loop import load_overlooked_states
 from feedline.loader.loader import Loader
@@ -137,7 +140,7 @@ class StreamingDataset(IterableDataset[Any]):
         else:
             self._ordered = order.by_batch(batching_method, self.batch_size, self._coordinates.world_size)
             locality = batching_method != "device_per_stream"  # sorting a step by lane would mix its batches
-        self.epoch_size, self._lanes = len(self._ordered), self._ordered._lanes if locality else None
+        self.epoch_size, self._lanes = len(self._ordered), stage_of(self._ordered).traits.lanes if locality else None
 
         self._passes = PassTracker(_start(0, 0))
         self._already_read: dict[int, dict[str, Any]] = {}
@@ -197,7 +200,7 @@ class StreamingDataset(IterableDataset[Any]):
             self._lanes,
             equal_rows=True,
         )
-        view = _WorkerRows(self._ordered, share)
+        view = Dataset(_WorkerRows(stage_of(self._ordered), share))
         rows = _rows_of(view, start["epoch"], self.batch_size)
         if not self._is_overridden():
             return rows
@@ -339,7 +342,7 @@ def _on_epoch(epoch: int) -> None:
 
 
 def _state_at(dataset: Dataset, epoch: int, position: int) -> dict[str, Any]:
-    return {"epoch": epoch, "sample_in_epoch": position, KEY: encode_fields(pipeline=dataset._describe())}
+    return {"epoch": epoch, "sample_in_epoch": position, KEY: encode_fields(pipeline=stage_of(dataset).describe())}
 
 
 def _place_in(state: Any, dataset: Dataset) -> tuple[int, int]:
@@ -350,7 +353,7 @@ def _place_in(state: Any, dataset: Dataset) -> tuple[int, int]:
         raise malformed(f"it is a {type(state).__name__}, not a dict")
     if KEY not in state and "num_canonical_nodes" in state:
         return _place_in_theirs(state, len(dataset))
-    if found := difference(decode_fields(state).get("pipeline"), dataset._describe()):
+    if found := difference(decode_fields(state).get("pipeline"), stage_of(dataset).describe()):
         raise StateError(
             f"The state is for other data or other arguments: {found}. Resume with the streams, weights and shuffle "
             "settings that it was saved with, or leave the state out to start afresh."
@@ -377,20 +380,21 @@ def _place_in_theirs(state: Mapping[str, Any], rows: int) -> tuple[int, int]:
 class _WorkerRows(Reordered):
     """This stage is one worker's share of an epoch, so that a `Loader` can read it and fetch its blocks ahead."""
 
-    _varies = True
+    op = "share"
 
-    def __init__(self, parent: Dataset, share: WorkerShare) -> None:
-        self._parent, self._share, self._length = parent, share, len(share)
+    def __init__(self, input: Stage, share: WorkerShare) -> None:
+        super().__init__(input, len(share), varies_by_epoch=True)
+        self._share = share
 
     @property
-    def _layout(self) -> Layout:
-        return Layout.even(len(self))
+    def layout(self) -> Layout:
+        return Layout.even(self.length)
 
-    def _route(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
+    def locate(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
         return self._share.positions(positions), epochs
 
-    def _settings(self) -> dict[str, Any]:
-        return {"op": "share"}
+    def settings(self) -> dict[str, Any]:
+        return {}
 
 
 def _rows_of(share: Dataset, epoch: int, batch_size: int) -> Iterator[Batch]:
@@ -407,11 +411,11 @@ def _rows_of(share: Dataset, epoch: int, batch_size: int) -> Iterator[Batch]:
 
 def _sample_ids_of(share: Dataset, epoch: int, stored: list[Dataset], first_ids: list[int]) -> Iterator[int]:
     """Yields the number of each row among all those stored, stream after stream."""
-    first_of = {id(ds._sources_read()[0]): first for ds, first in zip(stored, first_ids, strict=True)}
+    first_of = {id(sources_of(stage_of(ds))[0]): first for ds, first in zip(stored, first_ids, strict=True)}
     for start in range(0, len(share), _IDS_AT_A_TIME):
         positions = np.arange(start, min(start + _IDS_AT_A_TIME, len(share)))
         ids = np.empty_like(positions)
-        for found in share._resolve(positions, epoch):
+        for found in trace(stage_of(share), positions, epoch):
             ids[found.items] = first_of[id(found.source)] + found.rows
         yield from ids.tolist()
 

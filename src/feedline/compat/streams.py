@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 from feedline._checks import check_int
 from feedline.dataset import opening
-from feedline.dataset.base import Dataset
-from feedline.dataset.combined import concat
-from feedline.dataset.mixture import mix
-from feedline.dataset.request import Epochs, Request
-from feedline.dataset.views import Reordered, Transformed
+from feedline.dataset.dataset import Dataset, stage_of
+from feedline.dataset.opening import concat, mix
+from feedline.dataset.pipeline import (
+    name_of,
+)
+from feedline.dataset.stage import Epochs, Reordered, Request, Stage, Transformed
 from feedline.errors import ConfigError, DataError
 from feedline.formats.columns import Table, absent
 from feedline.native import Ints
@@ -129,7 +130,7 @@ class StreamSet:
         """Opens each stream in stored order, and refuses one that has no rows."""
         stored = [opening.open(**arguments) for arguments in self.sources]
         if empty := [ds for ds in stored if not len(ds)]:
-            raise DataError(f"The stream {empty[0]._name()} has no rows. Leave it out.")
+            raise DataError(f"The stream {name_of(stage_of(empty[0]))} has no rows. Leave it out.")
         return stored
 
     def weigh(self, sizes: Sequence[int]) -> tuple[list[float], int]:
@@ -173,7 +174,10 @@ class StreamOrder(NamedTuple):
             raise ConfigError(f"batching_method={method!r} needs an epoch of at least a global batch, {step_size:,}.")
         sources, weights = self._sources(), self.weights
         if method == "stratified":
-            sources, weights = [_WithoutLanes(source) for source in sources], self._rows_per_step(step_size)
+            sources, weights = (
+                [Dataset(_WithoutLanes(stage_of(source))) for source in sources],
+                self._rows_per_step(step_size),
+            )
         group_size = {"stratified": 1, "per_stream": step_size, "device_per_stream": batch_size}[method]
         rows = self.epoch_size - self.epoch_size % step_size
         return mix(sources, weights, epoch_size=rows, seed=self.seed, redraw=self.redraw, group_size=group_size)
@@ -230,13 +234,15 @@ def inherited(keys: Mapping[str, Any], **defaults: Any) -> dict[str, Any]:
 def with_same_columns(stored: list[Dataset]) -> list[Dataset]:
     """Gives every stream the columns of all, so that they can be combined. A row still has only its own."""
     columns = list(dict.fromkeys(name for ds in stored for name in ds.columns))
-    return [ds if len(ds.columns) == len(columns) else _WithAbsentColumns(ds, columns) for ds in stored]
+    return [
+        ds if len(ds.columns) == len(columns) else Dataset(_WithAbsentColumns(stage_of(ds), columns)) for ds in stored
+    ]
 
 
 def default_window(stored: list[Dataset], algorithm: str, nodes: int | None, block_size: int | None) -> int | None:
     shards_per_block = 1
     if block_size and algorithm in ("py1e", "py1br"):
-        shards, rows = sum(ds._layout.blocks for ds in stored), sum(map(len, stored))
+        shards, rows = sum(stage_of(ds).layout.blocks for ds in stored), sum(map(len, stored))
         shards_per_block = -(-check_int("shuffle_block_size", block_size, 1) * shards // rows)
     return window_for(algorithm, check_int("num_canonical_nodes", nodes or 1, 1), shards_per_block)
 
@@ -305,34 +311,38 @@ class _WithoutLanes(Reordered):
     A mixture of such inputs is exact over every period of its weights, not just in each lane.
     """
 
-    def __init__(self, parent: Dataset) -> None:
-        self._parent, self._length, self._varies = parent, len(parent), parent._varies
+    op = "without lanes"
+
+    def __init__(self, input: Stage) -> None:
+        super().__init__(input, input.length)
 
     @property
-    def _layout(self) -> Layout:
-        return self._parent._layout
+    def layout(self) -> Layout:
+        return self.input.layout
 
-    def _route(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
+    def locate(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
         return positions, epochs
 
-    def _settings(self) -> dict[str, Any]:
-        return {"op": "without lanes"}
+    def settings(self) -> dict[str, Any]:
+        return {}
 
 
 class _WithAbsentColumns(Transformed):
     """This stage lists the other streams' columns too, though none of its rows has them."""
 
-    def __init__(self, parent: Dataset, columns: list[str]) -> None:
-        super().__init__(parent)
+    op = "widen"
+
+    def __init__(self, input: Stage, columns: list[str]) -> None:
+        super().__init__(input)
         self._columns = columns
 
     @property
     def columns(self) -> list[str]:
         return list(self._columns)
 
-    def _read(self, request: Request) -> Table:
-        own = self._parent._read(request.only(None))
+    def read(self, request: Request) -> Table:
+        own = self.input.read(request.only(None))
         return {name: own.get(name) or absent(len(request.positions)) for name in request.columns or self._columns}
 
-    def _settings(self) -> dict[str, Any]:
-        return {"op": "widen"}
+    def settings(self) -> dict[str, Any]:
+        return {}

@@ -15,9 +15,8 @@ from feedline.config.arguments import Parameters, by_name, checked, is_plain, pa
 from feedline.config.document import Place
 from feedline.config.options import open_arguments
 from feedline.dataset import opening
-from feedline.dataset.base import Dataset
-from feedline.dataset.combined import concat
-from feedline.dataset.mixture import mix
+from feedline.dataset.dataset import Dataset
+from feedline.dataset.opening import concat, mix
 from feedline.storage.cache import find_cache
 
 Opener = Callable[[], Dataset]

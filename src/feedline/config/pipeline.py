@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from feedline.config.arguments import checked, parameters_of, typed
 from feedline.config.datasets import Context, Opener, Tokenizers, parse_dataset, schedule, tokenizer_at
 from feedline.config.document import KEYWORDS, Place
-from feedline.dataset.base import Dataset
+from feedline.dataset.dataset import Dataset
 from feedline.loader.loader import EvalLoader, Loader
 from feedline.loader.schedule import step_sizes
 

@@ -25,7 +25,7 @@ class Ids(Sampler):
     A flat list is used in every epoch. With two dimensions, each row is an epoch, and there are no more.
     """
 
-    _sees = "rows"
+    layout_needed = "rows"
 
     def __init__(self, ids: ArrayLike | str | os.PathLike[str]) -> None:
         is_path = isinstance(ids, str | os.PathLike)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from feedline._checks import check_int, columns_among, one_of, require
-from feedline.dataset.mapped import ReadyMade
-from feedline.dataset.request import Batch
+from feedline.dataset.map import ReadyMade
+from feedline.dataset.stage import Batch
 from feedline.errors import ConfigError, RowError
 from feedline.formats.columns import RowProblem
 from feedline.native import Words

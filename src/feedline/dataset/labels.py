@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._checks import check_int, columns_among
-from feedline.dataset.fills import IGNORED_LABEL, LOSS_MASKS
-from feedline.dataset.mapped import ReadyMade
-from feedline.dataset.request import VALID, Batch
+from feedline.dataset.map import ReadyMade
+from feedline.dataset.pad import IGNORED_LABEL, LOSS_MASKS
+from feedline.dataset.stage import VALID, Batch
 from feedline.errors import ConfigError
 from feedline.native import Words, mix
 from feedline.order.keys import subkeys

@@ -1,14 +1,20 @@
-"""The ways to make a dataset."""
+"""The ways to make a dataset: from stored data, from memory, and from other datasets."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from feedline._checks import check_int
-from feedline.dataset.base import Dataset
+from feedline._checks import check_int, seed_of
+from feedline.dataset.concat import Concatenated
+from feedline.dataset.dataset import Dataset, stage_of
+from feedline.dataset.mix import Mixture
+from feedline.dataset.stage import Stage
 from feedline.dataset.stored import Stored, UsersObject
+from feedline.errors import ConfigError
 from feedline.formats.memory import ArraySource, ObjectSource, RangeSource
 from feedline.storage.cache import CacheOption, find_cache
 from feedline.storage.paths import Paths
+
+Weights = Mapping[str, float] | Sequence[float]
 
 
 def open(
@@ -32,26 +38,69 @@ def open(
     """
     from feedline.formats.detect import open_source
 
-    return Stored(open_source(path, split, columns, format, find_cache(cache, cache_limit), storage_options, options))
+    return Dataset(
+        Stored(open_source(path, split, columns, format, find_cache(cache, cache_limit), storage_options, options))
+    )
 
 
 def range(n: int, block_size: int | None = None) -> Dataset:
-    """The column `id` = 0..n-1, stored nowhere. By default it has at most 65,536 blocks."""
-    return Stored(RangeSource(check_int("n", n), _block_size(block_size)))
+    """Returns the column `id` = 0..n-1, stored nowhere. By default it has at most 65,536 blocks."""
+    return Dataset(Stored(RangeSource(check_int("n", n), _block_size(block_size))))
 
 
 def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
-    """Equally long arrays or lists, by column name. Arrays are not copied, so do not change them."""
-    return Stored(ArraySource(arrays))
+    """Makes a dataset of equally long arrays or lists, by column name. Arrays are not copied, so do not change them."""
+    return Dataset(Stored(ArraySource(arrays)))
 
 
 def from_source(source: Any, block_size: int | None = None) -> Dataset:
-    """Anything with `__len__` and `__getitem__`.
+    """Makes a dataset of anything with `__len__` and `__getitem__`.
 
     A dict's keys are the columns. A tuple gives the columns "0", "1", ..., and any other row "value".
     `block_size` is how many neighbouring rows are cheap to read together. By default, all of them are.
     """
-    return UsersObject(ObjectSource(source, _block_size(block_size)))
+    return Dataset(UsersObject(ObjectSource(source, _block_size(block_size))))
+
+
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """Gives the rows of each dataset in turn. They must have the same columns."""
+    if isinstance(datasets, Dataset | Mapping) or not isinstance(datasets, Iterable):
+        raise ConfigError(f"concat takes a list of datasets, not a {type(datasets).__name__}.")
+    numbered = {str(number): dataset for number, dataset in enumerate(datasets)}
+    return Dataset(Concatenated(list(_stages("concat", numbered).values())))
+
+
+def mix(
+    datasets: Mapping[str, Dataset] | Sequence[Dataset],
+    weights: Weights | Sequence[tuple[int, Weights]] | None = None,
+    *,
+    epoch_size: int | None = None,
+    seed: int = 0,
+    redraw: bool = True,
+    group_size: int = 1,
+) -> Dataset:
+    """Interleaves named sources in exact proportion. It never shuffles them: shuffle each one first.
+
+    Args:
+        datasets: Sources by name. Those of a list are named "0", "1", ...
+        weights: By name, or a schedule of (first_row, weights) in rows of the run. By default, the sizes.
+        epoch_size: Rows in an epoch. By default, the sum of the sizes.
+        redraw: Whether a source reads on from epoch to epoch, or gives the same rows in each.
+        group_size: Rows drawn together from one source. The global batch size gives one source a batch.
+    """
+    if isinstance(datasets, list | tuple):
+        datasets = {str(number): dataset for number, dataset in enumerate(datasets)}
+    if not isinstance(datasets, Mapping) or not all(isinstance(name, str) and name for name in datasets):
+        raise ConfigError("mix takes a dict of datasets by name, such as {'web': web, 'code': code}.")
+    inputs, group_size = _stages("mix", datasets), check_int("group_size", group_size, 1)
+    return Dataset(Mixture(inputs, weights, epoch_size, seed_of(seed), bool(redraw), group_size))
+
+
+def _stages(op: str, datasets: Mapping[str, Dataset]) -> dict[str, Stage]:
+    for name, dataset in datasets.items():
+        if not isinstance(dataset, Dataset):
+            raise ConfigError(f"Source {name!r} of {op} is a {type(dataset).__name__}, not a feedline dataset.")
+    return {name: stage_of(dataset) for name, dataset in datasets.items()}
 
 
 def _block_size(given: int | None) -> int | None:

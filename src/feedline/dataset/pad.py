@@ -1,19 +1,23 @@
-"""`ds.pad`."""
+"""`ds.pad` and `ds.ragged`: the stages that batch rows of unequal lengths."""
 
-from collections.abc import Container, Iterable, Sequence
+import numbers
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import filterfalse, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from feedline import native
 from feedline._checks import check_int, columns_among, listed
-from feedline.dataset.base import Dataset
-from feedline.dataset.fills import Fills, FillValue, widened_for
-from feedline.dataset.request import Request
-from feedline.dataset.views import Transformed
+from feedline.dataset.stage import (
+    Correction,
+    Request,
+    Settings,
+    Stage,
+    Transformed,
+)
 from feedline.errors import ConfigError, RowError
 from feedline.formats.columns import (
     ABSENT,
@@ -32,6 +36,11 @@ from feedline.order.keys import as_bytes
 from feedline.order.layout import cumulative
 from feedline.storage.recycling import new_array
 
+if TYPE_CHECKING:
+    from feedline.dataset.text.tokenizer import Tokenizer
+
+FillValue = float | Mapping[str, float] | None
+
 MASK, _TOKENS = "attention_mask", "input_ids"
 _POSITIONS, _SEGMENTS, _BOUNDS = "position_ids", "segment_ids", "cu_seqlens"
 _LONGEST = 2**28
@@ -39,40 +48,48 @@ _ROWS_SEARCHED, _ROWS_PER_SEARCH = 1024, 32  # for a list that is not empty
 
 
 class Padded(Transformed):
+    op = "pad"
+
     def __init__(
         self,
-        parent: Dataset,
+        input: Stage,
         length: int | None,
         value: FillValue,
         columns: Iterable[str] | None,
         truncate: bool,
     ) -> None:
-        super().__init__(parent)
         self._width = None if length is None else check_int("length", length, 1, _LONGEST)
-        self._named = None if columns is None else columns_among(columns, parent.columns)
+        self._named = None if columns is None else columns_among(columns, input.columns)
+        super().__init__(
+            input,
+            is_ragged=input.traits.is_ragged and bool(self._named),
+            is_padded=True,
+            stays_padded=True,
+            pad_lengths=(self._width, *input.traits.pad_lengths),
+        )
         self._truncate = bool(truncate)
         if truncate and length is None:
             raise ConfigError("truncate=True needs a length: pad(512, truncate=True).")
-        self._fills, self._first_rows = Fills(parent, value), _FirstRows(parent)
+        self._fills, self._first_rows = Fills(input, value), _FirstRows(input)
 
     @property
     def columns(self) -> list[str]:
-        columns = self._parent.columns
+        columns = self.input.columns
         return columns if MASK in columns or self._holds_packs(columns) else [*columns, MASK]
 
     def _holds_packs(self, columns: Container[str]) -> bool:
         """Packs get no mask, since a model would take it to allow attention across their documents."""
         if _POSITIONS not in columns or _SEGMENTS not in columns:
             return False
-        are_stored_packs = _SEGMENTS not in self._variable_columns
-        return are_stored_packs or any(stage._joins_rows for stage in self._stages())
+        are_stored_packs = _SEGMENTS not in self.variable_columns
+        return are_stored_packs or bool(self.traits.packs)
 
-    def _read(self, request: Request) -> Table:
+    def read(self, request: Request) -> Table:
         if request.columns and MASK not in request.columns:  # a scan may need nothing that is padded
-            table = self._parent._read(request)
+            table = self.input.read(request)
             if not any(name in (self._named or ()) or _may_hold_vectors(column) for name, column in table.items()):
                 return table
-        table = dict(self._parent._read(request.only(None)))
+        table = dict(self.input.read(request.only(None)))
         if (holds_packs := self._holds_packs(table)) and _BOUNDS in table:
             self._check_no_wider(table)
             return {name: table[name] for name in request.columns or table}
@@ -93,10 +110,10 @@ class Padded(Transformed):
             )
 
     def _sequences(self, table: Table) -> list[str]:
-        """The named columns, else the vectors of variable length, else all vectors."""
+        """Returns the named columns, else the vectors of variable length, else all vectors."""
         if self._named:
             return list(self._named)
-        variable = [name for name in table if name in self._variable_columns]
+        variable = [name for name in table if name in self.variable_columns]
         names = (
             [name for name in variable if self._is_sequence(name, table[name])]
             or [name for name in table if self._is_sequence(name, table[name])]
@@ -117,16 +134,23 @@ class Padded(Transformed):
             return self._first_rows.hold_vectors(name)
         return _may_hold_vectors(column)
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         given = {"columns": self._named and ",".join(self._named), "truncate": self._truncate}
-        return {"op": "pad", "length": self._width, "value": str(self._fills), **{k: v for k, v in given.items() if v}}
+        return {"length": self._width, "value": str(self._fills), **{k: v for k, v in given.items() if v}}
+
+    def corrected(self, saved: Settings, below: Correction) -> tuple[Settings, Correction]:
+        """Version 0.1 padded with another id where it misread a tokenizer's files."""
+        own = str(self._fills)
+        if saved.get("value") != own and saved.get("value") == self._fills.as_released():
+            saved = {**saved, "value": own}
+        return saved, below
 
 
 class _FirstRows:
-    """Tells whether empty lists stand for numbers or for other things, such as tags, when a read has no other rows."""
+    """This tells whether empty lists stand for numbers or for other things, such as tags, if a read has no others."""
 
-    def __init__(self, dataset: Dataset) -> None:
-        self._dataset = dataset
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
         self._answers: dict[str, bool] = {}
 
     def hold_vectors(self, name: str) -> bool:
@@ -135,11 +159,11 @@ class _FirstRows:
         return self._answers[name]
 
     def _search(self, name: str) -> bool:
-        stop = min(len(self._dataset), _ROWS_SEARCHED)
+        stop = min(self._stage.length, _ROWS_SEARCHED)
         for start in range(0, stop, _ROWS_PER_SEARCH):
             request = Request.of(np.arange(start, min(start + _ROWS_PER_SEARCH, stop)), 0, [name])
             with suppress(RowError):  # a bad row is reported by the read that needs it
-                column = self._dataset._read(request)[name]
+                column = self._stage.read(request)[name]
                 if not (_is_null(column) or _has_only_empty_lists(column)):
                     return _may_hold_vectors(column)
         return False
@@ -150,7 +174,7 @@ def _unwrapped(column: Column) -> Column:
 
 
 def _is_blank(value: Any) -> bool:
-    """Whether a value says nothing about its column's type."""
+    """Tells whether a value says nothing about its column's type."""
     return value is None or value is ABSENT or (type(value) is list and not value)
 
 
@@ -160,7 +184,7 @@ def _is_null(column: Column) -> bool:
 
 
 def _has_only_empty_lists(column: Column) -> bool:
-    """Nulls aside."""
+    """Nulls do not count."""
     column = _unwrapped(column)
     return isinstance(column, Values) and all(map(_is_blank, column.values)) and not _is_null(column)
 
@@ -177,7 +201,7 @@ def _may_hold_vectors(column: Column) -> bool:
 
 @dataclass(eq=False)
 class _Padding(Batched):
-    """A column that is padded as it is cut into batches."""
+    """This column is padded as it is cut into batches."""
 
     width: int | None  # None for each batch's longest
     truncate: bool
@@ -209,7 +233,7 @@ class _Padding(Batched):
         return out
 
     def _fitted(self, lengths: Ints, first_row: int) -> tuple[Ints, int]:
-        """The lengths after truncation, and the width of their batch."""
+        """Returns the lengths after truncation, and the width of their batch."""
         longest = int(lengths.max())
         if self.width is None or longest <= self.width:
             return lengths, self.width or longest
@@ -224,7 +248,7 @@ class _Padding(Batched):
 
 
 class _Mask(_Padding):
-    """1 where the inner column has a value, and 0 where it is padded."""
+    """This column is 1 where the inner column has a value, and 0 where it is padded."""
 
     def _padded(self, values: np.ndarray, starts: Ints, first_row: int) -> np.ndarray:
         lengths, width = self._fitted(np.diff(starts), first_row)
@@ -234,7 +258,7 @@ class _Mask(_Padding):
 
 
 def _end_to_end(rows: list[Any], first_row: int) -> tuple[np.ndarray, Ints]:
-    """The rows as one array, and where each starts in it."""
+    """Returns the rows as one array, and where each starts in it."""
     for row, value in enumerate(rows, start=first_row):
         if value is None or value is ABSENT:
             raise RowProblem(row, "it is null, and cannot be padded. Filter such rows out", RowError)
@@ -247,3 +271,120 @@ def _end_to_end(rows: list[Any], first_row: int) -> tuple[np.ndarray, Ints]:
     if arrays is None:
         raise RowProblem(first_row, "no one dtype holds the values of all rows in its batch")
     return np.concatenate(arrays), cumulative(np.array([len(array) for array in arrays]))
+
+
+# What fills the gaps, in packs too
+
+IGNORED_LABEL = -100
+
+LOSS_MASKS = ("loss_mask", "label_mask", "completion_mask", "assistant_masks")
+"""These are the usual names of columns that are 0 for the tokens that are not to be learnt."""
+
+
+class Fills:
+    """This knows the fill of each column, from a user's `value=`. Its text is part of a state's fingerprint."""
+
+    def __init__(self, stage: Stage, value: FillValue, tokens: str = "input_ids") -> None:
+        named = value if isinstance(value, Mapping) else {}
+        if isinstance(value, Mapping):
+            columns_among(value, stage.columns)
+            value = None
+        self._default = _checked(0 if value is None else value)
+        self._named = {name: _checked(fill) for name, fill in named.items()}
+        self._given, self._tokens = dict(self._named), tokens
+        self._tokenizers = stage.traits.tokenizers if value is None and tokens not in named else ()
+        if pad_id := _pad_id(self._tokenizers):
+            self._named[tokens] = pad_id
+
+    def of(self, column: str) -> float:
+        if column in self._named:
+            return self._named[column]
+        if column == "labels":
+            return IGNORED_LABEL
+        return 0 if column.endswith(("mask", "masks", "type_ids", "position_ids", "segment_ids")) else self._default
+
+    def __str__(self) -> str:
+        return self._text(self._named)
+
+    def as_released(self) -> str:
+        """Returns the text that version 0.1 gave these fills."""
+        pad_id = next(filter(None, (each.released_pad_id for each in self._tokenizers)), None)
+        return self._text({**self._given, self._tokens: pad_id} if pad_id else self._given)
+
+    def _text(self, named: Mapping[str, float]) -> str:
+        return str(dict(sorted(named.items())) or self._default)
+
+
+def label_column(columns: Container[str]) -> str | None:
+    """Returns the first of these columns that says which tokens to learn, if any does."""
+    return next((name for name in ("labels", *LOSS_MASKS) if name in columns), None)
+
+
+def widened_for(dtype: np.dtype, fill: float) -> np.dtype:
+    """Returns the dtype, widened if the fill would not fit: unsigned labels cannot hold -100."""
+    if dtype.kind in "fc" or fill in (0, 1):
+        return dtype
+    if not float(fill).is_integer():
+        return np.dtype(np.float64)
+    fits = dtype.kind != "b" and np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max
+    return dtype if fits else np.dtype(np.int64)
+
+
+def _pad_id(tokenizers: Iterable["Tokenizer"]) -> int | None:
+    ids = {pad_id for each in tokenizers if (pad_id := each.id_for("pad_token")) is not None}
+    if len(ids) > 1:
+        raise ConfigError(f"The tokenizers in this pipeline pad with {listed(sorted(ids))}. Choose one with value=.")
+    return next(iter(ids), None)
+
+
+def _checked(value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise ConfigError(f"The value to pad with must be a number, not {value!r}.")
+    if isinstance(value, numbers.Integral):
+        return check_int("The value to pad with", value, -(2**63), 2**63 - 1)
+    return float(value)
+
+
+# Leaving the lengths unequal
+
+
+class Ragged(Transformed):
+    op = "ragged"
+
+    def __init__(self, input: Stage) -> None:
+        super().__init__(input, is_ragged=True, changes_rows=input.traits.changes_rows)
+
+    def read(self, request: Request) -> Table:
+        return as_lists(self.input.read(request), self.variable_columns)
+
+    def settings(self) -> dict[str, Any]:
+        return {}
+
+
+def as_lists(table: Table, names: Container[str]) -> Table:
+    """Returns the table, with any arrays in the named columns batched as lists."""
+
+    def may_hold_arrays(column: Column) -> bool:
+        if isinstance(column, Dense):
+            return column.values.ndim > 1
+        return isinstance(column, Vectors) or (isinstance(column, Values) and column.stackable)
+
+    return {name: Listed(c) if name in names and may_hold_arrays(c) else c for name, c in table.items()}
+
+
+class Listed(Batched):
+    """This column's batches are lists of arrays. A batch with no arrays in it is formed as usual."""
+
+    def batches(self, bounds: Sequence[int]) -> list[Any]:
+        rows = self.inner.rows()
+        if isinstance(self.inner, Vectors | Dense):
+            return [rows[start:stop] for start, stop in pairwise(bounds)]
+        batches = []
+        for start, stop in pairwise(bounds):
+            arrays = [as_array(row) for row in rows[start:stop]]
+            if not any(array is not None and array.ndim for array in arrays):
+                batches += self.inner.batches([start, stop])
+                continue
+            others = Values(rows[start:stop], stackable=False).batches([0, stop - start])[0]
+            batches.append([other if a is None else a.copy() for a, other in zip(arrays, others, strict=True)])
+        return batches

@@ -1,22 +1,24 @@
 """Carrying each source's place over from a saved mixture to a new one."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
 from feedline._checks import MAX_ROWS
-from feedline.dataset.base import Dataset
-from feedline.dataset.difference import difference
-from feedline.dataset.mixture import Mixture
-from feedline.dataset.request import Description
-from feedline.dataset.views import Transformed
+from feedline.dataset.descriptions import difference
+from feedline.dataset.mix import mixture_in
+from feedline.dataset.stage import (
+    Description,
+    Stage,
+)
 from feedline.errors import StateError
 from feedline.order.mixing import Draws, Mixing, Recipe, Start
 from feedline.order.shuffles import MOST_LANES
 
 
 class Handover(NamedTuple):
-    """Where a run's latest remix took place, and how far each source had been read by then."""
+    """This says where a run's latest remix took place, and how far each source had been read by then."""
 
     epoch: int
     position: int
@@ -24,7 +26,7 @@ class Handover(NamedTuple):
     draws: dict[str, Draws]  # of every source ever used
     retired: dict[str, Description]  # the sources no longer in the mixture, in case they return
 
-    def start(self, names: list[str]) -> Start:
+    def start(self, names: Sequence[str]) -> Start:
         return Start(self.epoch, self.position, self.row, [self.draws.get(name, Draws()) for name in names])
 
     def is_sound(self) -> bool:
@@ -36,24 +38,16 @@ class Handover(NamedTuple):
         return all(0 <= number < 2**63 for number in numbers)
 
 
-def mixture_in(dataset: Dataset) -> Mixture | None:
-    """The mixture, if nothing after it moves rows."""
-    while isinstance(dataset, Transformed):
-        dataset = dataset._parent
-    return dataset if isinstance(dataset, Mixture) else None
-
-
-def handed_over(dataset: Dataset, handover: Handover | None) -> Dataset:
-    """The dataset with its mixture continuing from a handover, or from the start of the run."""
-    if isinstance(dataset, Transformed):
-        return dataset._over(handed_over(dataset._parent, handover))
-    if isinstance(dataset, Mixture):
-        return dataset._from(handover and handover.start(dataset._names))
-    return dataset
+def handed_over(stage: Stage, handover: Handover | None) -> Stage:
+    """Returns a pipeline with its mixture continuing from a handover, or from the start of the run."""
+    if stage.keeps_positions:
+        return stage.with_inputs([handed_over(stage.inputs[0], handover)], {})
+    mixture = mixture_in(stage)
+    return mixture.starting_from(handover and handover.start(mixture.input_names)) if mixture else stage
 
 
 def saved_mixing(saved: Description, handover: Handover | None) -> tuple[list[str], Mixing]:
-    """The names and the order of the mixture that a state describes, whose data may be gone."""
+    """Returns the names and the order of the mixture that a state describes, whose data may be gone."""
     try:
         stage = saved[0]
         names = sorted(msgspec.convert(stage["sources"], dict[str, Description]))
@@ -79,9 +73,9 @@ def _is_sound(recipe: Recipe, sources: int) -> bool:
     )
 
 
-def remix(saved: Description, previous: Handover | None, epoch: int, position: int, dataset: Dataset) -> Handover:
-    """The handover from the saved mixture, at a position, to the one in `dataset`."""
-    current, (names, mixing) = dataset._describe(), saved_mixing(saved, previous)
+def remix(saved: Description, previous: Handover | None, epoch: int, position: int, stage: Stage) -> Handover:
+    """Returns the handover from the saved mixture, at a position, to the one in `stage`."""
+    current, (names, mixing) = stage.describe(), saved_mixing(saved, previous)
     if found := difference(saved[1:], current[1:]):
         raise StateError(f"remix=True lets only the mix change, but after it {found}.")
     if not (saved[0].get("redraw") and current[0]["redraw"]):
@@ -101,7 +95,7 @@ def remix(saved: Description, previous: Handover | None, epoch: int, position: i
         **dict(zip(names, mixing.draws_before(epoch, position), strict=True)),
     }
     row, group_size = mixing.row_of(epoch, position), current[0]["group_size"]
-    if position >= len(dataset):
+    if position >= stage.length:
         epoch, position = epoch + 1, 0
     if position % group_size or row % group_size:
         raise StateError(

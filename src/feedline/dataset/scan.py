@@ -1,17 +1,27 @@
-"""What takes a pass over the data: done once, with a progress bar, and kept in the cache."""
+"""Passes over the data. Each is made once, with a progress bar, and its result is kept in the cache."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from feedline._checks import columns_among
 from feedline._progress import progress_bar
-from feedline.dataset.base import Dataset
-from feedline.dataset.ragged import as_lists
-from feedline.dataset.request import Batch, Request
+from feedline.dataset.pad import as_lists
+from feedline.dataset.pipeline import (
+    cut,
+    sources_of,
+)
+from feedline.dataset.stage import (
+    Batch,
+    Request,
+    Stage,
+    require_fixed,
+)
 from feedline.errors import ConfigError
 from feedline.formats.columns import Column, RowProblem, size_of
+from feedline.native import Ints
 from feedline.order import ORDER_VERSION
 from feedline.storage.cache import Cache
 from feedline.storage.derived import Bar, Progress, derived, derived_arrays, find_derived_arrays
@@ -20,41 +30,67 @@ _FIRST_BATCH, _LARGEST_BATCH, _BATCH_BYTES = 64, 1 << 16, 16 << 20
 _PARTS, _SMALLEST_PART = 256, 1 << 18
 
 
-class Scanner:
-    """Passes over a dataset, for filters and for the built-in samplers, which know it as `Data`."""
+T = TypeVar("T")
 
-    def __init__(self, dataset: Dataset) -> None:
-        self._dataset = dataset
+
+def in_growing_reads(
+    wanted: range, read: Callable[[Ints], T], bytes_in: Callable[[T], int], advance: Progress
+) -> Iterator[tuple[range, T]]:
+    """Yields some consecutive rows at a time, with what `read` gives for them. Reads grow to a few megabytes."""
+    size = _FIRST_BATCH
+    while rows := wanted[:size]:
+        result = read(np.arange(rows.start, rows.stop))
+        size = min(4 * size, _LARGEST_BATCH, len(rows) * _BATCH_BYTES // (bytes_in(result) + 1) + 1)
+        yield rows, result
+        advance(len(rows))
+        wanted = wanted[len(rows) :]
+
+
+def tells_its_changes(stage: Stage) -> bool:
+    """Tells whether a later run would notice that a pipeline's rows have changed, so that a scan of it may be kept.
+
+    Nothing tells when a `map`, data in memory or a user's own object has changed.
+    """
+    are_known = all(not source.in_memory and source.cache_key() for source in sources_of(stage))
+    return are_known and not stage.traits.runs_users_code
+
+
+def cache_of(stage: Stage) -> Cache | None:
+    """Returns the cache of the first of a pipeline's sources that has one."""
+    return next(filter(None, (source.cache() for source in sources_of(stage))), None)
+
+
+class Scanner:
+    """This makes passes over a stage, for filters and for the built-in samplers, which know it as `Data`."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
 
     def batches(self, columns: Sequence[str], doing: str) -> Iterator[tuple[range, Batch]]:
         """Yields the whole dataset, in order. Arrays that cannot be stacked come as a list."""
-        with progress_bar(doing, len(self._dataset)) as progress:
-            yield from self._batches(columns, range(len(self._dataset)), progress.update)
+        with progress_bar(doing, self._stage.length) as progress:
+            yield from self._batches(columns, range(self._stage.length), progress.update)
 
     def _batches(self, columns: Sequence[str], wanted: range, advance: Progress) -> Iterator[tuple[range, Batch]]:
-        size = _FIRST_BATCH
-        while rows := wanted[:size]:
-            positions = np.arange(rows.start, rows.stop)
-            table = self._dataset._read(Request.of(positions, 0, columns))
-            batch = {name: self._batch_of(name, column, positions) for name, column in table.items()}
-            size = min(4 * size, _LARGEST_BATCH, len(rows) * _BATCH_BYTES // (size_of(batch) + 1) + 1)
-            yield rows, batch
-            advance(len(rows))
-            wanted = wanted[len(rows) :]
+        def read(positions: Ints) -> Batch:
+            table = self._stage.read(Request.of(positions, 0, columns))
+            return {name: self._batch_of(name, column, positions) for name, column in table.items()}
+
+        return in_growing_reads(wanted, read, size_of, advance)
 
     def _batch_of(self, name: str, column: Column, positions: np.ndarray) -> object:
         bounds = [0, len(positions)]
         try:
             return column.batches(bounds)[0]
         except RowProblem:
-            return self._dataset._cut(as_lists({name: column}, [name]), Request.of(positions, 0))[0][name]
+            return cut(self._stage, as_lists({name: column}, [name]), Request.of(positions, 0))[0][name]
 
     def require_fixed(self, who: str) -> None:
-        self._dataset._require_fixed(who, f"sample({who}(...))")
+        require_fixed(self._stage, who, f"sample({who}(...))")
 
     def column(self, name: str) -> np.ndarray:
         """Returns a column that has one number or string in each row."""
-        columns, length = columns_among(name, self._dataset.columns), len(self._dataset)
+        columns, length = columns_among(name, self._stage.columns), self._stage.length
         cache, key = self._where_to_keep(f"column {name}", trust_key=False)
         if kept := find_derived_arrays(key, cache=cache):
             return kept[0]
@@ -83,13 +119,12 @@ class Scanner:
         Nothing tells when a `map` or a user's own source has changed, so with those, and with data in memory, the
         cache is used only if `trust_key` is set.
         """
-        sources = self._dataset._sources_read()
-        is_opaque = any(source.in_memory or source.cache_key() is None for source in sources)
-        if not trust_key and (is_opaque or any(stage._runs_users_code for stage in self._dataset._stages())):
+        if not trust_key and not tells_its_changes(self._stage):
             return None, key
+        sources = sources_of(self._stage)
         identities = [source.cache_key() for source in sources]
-        cache = next(filter(None, (source.cache() for source in sources)), None)
-        return cache, json.dumps([key, ORDER_VERSION, identities, self._dataset._describe()], sort_keys=True)
+        cache = cache_of(self._stage)
+        return cache, json.dumps([key, ORDER_VERSION, identities, self._stage.describe()], sort_keys=True)
 
 
 def _plain(name: str, rows: range, values: np.ndarray | list[object]) -> np.ndarray:

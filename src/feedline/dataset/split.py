@@ -1,16 +1,21 @@
-"""`ds.split`."""
+"""`ds.split`: the stage that gives one of several disjoint, random parts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from feedline._checks import seed_of
 from feedline._lazy import cached_property
-from feedline.dataset.base import Dataset
-from feedline.dataset.request import Epochs
-from feedline.dataset.resized import Resized
-from feedline.dataset.views import Reordered
+from feedline.dataset.select import is_sparse
+from feedline.dataset.stage import (
+    Access,
+    Epochs,
+    Reordered,
+    Settings,
+    Stage,
+    require_fixed,
+)
 from feedline.errors import ConfigError
 from feedline.native import Ints
 from feedline.order import splitting
@@ -20,48 +25,60 @@ from feedline.order.shares import apportion, whole_weights
 
 
 class SplitPart(Reordered):
+    op = "split"
+
     def __init__(
-        self, parent: Dataset, by_block: Dataset, part: splitting.Part, name: str, shares: dict[str, float], seed: int
+        self, input: Stage, by_block: Stage, part: splitting.Part, name: str, shares: dict[str, float], seed: int
     ) -> None:
-        self._parent, self._regrouped, self._part = parent, by_block, part
+        super().__init__(input, int(part.starts[-1]))
+        self._read_from, self._part = by_block, part
         self._part_name, self._shares, self._seed = name, shares, seed
-        self._length = int(part.starts[-1])
 
     @cached_property
-    def _layout(self) -> Layout:
+    def layout(self) -> Layout:
         return Layout(np.diff(self._part.starts))
 
-    def _route(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
-        return self._part.rows(self._routed_to._layout, positions), epochs
+    def locate(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
+        return self._part.rows(self._read_from.layout, positions), epochs
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         part = f"{sorted(self._shares).index(self._part_name)}: {self._part_name}"
-        sizes = digest_of_value(_counts(len(self._parent), self._shares), size=4)
-        return {"op": "split", "part": part, "seed": self._seed, "sizes": sizes}
+        sizes = digest_of_value(_counts(self.input.length, self._shares), size=4)
+        return {"part": part, "seed": self._seed, "sizes": sizes}
+
+    def with_inputs(self, inputs: Sequence[Stage], saved: Settings) -> Stage:
+        """Where the shares are counts of rows, the largest is taken to be what the others left."""
+        shares = dict(self._shares)
+        if sum(shares.values()) == self.input.length:
+            shares[max(shares, key=shares.__getitem__)] += inputs[0].length - self.input.length
+        return split(inputs[0], shares, self._seed)[self._part_name]
+
+    def access(self) -> Access:
+        return Access(is_sparse=is_sparse(self))
 
 
 def _counts(rows: int, shares: Mapping[str, float]) -> list[int]:
     return apportion(rows, whole_weights({name: shares[name] for name in sorted(shares)}))
 
 
-def split(parent: Dataset, shares: Mapping[str, float], seed: int) -> dict[str, Dataset]:
-    parent._require_fixed("split", "split(...)[name]")
+def split(input: Stage, shares: Mapping[str, float], seed: int) -> dict[str, Stage]:
+    require_fixed(input, "split", "split(...)[name]")
     if not isinstance(shares, Mapping) or not shares or not all(isinstance(name, str) for name in shares):
         raise ConfigError(f"split takes a dict such as {{'train': 0.99, 'val': 0.01}}, not {shares!r}.")
-    if any(isinstance(stage, Resized) and len(stage) > len(stage._parent) for stage in parent._stages()):
+    if input.traits.repeats_rows:
         raise ConfigError(
             "split after repeat or resize would put copies of a row in different parts. "
             "Split first, as in ds.split(...)[name].repeat(...)."
         )
     names, seed = sorted(shares), seed_of(seed)
-    counts = _counts(len(parent), shares)
+    counts = _counts(input.length, shares)
     total = sum(shares.values())
-    if abs(total - 1) > 1e-6 and total != len(parent):
+    if abs(total - 1) > 1e-6 and total != input.length:
         raise ConfigError(
-            f"The shares of a split must add up to 1, or to the dataset's {len(parent):,} rows, not to {total:g}."
+            f"The shares of a split must add up to 1, or to the dataset's {input.length:,} rows, not to {total:g}."
         )
     if empty := [name for name, count in zip(names, counts, strict=True) if shares[name] and not count]:
-        raise ConfigError(f"The share of {empty[0]!r} is less than one of the {len(parent):,} rows. Raise it.")
-    by_block = parent._by_block()
-    parts = dict(zip(names, splitting.split(by_block._layout, counts, seed), strict=True))
-    return {name: SplitPart(parent, by_block, parts[name], name, dict(shares), seed) for name in shares}
+        raise ConfigError(f"The share of {empty[0]!r} is less than one of the {input.length:,} rows. Raise it.")
+    by_block = input.by_block()
+    parts = dict(zip(names, splitting.split(by_block.layout, counts, seed), strict=True))
+    return {name: SplitPart(input, by_block, parts[name], name, dict(shares), seed) for name in shares}

@@ -1,37 +1,279 @@
-"""What the stages of a pipeline ask of each other. `Dataset` adds what users call.
+"""`Stage`, which is one step of a pipeline, and the records that stages pass each other.
 
-A read passes a `Request` down the pipeline, and each stage hands back a `Table` of columns. Only the caller of the
-last stage cuts that table into batches.
+A read hands a `Request` down the pipeline, and each stage hands a `Table` of columns back. Only the caller of the last
+stage cuts that table into batches. Nothing outside a stage tests its class: others learn what they need from `Traits`.
 
-A new stage extends one of these, which supply the rest of what `Stage` asks for:
+A new stage extends one of these, which supply the rest:
 
-    views.Transformed   changes rows, and keeps them in place   define `_read`, `_settings`, and any new `columns`
-    views.Reordered     moves rows, and leaves them unchanged   define `_route`, `_layout`, `_settings`, `_length`
-    combined.Combined   draws on several inputs                 define `_routes`, `_layout`, `_length`, `_describe`,
-                                                                `_label`, `_inputs`
-
-It must also set those of the attributes below whose defaults are wrong for it, above all `_varies`. Unless it is
-`Transformed`, it needs a case in pinning.py to resume by itself on a table that has since changed.
+    Transformed       changes rows, and keeps them in place   define `read`, `settings` and any new `columns`
+    Reordered         moves rows, and leaves them unchanged   define `locate`, `layout`, `settings` and `length`
+    concat.Combined   draws on several inputs                 define `route`, `layout`, `settings` and `length`
 """
 
+import copy
+import enum
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
-from itertools import repeat
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline._lazy import cached_property
-from feedline.dataset.request import Batch, Description, Epochs, Origin, PackOrigin, Request, Resolved
 from feedline.errors import ConfigError
-from feedline.formats.columns import ABSENT, Column, RowProblem, Table
+from feedline.formats.columns import Table
 from feedline.formats.source import Shape, Source
 from feedline.native import Ints
+from feedline.order.grouping import groups
 from feedline.order.layout import Layout
 
 if TYPE_CHECKING:
-    from feedline.dataset.base import Dataset
+    from feedline.dataset.text.tokenizer import Tokenizer
+
+Batch = dict[str, Any]
+
+VALID = "_valid"
+"""This column is False for filler rows."""
+
+Epochs = int | Ints
+"""There is one epoch for all positions, or one for each, since a batch of a repeated source may span several passes."""
+
+Settings = Mapping[str, Any]
+"""A stage's settings are its "op", and the JSON values that decide its rows."""
+
+Description = list[dict[str, Any]]
+"""A state describes a pipeline by the settings of its stages, from the source on."""
+
+
+class Request(NamedTuple):
+    """A request asks a stage for at least one row, at valid positions. An item is an index into `positions`."""
+
+    positions: Ints
+    epochs: Epochs
+    columns: Sequence[str] | None  # None for all, which after a `map` are known only by calling it
+    # Stages pass the rest on unchanged. It tells what the caller of the last stage asked for.
+    final_positions: Ints  # with `final_epochs`, they key each row's randomness
+    final_epochs: Epochs
+    bounds: Sequence[int]  # batch i is the items from bounds[i] up to bounds[i + 1]
+    valid: NDArray[np.bool_] | None  # False for filler
+
+    @classmethod
+    def of(
+        cls,
+        positions: Ints,
+        epochs: Epochs,
+        columns: Sequence[str] | None = None,
+        bounds: Sequence[int] | None = None,
+        valid: NDArray[np.bool_] | None = None,
+    ) -> "Request":
+        """Returns a caller's own request, by default for one batch."""
+        return cls(positions, epochs, columns, positions, epochs, bounds or [0, len(positions)], valid)
+
+    def at(self, positions: Ints, epochs: Epochs) -> "Request":
+        """Returns the request for the same items, where an input has them."""
+        return self._replace(positions=positions, epochs=epochs)
+
+    def only(self, columns: Sequence[str] | None) -> "Request":
+        """Returns the request for the same items in other columns."""
+        return self._replace(columns=columns)
+
+    def part(self, items: Ints) -> "Request":
+        """Returns the request for some of the items, which must rise. Its batches may be empty."""
+        epochs, final_epochs = (e if isinstance(e, int) else e[items] for e in (self.epochs, self.final_epochs))
+        bounds = np.searchsorted(items, self.bounds).tolist()
+        valid = None if self.valid is None else self.valid[items]
+        return Request(
+            self.positions[items], epochs, self.columns, self.final_positions[items], final_epochs, bounds, valid
+        )
+
+
+def by_epoch(epochs: Epochs) -> Iterator[tuple[int, Ints | slice]]:
+    """Yields each epoch, with the items that belong to it."""
+    return iter([(epochs, slice(None))]) if isinstance(epochs, int) else groups(epochs)
+
+
+class Route(NamedTuple):
+    """A route says where one input has the rows for some of the positions that a stage was asked for."""
+
+    input: "Stage"
+    positions: Ints
+    epochs: Epochs
+    items: Ints | None = None  # which of those positions they are for, unless that is all of them in order
+    number: int = 0  # of the input, where a stage has several
+    segments: Ints | None = None  # where several rows make one, as in a pack, the place of each among them
+
+
+class MapFunction(NamedTuple):
+    """This is a function that a pipeline calls on rows or batches. No description covers what it does."""
+
+    call: Callable[..., Any]
+    seed: int | None
+    takes_keys: bool
+
+
+class Packs(NamedTuple):
+    """This sums up the result of one `pack`."""
+
+    rows: int
+    tokens: int
+    has_bounds: bool  # whether batches have `cu_seqlens`
+
+
+class Traits(NamedTuple):
+    """Traits are what holds for the rows that come out of a stage, so they cover its inputs too."""
+
+    varies_by_epoch: bool = False  # whether a position's row depends on the epoch
+    lanes: int | None = None  # k, if positions that are equal modulo k read the same blocks
+    reads_in_order: bool = False  # whether reading keeps state, as users' code may, and so needs one thread
+    changes_rows: bool = False  # whether rows may differ from the stored ones
+    repeats_rows: bool = False  # whether an epoch has been made longer than its data
+    lends_values: bool = False  # whether rows hold objects that a later read gives again
+    is_ragged: bool = False  # whether arrays of unequal shapes are batched as lists
+    is_padded: bool = False  # whether the rows of a batch are padded to one length
+    stays_padded: bool = False  # whether that also holds when they share the batch with another source's rows
+    # The pipeline has one of these for each stage of the kind, the last stage first.
+    functions: tuple[MapFunction, ...] = ()
+    tokenizers: tuple["Tokenizer", ...] = ()
+    pad_lengths: tuple[int | None, ...] = ()
+    packs: tuple[Packs, ...] = ()
+
+    @property
+    def runs_users_code(self) -> bool:
+        return bool(self.functions)
+
+    @classmethod
+    def of_all(cls, inputs: Sequence["Stage"]) -> "Traits":
+        """Returns the traits of rows that come from any of several inputs. They have no lanes."""
+        each = [stage.traits for stage in inputs]
+        joined: dict[str, Any] = {
+            name: tuple(item for value in values for item in value) if isinstance(values[0], tuple) else any(values)
+            for name, values in zip(cls._fields, zip(*each, strict=True), strict=True)
+        }
+        stays_padded = all(traits.stays_padded for traits in each)
+        is_padded = each[0].is_padded if len(each) == 1 else stays_padded
+        return cls(**joined)._replace(lanes=None, is_padded=is_padded, stays_padded=stays_padded)
+
+
+class Access(NamedTuple):
+    """This says how one stage's positions fall on its input's blocks, and so how many blocks are needed at once."""
+
+    reorders: bool = False  # whether it leaves the input's order
+    shuffles: bool = False  # whether it is known to read from many blocks at once
+    shuffles_fully: bool = False  # whether a window would need fewer of them
+    is_sparse: bool = False  # whether it keeps so few rows of a block that they are cheaper to read singly
+    is_range: bool = False  # whether it is sure to leave whole blocks out
+    permutation_seed: int | None = None  # the seed, if the stage is a plain `Shuffle` of a source
+
+
+class Correction(enum.IntEnum):
+    """This is how much a stage's output has changed since the release that saved a state."""
+
+    NONE = 0
+    TOKENS = 1
+    ROWS = 2
+
+
+class Stage(ABC):
+    """A stage is an immutable, lazy and picklable sequence of rows, whose order may differ from epoch to epoch."""
+
+    op: str  # its name in a description
+    inputs: Sequence["Stage"]
+    length: int  # the rows in an epoch
+    traits: Traits
+
+    source: Source | None = None  # only the first stage of a pipeline has one
+    input_names: Sequence[str] = ()  # only a stage that takes any number of inputs has them
+    names_rows = False  # whether users know those inputs by their names
+    is_described = True  # a function cannot be fingerprinted reliably, so a state leaves its stage out
+    keeps_positions = False  # whether each row stays where its input has it
+    makes_rows = False  # whether its rows are its own, as stored rows and packs are, and not picked from an input's
+
+    @property
+    @abstractmethod
+    def columns(self) -> list[str]:
+        """These are the names of the columns."""
+
+    @property
+    @abstractmethod
+    def layout(self) -> Layout:
+        """These are the blocks that the positions fall into. Working them out may take time by their number."""
+
+    @abstractmethod
+    def route(self, positions: Ints, epochs: Epochs) -> Iterator[Route]:
+        """Yields where the inputs have the rows at some positions. It reads no data."""
+
+    @abstractmethod
+    def read(self, request: Request) -> Table:
+        """Returns the columns that are asked for, with a row for each item.
+
+        Each column decides how it is cut into batches, so one may have its own number of entries for a position.
+        """
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """Returns the JSON values that decide what this stage alone does."""
+
+    def describe(self) -> Description:
+        """Returns the description of the whole pipeline, which a state keeps as its fingerprint."""
+        below = self.inputs[0].describe()
+        return [*below, {"op": self.op, **self.settings()}] if self.is_described else below
+
+    def with_inputs(self, inputs: Sequence["Stage"], saved: Settings) -> "Stage":
+        """Returns this stage over other inputs.
+
+        If those are earlier versions with other lengths, `saved` has the settings that the stage had on them.
+        """
+        raise ConfigError(f"{self.op} cannot be made again.")
+
+    # A stage overrides the rest only where the default is wrong for it.
+
+    def label(self) -> str:
+        """Returns this stage's line in the printed tree."""
+        options = (f"{name}={value}" for name, value in self.settings().items() if name != "rows")
+        return f"{self.op}({', '.join(options)})"
+
+    def captions(self) -> Sequence[str]:
+        """Returns what the printed tree puts before each input."""
+        return [""] * len(self.inputs)
+
+    def shapes(self) -> set[Shape]:
+        """Returns the shapes that rows have in each column that may hold arrays, by the sources' schemas."""
+        return set().union(*(stage.shapes() for stage in self.inputs))
+
+    def access(self) -> Access:
+        """Returns how this stage reads its input. By default it goes through the blocks in order."""
+        return Access()
+
+    def by_block(self) -> "Stage":
+        """Returns the same rows with those of each block together, for a stage that will reorder them anyway.
+
+        It differs from the stage itself only after a `select` of rows that are out of order.
+        """
+        return self
+
+    def warning(self, world_size: int, step_sizes: Sequence[int]) -> str | None:
+        """Returns what a user should know about this stage under a loader of this shape, if anything."""
+        return None
+
+    def corrected(self, saved: Settings, below: Correction) -> tuple[Settings, Correction]:
+        """Returns the settings that an earlier release saved as this one would have, and how the output has changed.
+
+        `below` is how the inputs' output has changed. If their rows have, so may all that follows from their number.
+        """
+        if below < Correction.ROWS:
+            return saved, below
+        own = self.settings()
+        return {**saved, **{name: own[name] for name in ("rows", "start", "digest", "sizes") if name in own}}, below
+
+    @cached_property
+    def variable_columns(self) -> Container[str]:
+        """These columns' rows may differ in shape. One read cannot tell, as it may miss some sources."""
+        if self.traits.runs_users_code:
+            return _AllColumns()
+        shapes = self.shapes()
+        counts = Counter(name for name, _ in shapes)
+        return {name for name, shape in shapes if shape is None or counts[name] > 1}
 
 
 class _AllColumns(Container[str]):
@@ -39,146 +281,68 @@ class _AllColumns(Container[str]):
         return True
 
 
-class Stage(ABC):
-    _length: int
+class View(Stage):
+    """A view is a stage with one input."""
 
-    # Of the rows that come out of this stage, so its inputs count too.
-    _varies: bool = False  # whether a position's row depends on the epoch
-    _lanes: int | None = None  # k, if positions that are equal modulo k read the same blocks
-
-    # Of this stage alone. To ask about a whole pipeline, go through `_stages()`.
-    _reads_in_order: bool = False  # whether it keeps state, as users' code may, and so needs one thread
-    _runs_users_code: bool = False  # whose results no fingerprint covers
-    _joins_rows: bool = False  # whether each of its rows is made of several stored ones
-    _pad_id: int | None = None  # of its tokenizer
-
-    def __len__(self) -> int:
-        """Rows per epoch."""
-        return self._length
-
-    # What every stage defines.
+    def __init__(self, input: Stage, length: int, traits: Traits) -> None:
+        self.input, self.inputs, self.length, self.traits = input, [input], length, traits
 
     @property
-    @abstractmethod
     def columns(self) -> list[str]:
-        """The names of the columns."""
+        return self.input.columns
+
+
+class Transformed(View):
+    """Such a stage changes its input's columns, and keeps every row in its place."""
+
+    keeps_positions = True
+
+    def __init__(self, input: Stage, **traits: Any) -> None:
+        """`traits` are those in which its rows differ from the input's."""
+        super().__init__(input, input.length, input.traits._replace(changes_rows=True)._replace(**traits))
 
     @property
-    @abstractmethod
-    def _layout(self) -> Layout:
-        """The blocks that the positions fall into. It may take time by their number."""
+    def layout(self) -> Layout:
+        return self.input.layout
+
+    def route(self, positions: Ints, epochs: Epochs) -> Iterator[Route]:
+        yield Route(self.input, positions, epochs)
+
+    def with_inputs(self, inputs: Sequence[Stage], saved: Settings) -> Stage:
+        if (input := inputs[0]) is self.input:
+            return self
+        stage = copy.copy(self)
+        traits = self.traits._replace(varies_by_epoch=input.traits.varies_by_epoch, lanes=input.traits.lanes)
+        View.__init__(stage, input, input.length, traits)
+        return stage
+
+    def by_block(self) -> Stage:
+        return self.with_inputs([self.input.by_block()], {})
+
+
+class Reordered(View):
+    """Such a stage maps its positions to its input's, and leaves the rows unchanged."""
+
+    def __init__(self, input: Stage, length: int, **traits: Any) -> None:
+        """`traits` are those in which its rows differ from the input's. Unless they say so, it has no lanes."""
+        super().__init__(input, length, input.traits._replace(lanes=None)._replace(**traits))
+        self._read_from = input  # or else `input.by_block()`
 
     @abstractmethod
-    def _read(self, request: Request) -> Table:
-        """The columns asked for, with a row for each item."""
+    def locate(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
+        """Returns the positions and epochs at which the input has these rows."""
 
-    @abstractmethod
-    def _resolve(self, positions: Ints, epochs: Epochs) -> Iterator[Resolved]:
-        """Where the rows are stored. No data is read."""
+    def route(self, positions: Ints, epochs: Epochs) -> Iterator[Route]:
+        yield Route(self._read_from, *self.locate(positions, epochs))
 
-    @abstractmethod
-    def _describe(self) -> Description:
-        """The fingerprint that a state keeps."""
+    def read(self, request: Request) -> Table:
+        return self._read_from.read(request.at(*self.locate(request.positions, request.epochs)))
 
-    @abstractmethod
-    def _label(self) -> str:
-        """This stage's line in the printed tree."""
 
-    @abstractmethod
-    def _inputs(self) -> list[tuple[str, "Dataset"]]:
-        """The datasets that this stage reads, each with a caption for the printed tree."""
-
-    # What a stage may override.
-
-    def _drawn(self, epoch: int, position: int) -> dict[str, int]:
-        """How many rows of the whole run come before this position, by source. Only a mixture names its sources."""
-        return {"": epoch * len(self) + position}
-
-    def _name(self) -> str:
-        """What `stats` calls a dataset that is no mixture."""
-        return self._inputs()[0][1]._name()
-
-    def _shapes(self) -> set[Shape]:
-        """The shapes that rows have in each column that may hold arrays, by the sources' schemas."""
-        return set().union(*(child._shapes() for _, child in self._inputs()))
-
-    def _sources_read(self) -> list[Source]:
-        """The distinct sources at the start of the pipeline."""
-        return list(dict.fromkeys(source for _, child in self._inputs() for source in child._sources_read()))
-
-    def _warning(self, world_size: int, step_sizes: Sequence[int]) -> str | None:
-        """What a user should know about this stage under a loader of this shape."""
-        return None
-
-    # What all stages share.
-
-    def _require_fixed(self, who: str, call: str) -> None:
-        if self._varies:
-            raise ConfigError(
-                f"{who} needs an input whose rows are the same in every epoch, or its choice would change from "
-                f"epoch to epoch. Call it before any shuffle, mix or redrawn resize, as in ds.{call}.shuffle()."
-            )
-
-    def _stages(self) -> Iterator["Stage"]:
-        """This stage and all that it reads from, depth first."""
-        yield self
-        for _, dataset in self._inputs():
-            yield from dataset._stages()
-
-    @cached_property
-    def _variable_columns(self) -> Container[str]:
-        """The columns whose rows may differ in shape. One read cannot tell, as it may miss some sources."""
-        if any(stage._runs_users_code for stage in self._stages()):
-            return _AllColumns()
-        shapes = self._shapes()
-        counts = Counter(name for name, _ in shapes)
-        return {name for name, shape in shapes if shape is None or counts[name] > 1}
-
-    def _cut(self, table: Table, request: Request) -> list[Batch]:
-        """The request's batches, from the one table that was read for it."""
-        cut = []
-        for name, column in table.items():
-            try:
-                cut.append(column.batches(request.bounds))
-            except RowProblem as problem:
-                raise self._explained(problem, name, request) from None
-        return [dict(zip(table, values, strict=True)) for values in zip(*cut, strict=True)]
-
-    def _rows(self, request: Request) -> list[dict[str, Any]]:
-        """Reads the request's rows, each as a dict."""
-        rows: list[dict[str, Any]] = [{} for _ in request.positions]
-        for name, column in self._read(request).items():
-            for row, value in zip(rows, self._values_of(column, name, request), strict=True):
-                if value is not ABSENT:
-                    row[name] = value
-        return rows
-
-    def _values_of(self, column: Column, name: str, request: Request) -> list[Any]:
-        try:
-            return column.rows()
-        except RowProblem as problem:
-            raise self._explained(problem, name, request) from None
-
-    def _explained(self, problem: RowProblem, column: str, request: Request) -> Exception:
-        """The error to raise for a problem, with its column, file and row."""
-        return problem.error(f"Column {column!r} of {self._where(request, problem.row)}: {problem}.")
-
-    def _where(self, request: Request, item: int) -> str:
-        """An item's row and file, in words."""
-        one = request.part(np.array([item]))
-        (origin,) = self._origins(one.positions, one.epochs)
-        place = f"row {origin.row} of {origin.file or origin.source}"
-        is_named_by_mix = origin.file and not origin.file.startswith(origin.source)
-        return f"{place} (source {origin.source!r})" if is_named_by_mix else place
-
-    def _origins(self, positions: Ints, epochs: Epochs) -> list[Origin]:
-        """Each position's source, file and row."""
-        found: list[list[Origin]] = [[] for _ in positions]
-        for source, name, items, rows in self._resolve(positions, epochs):
-            files, rows_in_file = source.origins(rows)
-            origins = map(Origin, repeat(name), files, rows_in_file.tolist(), rows.tolist())
-            for item, origin in zip(items.tolist(), origins, strict=True):
-                found[item].append(origin)
-        if any(stage._joins_rows for stage in self._stages()):
-            return list(map(PackOrigin, found))
-        return [origin for (origin,) in found]
+def require_fixed(stage: Stage, who: str, call: str) -> None:
+    """Refuses an input whose rows change from epoch to epoch. `call` shows `who` in the right place."""
+    if stage.traits.varies_by_epoch:
+        raise ConfigError(
+            f"{who} needs an input whose rows are the same in every epoch, or its choice would change from "
+            f"epoch to epoch. Call it before any shuffle, mix or redrawn resize, as in ds.{call}.shuffle()."
+        )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from feedline._checks import one_of
-from feedline.dataset.difference import difference
+from feedline.dataset.descriptions import difference, with_corrections
 from feedline.errors import StateError
 from feedline.loader.loader import Internals, Loader
 from feedline.loader.state import State
@@ -21,7 +21,8 @@ def resume(loader: Loader, state: Mapping[str, Any], on_new_data: OnNewData) -> 
 
     A state for the same data always loads, so a script that asks for a restart survives a later pre-emption.
     """
-    found = difference(State.from_dict(state).pipeline, Internals(loader).dataset._describe())
+    stage = Internals(loader).stage
+    found = difference(with_corrections(State.from_dict(state).pipeline, stage)[0], stage.describe())
     if found and on_new_data == "error":
         raise StateError(
             f"The checkpoint is for other data or another pipeline: {found}. To keep the model, pass "

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from accelerate.utils import recursively_apply
 
-from feedline.dataset.request import VALID, Request
+from feedline.dataset.stage import VALID, Request
 from feedline.loader.loader import EvalLoader, Internals, Loader
 
 Adapt = Callable[[Any], Any]

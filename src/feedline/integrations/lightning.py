@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from feedline.dataset.request import VALID
+from feedline.dataset.stage import VALID
 from feedline.errors import ConfigError, StateError
 from feedline.integrations._resuming import OnNewData, batches_done, checked_policy, resume
 from feedline.integrations.torch import TrackedLoader

@@ -8,8 +8,11 @@ import numpy as np
 from torch.utils import data
 
 from feedline._checks import MAX_ROWS, one_of, positions_in
-from feedline.dataset.base import Dataset
-from feedline.dataset.request import Request
+from feedline.dataset.dataset import Dataset, stage_of
+from feedline.dataset.pipeline import (
+    read_rows,
+)
+from feedline.dataset.stage import Request
 from feedline.errors import ConfigError, StateError
 from feedline.loader.loader import Internals, Loader
 from feedline.loader.ranks import Axes
@@ -50,7 +53,7 @@ class MapDataset(data.Dataset[dict[str, Any]]):
             return []
         in_one_epoch = (epochs == epochs[0]).all()
         with placed(self._placements):
-            return self._ds._rows(Request.of(positions, int(epochs[0]) if in_one_epoch else epochs))
+            return read_rows(stage_of(self._ds), Request.of(positions, int(epochs[0]) if in_one_epoch else epochs))
 
 
 class BatchSampler(data.Sampler[list[int]]):

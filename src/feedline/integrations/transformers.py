@@ -10,8 +10,7 @@ from typing import Any, TypeGuard
 import transformers
 
 from feedline._checks import listed
-from feedline.dataset.base import Dataset
-from feedline.dataset.packing.packed import Packed
+from feedline.dataset.dataset import Dataset, stage_of
 from feedline.errors import ConfigError, ShortStepError, StateError
 from feedline.integrations._resuming import OnNewData, checked_policy, resume, steps_left
 from feedline.integrations._trainer_data import Adapt, EvaluationBatches, TrainingBatches, as_collated
@@ -172,7 +171,7 @@ class TrainerMixin:
                 f"A feedline dataset has its own order, so train_sampling_strategy={strategy!r} cannot apply. "
                 "Leave it out. To spare padding, use ds.pack(length)."
             )
-        if strategy == "random" and not ds._varies:
+        if strategy == "random" and not stage_of(ds).traits.varies_by_epoch:
             warnings.warn(
                 "The Trainer does not shuffle a feedline dataset, and this one has the same order in every epoch. "
                 "Pass ds.shuffle(seed=0), or set train_sampling_strategy='sequential' if that is meant.",
@@ -195,7 +194,7 @@ class TrainerMixin:
         With a tokenizer it chooses one that adds an `attention_mask`, so a pack's documents would see each other.
         """
         pads = self.data_collator == transformers.DataCollatorWithPadding(self.processing_class)
-        is_packed = any(isinstance(stage, Packed) for stage in ds._stages())
+        is_packed = bool(stage_of(ds).traits.packs)
         return self.data_collator is transformers.default_data_collator or (pads and is_packed)
 
     def _adapter(self: Any, ds: Dataset) -> Adapt:

@@ -1,4 +1,4 @@
-"""Warning, before a run starts, of a shuffle that would fetch the same blocks over and over."""
+"""Warnings, before a run starts, of a shuffle that would fetch the same blocks over and over."""
 
 import math
 import os
@@ -6,31 +6,30 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from feedline.dataset.base import Dataset
-from feedline.dataset.sampled import Sampled
-from feedline.loader.batches import LoaderSetup, fetched_blocks_in
-from feedline.loader.decoding import Choice, choose_uses, room_in_memory
-from feedline.order.shuffles import WindowShuffle
+from feedline.dataset.pipeline import (
+    stages_of,
+)
+from feedline.loader.batches import LoaderSetup
+from feedline.loader.working_set import Choice, WorkingSet, choose_uses, room_in_memory, working_set
 from feedline.order.steps import Sharding
-from feedline.storage.blocks import FetchedBlocks, Use
 
 _LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
 _TOLERABLE_COPIES = 1.1
 _USUAL_WINDOW = 64
 _WORTH_A_WARNING = 100 << 20  # bytes that every node would download
 
-_Shuffled = list[tuple[Sampled, FetchedBlocks]]
-
 
 def shuffle_warnings(setup: LoaderSetup) -> Iterator[str]:
-    for stage in setup.dataset._stages():
-        if message := stage._warning(setup.schedule.sharding.world_size, setup.schedule.timeline.sizes):
+    """Yields what a user should know about this loader's order: each stage's own warning, and then those on blocks."""
+    for stage in stages_of(setup.stage):
+        if message := stage.warning(setup.schedule.sharding.world_size, setup.schedule.timeline.sizes):
             yield message
-    choices = choose_uses(setup)
-    uses: dict[FetchedBlocks, Use] = {choice.working_set.source: choice.use for choice in choices}
-    found = ((stage, source) for stage in _shuffles(setup.dataset) for source in fetched_blocks_in(stage))
-    by_block = [(stage, source) for stage, source in found if uses.get(source) != "rows"]
-    cached = [(stage, source) for stage, source in by_block if uses.get(source) not in ("memory", "all")]
+    working_sets = working_set(setup.stage, setup.schedule.sharding)
+    choices = choose_uses(working_sets, setup.workers is not None)
+    uses = {choice.working_set.source: choice.use for choice in choices}
+    shuffled = {(found.shuffle, found.source): found for found in working_sets if found.shuffle}.values()
+    by_block = [found for found in shuffled if uses.get(found.source) != "rows"]
+    cached = [found for found in by_block if uses.get(found.source) not in ("memory", "all")]
     nodes = max(setup.schedule.sharding.world_size // _ranks_per_node(), 1)
     if message := (
         _outgrows_memory(setup, choices)
@@ -47,11 +46,11 @@ def _outgrows_memory(setup: LoaderSetup, choices: list[Choice]) -> str | None:
 
     A window shuffle whose blocks go to the cache gets no warning, since that works well.
     """
-    shuffled = [choice for choice in choices if _is_shuffle(choice.working_set.stage) and choice.use != "rows"]
+    shuffled = [choice for choice in choices if choice.working_set.is_shuffled and choice.use != "rows"]
     unfit = [
         choice
         for choice in shuffled
-        if not choice.fits and (choice.use != "cache" or _is_full_shuffle(choice.working_set.stage))
+        if not choice.fits and (choice.use != "cache" or _shuffles_fully(choice.working_set))
     ]
     if not unfit:
         return None
@@ -75,9 +74,9 @@ def _outgrows_memory(setup: LoaderSetup, choices: list[Choice]) -> str | None:
 
 def _decodes_from_the_start(choices: list[Choice]) -> str | None:
     for choice in choices:
-        source, stage = choice.working_set.source, choice.working_set.stage
+        source = choice.working_set.source
         room = source.fetcher.capacity if source.fetcher.on_disk else 0
-        if _is_shuffle(stage) and source.chained_size > max(room, room_in_memory()):
+        if choice.working_set.is_shuffled and source.chained_size > max(room, room_in_memory()):
             return (
                 f"About {_in_words(source.chained_size)} of the data is in very large row groups, which decode only "
                 f"from their start. The cache has room for {_in_words(room)}, so a shuffle decodes each many times. "
@@ -86,24 +85,20 @@ def _decodes_from_the_start(choices: list[Choice]) -> str | None:
     return None
 
 
-def _is_shuffle(stage: Dataset | None) -> bool:
-    return isinstance(stage, Sampled) and bool(stage._lanes or stage._sampler._scatters)
+def _shuffles_fully(found: WorkingSet) -> bool:
+    return found.order is not None and found.order.access().shuffles_fully
 
 
-def _is_full_shuffle(stage: Dataset | None) -> bool:
-    return isinstance(stage, Sampled) and not stage._lanes and not isinstance(stage._sampler, WindowShuffle)
-
-
-def _outgrows_the_cache(setup: LoaderSetup, shuffled: _Shuffled, nodes: int) -> str | None:
-    by_cache: dict[object, _Shuffled] = {}
-    for stage, source in shuffled:
-        by_cache.setdefault(source.placement_in(setup.placements).fetcher.disk_cache, []).append((stage, source))
+def _outgrows_the_cache(setup: LoaderSetup, shuffled: list[WorkingSet], nodes: int) -> str | None:
+    by_cache: dict[object, list[WorkingSet]] = {}
+    for found in shuffled:
+        by_cache.setdefault(found.source.placement_in(setup.placements).fetcher.disk_cache, []).append(found)
     for sharing in by_cache.values():
-        needed = sum(source.block_size * _blocks_at_once(stage, source, nodes) for stage, source in sharing)
-        fetcher = sharing[0][1].placement_in(setup.placements).fetcher
+        needed = sum(found.source.block_size * found.blocks_on_node(nodes) for found in sharing)
+        fetcher = sharing[0].source.placement_in(setup.placements).fetcher
         if needed > fetcher.capacity:
             # Half of the room is left for fetching ahead.
-            fitting = int(fetcher.capacity * nodes / (2 * sum(source.block_size for _, source in sharing)))
+            fitting = int(fetcher.capacity * nodes / (2 * sum(found.source.block_size for found in sharing)))
             return (
                 f"This shuffle has about {_in_words(needed)} of compressed or remote data in play on each node, with "
                 f"room for {_in_words(fetcher.capacity)} in {'the cache' if fetcher.on_disk else 'memory'}, so blocks "
@@ -112,16 +107,17 @@ def _outgrows_the_cache(setup: LoaderSetup, shuffled: _Shuffled, nodes: int) -> 
     return None
 
 
-def _repeats_downloads(setup: LoaderSetup, shuffled: _Shuffled, nodes: int) -> str | None:
-    remote = [(stage, source) for stage, source in shuffled if source.is_remote and nodes > 1]
+def _repeats_downloads(setup: LoaderSetup, shuffled: list[WorkingSet], nodes: int) -> str | None:
+    remote = [found for found in shuffled if found.source.is_remote and nodes > 1]
     size, fix = setup.schedule.timeline.sizes[-1], _window_advice(setup)
-    for stage, source in remote:
-        blocks = 0 if stage._lanes else int(_blocks_at_once(stage, source, nodes))
-        if blocks > nodes and (blocks > _USUAL_WINDOW or blocks * source.block_size > _WORTH_A_WARNING):
+    without_lanes = [found for found in remote if found.shuffle and not found.shuffle.traits.lanes]
+    for found in without_lanes:
+        blocks = int(found.blocks_on_node(nodes))
+        if blocks > nodes and (blocks > _USUAL_WINDOW or blocks * found.source.block_size > _WORTH_A_WARNING):
             fix = _window_advice(setup, blocks - 1)  # a window of all the blocks is a full shuffle
             return f"With this shuffle, every node downloads the whole dataset. Use {fix} to share the work."
     if (
-        any(stage._lanes for stage, _ in remote)
+        len(without_lanes) < len(remote)
         and (copies := _copies(setup.schedule.sharding, size, nodes)) > _TOLERABLE_COPIES
     ):
         return (
@@ -129,22 +125,6 @@ def _repeats_downloads(setup: LoaderSetup, shuffled: _Shuffled, nodes: int) -> s
             f"times. Use {fix} for every source, and leave locality on."
         )
     return None
-
-
-def _shuffles(dataset: Dataset) -> Iterator[Sampled]:
-    """Yields the outermost shuffles, which decide which blocks are needed at once."""
-    if isinstance(dataset, Sampled) and _is_shuffle(dataset):
-        yield dataset
-    else:
-        for _, child in dataset._inputs():
-            yield from _shuffles(child)
-
-
-def _blocks_at_once(stage: Sampled, source: FetchedBlocks, nodes: int) -> float:
-    blocks = int(np.count_nonzero(source.fetched_sizes))
-    if not stage._parent._varies:  # a view may keep only some of them
-        blocks = min(blocks, stage._parent._by_block()._layout.blocks)
-    return min(blocks, max(stage._lanes / nodes, 1)) if stage._lanes else blocks
 
 
 def _copies(sharding: Sharding, size: int, nodes: int) -> float:

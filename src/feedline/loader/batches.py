@@ -15,17 +15,20 @@ import numpy as np
 
 from feedline._checks import check_int
 from feedline._locks import ProcessLock
-from feedline.dataset.base import Dataset
-from feedline.dataset.mapped import lends_values
-from feedline.dataset.randomness import global_seeds, seed_globals
-from feedline.dataset.request import VALID, Epochs, Request
-from feedline.dataset.results import copied
+from feedline.dataset.map import copied, global_seeds, seed_globals
+from feedline.dataset.pipeline import (
+    cut,
+    read_rows,
+    where,
+)
+from feedline.dataset.stage import VALID, Epochs, Request, Stage
 from feedline.errors import ConfigError, DataError, RowError, StoreDownError
 from feedline.formats.columns import Table
 from feedline.loader.output import Output
 from feedline.loader.schedule import Schedule, some_batches
+from feedline.loader.working_set import Choice, choose_uses, placements_for, working_set
 from feedline.native import Ints
-from feedline.storage.blocks import FetchedBlocks, Placements, placed
+from feedline.storage.blocks import Placements, placed
 from feedline.storage.threads import Meter, count_fetched, metered
 
 if TYPE_CHECKING:
@@ -62,7 +65,7 @@ class ReadResult(NamedTuple):
 class LoaderSetup(NamedTuple):
     """A setup holds all that a loader was made with. It has no position, so any thread may read through it."""
 
-    dataset: Dataset
+    stage: Stage
     schedule: Schedule
     options: BatchOptions
     output: Output
@@ -74,12 +77,12 @@ class LoaderSetup(NamedTuple):
     @property
     def reads_in_order(self) -> bool:
         """Tells whether all reads must come from one thread, since users' code may keep state."""
-        return self.options.collate is not None or any(stage._reads_in_order for stage in self.dataset._stages())
+        return self.options.collate is not None or self.stage.traits.reads_in_order
 
     def start(self) -> None:
         """Gets the workers and the output ready. It must run in the caller's thread, before any read."""
         if self.workers:
-            self.workers.start(partial(_make_in_worker, self.dataset, self.options, self.placements), self.dataset)
+            self.workers.start(partial(_make_in_worker, self.stage, self.options, self.placements), self.stage)
         self.output.start()
 
     def read(self, request: Request) -> ReadResult:
@@ -89,7 +92,7 @@ class LoaderSetup(NamedTuple):
                 result, fetched = self.workers.run(request)
                 count_fetched(fetched)
             else:
-                result = make_batches(self.dataset, request, self.options)
+                result = make_batches(self.stage, request, self.options)
         prepared = []
         try:
             for batch in result.batches:
@@ -98,24 +101,29 @@ class LoaderSetup(NamedTuple):
             return ReadResult(prepared, result.bad_rows[: len(prepared)], error)
         return ReadResult(prepared, result.bad_rows, result.error)
 
-    def fetched_blocks(self) -> list[FetchedBlocks]:
-        return fetched_blocks_in(self.dataset)
+    def choices(self) -> list[Choice]:
+        """Returns how this loader reads each source whose blocks are decoded."""
+        return choose_uses(working_set(self.stage, self.schedule.sharding), self.workers is not None)
+
+    def with_placements(self) -> "LoaderSetup":
+        """Returns the setup with a placement of its own for each such source. The sources themselves do not change."""
+        return self._replace(placements=placements_for(self.choices()))
 
 
-def make_batches(dataset: Dataset, request: Request, options: BatchOptions) -> ReadResult:
+def make_batches(stage: Stage, request: Request, options: BatchOptions) -> ReadResult:
     """Makes all of a request's batches from one read. If that fails, it reads them singly to find the one at fault."""
     if options.masks and request.valid is None:
         request = request._replace(valid=np.ones(len(request.positions), bool))
     count = len(request.bounds) - 1
     try:
-        return ReadResult(_read_and_cut(dataset, request, options), [()] * count)
+        return ReadResult(_read_and_cut(stage, request, options), [()] * count)
     except Exception as error:
         if isinstance(error, StoreDownError) or (count == 1 and not options.masks):
             return ReadResult([], [], error)
     result = ReadResult([], [])
     try:
         for number in range(count):
-            batch, bad_rows = _one_batch(dataset, some_batches(request, number, number + 1), options)
+            batch, bad_rows = _one_batch(stage, some_batches(request, number, number + 1), options)
             result.batches.append(batch)
             result.bad_rows.append(bad_rows)
     except Exception as error:
@@ -123,39 +131,35 @@ def make_batches(dataset: Dataset, request: Request, options: BatchOptions) -> R
     return result
 
 
-def fetched_blocks_in(dataset: Dataset) -> list[FetchedBlocks]:
-    return [blocks for source in dataset._sources_read() if (blocks := source.fetched_blocks())]
-
-
 def valid_is_taken() -> ConfigError:
     return ConfigError(f"last='pad' and on_error='mask' add the column {VALID!r}, but the dataset has one already.")
 
 
 def _make_in_worker(
-    dataset: Dataset, options: BatchOptions, placements: Placements, request: Request
+    stage: Stage, options: BatchOptions, placements: Placements, request: Request
 ) -> tuple[ReadResult, int]:
     """Returns the batches in a form that can go back to the parent, and the bytes that were fetched for them."""
     from feedline.loader.workers import portable  # it costs import time
 
     with metered(meter := Meter()), placed(placements):
-        result = make_batches(dataset, request, options)
+        result = make_batches(stage, request, options)
     return result._replace(error=result.error and portable(result.error)), meter.bytes
 
 
-def _read_and_cut(dataset: Dataset, request: Request, options: BatchOptions) -> list[Any]:
+def _read_and_cut(stage: Stage, request: Request, options: BatchOptions) -> list[Any]:
     if options.collate is None:
-        batches: list[Any] = dataset._cut(options.convert(dataset._read(request)), request)
+        batches: list[Any] = cut(stage, options.convert(stage.read(request)), request)
     else:
-        batches = _collated(dataset, request, options.collate, options.collate_lock)
+        batches = _collated(stage, request, options.collate, options.collate_lock)
     if request.valid is not None:
         for batch, (start, stop) in zip(batches, pairwise(request.bounds), strict=True):
             _add_valid(batch, request.valid[start:stop])
     return list(map(options.finish, batches)) if options.finish else batches
 
 
-def _collated(dataset: Dataset, request: Request, collate: Collate, lock: ProcessLock) -> list[Any]:
-    rows, seeds, batches = dataset._rows(request), global_seeds(request), []
-    rows = copied(rows) if lends_values(dataset) else rows
+def _collated(stage: Stage, request: Request, collate: Collate, lock: ProcessLock) -> list[Any]:
+    rows, seeds, batches = read_rows(stage, request), global_seeds(request), []
+    rows = copied(rows) if stage.traits.lends_values else rows
     with lock:
         for start, stop in pairwise(request.bounds):
             if seeds:
@@ -163,7 +167,7 @@ def _collated(dataset: Dataset, request: Request, collate: Collate, lock: Proces
             try:
                 batches.append(collate(rows[start:stop]))
             except Exception as error:
-                error.add_note(f"collate failed on the batch that begins with {dataset._where(request, start)}.")
+                error.add_note(f"collate failed on the batch that begins with {where(stage, request, start)}.")
                 raise
     return batches
 
@@ -209,28 +213,28 @@ class BadRowLimit:
             _log.warning("Masked a bad row. %s", reason)
 
 
-def _one_batch(dataset: Dataset, request: Request, options: BatchOptions) -> tuple[Any, list[str]]:
+def _one_batch(stage: Stage, request: Request, options: BatchOptions) -> tuple[Any, list[str]]:
     """Returns a batch, in which a good row stands in for any masked one, and what was wrong with each of those."""
-    read = partial(_row_error, dataset, request.epochs, options.collate is not None)
+    read = partial(_row_error, stage, request.epochs, options.collate is not None)
     try:
-        return _read_and_cut(dataset, request, options)[0], []
+        return _read_and_cut(stage, request, options)[0], []
     except RowError as error:
         if not options.masks or request.valid is None:
             raise
         bad = _bad_items(read, request.positions, error)
     positions, valid = request.positions.copy(), request.valid.copy()
     good = np.delete(positions, list(bad))
-    positions[list(bad)] = good[0] if len(good) else _stand_in(read, int(positions[0]), len(dataset))
+    positions[list(bad)] = good[0] if len(good) else _stand_in(read, int(positions[0]), stage.length)
     valid[list(bad)] = False
-    (batch,) = _read_and_cut(dataset, Request.of(positions, request.epochs, None, request.bounds, valid), options)
+    (batch,) = _read_and_cut(stage, Request.of(positions, request.epochs, None, request.bounds, valid), options)
     return batch, [reason for item, reason in bad.items() if request.valid[item]]
 
 
-def _row_error(dataset: Dataset, epoch: Epochs, as_rows: bool, positions: Ints) -> RowError | None:
+def _row_error(stage: Stage, epoch: Epochs, as_rows: bool, positions: Ints) -> RowError | None:
     """Reads some positions only to learn whether any of their rows is bad."""
     request = Request.of(positions, epoch)
     try:
-        _ = dataset._rows(request) if as_rows else dataset._cut(dataset._read(request), request)
+        _ = read_rows(stage, request) if as_rows else cut(stage, stage.read(request), request)
     except RowError as error:
         return error
     return None

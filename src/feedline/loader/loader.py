@@ -8,18 +8,23 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from feedline._checks import check_int, one_of
-from feedline.dataset.base import Dataset
-from feedline.dataset.mapped import Mapped
+from feedline.dataset.dataset import Dataset, stage_of
+from feedline.dataset.mix import rows_before
+from feedline.dataset.pipeline import (
+    Origin,
+    name_of,
+    origins_of,
+)
 from feedline.dataset.remix import Handover
-from feedline.dataset.request import VALID, Origin, Request
+from feedline.dataset.stage import VALID, Request, Stage
 from feedline.errors import ConfigError
 from feedline.loader.advice import shuffle_warnings
 from feedline.loader.batches import BadRowLimit, BatchOptions, Collate, LoaderSetup, valid_is_taken
-from feedline.loader.decoding import with_placements
 from feedline.loader.output import choose_output
 from feedline.loader.prefetch import Prefetcher
 from feedline.loader.ranks import Axes, check_unchanged, find_coordinates, mesh_coordinates
@@ -67,16 +72,16 @@ class BaseLoader(ABC):
         on_error: OnError,
         max_bad_rows: float,
     ) -> None:
-        _check_dataset(ds)
+        stage = _checked_stage(ds)
         if collate is not None and not callable(collate):
             raise ConfigError(f"collate must be a function of a list of rows, not {collate!r}.")
         masks = one_of("on_error", on_error, ("raise", "mask")) == "mask"
         adds_valid = one_of("last", last, ("short", "drop", "pad")) == "pad" or masks
-        if adds_valid and not any(isinstance(stage, Mapped) for stage in ds._stages()) and VALID in ds.columns:
+        if adds_valid and not stage.traits.runs_users_code and VALID in ds.columns:
             raise valid_is_taken()
 
         chosen_output = choose_output(output, device, mesh, data_axes)
-        chosen_output.check(ds)
+        chosen_output.check(stage)
         placed = mesh_coordinates(mesh, data_axes) or chosen_output.coordinates
         given = rank is not None or world_size is not None
         if placed and given:
@@ -92,15 +97,15 @@ class BaseLoader(ABC):
                 f"With last='drop', a global batch of {max(timeline.sizes):,} would drop all {len(ds):,} rows. "
                 "Use a smaller batch, or last='pad'."
             )
-        sharding = Sharding(*self._coordinates, batch_size, ds._lanes if locality else None, pad=last == "pad")
+        sharding = Sharding(*self._coordinates, batch_size, stage.traits.lanes if locality else None, pad=last == "pad")
         schedule = Schedule(timeline, sharding)
         schedule.check_pieces(Cursor(0, 0, 0), chosen_output.pieces)
         schedule.check_tails(Cursor(0, 0, 0))
 
         options = BatchOptions(chosen_output.convert, collate, masks)
         bad_rows = BadRowLimit(max_bad_rows) if masks else None
-        setup = LoaderSetup(ds, schedule, options, chosen_output, _workers(workers), bad_rows, Meter(), {})
-        self._setup = with_placements(setup)
+        setup = LoaderSetup(stage, schedule, options, chosen_output, _workers(workers), bad_rows, Meter(), {})
+        self._setup = setup.with_placements()
         for message in dict.fromkeys(shuffle_warnings(self._setup)):
             warnings.warn(message, stacklevel=3)
 
@@ -282,13 +287,13 @@ class Loader(BaseLoader):
     def rows_at(self, step: int) -> list[Origin]:
         """Returns the `source`, `file`, `row` and `row_in_source` of each row of `batch_at(step)`. No data is read."""
         request = self._request_at(step)
-        return self._setup.dataset._origins(request.positions, request.epochs)
+        return origins_of(self._setup.stage, request.positions, request.epochs)
 
     def stats(self) -> dict[str, Any]:
         """Returns row counts for the whole run on all ranks, and this loader's own masked rows, bytes and waiting."""
-        counts, dataset = self._counts_now(), self._setup.dataset
+        counts, stage = self._counts_now(), self._setup.stage
         return {
-            "rows": {name or dataset._name(): rows for name, rows in counts.delivered.items()},
+            "rows": {name or name_of(stage): rows for name, rows in counts.delivered.items()},
             "rows_dropped": counts.dropped,
             "rows_skipped": counts.skipped,
             "rows_masked": self._setup.bad_rows.count if self._setup.bad_rows else 0,
@@ -354,7 +359,7 @@ class Loader(BaseLoader):
         here = self._prefetcher.cursor.step_start
         if anchor is not self._anchor or here < since:
             since, counts = self._anchor, self._counts
-        counts = counts.after(self._setup.dataset._drawn, self._setup.schedule.timeline, since, here)
+        counts = counts.after(partial(rows_before, self._setup.stage), self._setup.schedule.timeline, since, here)
         self._counted = self._anchor, here, counts
         return counts
 
@@ -444,7 +449,12 @@ class Internals:
     @property
     def dataset(self) -> Dataset:
         """Returns the dataset that is being read, which after a restore may be an earlier version or a remix."""
-        return self._loader._setup.dataset
+        return Dataset(self.stage)
+
+    @property
+    def stage(self) -> Stage:
+        """Returns that dataset's last stage."""
+        return self._loader._setup.stage
 
     @property
     def schedule(self) -> Schedule:
@@ -518,7 +528,7 @@ class _EpochIterator(Iterator[T]):
         return self._take()
 
 
-def _check_dataset(ds: object) -> None:
+def _checked_stage(ds: object) -> Stage:
     if not isinstance(ds, Dataset):
         raise ConfigError(
             f"A loader takes a feedline dataset, not a {type(ds).__name__}. "
@@ -526,6 +536,7 @@ def _check_dataset(ds: object) -> None:
         )
     if not len(ds):
         raise ConfigError("The dataset has no rows, so a loader over it would never yield a batch.")
+    return stage_of(ds)
 
 
 def _workers(count: int) -> "Workers | None":

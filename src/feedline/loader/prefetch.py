@@ -17,6 +17,9 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+from feedline.dataset.pipeline import (
+    sources_of,
+)
 from feedline.errors import FeedlineError
 from feedline.formats.columns import size_of
 from feedline.loader.batches import LoaderSetup
@@ -269,7 +272,7 @@ class _ReadSize:
     """This decides how many steps a read covers. It starts at one, and learns from what the reads have cost."""
 
     def __init__(self, setup: LoaderSetup) -> None:
-        largest_rows = max(source.largest_rows() for source in setup.dataset._sources_read())
+        largest_rows = max(source.largest_rows() for source in sources_of(setup.stage))
         most_rows = min(_MOST_ROWS, _MOST_BYTES // max(largest_rows, 1))
         self._most_positions = min(most_rows * setup.schedule.sharding.world_size, _MOST_POSITIONS)
         self._steps = 1

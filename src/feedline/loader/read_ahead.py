@@ -11,9 +11,13 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Self
 
+from feedline.dataset.pipeline import (
+    sources_of,
+    trace,
+)
 from feedline.loader.batches import LoaderSetup
-from feedline.loader.decoding import Choice, choose_uses
 from feedline.loader.threads import Threads
+from feedline.loader.working_set import Choice
 from feedline.order.grouping import groups
 from feedline.order.steps import Cursor
 from feedline.storage.blocks import FetchedBlocks, placed
@@ -50,9 +54,10 @@ class ReadAhead:
 
     @classmethod
     def if_useful(cls, setup: LoaderSetup, start: Cursor, last_epoch: int, threads: Threads) -> Self | None:
-        choices = choose_uses(setup)
+        choices = setup.choices()
         by_row = {choice.working_set.source for choice in choices if choice.use == "rows"}
-        sources = [source for source in setup.fetched_blocks() if source not in by_row]
+        fetched = (source.fetched_blocks() for source in sources_of(setup.stage))
+        sources = [source for source in fetched if source and source not in by_row]
         if setup.workers:  # they do not see our memory
             sources = [source for source in sources if source.placement_in(setup.placements).fetcher.on_disk]
         return cls(setup, _allowances(sources, choices), start, last_epoch, threads) if sources else None
@@ -151,12 +156,10 @@ class ReadAhead:
         if self._looked.step < step:  # the reads have overtaken us
             self._looked = setup.schedule.timeline.advance(self._looked, step - self._looked.step)
         looked = setup.schedule.steps_from(self._looked, self._steps_per_look)
-        for stored, _, items, rows in setup.dataset._resolve(
-            setup.schedule.request(looked).positions, looked.start.epoch
-        ):
-            if (source := stored.fetched_blocks()) and source in self._allowances:
-                steps = looked.start.step + items // (looked.size // setup.schedule.sharding.world_size)
-                for block, uses in groups(source.blocks_of(rows)):
+        for traced in trace(setup.stage, setup.schedule.request(looked).positions, looked.start.epoch):
+            if (source := traced.source.fetched_blocks()) and source in self._allowances:
+                steps = looked.start.step + traced.items // (looked.size // setup.schedule.sharding.world_size)
+                for block, uses in groups(source.blocks_of(traced.rows)):
                     if size := int(source.fetched_sizes[block]):
                         need = self._needs.setdefault((source, block), _Need(source, block, size))
                         insort(need.uses, (int(steps[uses].min()), int(steps[uses].max())))

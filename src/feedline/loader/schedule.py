@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from feedline._checks import check_int, schedule_of
-from feedline.dataset.request import Request
+from feedline.dataset.stage import Request
 from feedline.errors import ConfigError, ShortStepError
 from feedline.order.steps import Cursor, Sharding, StepRange, Timeline
 

@@ -10,19 +10,18 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 
 from feedline._checks import MAX_ROWS, check_int, listed, schedule_of
-from feedline.dataset.base import Dataset
-from feedline.dataset.difference import difference
-from feedline.dataset.pinning import Pinning
-from feedline.dataset.remix import Handover, handed_over, mixture_in, remix, saved_mixing
-from feedline.dataset.request import Description
+from feedline.dataset.descriptions import Pinning, difference, with_corrections
+from feedline.dataset.mix import mixture_in, rows_before
+from feedline.dataset.remix import Handover, handed_over, remix, saved_mixing
+from feedline.dataset.stage import Correction, Description, Stage
 from feedline.errors import ConfigError, StateError
 from feedline.loader.batches import LoaderSetup
-from feedline.loader.decoding import with_placements
 from feedline.loader.schedule import Schedule
 from feedline.order import ORDER_VERSION
 from feedline.order.steps import Cursor, Sharding, Timeline
@@ -90,7 +89,7 @@ class State(NamedTuple):
     ) -> "State":
         sizes = StepSizes.of(setup.schedule.timeline)
         cut = _micro_sizes(setup.schedule.sharding) if cursor.delivered else ""
-        return cls(cursor, anchor, sizes, cut, setup.dataset._describe(), counts, remix)
+        return cls(cursor, anchor, sizes, cut, setup.stage.describe(), counts, remix)
 
     def to_dict(self) -> dict[str, Any]:
         """Returns a flat dict with fixed keys, since torch's distributed checkpoint fills in a fresh one."""
@@ -188,13 +187,13 @@ def restore(saved: State, setup: LoaderSetup, may_remix: bool) -> Restored:
     """Works out where a saved state lies in a loader whose sizes, or whose mixture, may have changed."""
     pinning = Pinning()
     try:
-        dataset = pinning.pinned(setup.dataset, _with_retired(saved))
-        restored = _placed(saved, setup if dataset is setup.dataset else _with_dataset(dataset, setup), may_remix)
+        stage = pinning.pinned(setup.stage, _with_retired(saved))
+        restored = _placed(saved, setup if stage is setup.stage else _with_stage(stage, setup), may_remix)
     except StateError as error:
         if pinning.advice:
             raise StateError(f"{error} {pinning.advice}") from error.__cause__
         raise
-    return restored._replace(setup=with_placements(restored.setup))
+    return restored._replace(setup=restored.setup.with_placements())
 
 
 def _with_retired(saved: State) -> Description:
@@ -204,21 +203,24 @@ def _with_retired(saved: State) -> Description:
     return [{**saved.pipeline[0], "sources": {**saved.remix.retired, **sources}}, *saved.pipeline[1:]]
 
 
-def _with_dataset(dataset: Dataset, setup: LoaderSetup) -> LoaderSetup:
+def _with_stage(stage: Stage, setup: LoaderSetup) -> LoaderSetup:
     """Returns the setup over an earlier version of its data."""
     timeline, sharding = setup.schedule
-    if len(dataset) < (max(timeline.sizes) if timeline.drop else 1):
-        raise StateError(f"The state's data has {len(dataset):,} rows, too few for one step.")
-    has_locality = sharding.lanes == setup.dataset._lanes
-    sharding = replace(sharding, lanes=dataset._lanes if has_locality else None)
-    timeline = Timeline(len(dataset), timeline.step_sizes, timeline.drop)
-    return setup._replace(dataset=dataset, schedule=Schedule(timeline, sharding))
+    if stage.length < (max(timeline.sizes) if timeline.drop else 1):
+        raise StateError(f"The state's data has {stage.length:,} rows, too few for one step.")
+    has_locality = sharding.lanes == setup.stage.traits.lanes
+    sharding = replace(sharding, lanes=stage.traits.lanes if has_locality else None)
+    timeline = Timeline(stage.length, timeline.step_sizes, timeline.drop)
+    return setup._replace(stage=stage, schedule=Schedule(timeline, sharding))
 
 
 def _placed(saved: State, setup: LoaderSetup, may_remix: bool) -> Restored:
     """Refuses a state for another pipeline, and otherwise continues or remixes from it."""
-    found = difference(saved.pipeline, setup.dataset._describe())
-    both_mix = bool(mixture_in(setup.dataset) and saved.pipeline and saved.pipeline[0].get("op") == "mix")
+    pipeline, correction = with_corrections(saved.pipeline, setup.stage)
+    saved, found = saved._replace(pipeline=pipeline), difference(pipeline, setup.stage.describe())
+    if correction is Correction.ROWS:  # how far each source had been read is then unknown, so nothing can be remixed
+        saved, may_remix = saved if found else _at_its_step(saved, setup.stage.length), False
+    both_mix = bool(mixture_in(setup.stage) and saved.pipeline and saved.pipeline[0].get("op") == "mix")
     if found and not (may_remix and both_mix):
         raise StateError(f"The state is for other data or another pipeline: {found}. {_remedy(both_mix, may_remix)}")
     if saved.remix and not (both_mix and saved.remix.is_sound() and saved.remix[:2] <= saved.anchor[1:3]):
@@ -234,6 +236,22 @@ def _placed(saved: State, setup: LoaderSetup, may_remix: bool) -> Restored:
     return restored
 
 
+def _at_its_step(saved: State, rows: int) -> State:
+    """Returns a state at the same step of a pipeline whose rows a correction has changed, and warns of that."""
+    timeline = _timeline_of(saved, rows)
+    anchor = timeline.settle(saved.anchor)
+    if saved.cursor.step < anchor.step:
+        raise _malformed("its step lies before its anchor")
+    warnings.warn(
+        "The state was saved by feedline 0.1, which made other packs or rows of this data: see the changelog. The run "
+        f"goes on at step {saved.cursor.step:,}, but in this epoch some documents may come twice or not at all.",
+        stacklevel=5,
+    )
+    here = timeline.advance(anchor, saved.cursor.step - anchor.step)
+    sizes = saved.micro_sizes and "unknown"  # a step that was under way starts again
+    return saved._replace(cursor=here._replace(delivered=saved.cursor.delivered), anchor=anchor, micro_sizes=sizes)
+
+
 def _remedy(both_mix: bool, may_remix: bool) -> str:
     if both_mix:
         return "If the mixture is meant to change, pass remix=True."
@@ -245,9 +263,9 @@ def _remedy(both_mix: bool, may_remix: bool) -> str:
 def _continued(saved: State, setup: LoaderSetup) -> Restored:
     """Places a state in the same pipeline. A step that was cut into other micro-batches starts again."""
     setup, cursor = _after_remix(saved.remix, setup), saved.cursor
-    schedule, old = setup.schedule, _saved_timeline(saved, len(setup.dataset))
+    schedule, old = setup.schedule, _saved_timeline(saved, setup.stage.length)
     if saved.step_sizes != StepSizes.of(schedule.timeline):
-        counts = saved.counts.after(setup.dataset._drawn, old, saved.anchor, cursor.step_start)
+        counts = saved.counts.after(partial(rows_before, setup.stage), old, saved.anchor, cursor.step_start)
         return _anchored_at(cursor.step_start, setup, counts, saved.remix)
     if cursor.delivered and saved.micro_sizes != _micro_sizes(schedule.sharding):
         cursor = cursor.step_start
@@ -260,7 +278,7 @@ def _remixed(saved: State, setup: LoaderSetup) -> Restored:
     """Places a state in a changed mixture, in which each source goes on at its next unseen row."""
     (names, mixing), here = saved_mixing(saved.pipeline, saved.remix), saved.cursor.step_start
     old = _saved_timeline(saved, mixing.recipe.epoch_size)
-    handover = remix(saved.pipeline, saved.remix, here.epoch, here.position, setup.dataset)
+    handover = remix(saved.pipeline, saved.remix, here.epoch, here.position, setup.stage)
     if not handover.is_sound():  # or else the next state would be refused
         raise _malformed("its counts of rows have passed 2^63")
     counts = saved.counts.after(lambda *place: mixing.rows_before(names, *place), old, saved.anchor, here)
@@ -278,7 +296,7 @@ def _anchored_at(here: Cursor, setup: LoaderSetup, counts: RowCounts, handover: 
 def _after_remix(handover: Handover | None, setup: LoaderSetup) -> LoaderSetup:
     timeline, sharding = setup.schedule
     timeline = Timeline(timeline.rows, timeline.step_sizes, timeline.drop, _origin(handover, timeline.rows))
-    return setup._replace(dataset=handed_over(setup.dataset, handover), schedule=Schedule(timeline, sharding))
+    return setup._replace(stage=handed_over(setup.stage, handover), schedule=Schedule(timeline, sharding))
 
 
 def _origin(handover: Handover | None, rows: int) -> int:
@@ -286,14 +304,19 @@ def _origin(handover: Handover | None, rows: int) -> int:
     return handover.row - handover.epoch * rows - handover.position if handover else 0
 
 
-def _saved_timeline(saved: State, rows: int) -> Timeline:
-    """Returns the timeline that the state was saved on, which must lead from its anchor to its cursor."""
+def _timeline_of(saved: State, rows: int) -> Timeline:
+    """Returns the timeline that a state's sizes give over epochs of so many rows."""
     sizes, drop = saved.step_sizes
     try:
         schedule_of("step_sizes", sizes, lambda size: check_int("size", size, 1, rows if drop else MAX_ROWS))
     except ConfigError as error:
         raise _malformed("step_sizes is damaged") from error
-    timeline = Timeline(rows, sizes, drop, _origin(saved.remix, rows))
+    return Timeline(rows, sizes, drop, _origin(saved.remix, rows))
+
+
+def _saved_timeline(saved: State, rows: int) -> Timeline:
+    """Returns the timeline that the state was saved on, which must lead from its anchor to its cursor."""
+    timeline = _timeline_of(saved, rows)
     anchor, here = saved.anchor, saved.cursor.step_start
     steps = here.step - anchor.step
     if timeline.settle(anchor) != anchor or steps < 0 or timeline.advance(anchor, steps) != here:

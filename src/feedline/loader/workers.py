@@ -28,7 +28,7 @@ import cloudpickle
 import numpy as np
 
 from feedline._locks import ProcessLock
-from feedline.dataset.randomness import take_over_globals
+from feedline.dataset.map import take_over_globals
 from feedline.errors import ConfigError, FeedlineError
 from feedline.storage.recycling import new_array
 
@@ -103,7 +103,7 @@ class Process:
 
     def __init__(self, work: Work, forks: bool) -> None:
         self.connection, theirs = socket.socketpair()
-        self._parent, self._lock = os.getpid(), ProcessLock()
+        self.input, self._lock = os.getpid(), ProcessLock()
         self._status: int | None = None
         with theirs:
             theirs.setblocking(True)  # whatever socket.setdefaulttimeout says
@@ -123,14 +123,14 @@ class Process:
             pid = os.fork()
         if not pid:
             self.connection.close()
-            _serve(theirs, self._parent, work)
+            _serve(theirs, self.input, work)
         return pid
 
     def _spawned(self, theirs: socket.socket) -> int:
         """Starts a new interpreter. The main script is not run again, so it needs no guard."""
         code = (
             f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {__name__} as worker; "
-            f"worker._serve_stdin({self._parent})"
+            f"worker._serve_stdin({self.input})"
         )
         as_stdin = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)]
         return os.posix_spawn(sys.executable, [sys.executable, "-c", code], os.environ, file_actions=as_stdin)
@@ -167,7 +167,7 @@ class Process:
             return self._status is not None
 
     def end(self) -> None:
-        if os.getpid() == self._parent:
+        if os.getpid() == self.input:
             with self._lock:
                 if not self.has_ended():
                     os.kill(self.pid, signal.SIGKILL)  # the cache is safe against that

@@ -34,9 +34,9 @@ class Sampler(ABC):
 
     # What `rows` needs of its layout. With "rows" it gets a single block, and the input need not work out its own.
     # With "blocks in any order", the input may first regroup its rows by block.
-    _sees: Literal["rows", "blocks", "blocks in any order"] = "blocks"
+    layout_needed: Literal["rows", "blocks", "blocks in any order"] = "blocks"
 
-    _scatters = False  # whether neighbouring positions are known to read from all over the input
+    scatters_reads = False  # whether neighbouring positions are known to read from all over the input
 
     @abstractmethod
     def rows(self, layout: Layout, epoch: int, positions: Ints) -> Ints:
@@ -63,16 +63,18 @@ class Sampler(ABC):
         fields: Sequence[Any] = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
         return {**{field.name: getattr(self, field.name) for field in fields}, **vars(self)}
 
+    # Only feedline's own samplers override the rest.
+
     @property
-    def _op(self) -> str:
+    def state_name(self) -> str:
         """Returns the sampler's name in a state and in the printed tree."""
         return type(self).__name__
 
-    def _bound(self, data: Data) -> Self:
+    def bound_to(self, data: Data) -> Self:
         """Returns the sampler to use on this data: a copy, if it needs anything from the data."""
         return self
 
-    def _warning(self, layout: Layout, world_size: int) -> str | None:
+    def order_warning(self, layout: Layout, world_size: int) -> str | None:
         """Returns what a user should know about this order on so many ranks, if anything."""
         return None
 
@@ -100,7 +102,7 @@ def checked_rows(sampler: Sampler, layout: Layout, epoch: int, positions: Ints) 
 def describe(sampler: Sampler) -> dict[str, Any]:
     """Returns a sampler's name and settings, as short JSON values."""
     settings = {str(name): _brief(value) for name, value in sampler.settings().items()}
-    return {**settings, "op": sampler._op}
+    return {**settings, "op": sampler.state_name}
 
 
 def _brief(value: Any) -> Any:

@@ -33,7 +33,7 @@ class FullScan(Sampler):
 class Shuffle(Sampler):
     """This is a full permutation, new in each epoch. It depends on the number of rows, not on their blocks."""
 
-    _sees, _scatters = "rows", True
+    layout_needed, scatters_reads = "rows", True
 
     def __init__(self, seed: int = 0) -> None:
         self.seed = seed_of(seed)
@@ -45,7 +45,7 @@ class Shuffle(Sampler):
 class WindowShuffle(Sampler):
     """This sampler takes blocks in random order, `window` at a time, and each block's rows in random order."""
 
-    _sees, _scatters = "blocks in any order", True  # it scatters when it has no lanes
+    layout_needed, scatters_reads = "blocks in any order", True  # it scatters when it has no lanes
 
     def __init__(self, window: int, seed: int = 0) -> None:
         self.window = check_int("window", window, 1)
@@ -65,7 +65,7 @@ class WindowShuffle(Sampler):
         keys = subkeys(derive_key("rows", self.seed, epoch), blocks)
         return layout.starts[blocks] + permute(offsets, layout.sizes[blocks], keys)
 
-    def _warning(self, layout: Layout, world_size: int) -> str | None:
+    def order_warning(self, layout: Layout, world_size: int) -> str | None:
         enough = _FEWEST_BLOCKS_PER_RANK * world_size
         if layout.blocks <= self.window or self.window >= enough:
             return None
@@ -79,7 +79,7 @@ class WindowShuffle(Sampler):
 class RunShuffle(Sampler):
     """This sampler gives runs of `run` consecutive rows, in random order."""
 
-    _sees, _scatters = "rows", True
+    layout_needed, scatters_reads = "rows", True
 
     def __init__(self, run: int, seed: int = 0) -> None:
         self.run = check_int("run", run, 1)
@@ -101,7 +101,7 @@ class RunShuffle(Sampler):
 class _InLanes(Sampler):
     """Such a sampler lays the blocks end to end in random order, and cuts them into equal lanes."""
 
-    _sees = "blocks in any order"
+    layout_needed = "blocks in any order"
 
     def __init__(self, lanes: int, seed: int) -> None:
         self.lane_count = check_int("lanes", lanes, 1, MOST_LANES)
@@ -119,7 +119,7 @@ class _InLanes(Sampler):
         blocks, offsets = in_shuffled_blocks(layout, places, derive_key("blocks", self.seed, epoch))
         return layout.starts[blocks] + offsets
 
-    def _warning(self, layout: Layout, world_size: int) -> str | None:
+    def order_warning(self, layout: Layout, world_size: int) -> str | None:
         if self.lane_count % world_size == 0:
             return None
         return (
@@ -153,10 +153,10 @@ class ReservoirShuffle(_InLanes):
         self.held = min(check_int("held", held, 1), self.run)  # each run held gives at least a row in turn
 
     def rows(self, layout: Layout, epoch: int, positions: Ints) -> Ints:
-        runs, offsets = self._runs_at(layout, epoch, positions)
+        runs, offsets = self.runs_at(layout, epoch, positions)
         return self._rows_in(layout, epoch, runs, offsets)
 
-    def _runs_at(self, layout: Layout, epoch: int, positions: Ints) -> tuple[Ints, Ints]:
+    def runs_at(self, layout: Layout, epoch: int, positions: Ints) -> tuple[Ints, Ints]:
         """Returns each position's run, numbered across the lanes in turn, and its offset in that run.
 
         A lane's positions come in periods of `run`. Period t takes an equal share from each of the lane's runs
@@ -172,7 +172,7 @@ class ReservoirShuffle(_InLanes):
         runs = np.where(full, (periods + slots % self.held) % np.maximum(whole_runs, 1), periods) * lanes + lane
         return runs, permute(slots, sizes, subkeys(derive_key("rows", self.seed, epoch), runs))
 
-    def _ahead(self, layout: Layout, position: int, runs: Ints) -> Ints:
+    def runs_ahead(self, layout: Layout, position: int, runs: Ints) -> Ints:
         """Counts how many runs of its lane each run lies ahead of a position.
 
         Those below `held` are being drawn from.
@@ -182,7 +182,7 @@ class ReservoirShuffle(_InLanes):
         ahead: Ints = (numbers - position // self.lane_count // self.run) % whole_runs
         return ahead
 
-    def _whole_run(self, layout: Layout, epoch: int, run: int) -> Ints:
+    def rows_of_run(self, layout: Layout, epoch: int, run: int) -> Ints:
         number, lane = divmod(run, self.lane_count)
         size = min(self.run, int(self._lane_lengths(layout, np.array(lane))) - number * self.run)
         return self._rows_in(layout, epoch, np.full(size, run), np.arange(size))

@@ -21,7 +21,7 @@ from feedline.order.shares import apportion, whole_weights
 class _PerRow(Sampler):
     """Such a sampler has a value for each row, from an array or from a column that is scanned once."""
 
-    _sees, _scatters = "rows", True
+    layout_needed, scatters_reads = "rows", True
 
     def __init__(self, values: ArrayLike | str, length: int | None, replacement: bool, seed: int) -> None:
         self._column = values if isinstance(values, str) else None
@@ -35,7 +35,7 @@ class _PerRow(Sampler):
             raise ConfigError(f"{type(self).__name__} takes one value for each row, not shape {values.shape}.")
         self._values = values
 
-    def _bound(self, data: Data) -> Self:
+    def bound_to(self, data: Data) -> Self:
         data.require_fixed(type(self).__name__)
         if self._column is None:
             return self

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from feedline.dataset.base import Dataset
+from feedline.dataset.dataset import Dataset
 
 
 def write(

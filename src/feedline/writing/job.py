@@ -21,16 +21,18 @@ from typing import Any
 
 from feedline._checks import check_int, one_of
 from feedline._progress import progress_bar
-from feedline.dataset.base import Dataset
-from feedline.dataset.cached import code_of
-from feedline.dataset.difference import difference
-from feedline.dataset.mapped import Mapped
-from feedline.dataset.text.tokenized import Tokenized
+from feedline.dataset.dataset import Dataset, stage_of
+from feedline.dataset.descriptions import difference
+from feedline.dataset.pipeline import (
+    sources_of,
+)
+from feedline.dataset.stage import Stage
 from feedline.errors import ConfigError, FeedlineError
 from feedline.formats.memory import ArraySource
 from feedline.formats.source import Source, portable_key
 from feedline.loader.workers import Work
 from feedline.order import ORDER_VERSION
+from feedline.order.cached import code_of
 from feedline.order.keys import digest_of_value
 from feedline.storage.cache import in_bytes
 from feedline.writing.encodings import merge_kinds
@@ -55,7 +57,7 @@ _SIMPLE = (int, float, str, bytes, type(None))
 class WriteJob:
     """A job is one call of `fl.write`. It keeps the parts that are finished, and the kinds of values seen so far."""
 
-    dataset: Dataset
+    stage: Stage
     format: OutputFormat
     folder: str
     shard_size: int | None
@@ -67,9 +69,9 @@ class WriteJob:
 
     def run(self, pool_for: Callable[[Work], Pool]) -> dict[str, Any]:
         staging = Staging(self.folder)
-        writer = PartWriter(self.dataset, self.format, staging.work)
+        writer = PartWriter(self.stage, self.format, staging.work)
         with _explained(self.folder):
-            refuse_sources_in(self.folder, self.dataset)
+            refuse_sources_in(self.folder, self.stage)
             if not os.path.isdir(staging.work):  # a refusal should not touch the folder
                 replaceable(self.folder, self.overwrite)
             with staging.locked(), contextlib.closing(pool_for(writer)) as pool:
@@ -77,14 +79,14 @@ class WriteJob:
 
     def _run(self, staging: Staging, pool: Pool) -> dict[str, Any]:
         (sample,) = [result for result in pool.run([None]) if result is not None]
-        fingerprint = _fingerprint_of(self.dataset, self.format, sample, self.shard_size)
+        fingerprint = _fingerprint_of(self.stage, self.format, sample, self.shard_size)
         if staging.is_committed():  # an earlier run was killed while it put its dataset in place
             earlier, report = staging.publish()
             if not self.restart and not _difference_between(earlier, fingerprint):
                 return {**report, "rows_resumed": report["rows"]}
         replaceable(self.folder, self.overwrite)
         self._resume(staging, fingerprint)
-        partitioning = Partitioning.of(self.dataset, sample, self.shard_size)
+        partitioning = Partitioning.of(self.stage, sample, self.shard_size)
         resumed = sum(len(partitioning.rows_of(number)) for number in self._parts)
         for schema in (sample.schema, *(part.schema for part in self._parts.values())):
             self._widen(schema)
@@ -142,7 +144,7 @@ class WriteJob:
         report = {
             "folder": self.folder,
             "format": self.format.name,
-            "rows": len(self.dataset),
+            "rows": self.stage.length,
             "files": len(moves),
             "bytes": sum(os.path.getsize(os.path.join(staging.work, move.staged)) for move in moves),
             "encodings": self.format.encodings(self._schema),
@@ -187,10 +189,10 @@ def job_for(
             "Make a dataset with fl.open, fl.from_arrays or fl.from_source."
         )
     folder = local_folder(folder)
-    if not len(ds):
+    if not (stage := stage_of(ds)).length:
         raise ConfigError("The dataset has no rows, and readers refuse an empty one.")
     flags = _flag("overwrite", overwrite), _flag("restart", restart)
-    return WriteJob(ds, _format(ds, format, options), folder, _shard_size(shard_size), *flags)
+    return WriteJob(stage, _format(stage, format, options), folder, _shard_size(shard_size), *flags)
 
 
 def pool_for(workers: int | None, ray: bool) -> Callable[[Work], Pool]:
@@ -211,13 +213,13 @@ def _shard_size(given: Any) -> int | None:
     return size and check_int("shard_size, in bytes,", size, _SMALLEST_SHARD, LARGEST_SHARD)
 
 
-def _format(ds: Dataset, format: str, options: dict[str, Any]) -> OutputFormat:
+def _format(stage: Stage, format: str, options: dict[str, Any]) -> OutputFormat:
     own = _OPTIONS[one_of("format", format, list(_OPTIONS))]
     if others := [name for name, value in options.items() if value is not None and name not in own]:
         raise ConfigError(f"The format {format!r} has no option {others[0]!r}. It has {' and '.join(map(repr, own))}.")
     if format == "tokens":
-        return TokenFormat(options["column"], options["dtype"], ds.columns)
-    tokenizes = any(isinstance(stage, Tokenized) for stage in ds._stages())
+        return TokenFormat(options["column"], options["dtype"], stage.columns)
+    tokenizes = bool(stage.traits.tokenizers)
     return MdsFormat(options["encodings"], options["compression"], options["hashes"], tokenizes)
 
 
@@ -230,14 +232,14 @@ def _flag(name: str, value: Any) -> bool:
 # What must be the same for a run to go on from another's work
 
 
-def _fingerprint_of(ds: Dataset, format: OutputFormat, sample: RowSample, shard_size: int | None) -> Any:
+def _fingerprint_of(stage: Stage, format: OutputFormat, sample: RowSample, shard_size: int | None) -> Any:
     """Returns as JSON what must be the same for a run to go on from another's work. Paths and URLs are only hashed."""
-    sources = [[None if s.in_memory else s.cache_key(), portable_key(s), _checksum(s)] for s in ds._sources_read()]
-    functions = [[stage._seed, *_function(stage._fn)] for stage in ds._stages() if isinstance(stage, Mapped)]
+    sources = [[None if s.in_memory else s.cache_key(), portable_key(s), _checksum(s)] for s in sources_of(stage)]
+    functions = [[each.seed, *_function(each.call)] for each in stage.traits.functions]
     fingerprint = {
         "version": [_VERSION, ORDER_VERSION],
         "options": {"format": format.name, "shard_size": shard_size, **format.settings()},
-        "pipeline": ds._describe(),
+        "pipeline": stage.describe(),
         "sources": digest_of_value(sources),
         "functions": digest_of_value(functions),
         "sample": sample.digest,

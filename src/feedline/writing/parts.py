@@ -11,8 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline._checks import listed
-from feedline.dataset.base import Dataset
-from feedline.dataset.request import Request
+from feedline.dataset.pipeline import (
+    explained,
+    where,
+)
+from feedline.dataset.stage import Request, Stage
 from feedline.errors import ConfigError
 from feedline.formats.columns import RowProblem
 from feedline.formats.source import spread
@@ -49,16 +52,16 @@ class Partitioning(NamedTuple):
     shard_size: int
 
     @classmethod
-    def of(cls, ds: Dataset, sample: RowSample, shard_size: int | None) -> "Partitioning":
+    def of(cls, stage: Stage, sample: RowSample, shard_size: int | None) -> "Partitioning":
         row_size = sample.row_size + 4  # with its offset or length
         if shard_size is None:  # a small dataset gets small shards, to keep all cores busy
-            share = 1 << math.ceil(math.log2(len(ds) * row_size / _ENOUGH_PARTS + 1))
+            share = 1 << math.ceil(math.log2(stage.length * row_size / _ENOUGH_PARTS + 1))
             shard_size = min(max(share, _SMALLEST_SHARD), _LARGEST_SHARD)
-        parts = -(-len(ds) // max(int(_FULLNESS * shard_size / row_size), 1))
-        runs_users_code = any(stage._runs_users_code or stage._reads_in_order for stage in ds._stages())
+        parts = -(-stage.length // max(int(_FULLNESS * shard_size / row_size), 1))
+        runs_users_code = stage.traits.runs_users_code or stage.traits.reads_in_order
         most = _MOST_ROWS_FOR_USERS_CODE if runs_users_code else _MOST_ROWS_PER_READ
         rows_per_read = min(int(_BYTES_PER_READ / row_size) + 1, most)
-        return cls(len(ds), -(-len(ds) // parts), rows_per_read, shard_size)
+        return cls(stage.length, -(-stage.length // parts), rows_per_read, shard_size)
 
     @property
     def parts(self) -> int:
@@ -82,7 +85,7 @@ class _Widened(Exception):
 class PartWriter:
     """A worker calls this to read, encode and store one part."""
 
-    dataset: Dataset
+    stage: Stage
     format: OutputFormat
     work: str
 
@@ -94,7 +97,7 @@ class PartWriter:
 
     def _sample(self) -> RowSample:
         """Encodes a few rows from all over the dataset. The first tells how many are safe to read at once."""
-        length = len(self.dataset)
+        length = self.stage.length
         first, schema = self._encoded(range(1), {})
         count = min(_SAMPLED_BYTES // (len(first.data) + 1) + 1, _SAMPLED_ROWS, length)
         starts = spread(length - count + 1, min(_SAMPLED_PLACES, -(-length // count) + 1))
@@ -140,12 +143,12 @@ class PartWriter:
     def _encoded(self, rows: range, known: Schema) -> tuple[EncodedRows, Schema]:
         """Reads and encodes some rows, and returns them with the known schema widened by their kinds."""
         request = Request.of(np.arange(rows.start, rows.stop), 0, self.format.columns)
-        table = self.dataset._read(request)
+        table = self.stage.read(request)
         if not all(isinstance(name, str) for name in table):
             raise ConfigError(f"The names of columns must be strings, unlike some of {listed(table)}.")
         if known and table.keys() != known.keys():
             raise ConfigError(
-                f"The columns are {listed(table)} at {self.dataset._where(request, 0)}, and {listed(known)} "
+                f"The columns are {listed(table)} at {where(self.stage, request, 0)}, and {listed(known)} "
                 "before. Return the same ones each time, with None for no value."
             )
         encoded, schema = {}, {}
@@ -153,5 +156,5 @@ class PartWriter:
             try:
                 encoded[name], schema[name] = self.format.encode(name, table[name], known.get(name, frozenset()))
             except RowProblem as problem:
-                raise self.dataset._explained(problem, name, request) from None
+                raise explained(self.stage, problem, name, request) from None
         return self.format.join(list(encoded.values()), self.format.encodings(schema)), schema

@@ -10,7 +10,7 @@ from typing import Any
 import cloudpickle
 
 from feedline._checks import require
-from feedline.dataset.randomness import take_over_globals
+from feedline.dataset.map import take_over_globals
 from feedline.errors import ConfigError, FeedlineError
 from feedline.loader.workers import Process, Work, attempt, opening_message, pack, pickled, unwrapped
 

@@ -12,7 +12,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from feedline._checks import listed
-from feedline.dataset.base import Dataset
+from feedline.dataset.pipeline import (
+    sources_of,
+)
+from feedline.dataset.stage import Stage
 from feedline.errors import ConfigError
 from feedline.formats.mds.index import INDEX_NAME
 from feedline.formats.registry import format_of
@@ -29,7 +32,7 @@ _PARTS = "parts"  # a line of JSON for each finished part
 _COMMIT = "steps"  # once all is written: what to move, and what to delete
 
 _SHARD = re.compile(r"[^/]+\.(mds|json|[ctx]sv)(\.meta)?(\.(br|bz2|gz|snappy|zstd))?")
-_SIGN_OF_A_DATASET = re.compile(r"index\.json|.*\.(lance|mds(\.\w+)?)")
+_SIGN_OF_A_dataset = re.compile(r"index\.json|.*\.(lance|mds(\.\w+)?)")
 _MAY_BE_NOTES = (None, "jsonl", "csv", "tsv", "text")  # which `fl.open` passes over beside what we write
 
 
@@ -205,11 +208,11 @@ def local_folder(path: Any) -> str:
     return folder
 
 
-def refuse_sources_in(folder: str, ds: Dataset) -> None:
+def refuse_sources_in(folder: str, stage: Stage) -> None:
     if not os.path.isdir(folder):
         return
     inside = os.path.join(os.path.realpath(folder), "")
-    for source in ds._sources_read():
+    for source in sources_of(stage):
         files = source.origins(source.layout.starts[:-1][source.layout.sizes > 0])[0] if source.layout.rows else []
         for file in dict.fromkeys(file for file in files if file and "://" not in file):
             places = os.path.realpath(file), os.path.join(os.path.realpath(os.path.dirname(file)), "")  # it may link
@@ -266,5 +269,5 @@ def _other_data(folder: str, names: list[str]) -> Iterator[str]:
             continue
         if os.path.isdir(path) and not os.path.islink(path):
             yield from _other_data(path, sorted(os.listdir(path)))
-        elif os.path.isdir(path) or _SIGN_OF_A_DATASET.fullmatch(name) or format_of(name) not in _MAY_BE_NOTES:
+        elif os.path.isdir(path) or _SIGN_OF_A_dataset.fullmatch(name) or format_of(name) not in _MAY_BE_NOTES:
             yield path

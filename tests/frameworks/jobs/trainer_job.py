@@ -58,7 +58,7 @@ for rows in (13, 15, 12):
     validation = fl.from_arrays({"id": np.arange(rows), "label": np.zeros(rows, int)})
     metrics, by_token = trainer.evaluate(validation), Trainer(TokenModel(), args).evaluate(validation)
     note(rank, evaluated=[metrics["eval_ids"], metrics["eval_loss"], by_token["eval_loss"]])
-trainer.train_dataset._describe()
+trainer.train_dataset._stage.describe()
 source.read.clear()  # of the few rows that a state's fingerprint covers
 trainer.train(resume_from_checkpoint=os.path.exists("out/checkpoint-200") or None)
 note(rank, read=source.read)

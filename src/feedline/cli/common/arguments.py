@@ -13,7 +13,7 @@ from feedline._from_config import parse_config
 from feedline.config.document import Place
 from feedline.config.pipeline import Pipeline
 from feedline.dataset import opening
-from feedline.dataset.base import Dataset
+from feedline.dataset.dataset import Dataset
 from feedline.errors import ConfigError
 from feedline.loader.loader import EvalLoader, Loader
 

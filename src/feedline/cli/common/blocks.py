@@ -4,8 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline.cli.common.tracing import traced
-from feedline.dataset.base import Dataset
+from feedline.dataset.pipeline import (
+    sources_of,
+    trace,
+)
+from feedline.dataset.stage import Stage
 from feedline.formats.source import Source
 from feedline.native import Ints
 from feedline.order.layout import cumulative
@@ -23,8 +26,8 @@ class Uses(NamedTuple):
 class BlockCosts:
     """This numbers the blocks of all of a pipeline's sources, and knows what each costs a node."""
 
-    def __init__(self, ds: Dataset, placements: Placements) -> None:
-        self._ds, self.sources = ds, ds._sources_read()
+    def __init__(self, stage: Stage, placements: Placements) -> None:
+        self._stage, self.sources = stage, sources_of(stage)
         self.fetched = {source: _kept_on_node(source, placements) for source in self.sources}
         # Decoded blocks are among those only if they go to the cache.
         self.placements = {each: each.place("cache", 0) for each in self.fetched.values() if each and each.is_decoded}
@@ -39,12 +42,12 @@ class BlockCosts:
 
     def read_at(self, positions: Ints, epoch: int) -> Uses:
         uses = []
-        for found in traced(self._ds, positions, epoch):
-            passes = np.broadcast_to(found.passes, len(found.rows))
-            for source, _, items, rows in found.leaf._resolve(found.rows, found.passes):
-                fetched = self.fetched[source]
-                blocks = fetched.blocks_of(rows) if fetched else source.layout.locate(rows)[0]
-                uses.append((found.items[items], self._first_of[source] + blocks, passes[items]))
+        for leaf in trace(self._stage, positions, epoch, into_packs=False):
+            passes = np.broadcast_to(leaf.epochs, len(leaf.rows))
+            for stored in trace(leaf.stage, leaf.rows, leaf.epochs):
+                source, fetched = stored.source, self.fetched[stored.source]
+                blocks = fetched.blocks_of(stored.rows) if fetched else source.layout.locate(stored.rows)[0]
+                uses.append((leaf.items[stored.items], self._first_of[source] + blocks, passes[stored.items]))
         return Uses(*map(np.concatenate, zip(*uses, strict=True)))
 
     def owner(self, block: int) -> tuple[FetchedBlocks, int]:

@@ -15,8 +15,10 @@ from typing import Any, BinaryIO, TextIO
 
 import numpy as np
 
-from feedline.dataset.base import Dataset
-from feedline.dataset.request import Request
+from feedline.dataset.pipeline import (
+    read_rows,
+)
+from feedline.dataset.stage import Request, Stage
 from feedline.errors import ConfigError, RowError
 
 Report = dict[str, Any]
@@ -96,14 +98,14 @@ def add_full(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def rows_of(ds: Dataset, request: Request) -> list[dict[str, Any]]:
+def rows_of(stage: Stage, request: Request) -> list[dict[str, Any]]:
     """Reads a request's rows. One that does not decode is shown as its error, and hides no other."""
     try:
-        return ds._rows(request)
+        return read_rows(stage, request)
     except RowError as error:
         if len(request.positions) == 1:
             return [{_ERROR: str(error)}]
-    return [row for item in range(len(request.positions)) for row in rows_of(ds, request.part(np.array([item])))]
+    return [row for item in range(len(request.positions)) for row in rows_of(stage, request.part(np.array([item])))]
 
 
 def shown(row: Mapping[Any, Any], args: argparse.Namespace) -> dict[str, Any]:

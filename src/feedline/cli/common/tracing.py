@@ -1,6 +1,6 @@
 """Following a run's order without reading any row, for `order`, `plan` and `prepare`.
 
-`NodeRows` gives the positions that one node reads. `trace` follows positions down a pipeline to the rows that its
+`NodeRows` gives the positions that one node reads. `leaf_rows` follows positions down a pipeline to the rows that its
 samplers choose among, which are stored rows or packs.
 """
 
@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline.dataset.base import Dataset
-from feedline.dataset.combined import Combined
-from feedline.dataset.request import Epochs
-from feedline.dataset.views import Reordered, Transformed
+from feedline.dataset.pipeline import (
+    name_of,
+    trace,
+)
+from feedline.dataset.stage import Epochs, Stage
 from feedline.loader.schedule import Schedule
 from feedline.native import Ints, locate
 from feedline.order.grouping import groups
@@ -71,48 +72,26 @@ class NodeRows:
 
 
 class Leaf(NamedTuple):
-    """A leaf is a stage at which the tracing ends, since its rows are its own. Reports call it a source."""
+    """A leaf is a stage whose rows are its own, so stored rows or packs. Reports call it a source."""
 
     name: str  # a mixture's for it, or else its path
-    dataset: Dataset
+    stage: Stage
+    path: tuple[int, ...]  # the input that leads to it at each mix or concat
 
 
-def leaves_of(ds: Dataset, name: str = "") -> list[Leaf]:
-    if isinstance(ds, Reordered | Transformed):
-        return leaves_of(ds._parent, name)
-    if not isinstance(ds, Combined):
-        return [Leaf(name or ds._name(), ds)]
-    names = [f"{name}/{own}".removeprefix("/") if name or ds._is_named else "" for own in ds._names]
-    return [leaf for own, part in zip(names, ds._datasets, strict=True) for leaf in leaves_of(part, own)]
+def leaves_of(stage: Stage, name: str = "", path: tuple[int, ...] = ()) -> list[Leaf]:
+    if stage.makes_rows:
+        return [Leaf(name or name_of(stage), stage, path)]
+    if not stage.input_names:
+        return leaves_of(stage.inputs[0], name, path)
+    names = [f"{name}/{own}".removeprefix("/") if name or stage.names_rows else "" for own in stage.input_names]
+    return [leaf for n, each in enumerate(stage.inputs) for leaf in leaves_of(each, names[n], (*path, n))]
 
 
-class Traced(NamedTuple):
-    """This says which rows of one leaf some of a request's items are."""
-
-    number: int  # in `leaves_of`
-    leaf: Dataset
-    items: Ints
-    rows: Ints
-    passes: Epochs
-
-
-def trace(ds: Dataset, positions: Ints, epochs: Epochs) -> tuple[Ints, Ints]:
-    """Returns each position's leaf, by number, and its row there."""
+def leaf_rows(stage: Stage, positions: Ints, epochs: Epochs) -> tuple[Ints, Ints]:
+    """Returns each position's leaf, by its number in `leaves_of`, and its row there."""
+    numbers = {leaf.path: number for number, leaf in enumerate(leaves_of(stage))}
     leaves, rows = np.zeros((2, len(positions)), np.int64)
-    for found in traced(ds, positions, epochs):
-        leaves[found.items], rows[found.items] = found.number, found.rows
+    for traced in trace(stage, positions, epochs, into_packs=False):
+        leaves[traced.items], rows[traced.items] = numbers[traced.path], traced.rows
     return leaves, rows
-
-
-def traced(ds: Dataset, positions: Ints, epochs: Epochs) -> Iterator[Traced]:
-    if isinstance(ds, Reordered):
-        yield from traced(ds._routed_to, *ds._route(positions, epochs))
-    elif isinstance(ds, Transformed):
-        yield from traced(ds._parent, positions, epochs)
-    elif isinstance(ds, Combined):
-        firsts = np.cumsum([0, *(len(leaves_of(part)) for part in ds._datasets)]).tolist()
-        for part, items, rows, passes in ds._routes(positions, epochs):
-            for found in traced(ds._datasets[part], rows, passes):
-                yield found._replace(number=firsts[part] + found.number, items=items[found.items])
-    else:
-        yield Traced(0, ds, np.arange(len(positions)), positions, epochs)

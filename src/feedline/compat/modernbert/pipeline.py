@@ -17,16 +17,17 @@ from feedline.compat.streams import StreamSet, bytes_in, window_for
 from feedline.config.arguments import checked, parameters_of
 from feedline.config.document import KEYWORDS, Place
 from feedline.config.pipeline import Pipeline
-from feedline.dataset.base import Dataset
-from feedline.dataset.fills import IGNORED_LABEL
+from feedline.dataset.dataset import Dataset, stage_of
 from feedline.dataset.labels import MaskedLM
-from feedline.dataset.mapped import ReadyMade
-from feedline.dataset.mixture import mix
-from feedline.dataset.packing.packed import Packed
-from feedline.dataset.pad import Padded
-from feedline.dataset.request import VALID, Batch, Request
+from feedline.dataset.map import ReadyMade
+from feedline.dataset.opening import mix
+from feedline.dataset.pad import IGNORED_LABEL
+from feedline.dataset.pipeline import (
+    explained,
+    name_of,
+)
+from feedline.dataset.stage import VALID, Batch, Request, Stage, Transformed
 from feedline.dataset.text.tokenizer import own_copy
-from feedline.dataset.views import Transformed
 from feedline.errors import ConfigError, DataError, RowError
 from feedline.formats.columns import Column, RowProblem, Table, Values, Vectors
 from feedline.formats.source import Shape
@@ -80,7 +81,9 @@ def token_column(stored: Dataset) -> str:
     """Returns the column that a row's tokens come from."""
     if found := [name for name in (_TOKENS, _TEXT) if name in stored.columns]:
         return found[0]
-    raise DataError(f"{stored._name()} needs a column 'input_ids' or 'text', but has {listed(stored.columns)}.")
+    raise DataError(
+        f"{name_of(stage_of(stored))} needs a column 'input_ids' or 'text', but has {listed(stored.columns)}."
+    )
 
 
 def _world_size(options: Mapping[str, Any]) -> int:
@@ -154,18 +157,19 @@ class _TextData:
     def _rows(self, stored: Dataset, has_types: bool) -> Dataset:
         """Returns one stream as padded rows or as packs. `has_types` says whether every stream has `token_type_ids`."""
         length, pad_id = self._data.max_seq_len, self.labels.pad_id
-        ds: Dataset
         if token_column(stored) == _TEXT:
-            ds = ModelColumns(stored, [_TEXT]).tokenize(self.tokenizer, max_length=length, truncate=True)
+            ds = Dataset(ModelColumns(stage_of(stored), [_TEXT])).tokenize(
+                self.tokenizer, max_length=length, truncate=True
+            )
         else:
             others = _BESIDE_TOKENS if has_types else ("attention_mask",)
             kept = [] if self._packs else [name for name in others if name in stored.columns]
-            ds = ModelColumns(stored, [_TOKENS, *kept])
+            ds = Dataset(ModelColumns(stage_of(stored), [_TOKENS, *kept]))
         if not self._packs:
             return ds.pad(length, value={_TOKENS: pad_id}, columns=ds.columns, truncate=True)
         packs = ds.pack(length, self._data.shuffle_seed, overlong="truncate", value=pad_id)
         if not len(packs):
-            raise DataError(f"{stored._name()} has no tokens.")
+            raise DataError(f"{name_of(stage_of(stored))} has no tokens.")
         return packs
 
 
@@ -182,9 +186,9 @@ def _cache_limit(given: int | str | None) -> int | str | None:
 
 def _tokens_per_row(ds: Dataset) -> Fraction:
     """Returns the mean number of tokens in a row, without padding if the rows are packs."""
-    if packed := [stage for stage in ds._stages() if isinstance(stage, Packed)]:
-        return Fraction(sum(stage._summary.tokens for stage in packed), sum(map(len, packed)))
-    return Fraction(next(stage._width or 1 for stage in ds._stages() if isinstance(stage, Padded)))
+    if packed := (traits := stage_of(ds).traits).packs:
+        return Fraction(sum(packs.tokens for packs in packed), sum(packs.rows for packs in packed))
+    return Fraction(traits.pad_lengths[0] or 1)
 
 
 # The columns and batches that the model takes
@@ -196,28 +200,30 @@ class ModelColumns(Transformed):
     As in ModernBERT, tokens and masks that are stored as bytes are int64.
     """
 
-    def __init__(self, parent: Dataset, columns: list[str]) -> None:
-        super().__init__(parent)
+    op = "columns"
+
+    def __init__(self, input: Stage, columns: list[str]) -> None:
+        super().__init__(input)
         self._columns = columns
 
     @property
     def columns(self) -> list[str]:
         return list(self._columns)
 
-    def _shapes(self) -> set[Shape]:
+    def shapes(self) -> set[Shape]:
         return {(name, None) for name in self._columns if name != _TEXT}
 
-    def _read(self, request: Request) -> Table:
-        table = dict(self._parent._read(request.only(request.columns or self._columns)))
+    def read(self, request: Request) -> Table:
+        table = dict(self.input.read(request.only(request.columns or self._columns)))
         for name in table.keys() & (_TOKENS, *_BESIDE_TOKENS):
             try:
                 table[name] = _as_numbers(table[name])
             except RowProblem as problem:
-                raise self._explained(problem, name, request) from None
+                raise explained(self, problem, name, request) from None
         return table
 
-    def _settings(self) -> dict[str, Any]:
-        return {"op": "columns", "names": ",".join(self._columns)}
+    def settings(self) -> dict[str, Any]:
+        return {"names": ",".join(self._columns)}
 
 
 def _as_numbers(column: Column) -> Column:

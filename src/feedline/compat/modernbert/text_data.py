@@ -13,7 +13,12 @@ from feedline.compat.composer import CheckpointedBatches, ComposerDataLoader
 from feedline.compat.modernbert.pipeline import ModelColumns, is_for_evaluation, key_of, parse_modernbert, token_column
 from feedline.config.document import load
 from feedline.dataset import opening
-from feedline.dataset.request import Request
+from feedline.dataset.dataset import stage_of
+from feedline.dataset.pipeline import (
+    name_of,
+    read_rows,
+)
+from feedline.dataset.stage import Request
 from feedline.errors import ConfigError, StateError
 from feedline.loader.loader import EvalLoader
 
@@ -80,13 +85,15 @@ class NoStreamingDataset(Dataset[Any]):
         stored = opening.open(local, split=split, format="mds")
         self._is_text = token_column(stored) == "text"
         if self._is_text and not hasattr(tokenizer, "pad_token_id"):
-            raise ConfigError(f"{stored._name()} holds text, so pass a tokenizer of transformers as tokenizer=.")
+            raise ConfigError(
+                f"{name_of(stage_of(stored))} holds text, so pass a tokenizer of transformers as tokenizer=."
+            )
         if self._is_text and pad_sequences and tokenizer.pad_token_id is None:
             raise ConfigError("The tokenizer has no pad token. Give it one, or pass pad_sequences=False.")
-        self._stored = ModelColumns(stored, ["text"] if self._is_text else stored.columns)
+        self._stored = ModelColumns(stage_of(stored), ["text"] if self._is_text else stored.columns)
 
     def __len__(self) -> int:
-        return len(self._stored)
+        return self._stored.length
 
     def __getitem__(self, index: int) -> Any:
         index = operator.index(index)
@@ -96,7 +103,7 @@ class NoStreamingDataset(Dataset[Any]):
         """Reads and tokenizes a whole batch at once. torch's DataLoader looks for a method of this name."""
         if not len(positions := positions_in(indices, len(self), "The indices")):
             return []
-        rows = self._stored._rows(Request.of(positions, 0))
+        rows = read_rows(self._stored, Request.of(positions, 0))
         if not self._is_text:
             return list(map(self._arrays, rows))
         padding = "max_length" if self.pad_sequences else False

@@ -87,6 +87,11 @@ class Tokenizer(ABC):
         """The id that feedline 0.1 padded with when it was given the same argument."""
         return self.released.pad_id if self.released else self.id_for("pad_token")
 
+    @property
+    def released_special(self) -> dict[str, str]:
+        """The tokens by role that feedline 0.1 gave to chat templates when it was given the same argument."""
+        return self.released.special if self.released else self.special
+
 
 @dataclass
 class Released:
@@ -114,9 +119,12 @@ class Released:
         return fingerprint_of(definition, bool(self.settings.get("split_special_tokens")), side)
 
     @cached_property
+    def special(self) -> dict[str, str]:
+        return (_guessed_roles(self._definition) if self.guesses_roles else {}) | _special_tokens(self.settings)
+
+    @cached_property
     def pad_id(self) -> int | None:
-        guessed = _guessed_roles(self._definition) if self.guesses_roles else {}
-        token = (guessed | _special_tokens(self.settings)).get("pad_token")
+        token = self.special.get("pad_token")
         return None if token is None else ids_by_token(self._definition).get(token)
 
 

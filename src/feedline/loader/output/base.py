@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from feedline.dataset.base import Dataset
+from feedline.dataset.stage import Stage
 from feedline.formats.columns import Table
 from feedline.loader.ranks import Coordinates
 
@@ -23,7 +23,7 @@ class Output:
         """
         return table
 
-    def check(self, dataset: Dataset) -> None:
+    def check(self, stage: Stage) -> None:
         """Refuses a dataset whose batches could not take this form."""
 
     def start(self) -> None:

@@ -8,9 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from feedline.dataset.base import Dataset
-from feedline.dataset.packing.packed import Packed
-from feedline.dataset.pad import Padded
+from feedline.dataset.stage import Stage
 from feedline.errors import ConfigError
 from feedline.loader.output.base import Output, is_sequence, like
 from feedline.loader.ranks import Coordinates
@@ -50,11 +48,10 @@ class ShardedOutput(JaxOutput):
         self._slots = {piece: slot for slot, piece in enumerate(own)}
         self.coordinates = Coordinates(distinct.index(own), len(distinct))
 
-    def check(self, dataset: Dataset) -> None:
-        if any(isinstance(stage, Packed) and stage._has_bounds for stage in dataset._stages()):
+    def check(self, stage: Stage) -> None:
+        if any(packs.has_bounds for packs in stage.traits.packs):
             raise ConfigError("cu_seqlens has no entry for each row, so it cannot be sharded. Pack without it.")
-        ragged = any(isinstance(stage, Padded) and stage._width is None for stage in dataset._stages())
-        if ragged and len(self._slots) < self.pieces:
+        if None in stage.traits.pad_lengths and len(self._slots) < self.pieces:
             raise ConfigError(
                 "pad() makes a batch as wide as its longest row, which differs between processes, but a global "
                 "array has one shape. Give a length, as in pad(512)."

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.dataset.text.chat import (
+from feedline.dataset.chat.templates import (
     BadConversation,
     ChatTemplate,
     Conversation,

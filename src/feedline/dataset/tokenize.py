@@ -1,4 +1,4 @@
-"""The stages that `ds.tokenize` makes: one for plain text, and one for chats."""
+"""`ds.tokenize`: a stage for plain text, and one for chats."""
 
 import logging
 from abc import abstractmethod
@@ -9,10 +9,8 @@ import numpy as np
 
 from feedline._checks import check_int, columns_among, listed
 from feedline._lazy import cached_property
-from feedline.dataset.base import Dataset
-from feedline.dataset.fills import IGNORED_LABEL
-from feedline.dataset.request import Request
-from feedline.dataset.text.chat import (
+from feedline.dataset.chat.responses import ResponseFinder, tokens_within
+from feedline.dataset.chat.templates import (
     BadConversation,
     Conversation,
     Span,
@@ -23,16 +21,26 @@ from feedline.dataset.text.chat import (
     read_conversation,
     struct_keys,
 )
-from feedline.dataset.text.responses import ResponseFinder, tokens_within
+from feedline.dataset.pad import IGNORED_LABEL
+from feedline.dataset.pipeline import (
+    explained,
+    trace,
+)
+from feedline.dataset.stage import (
+    Correction,
+    Request,
+    Settings,
+    Stage,
+    Transformed,
+)
 from feedline.dataset.text.tokenizer import Tokenizer, own_copy
-from feedline.dataset.views import Transformed
 from feedline.errors import ConfigError, RowError
 from feedline.formats.columns import ABSENT, RowProblem, Table, Vectors
 from feedline.formats.source import Shape, Source
 from feedline.order.keys import digest_of_value
 
 CHAT_VERSION = 2
-"""Stands for the rules that turn a chat into tokens, in states and in the keys of kept scans."""
+"""This stands for the rules that turn a chat into tokens, in states and in the keys of kept scans."""
 
 _IDS, _TYPES, _LABELS = "input_ids", "token_type_ids", "labels"
 _TOOLS, _VARIABLES, _SYSTEM = "tools", "chat_template_kwargs", "system"
@@ -44,7 +52,7 @@ _log = logging.getLogger("feedline")
 
 
 def tokenize(
-    parent: Dataset,
+    input: Stage,
     tokenizer: Any,
     column: str | Sequence[str] | None,
     chat: bool | str | None,
@@ -56,8 +64,8 @@ def tokenize(
 ) -> "Tokenized":
     if column is None:
         usual = _CHAT_COLUMNS if chat else ()
-        column = next((name for name in (*usual, "text", *_CHAT_COLUMNS) if name in parent.columns), "text")
-    texts = columns_among(column, parent.columns)
+        column = next((name for name in (*usual, "text", *_CHAT_COLUMNS) if name in input.columns), "text")
+    texts = columns_among(column, input.columns)
     chat = texts[0] in _CHAT_COLUMNS and len(texts) == 1 if chat is None else chat
     if len(texts) > (1 if chat else 2) or not (isinstance(column, str) or len(column) == len(texts)):
         raise ConfigError(f"tokenize takes one column, or two different ones for a pair of texts, not {column!r}.")
@@ -66,12 +74,14 @@ def tokenize(
     if variables is not None and not chat:
         raise ConfigError("chat_template_kwargs applies only to chats. Pass chat=True.")
     if chat:
-        return TokenizedChats(parent, own_copy(tokenizer), texts, eos, max_length, truncate, chat, variables)
-    return TokenizedTexts(parent, own_copy(tokenizer), texts, eos, max_length, truncate, special_tokens)
+        return TokenizedChats(input, own_copy(tokenizer), texts, eos, max_length, truncate, chat, variables)
+    return TokenizedTexts(input, own_copy(tokenizer), texts, eos, max_length, truncate, special_tokens)
 
 
 class Tokenized(Transformed):
-    """Replaces one or two columns by the columns of their tokens."""
+    """Such a stage replaces one or two columns by the columns of their tokens."""
+
+    op = "tokenize"
 
     _made: list[str]
     _used: list[str]  # the columns that it reads and drops
@@ -79,17 +89,17 @@ class Tokenized(Transformed):
 
     def __init__(
         self,
-        parent: Dataset,
+        input: Stage,
         tokenizer: Tokenizer,
         texts: Sequence[str],
         eos: bool | str | int,
         max_length: int | None,
         truncate: bool,
     ) -> None:
-        super().__init__(parent)
+        super().__init__(input, tokenizers=(tokenizer, *input.traits.tokenizers))
         self._tokenizer, self._texts, self._truncate = tokenizer, texts, bool(truncate)
         self._max_length = None if max_length is None else check_int("max_length", max_length, 1, _LONGEST)
-        self._pad_id, self._eos = tokenizer.id_for("pad_token"), _eos_id(tokenizer, eos)
+        self._eos = _eos_id(tokenizer, eos)
 
     def _room(self, special_tokens: int) -> int | None:
         """Returns the length to truncate to before the end token is added, or None if nothing is truncated."""
@@ -101,26 +111,26 @@ class Tokenized(Transformed):
 
     @property
     def columns(self) -> list[str]:
-        return [*filter(self._is_kept, self._parent.columns), *self._made]
+        return [*filter(self._is_kept, self.input.columns), *self._made]
 
     def _is_kept(self, column: str) -> bool:
         return column not in (*self._used, *self._made, *_STALE)
 
-    def _shapes(self) -> set[Shape]:
-        kept = {(name, shape) for name, shape in self._parent._shapes() if self._is_kept(name)}
+    def shapes(self) -> set[Shape]:
+        kept = {(name, shape) for name, shape in self.input.shapes() if self._is_kept(name)}
         return kept | {(name, None) for name in self._made}
 
-    def _read(self, request: Request) -> Table:
+    def read(self, request: Request) -> Table:
         wanted = request.columns
         if wanted and not set(wanted) & set(self._made):
-            return self._parent._read(request)
+            return self.input.read(request)
         needed = wanted and list(dict.fromkeys([*filter(self._is_kept, wanted), *self._used, *self._consulted]))
-        table = self._parent._read(request.only(needed))
+        table = self.input.read(request.only(needed))
         try:
             made = self._encode(table, request)
             self._check_lengths(made[0])
         except RowProblem as problem:
-            raise self._explained(problem, self._texts[0], request) from None
+            raise explained(self, problem, self._texts[0], request) from None
         table = {name: column for name, column in table.items() if self._is_kept(name)}
         table.update(zip(self._made, made, strict=True))
         return {name: table[name] for name in wanted or table}
@@ -141,16 +151,24 @@ class Tokenized(Transformed):
     def _options(self) -> dict[str, Any]:
         """Returns the settings of this kind of stage, with None for those that are as usual."""
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         given = self._options() | {"eos": self._eos, "max_length": self._max_length, "truncate": self._truncate or None}
-        usual = {"op": "tokenize", "tokenizer": self._tokenizer.fingerprint, "column": ",".join(self._texts)}
+        usual = {"tokenizer": self._tokenizer.fingerprint, "column": ",".join(self._texts)}
         return usual | {name: value for name, value in given.items() if value is not None}
+
+    def corrected(self, saved: Settings, below: Correction) -> tuple[Settings, Correction]:
+        """Version 0.1 ran a tokenizer.json as it stood, and fingerprinted that."""
+        tokenizer, fingerprint = self._tokenizer, saved.get("tokenizer")
+        if fingerprint == tokenizer.fingerprint or not tokenizer.has_released_fingerprint(str(fingerprint)):
+            return saved, below
+        own = Correction.TOKENS if tokenizer.ids_were_corrected else Correction.NONE
+        return {**saved, "tokenizer": tokenizer.fingerprint}, max(own, below)
 
 
 class TokenizedTexts(Tokenized):
     def __init__(
         self,
-        parent: Dataset,
+        input: Stage,
         tokenizer: Tokenizer,
         texts: Sequence[str],
         eos: bool | str | int,
@@ -158,7 +176,7 @@ class TokenizedTexts(Tokenized):
         truncate: bool,
         special_tokens: bool,
     ) -> None:
-        super().__init__(parent, tokenizer, texts, eos, max_length, truncate)
+        super().__init__(input, tokenizer, texts, eos, max_length, truncate)
         self._special_tokens, is_pair = bool(special_tokens), len(texts) == 2
         self._made, self._used = [_IDS, _TYPES] if is_pair else [_IDS], list(texts)
         specials = len(tokenizer.encode([("", "")] if is_pair else [""], self._special_tokens)[0].values)
@@ -184,7 +202,7 @@ class TokenizedTexts(Tokenized):
         for name, rows in zip(self._texts, columns, strict=True):
             for row, value in enumerate(rows):
                 if reason := _why_not_text(value):
-                    raise self._explained(RowProblem(row, reason, RowError), name, request) from None
+                    raise explained(self, RowProblem(row, reason, RowError), name, request) from None
 
     def _options(self) -> dict[str, Any]:
         return {"special_tokens": None if self._special_tokens else False}
@@ -193,7 +211,7 @@ class TokenizedTexts(Tokenized):
 class TokenizedChats(Tokenized):
     def __init__(
         self,
-        parent: Dataset,
+        input: Stage,
         tokenizer: Tokenizer,
         texts: Sequence[str],
         eos: bool | str | int,
@@ -202,14 +220,14 @@ class TokenizedChats(Tokenized):
         chat: bool | str,
         variables: Mapping[str, Any] | None,
     ) -> None:
-        super().__init__(parent, tokenizer, texts, eos, max_length, truncate)
+        super().__init__(input, tokenizer, texts, eos, max_length, truncate)
         self._room(0)
         self._variables = checked_variables(variables)
         templates = chat_templates(tokenizer.chat_template, chat, tokenizer.special)
         self._finders = {name: ResponseFinder(each, tokenizer.added_tokens) for name, each in templates.items()}
         self._made = [_IDS, _LABELS]
-        self._used = [*texts, *(name for name in (_TOOLS, _VARIABLES) if name in parent.columns)]
-        self._consulted = [_SYSTEM] if _SYSTEM in parent.columns else []
+        self._used = [*texts, *(name for name in (_TOOLS, _VARIABLES) if name in input.columns)]
+        self._consulted = [_SYSTEM] if _SYSTEM in input.columns else []
         if self._eos is None and not all(finder.stops_last_response() for finder in self._finders.values()):
             _log.warning(
                 "This chat template puts no token after a conversation's last response, so there the model does not "
@@ -272,9 +290,9 @@ class TokenizedChats(Tokenized):
     def _structs_of(self, request: Request) -> list[Structs]:
         """Returns, for each row, the kinds of dict that its source fills up with nulls."""
         structs: list[Structs] = [()] * len(request.positions)
-        for source, _, items, _ in self._parent._resolve(request.positions, request.epochs):
-            keys = _struct_keys_of(source)
-            for item in items.tolist():
+        for traced in trace(self.input, request.positions, request.epochs):
+            keys = _struct_keys_of(traced.source)
+            for item in traced.items.tolist():
                 structs[item] = keys
         return structs
 
@@ -289,6 +307,16 @@ class TokenizedChats(Tokenized):
             "chat_template_kwargs": digest_of_value(self._variables, size=4) if self._variables else None,
             "chat_version": CHAT_VERSION,
         }
+
+    def corrected(self, saved: Settings, below: Correction) -> tuple[Settings, Correction]:
+        """Version 0.1 saved no `chat_version`, knew one template only, and rendered some rows otherwise."""
+        saved, below = super().corrected(saved, below)
+        source = next(iter(self._finders.values())).template.source
+        special = {role: token for role, token in self._tokenizer.released_special.items() if role in source}
+        if "chat_version" in saved or saved.get("chat") != digest_of_value([source, special], size=4):
+            return saved, below
+        own = {name: value for name, value in self._options().items() if value and name != "chat_template_kwargs"}
+        return {**saved, **own}, max(Correction.TOKENS, below)
 
 
 def _text_and_responses(finder: ResponseFinder, conversation: Conversation) -> tuple[str, list[Span]]:

@@ -1,4 +1,4 @@
-"""The packer's results for a whole dataset, as one file. Only its table of groups is read up front.
+"""A plan holds the packer's results for a whole dataset, as one file. Only its table of groups is read up front.
 
 For each group, in uint32: where each pack's segments begin, and end; then each segment's document, start, size, and
 its document's length. After the groups, in int64: each one's offset, and its first pack. Then the summary, as JSON,
@@ -39,7 +39,7 @@ class Summary(msgspec.Struct, frozen=True):
 
 
 class Members(NamedTuple):
-    """The segments of some packs, pack by pack."""
+    """These are the segments of some packs, pack by pack."""
 
     segments: Segments
     lengths: Ints  # of each one's whole document

@@ -6,8 +6,6 @@ import pytest
 from support import write_mds
 
 import feedline as fl
-from feedline.dataset.packing import documents as pack_documents
-from feedline.dataset.packing import packed
 from feedline.errors import RowError
 from feedline.order.keys import digest
 
@@ -41,14 +39,13 @@ def segments_of(batch):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_tokens_in_equal_tokens_out_and_no_segment_crosses_documents(seed, monkeypatch):
+def test_tokens_in_equal_tokens_out_and_no_segment_crosses_documents(seed, constants):
     rng = np.random.default_rng(seed)
     length = int(rng.choice([1, 2, 7, 32, 100]))
     lengths = np.append(rng.geometric(1 / rng.choice([2, length, 3 * length]), rng.integers(0, 60)) - 1, 3)
     longest, method = int(rng.choice([length, rng.integers(1, length + 1)])), ("best_fit", "concatenate")[seed % 2]
     overlong = "truncate" if seed % 3 == 0 else "split"
-    monkeypatch.setattr(pack_documents, "_TOKENS_PER_READ", int(rng.choice([5, 10**6])))
-    monkeypatch.setattr(pack_documents, "_SHORTEST_HELD", int(rng.choice([1, 10**6])))
+    constants(tokens_per_read=int(rng.choice([5, 10**6])), shortest_held=int(rng.choice([1, 10**6])))
     ds = documents(lengths).pack(
         length, seed, method=method, max_document_length=longest, overlong=overlong, group_size=rng.integers(1, 70)
     )
@@ -97,9 +94,11 @@ def test_the_usual_groups_are_pinned(options, expected):
 
 def test_the_usual_sizes_and_the_blocks_are_pinned():
     ds = documents([8] * 23)
-    assert ds.pack(8, group_size=3, block_size=5)._layout.sizes.tolist() == [6, 6, 3, 6, 2]
+    assert ds.pack(8, group_size=3, block_size=5)._stage.layout.sizes.tolist() == [6, 6, 3, 6, 2]
     for length, group, block in ((2048, 8192, 16_384), (32_768, 65_536, 1024)):
-        assert ds.pack(length)._describe() == ds.pack(length, group_size=group, block_size=block)._describe()
+        assert (
+            ds.pack(length)._stage.describe() == ds.pack(length, group_size=group, block_size=block)._stage.describe()
+        )
 
 
 def test_log_normal_lengths_fill_their_rows():
@@ -211,17 +210,16 @@ def test_a_stored_attention_mask_is_dropped_and_stored_padding_is_refused():
         documents([2, 2], attention_mask=[[1, 1], [1, 0]]).pack(4)
 
 
-def test_a_long_document_is_read_once_for_all_its_packs(monkeypatch):
+def test_a_long_document_is_read_once_for_all_its_packs(constants):
     calls = []
     ds = documents([40_000, 3, 50_000], id=range(3)).map(lambda row: calls.append(row["id"]) or row).pack(512)
     calls.clear()
     found = [segment for batch in fl.Loader(ds.shuffle(), 4, prefetch=0) for segment in segments_of(batch)]
     assert (sorted(calls), sum(size for _, _, size in found)) == ([0, 1, 2], 90_003)
-    monkeypatch.setattr(pack_documents, "HELD_BYTES", 1)
-    monkeypatch.setattr(packed, "HELD_BYTES", 1)
+    constants(held_bytes=1, held_bytes_in_advice=1)
     ds = documents([40_000, 50_000]).pack(512)
     assert sum(size for _, _, size in segments_of(whole(ds))) == 90_000
-    assert len(ds._documents._held) == 1
+    assert len(ds._stage._documents._held) == 1
     with pytest.warns(UserWarning, match="about 87 segments"):
         fl.Loader(ds.shuffle(), 4)
 

@@ -32,14 +32,18 @@ class Cached(Sampler):
         if not isinstance(sampler, Sampler) or not isinstance(cache_key, str | None):
             raise ConfigError("Cached takes an instance of fl.samplers.Sampler, and a string or None as cache_key.")
         self._sampler, self._cache_key = sampler, cache_key
-        self.varies_by_epoch, self._sees, self._scatters = sampler.varies_by_epoch, sampler._sees, sampler._scatters
+        self.varies_by_epoch, self.layout_needed, self.scatters_reads = (
+            sampler.varies_by_epoch,
+            sampler.layout_needed,
+            sampler.scatters_reads,
+        )
         self._data: Data | None = None  # None keeps the ids in memory only
         self._key = ""
         self._epochs: Recent[Ints] = Recent()
 
-    def _bound(self, data: Data) -> Self:
+    def bound_to(self, data: Data) -> Self:
         bound = copy.copy(self)
-        bound._sampler, bound._epochs = self._sampler._bound(data), Recent()
+        bound._sampler, bound._epochs = self._sampler.bound_to(data), Recent()
         settings = bound._sampler.settings()
         if self._cache_key is None and (opaque := [name for name, value in settings.items() if not is_plain(value)]):
             warnings.warn(
@@ -78,11 +82,11 @@ class Cached(Sampler):
         return self._sampler.settings()
 
     @property
-    def _op(self) -> str:
-        return self._sampler._op  # caching leaves the order alone, so a state carries over
+    def state_name(self) -> str:
+        return self._sampler.state_name  # caching leaves the order alone, so a state carries over
 
-    def _warning(self, layout: Layout, world_size: int) -> str | None:
-        return self._sampler._warning(layout, world_size)
+    def order_warning(self, layout: Layout, world_size: int) -> str | None:
+        return self._sampler.order_warning(layout, world_size)
 
 
 def code_of(value: Any) -> Iterator[Any]:

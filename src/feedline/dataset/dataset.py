@@ -1,4 +1,4 @@
-"""The one dataset class that users see. Views import it, so its methods import them when called."""
+"""`Dataset`, the one class that users see. It holds a `Stage`, and each of its methods puts another on top."""
 
 import operator
 import os
@@ -8,9 +8,14 @@ from typing import Any, Literal
 import numpy as np
 
 from feedline._checks import check_int, positions_in
-from feedline.dataset.request import Batch, Request
-from feedline.dataset.stage import Stage
-from feedline.dataset.tree import tree_lines
+from feedline.dataset.map import MappedBatches, MappedRows
+from feedline.dataset.pad import Padded, Ragged
+from feedline.dataset.pipeline import cut, read_rows, tree_lines
+from feedline.dataset.resize import Resized
+from feedline.dataset.sample import Buffered, Sampled
+from feedline.dataset.select import filter_rows, select
+from feedline.dataset.split import split
+from feedline.dataset.stage import Batch, Request, Stage
 from feedline.errors import ConfigError, PositionError
 from feedline.order.sampler import Sampler
 from feedline.order.shares import as_fraction
@@ -20,11 +25,23 @@ from feedline.storage.cache import CacheOption
 _ROWS_PER_READ = 256
 
 
-class Dataset(Stage):
-    """An immutable, lazy, picklable sequence of rows, whose order may differ from epoch to epoch."""
+class Dataset:
+    """A dataset is an immutable, lazy, picklable sequence of rows, whose order may differ from epoch to epoch."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+
+    @property
+    def columns(self) -> list[str]:
+        """These are the names of the columns."""
+        return self._stage.columns
+
+    def __len__(self) -> int:
+        """Counts the rows in an epoch."""
+        return self._stage.length
 
     def __getitem__(self, position: int) -> dict[str, Any]:
-        """One row of epoch 0, with values as the format's own reader gives them."""
+        """Returns one row of epoch 0, with values as the format's own reader gives them."""
         try:
             index = operator.index(position)
         except TypeError:
@@ -33,64 +50,55 @@ class Dataset(Stage):
             ) from None
         if not -len(self) <= index < len(self):
             raise PositionError(f"There is no row {index:,} in a dataset of {len(self):,} rows.")
-        return self._rows(Request.of(np.array([index % len(self)]), 0))[0]
+        return read_rows(self._stage, Request.of(np.array([index % len(self)]), 0))[0]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        """The rows of epoch 0."""
+        """Yields the rows of epoch 0."""
         for start in range(0, len(self), _ROWS_PER_READ):
-            yield from self._rows(Request.of(np.arange(start, min(start + _ROWS_PER_READ, len(self))), 0))
+            yield from read_rows(self._stage, Request.of(np.arange(start, min(start + _ROWS_PER_READ, len(self))), 0))
 
     def take(self, positions: Sequence[int] | np.ndarray, epoch: int = 0) -> Batch:
-        """The batch at these positions of an epoch."""
+        """Returns the batch at these positions of an epoch."""
         wanted, epoch = positions_in(positions, len(self)), check_int("epoch", epoch)
         if not len(wanted):
             return {name: [] for name in self.columns}
         request = Request.of(wanted, epoch)
-        return self._cut(self._read(request), request)[0]
+        return cut(self._stage, self._stage.read(request), request)[0]
 
     def shuffle(self, seed: int = 0, window: int | None = None) -> "Dataset":
-        """A new order in each epoch: a full permutation, or with `window` blocks in play at a time."""
+        """Gives each epoch a new order: a full permutation, or one that mixes `window` blocks at a time."""
         return self.sample(Shuffle(seed) if window is None else WindowShuffle(window, seed))
 
     def sample(self, sampler: Sampler) -> "Dataset":
-        """The rows in a sampler's order."""
-        from feedline.dataset.buffered import Buffered
-        from feedline.dataset.sampled import Sampled
-
-        return Buffered(self, sampler) if type(sampler) is ReservoirShuffle else Sampled(self, sampler)
+        """Puts the rows in a sampler's order."""
+        if type(sampler) is ReservoirShuffle:
+            return Dataset(Buffered(self._stage, sampler))
+        return Dataset(Sampled(self._stage, sampler))
 
     def select(self, rows: slice | range | Sequence[int] | np.ndarray) -> "Dataset":
-        """The rows of a slice, of a list of positions in the order given, or of a boolean mask."""
-        from feedline.dataset.selected import select
-
-        return select(self, rows)
+        """Keeps the rows of a slice, of a list of positions in the order given, or of a boolean mask."""
+        return Dataset(select(self._stage, rows))
 
     def filter(
         self, fn: Callable[[Batch], Any], columns: Iterable[str] | None = None, *, cache_key: str | None = None
     ) -> "Dataset":
-        """The rows for which `fn`, given a batch of `columns`, returns True. It scans those columns now.
+        """Keeps the rows for which `fn`, given a batch of `columns`, returns True. It scans those columns now.
 
         With a `cache_key`, the result is kept and reused. Change the key whenever `fn` changes.
         """
-        from feedline.dataset.selected import filter_rows
-
-        return filter_rows(self, fn, columns, cache_key)
+        return Dataset(filter_rows(self._stage, fn, columns, cache_key))
 
     def split(self, shares: Mapping[str, float], seed: int = 0) -> dict[str, "Dataset"]:
-        """Disjoint random parts, from fractions that add up to 1 or row counts that add up to the length."""
-        from feedline.dataset.split import split
-
-        return split(self, shares, seed)
+        """Returns disjoint random parts, from fractions that add up to 1 or row counts that add up to the length."""
+        return {name: Dataset(part) for name, part in split(self._stage, shares, seed).items()}
 
     def repeat(self, times: float) -> "Dataset":
-        """Epochs of `times` passes, rounded down to whole rows. A part pass goes on in the next epoch."""
+        """Makes epochs of `times` passes, rounded down to whole rows. A part pass goes on in the next epoch."""
         return self.resize(int(as_fraction("times", times) * len(self)))
 
     def resize(self, rows: int, redraw: bool = True) -> "Dataset":
-        """Epochs of `rows` rows, each reading on from the last, or without `redraw` holding the same rows."""
-        from feedline.dataset.resized import Resized
-
-        return Resized(self, rows, redraw)
+        """Makes epochs of `rows` rows, each reading on from the last, or without `redraw` holding the same rows."""
+        return Dataset(Resized(self._stage, rows, redraw))
 
     def tokenize(
         self,
@@ -116,9 +124,10 @@ class Dataset(Stage):
             eos: A token to end each row with: True for the tokenizer's, or a token or id.
             max_length: A row with more tokens is an error, unless `truncate` is set.
         """
-        from feedline.dataset.text.tokenized import tokenize
+        from feedline.dataset.tokenize import tokenize  # it costs import time only when it is used
 
-        return tokenize(self, tokenizer, column, chat, chat_template_kwargs, special_tokens, eos, max_length, truncate)
+        options = chat, chat_template_kwargs, special_tokens, eos, max_length, truncate
+        return Dataset(tokenize(self._stage, tokenizer, column, *options))
 
     def pack(
         self,
@@ -137,7 +146,7 @@ class Dataset(Stage):
         cache: CacheOption = None,
         cache_key: str | None = None,
     ) -> "Dataset":
-        """Rows of `length` tokens, as `input_ids`, `position_ids` and `segment_ids`. It scans the lengths now, once.
+        """Packs documents into rows of `length` tokens, with `position_ids` and `segment_ids`. It scans them once.
 
         Args:
             method: Keep documents whole, or lay them end to end and cut at each row's end.
@@ -152,10 +161,10 @@ class Dataset(Stage):
             cache: Where to keep the scan, such as a folder that all nodes share. By default, the data's cache.
             cache_key: Needed to keep a scan of a `map`, or of data in memory. Change it whenever they change.
         """
-        from feedline.dataset.packing.packed import Packed, packer_for
+        from feedline.dataset.pack.stage import Packed, packer_for  # it costs import time only when it is used
 
         packer = packer_for(length, seed, method, max_document_length, overlong, group_size)
-        return Packed(self, packer, column, columns, value, cu_seqlens, block_size, cache, cache_key)
+        return Dataset(Packed(self._stage, packer, column, columns, value, cu_seqlens, block_size, cache, cache_key))
 
     def pad(
         self,
@@ -171,37 +180,27 @@ class Dataset(Stage):
         By default it is the tokenizer's pad id, or else 0. A sequence longer than `length` is an error, unless
         `truncate` is set.
         """
-        from feedline.dataset.pad import Padded
-
-        return Padded(self, length, value, columns, truncate)
+        return Dataset(Padded(self._stage, length, value, columns, truncate))
 
     def ragged(self) -> "Dataset":
         """Batches arrays of variable shape as a list of arrays, one for each row."""
-        from feedline.dataset.ragged import Ragged
-
-        return Ragged(self)
+        return Dataset(Ragged(self._stage))
 
     def map(self, fn: Callable[..., Mapping[str, Any]], seed: int | None = None) -> "Dataset":
         """Replaces each row by `fn(row)`, or with a seed by `fn(row, rng)`.
 
         The NumPy generator depends on the seed, the epoch and the row's final position, and on nothing else.
         """
-        from feedline.dataset.mapped import MappedRows
-
-        return MappedRows(self, fn, seed)
+        return Dataset(MappedRows(self._stage, fn, seed))
 
     def map_batches(self, fn: Callable[..., Mapping[str, Any]], seed: int | None = None) -> "Dataset":
         """Replaces each batch by `fn(batch)`, or with a seed by `fn(batch, keys)`, with a uint64 key for each row."""
-        from feedline.dataset.mapped import MappedBatches
-
-        return MappedBatches(self, fn, seed)
+        return Dataset(MappedBatches(self._stage, fn, seed))
 
     def __repr__(self) -> str:
-        return "\n".join([*tree_lines(self, ""), f"columns: {', '.join(map(str, self.columns))}"])
+        return "\n".join([*tree_lines(self._stage), f"columns: {', '.join(map(str, self.columns))}"])
 
-    def _by_block(self) -> "Dataset":
-        """The same rows with those of each block together, for a stage that will reorder them anyway.
 
-        It differs from the dataset itself only after a `select` of rows that are out of order.
-        """
-        return self
+def stage_of(dataset: Dataset) -> Stage:
+    """Returns the last stage of a dataset's pipeline, through which the rest of feedline reads it."""
+    return dataset._stage

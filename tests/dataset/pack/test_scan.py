@@ -10,7 +10,7 @@ import pytest
 from support import FIXTURES, finish, snapshot, start_python, write_mds
 
 import feedline as fl
-from feedline.dataset.packing import lengths
+from feedline.dataset.pack import planning
 from feedline.dataset.stored import Stored
 from feedline.formats.mds.source import MdsSource
 
@@ -19,12 +19,12 @@ ROWS, PART = 200, 10
 SCAN = """
     import json, os, pathlib, signal, sys, time
     import feedline as fl
-    from feedline.dataset.packing import lengths
+    from feedline.dataset.pack import planning
 
     folder, dies_after, peers = pathlib.Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    lengths._SMALLEST_PART, measure, parts = 10, lengths.Lengths._measure, []
+    planning._SMALLEST_PART, measure, parts = 10, planning._stored_lengths, []
 
-    def counted(self, rows, advance):
+    def counted(stage, column, rows):
         if len(parts) == dies_after:
             os.kill(os.getpid(), signal.SIGKILL)
         parts.append(rows.start)
@@ -32,9 +32,9 @@ SCAN = """
         deadline = time.time() + 150
         while len(list(folder.glob("*.busy"))) < peers and time.time() < deadline:
             time.sleep(0.01)
-        return measure(self, rows, advance)
+        return measure(stage, column, rows)
 
-    lengths.Lengths._measure, sys.stderr = counted, open(os.devnull, "w")
+    planning._stored_lengths, sys.stderr = counted, open(os.devnull, "w")
     ds = fl.open(folder / "data").pack(16, cache=folder / "shared")
     print(json.dumps([parts, ds.take(range(len(ds)))["input_ids"].tolist()]))
 """
@@ -56,18 +56,18 @@ def data(tmp_path):
 
 
 @pytest.fixture
-def reads(monkeypatch):
+def reads(monkeypatch, constants):
     """The rows that are read from MDS."""
     rows, read = [], MdsSource.read
     monkeypatch.setattr(MdsSource, "read", lambda self, at, columns: rows.extend(at) or read(self, at, columns))
-    monkeypatch.setattr(lengths, "_SMALLEST_PART", PART)
+    constants(documents_per_part=PART)
     return rows
 
 
 def test_a_warm_start_neither_reads_nor_plans(data, reads, monkeypatch):
     before, expected = snapshot(data), packs(fl.open(data).pack(16))
     reads.clear()
-    monkeypatch.setattr(lengths.Lengths, "__init__", None)
+    monkeypatch.setattr(planning, "_measured", None)
     ds = pickle.loads(pickle.dumps(fl.open(data).pack(16)))
     assert (list(reads), packs(ds), snapshot(data)) == ([], expected, before)
 
@@ -166,7 +166,7 @@ def test_token_files_are_measured_by_their_index(monkeypatch):
     ds = fl.open(FIXTURES / "megatron/data/u16_text_document.idx").select(slice(1, None))
     expected = np.concatenate([row["input_ids"] for row in ds])
     with monkeypatch.context() as patch:
-        patch.setattr(Stored, "_read", None)
+        patch.setattr(Stored, "read", None)
         packed = ds.pack(8)
     batch = packed.take(np.arange(len(packed)))
     assert np.array_equal(np.sort(batch["input_ids"][batch["segment_ids"] > 0]), np.sort(expected))

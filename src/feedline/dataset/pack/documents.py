@@ -6,10 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from feedline._checks import listed
 from feedline._locks import ProcessLock
-from feedline.dataset.base import Dataset
-from feedline.dataset.request import Request
-from feedline.errors import DataError, RowError
+from feedline.dataset.pad import MASK
+from feedline.dataset.pipeline import explained, where
+from feedline.dataset.stage import (
+    Request,
+    Stage,
+)
+from feedline.errors import ConfigError, DataError, RowError
 from feedline.formats.columns import ABSENT, Column, Dense, RowProblem, Vectors, as_array, as_arrays, with_numpy_rows
 from feedline.native import Ints
 from feedline.order.layout import cumulative
@@ -24,16 +29,16 @@ _Key = tuple[int, tuple[str, ...]]  # a document, and its columns
 
 
 class Documents:
-    """Reads documents, and holds the long ones that were used last, since many packs need each of them."""
+    """This reads documents, and holds the long ones that were used last, since many packs need each of them."""
 
-    def __init__(self, dataset: Dataset, column: str, longest_segment: int) -> None:
-        self.dataset, self.column = dataset, column
+    def __init__(self, stage: Stage, column: str, longest_segment: int) -> None:
+        self.stage, self.column = stage, column
         self._long = max(_SHORTEST_HELD, _FEWEST_SEGMENTS * longest_segment)
         self._held: dict[_Key, _Read] = {}
         self._bytes, self._lock = 0, ProcessLock()
 
     def read(self, documents: Ints, lengths: Ints, others: Sequence[str], remedy: str) -> Iterator[tuple[Ints, _Read]]:
-        """Some of the documents at a time, as their indices and their columns, which have the planned lengths."""
+        """Yields some of the documents at a time, as their indices and their columns, of the planned lengths."""
         columns, is_missing = tuple(dict.fromkeys([self.column, *others])), np.ones(len(documents), bool)
         for index in np.flatnonzero(lengths >= self._long):
             if table := self._recall((int(documents[index]), columns)):
@@ -43,7 +48,7 @@ class Documents:
         cuts = np.flatnonzero(np.diff(cumulative(lengths[missing])[:-1] // _TOKENS_PER_READ, prepend=-1)).tolist()
         for start, stop in pairwise([*cuts, len(missing)]):
             some = missing[start:stop]
-            table = read_documents(self.dataset, documents[some], columns)
+            table = read_documents(self.stage, documents[some], columns)
             self._check(table, documents[some], lengths[some], remedy)
             for row in np.flatnonzero(lengths[some] >= self._long).tolist():
                 self._hold((int(documents[some[row]]), columns), {name: _row(table[name], row) for name in columns})
@@ -52,7 +57,7 @@ class Documents:
     def _check(self, table: _Read, documents: Ints, lengths: Ints, remedy: str) -> None:
         for name, vectors in table.items():
             if len(odd := np.flatnonzero(vectors.lengths != lengths)):
-                place = f"Column {name!r} of {where(self.dataset, documents[odd[0]])}"
+                place = f"Column {name!r} of {where_is(self.stage, documents[odd[0]])}"
                 found = f"{place} has {vectors.lengths[odd[0]]:,} values"
                 if name != self.column:
                     raise RowError(f"{found}, for {lengths[odd[0]]:,} tokens. pack needs one for each token.")
@@ -76,19 +81,19 @@ class Documents:
         return {**vars(self), "_held": {}, "_bytes": 0}
 
 
-def read_documents(dataset: Dataset, positions: Ints, columns: Sequence[str]) -> dict[str, Vectors]:
+def read_documents(stage: Stage, positions: Ints, columns: Sequence[str]) -> dict[str, Vectors]:
     request = Request.of(positions, 0, columns)
-    table, vectors = dataset._read(request), {}
+    table, vectors = stage.read(request), {}
     for name in columns:
         try:
             vectors[name] = as_vectors(table[name])
         except RowProblem as problem:
-            raise dataset._explained(problem, name, request) from None
+            raise explained(stage, problem, name, request) from None
     return vectors
 
 
-def where(dataset: Dataset, position: int) -> str:
-    return dataset._where(Request.of(np.array([position]), 0), 0)
+def where_is(stage: Stage, position: int) -> str:
+    return where(stage, Request.of(np.array([position]), 0), 0)
 
 
 def as_vectors(column: Column) -> Vectors:
@@ -122,3 +127,59 @@ def _hint(value: object) -> str:
     if isinstance(value, bytes):
         return ". For tokens stored as bytes, give their type: fl.open(path, dtypes={'tokens': 'int64'})"
     return ". Call ds.tokenize(...) first" if isinstance(value, str) else ""
+
+
+# The columns of packs
+
+
+TOKENS = "input_ids"
+POSITIONS, SEGMENTS = "position_ids", "segment_ids"
+BOUNDS, LONGEST = "cu_seqlens", "max_seqlen"
+
+_PROBED = 16
+_MOST_PROBED = 1 << 16
+
+
+def per_token_columns(stage: Stage, column: str, named: Sequence[str] | None) -> dict[str, str]:
+    """Returns the columns to carry along with `column` and their dtypes, judging by the first documents."""
+    others = [name for name in (stage.columns if named is None else named) if name != column]
+    if made := [name for name in others if name in (TOKENS, POSITIONS, SEGMENTS, BOUNDS, LONGEST)]:
+        raise ConfigError(f"pack makes {listed(made)} itself. Name the other columns to carry along with columns=.")
+    carried = {}
+    if others and len(positions := _first_documents(stage, column)):
+        table = stage.read(Request.of(positions, 0, [column, *others]))
+        lengths = as_vectors(table[column]).lengths.tolist()
+        for name in others:
+            arrays = [as_array(value) for value in with_numpy_rows(table[name]).rows()]
+            shaped = [(a, n) for a, n in zip(arrays, lengths, strict=True) if a is not None and a.ndim and a.size]
+            per_token = sum(array.shape == (length,) for array, length in shaped)
+            if name == MASK and named is None:  # a model would take it to allow attention across documents
+                _check_unpadded(stage, positions, arrays)
+            elif shaped and 2 * per_token >= len(shaped):  # the others will fail as bad rows
+                dtype = np.result_type(*{array.dtype for array, _ in shaped})
+                carried[name] = "int64" if dtype.kind in "iu" else dtype.name
+            elif shaped or named is not None:
+                raise ConfigError(
+                    f"Column {name!r} does not have one number for each token of {column!r}, so it cannot be packed. "
+                    "Name only the per-token columns with columns=, which may be []."
+                )
+    return carried
+
+
+def _check_unpadded(stage: Stage, positions: Ints, masks: list[np.ndarray | None]) -> None:
+    for position, mask in zip(positions.tolist(), masks, strict=True):
+        if mask is not None and not mask.all():
+            raise ConfigError(
+                f"The {MASK} of {where_is(stage, position)} shows padding, which pack would take for tokens. "
+                "Cut it off first, with ds.map."
+            )
+
+
+def _first_documents(stage: Stage, column: str) -> Ints:
+    """Returns the positions of the first few documents that are not empty."""
+    start, found = 0, np.empty(0, np.int64)
+    while start < stage.length and not len(found):
+        positions = np.arange(start, min(start + min(start + _PROBED, _MOST_PROBED), stage.length))
+        found = positions[read_documents(stage, positions, [column])[column].lengths > 0]
+        start += len(positions)
+    return found[:_PROBED]

@@ -1,0 +1,5 @@
+"""`ds.pack`, whose stage is in stage.py.
+
+When it is called, planning.py finds a plan (plan.py) in the cache, or makes one from the documents' lengths. A read
+looks its packs up in the plan, reads their documents (documents.py), and copies those into place.
+"""

@@ -1,0 +1,173 @@
+"""What works on any pipeline: walking its stages, tracing positions to stored rows, and cutting reads into batches."""
+
+from collections.abc import Iterator
+from itertools import repeat
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from feedline.dataset.stage import Batch, Epochs, Request, Stage
+from feedline.formats.columns import ABSENT, Column, RowProblem, Table
+from feedline.formats.source import Source
+from feedline.native import LONGEST_PACK, Ints
+
+_MOST_INPUTS_SHOWN = 20
+
+
+def stages_of(stage: Stage) -> Iterator[Stage]:
+    """Yields a stage and all that it reads from, depth first."""
+    yield stage
+    for each in stage.inputs:
+        yield from stages_of(each)
+
+
+def sources_of(stage: Stage) -> list[Source]:
+    """Returns the distinct sources at the start of a pipeline."""
+    return list(dict.fromkeys(each.source for each in stages_of(stage) if each.source))
+
+
+def name_of(stage: Stage) -> str:
+    """Returns what reports call a pipeline's data: its source's name, or else "mix" or "concat"."""
+    if stage.source:
+        return stage.source.name
+    return stage.op if stage.input_names else name_of(stage.inputs[0])
+
+
+def tree_lines(stage: Stage, caption: str = "") -> Iterator[str]:
+    """Yields the lines that draw a pipeline as a tree, for `print(ds)`."""
+    yield f"{caption}{stage.label()}: {stage.length:,} rows"
+    shown = zip(stage.captions(), stage.inputs[:_MOST_INPUTS_SHOWN], strict=False)
+    for number, (its_caption, each) in enumerate(shown, start=1):
+        first, rest = ("└─ ", "   ") if number == len(stage.inputs) else ("├─ ", "│  ")
+        for index, line in enumerate(tree_lines(each, its_caption)):
+            yield (rest if index else first) + line
+    if len(stage.inputs) > _MOST_INPUTS_SHOWN:
+        yield f"└─ and {len(stage.inputs) - _MOST_INPUTS_SHOWN:,} more"
+
+
+# Tracing positions
+
+
+class Traced(NamedTuple):
+    """This says which rows of an earlier stage lie at some of the positions that were traced."""
+
+    stage: Stage
+    rows: Ints
+    epochs: Epochs
+    items: Ints  # which of the traced positions each row is for; a pack's comes once for each of its segments
+    path: tuple[int, ...] = ()  # the input that was taken at each mix or concat on the way
+    name: str = ""  # what the outermost mixture calls that input
+    order: Ints | None = None  # it rises along the segments of a pack
+
+    @property
+    def source(self) -> Source:
+        assert self.stage.source, "a trace that goes through packs ends at a source"
+        return self.stage.source
+
+
+def trace(stage: Stage, positions: Ints, epochs: Epochs, into_packs: bool = True) -> Iterator[Traced]:
+    """Follows positions down a pipeline, to its sources or else to its packs. It reads no data."""
+    return _traced(Traced(stage, positions, epochs, np.arange(len(positions))), into_packs)
+
+
+def _traced(at: Traced, into_packs: bool) -> Iterator[Traced]:
+    stage = at.stage
+    if stage.source or (stage.makes_rows and not into_packs):
+        yield at
+        return
+    for route in stage.route(at.rows, at.epochs):
+        items, path, name, order = at[3:]
+        if route.items is not None:
+            items, order = items[route.items], None if order is None else order[route.items]
+        if route.segments is not None:
+            order = route.segments if order is None else order * LONGEST_PACK + route.segments
+        if stage.input_names:
+            path = (*path, route.number)
+            name = name or (stage.input_names[route.number] if stage.names_rows else "")
+        yield from _traced(Traced(route.input, route.positions, route.epochs, items, path, name, order), into_packs)
+
+
+class Origin(NamedTuple):
+    """An origin says where a row is stored."""
+
+    source: str
+    file: str | None
+    row: int  # in the file
+    row_in_source: int
+
+
+class PackOrigin(Origin):
+    """This is the origin of a pack's first document. Those of all its segments are in `documents`."""
+
+    documents: list[Origin]
+
+    def __new__(cls, documents: list[Origin]) -> Self:
+        origin = super().__new__(cls, *documents[0])
+        origin.documents = documents
+        return origin
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return (self.documents,)
+
+    def __repr__(self) -> str:
+        return f"PackOrigin(documents={self.documents})"
+
+
+def origins_of(stage: Stage, positions: Ints, epochs: Epochs) -> list[Origin]:
+    """Returns each position's source, file and row."""
+    found: list[dict[int, Origin]] = [{} for _ in positions]
+    for traced in trace(stage, positions, epochs):
+        files, rows = traced.source.origins(traced.rows)
+        origins = map(Origin, repeat(traced.name or traced.source.name), files, rows.tolist(), traced.rows.tolist())
+        places = repeat(0) if traced.order is None else traced.order.tolist()
+        for item, place, origin in zip(traced.items.tolist(), places, origins, strict=False):
+            found[item][place] = origin
+    if stage.traits.packs:
+        return [PackOrigin([documents[place] for place in sorted(documents)]) for documents in found]
+    return [documents[0] for documents in found]
+
+
+# Reading, with errors that name the row
+
+
+def cut(stage: Stage, table: Table, request: Request) -> list[Batch]:
+    """Returns a request's batches, from the one table that the stage read for it."""
+    columns = []
+    for name, column in table.items():
+        try:
+            columns.append(column.batches(request.bounds))
+        except RowProblem as problem:
+            raise explained(stage, problem, name, request) from None
+    return [dict(zip(table, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
+def read_rows(stage: Stage, request: Request) -> list[dict[str, Any]]:
+    """Reads a request's rows, each as a dict."""
+    rows: list[dict[str, Any]] = [{} for _ in request.positions]
+    for name, column in stage.read(request).items():
+        for row, value in zip(rows, values_of(stage, column, name, request), strict=True):
+            if value is not ABSENT:
+                row[name] = value
+    return rows
+
+
+def values_of(stage: Stage, column: Column, name: str, request: Request) -> list[Any]:
+    """Returns each row's value in a column that the stage read for a request."""
+    try:
+        return column.rows()
+    except RowProblem as problem:
+        raise explained(stage, problem, name, request) from None
+
+
+def explained(stage: Stage, problem: RowProblem, column: str, request: Request) -> Exception:
+    """Returns the error to raise for a problem with one of a request's rows. It names the column, file and row."""
+    return problem.error(f"Column {column!r} of {where(stage, request, problem.row)}: {problem}.")
+
+
+def where(stage: Stage, request: Request, item: int) -> str:
+    """Says in words in which row and file an item of a request is stored."""
+    one = request.part(np.array([item]))
+    (origin,) = origins_of(stage, one.positions, one.epochs)
+    place = f"row {origin.row} of {origin.file or origin.source}"
+    is_named_by_mix = origin.file and not origin.file.startswith(origin.source)
+    return f"{place} (source {origin.source!r})" if is_named_by_mix else place

@@ -1,0 +1,163 @@
+"""`ds.select` and `ds.filter`: the stages that keep some rows, the same in every epoch."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline._checks import array_of, columns_among, positions_in
+from feedline._lazy import cached_property
+from feedline.dataset.descriptions import InputLengths
+from feedline.dataset.scan import Scanner
+from feedline.dataset.stage import (
+    Access,
+    Batch,
+    Epochs,
+    Reordered,
+    Settings,
+    Stage,
+    View,
+    require_fixed,
+)
+from feedline.errors import ConfigError
+from feedline.native import Ints
+from feedline.order.keys import digest
+from feedline.order.layout import Layout
+
+_SPARSE = 32  # a view that keeps less than one row in so many is cheaper to read row by row
+
+
+class Sliced(Reordered):
+    """This stage keeps evenly spaced rows."""
+
+    op = "select"
+
+    def __init__(self, input: Stage, rows: range) -> None:
+        super().__init__(input, len(rows))
+        self._range = rows if len(rows) > 1 else range(rows.start, rows.start + len(rows))
+
+    @cached_property
+    def layout(self) -> Layout:
+        direction = 1 if self._range.step > 0 else -1
+        rising = self._range[::direction]
+        rows_before_block = np.clip(-((rising.start - self.input.layout.starts) // rising.step), 0, self.length)
+        return Layout(np.diff(rows_before_block)[::direction])
+
+    def by_block(self) -> Stage:
+        return self if self.input.by_block() is self.input else _sorted_selection(self)
+
+    def locate(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
+        return self._range.start + positions * self._range.step, epochs
+
+    def settings(self) -> dict[str, Any]:
+        return {"start": self._range.start, "step": self._range.step, "rows": self.length}
+
+    def with_inputs(self, inputs: Sequence[Stage], saved: Settings) -> Stage:
+        (input,), latest, step = inputs, self._range, saved["step"]
+        lengths = InputLengths(input.length, self.input.length)
+        earlier = range(saved["start"], saved["start"] + saved["rows"] * step, step)
+        latest_stop = latest.start + len(latest) * latest.step
+        both_reach_end = earlier.stop >= input.length and latest.stop >= input.length
+        same_stop = both_reach_end or lengths.explain(earlier.stop, latest_stop, abs(latest.step))
+        is_same = step == latest.step and lengths.explain(earlier.start, latest.start) and same_stop
+        return select(input, earlier if is_same else latest)
+
+    def access(self) -> Access:
+        return Access(is_sparse=abs(self._range.step) > _SPARSE, is_range=True)
+
+
+class Selected(Reordered):
+    """This stage keeps listed rows. `fingerprint` stands for the list, which may be mapped and never read whole."""
+
+    def __init__(self, input: Stage, rows: Ints, op: str, fingerprint: str, rising: bool) -> None:
+        super().__init__(input, len(rows))
+        self.op, self._listed, self._fingerprint, self._rising = op, rows, fingerprint, rising
+
+    @cached_property
+    def layout(self) -> Layout:
+        if not self._rising:
+            return Layout.even(self.length)
+        return Layout(np.diff(np.searchsorted(self._listed, self.input.layout.starts)))
+
+    def by_block(self) -> Stage:
+        return self if self._rising and self.input.by_block() is self.input else _sorted_selection(self)
+
+    def locate(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
+        return self._listed[positions], epochs
+
+    def settings(self) -> dict[str, Any]:
+        return {"rows": self.length, "digest": self._fingerprint}
+
+    def with_inputs(self, inputs: Sequence[Stage], saved: Settings) -> Stage:
+        """Tables grow at their ends, so a filter has mostly kept the same ones among the earlier rows."""
+        rows = self._listed[self._listed < inputs[0].length]
+        return Selected(inputs[0], rows, self.op, digest(rows), self._rising)
+
+    def access(self) -> Access:
+        return Access(reorders=not self._rising, is_sparse=is_sparse(self))
+
+
+def is_sparse(view: View) -> bool:
+    """Tells whether a view keeps few rows of each block that it reads."""
+    input, least = view.input, view.length * _SPARSE
+    return least < input.length and least < view.by_block().layout.blocks * input.length / input.layout.blocks
+
+
+def _sorted_selection(view: Sliced | Selected) -> Stage:
+    """Returns a chain of selections as one rising list of rows."""
+    rows, input = np.arange(view.length), view
+    while isinstance(input, Sliced | Selected):
+        rows, input = input.locate(rows, 0)[0], input.input  # type: ignore[assignment]
+    return Selected(input, np.sort(rows), "select", "", rising=True)
+
+
+def select(input: Stage, rows: slice | range | Sequence[int] | np.ndarray) -> Stage:
+    require_fixed(input, "select", "select(...)")
+    if isinstance(rows, slice):
+        try:
+            return Sliced(input, range(input.length)[rows])
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"select cannot use {rows}: {error}.") from error
+    if isinstance(rows, range):
+        positions_in([*rows[:1], *rows[-1:]], input.length, "The rows to select")
+        return Sliced(input, rows)
+    listed = array_of("The rows to select", rows).copy()
+    if listed.dtype == bool and listed.shape == (input.length,):
+        listed = np.flatnonzero(listed)
+    listed = positions_in(listed, input.length, "The rows to select")
+    return Selected(input, listed, "select", digest(listed), rising=bool((listed[1:] >= listed[:-1]).all()))
+
+
+def filter_rows(
+    input: Stage, keep: Callable[[Batch], Any], columns: Iterable[str] | None, cache_key: str | None
+) -> Stage:
+    require_fixed(input, "filter", "filter(...)")
+    if not callable(keep) or not isinstance(cache_key, str | None):
+        raise ConfigError("filter takes a function from a batch to a mask, and a string or None as cache_key.")
+    names = input.columns if columns is None else columns_among(columns, input.columns)
+    scanner = Scanner(input)
+
+    def scan() -> list[np.ndarray]:
+        found = (
+            np.flatnonzero(_mask(keep, batch, rows)) + rows.start for rows, batch in scanner.batches(names, "Filtering")
+        )
+        kept = np.concatenate([np.empty(0, np.int64), *found])
+        return [kept, np.array(digest(kept))]
+
+    key = f"filter {names} {cache_key}"
+    kept, fingerprint = scan() if cache_key is None else scanner.kept(key, scan, trust_key=True)
+    return Selected(input, kept, "filter", str(fingerprint), rising=True)
+
+
+def _mask(keep: Callable[[Batch], Any], batch: Batch, rows: range) -> np.ndarray:
+    try:
+        mask = np.asarray(keep(batch))
+    except Exception as error:
+        error.add_note(f"It was raised by the filter, on the batch of rows {rows[0]:,} to {rows[-1]:,}.")
+        raise
+    if mask.dtype != bool or mask.shape != (len(rows),):
+        raise ConfigError(
+            f"A filter takes a batch and must return one boolean for each row. For {len(rows):,} rows it "
+            f"returned {mask.dtype} values of shape {mask.shape}."
+        )
+    return mask
