@@ -5,6 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -13,6 +14,8 @@ import numpy as np
 from feedline.dataset.text.definition import Definition, numbered, post_processor, steps_of, templates
 from feedline.errors import ConfigError
 from feedline.formats.columns import Vectors
+from feedline.native import Ints
+from feedline.storage.recycling import new_array
 
 Texts = Sequence[str] | Sequence[tuple[str, str]]
 
@@ -150,11 +153,7 @@ class _Engine1(Engine):
         )
         lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
         fields = ["ids_dlpack", "type_ids_dlpack"] if with_types else ["ids_dlpack"]
-        nothing = np.empty(0, np.int64)
-        return [
-            Vectors(np.concatenate([nothing, *(np.from_dlpack(getattr(each, field)) for each in encodings)]), lengths)
-            for field in fields
-        ]
+        return [_end_to_end(map(attrgetter(field), encodings), lengths) for field in fields]
 
     def truncate_to(self, length: int, side: str) -> None:
         from tokenizers import Truncation
@@ -170,6 +169,17 @@ def _is_0x() -> bool:
     import tokenizers
 
     return not hasattr(tokenizers, "CompiledTokenizer")
+
+
+def _end_to_end(exporters: Iterable[Any], lengths: Ints) -> Vectors:
+    """Each row is freed as soon as it is copied. Unlike NumPy, a memoryview does not hand over the GIL for each."""
+    values = new_array((int(lengths.sum()),), np.int64)
+    view, start = values.data, 0
+    for row in map(np.from_dlpack, exporters):
+        stop = start + len(row)
+        view[start:stop] = row
+        start = stop
+    return Vectors(values, lengths)
 
 
 def _limit_threads() -> None:
