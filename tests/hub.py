@@ -26,7 +26,9 @@ import datasets
 datasets.config.USE_PARQUET_EXPORT = False
 """
 
-_ROUTE = re.compile(r"/(api/)?datasets/([^/]+/[^/]+)(?:/(resolve|revision|tree|paths-info)/([^/]+)(?:/(.*))?)?")
+_ROUTE = re.compile(
+    r"/(api/)?(?:datasets/|models/)?([^/]+/[^/]+)(?:/(resolve|revision|tree|paths-info)/([^/]+)(?:/(.*))?)?"
+)
 
 
 def client_code(code, cold=True):

@@ -5,10 +5,9 @@ import shutil
 import numpy as np
 import pytest
 from huggingface_hub import constants
-from support import run_python, write_mds
+from support import run_python
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
-from transformers import AutoTokenizer, ByT5Tokenizer
 
 import feedline as fl
 from feedline.errors import RowError
@@ -24,8 +23,13 @@ TEXTS = [
 
 
 @pytest.fixture(scope="module")
-def bert():
-    return AutoTokenizer.from_pretrained(BERT)
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+@pytest.fixture(scope="module")
+def bert(transformers):
+    return transformers.AutoTokenizer.from_pretrained(BERT)
 
 
 @pytest.fixture
@@ -33,7 +37,9 @@ def small():
     """A bare tokenizer of single letters, which pads with 3."""
     vocabulary = {token: number for number, token in enumerate(["?", "<s>", "</s>", "<pad>", *"abcdefgh"])}
     model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"}
-    tokenizer = Tokenizer.from_str(json.dumps({"model": model, "pre_tokenizer": {"type": "Whitespace"}}))
+    tokenizer = Tokenizer.from_str(
+        json.dumps({"version": "1.0", "model": model, "pre_tokenizer": {"type": "Whitespace"}})
+    )
     tokenizer.add_special_tokens(["<s>", "</s>", "<pad>"])
     return tokenizer
 
@@ -42,13 +48,18 @@ def texts(values=TEXTS, **columns):
     return fl.from_arrays({"text": values, **columns})
 
 
+def stored(folder, encodings, **columns):
+    fl.write(fl.from_arrays(columns), folder, encodings=encodings, shard_size=2048, workers=0)
+    return fl.open(folder)
+
+
 def listed(ds, column="input_ids"):
     return [row[column].tolist() for row in ds]
 
 
 @pytest.mark.parametrize("name", [BERT, GPT2])
-def test_a_name_a_folder_and_an_object_give_what_transformers_does(name, tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(name)
+def test_a_name_a_folder_and_an_object_give_what_transformers_does(name, tmp_path, transformers):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.save_pretrained(tmp_path)
     forms = (name, tmp_path, str(tmp_path / "tokenizer.json"), tokenizer, tokenizer.backend_tokenizer)
     datasets = [texts().tokenize(form) for form in forms]
@@ -60,7 +71,7 @@ def test_a_cached_name_needs_neither_the_hub_nor_transformers():
     texts().tokenize(BERT)
     code = """
         import json, sys, feedline as fl, huggingface_hub
-        huggingface_hub.hf_hub_download = None
+        huggingface_hub.hf_hub_download = huggingface_hub.list_repo_files = sys.exit
         row = fl.from_arrays({"text": ["hello"]}).tokenize(sys.argv[1])[0]
         print(json.dumps([row["input_ids"].tolist(), "transformers" in sys.modules]))
     """
@@ -74,8 +85,8 @@ def test_pairs_are_padded_and_truncated_as_transformers_does(bert):
     assert {name: array.tolist() for name, array in batch.items()} == {"id": list(range(5)), **expected}
 
 
-def test_a_tokenizer_without_a_rust_backend(tmp_path):
-    tokenizer = ByT5Tokenizer()
+def test_a_tokenizer_without_a_rust_backend(tmp_path, transformers):
+    tokenizer = transformers.ByT5Tokenizer()
     tokenizer.save_pretrained(tmp_path)
     for form in (tokenizer, tmp_path):
         ds = pickle.loads(pickle.dumps(texts().tokenize(form, eos=True, max_length=9, truncate=True)))
@@ -84,8 +95,9 @@ def test_a_tokenizer_without_a_rust_backend(tmp_path):
 
 
 def test_saved_truncation_and_padding_neither_apply_nor_change(small):
-    small.enable_truncation(2)
-    small.enable_padding(length=9, pad_id=3, pad_token="<pad>")
+    truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    padding = {"strategy": {"Fixed": 9}, "direction": "Right", "pad_id": 3, "pad_type_id": 0, "pad_token": "<pad>"}
+    small = Tokenizer.from_str(json.dumps({**json.loads(small.to_str()), "truncation": truncation, "padding": padding}))
     before = small.to_str()
     assert listed(texts(["a b c", "d"]).tokenize(small)) == [[4, 5, 6], [7]]
     assert listed(texts(["a b c", "d"]).tokenize(small, max_length=3, truncate=True, eos=True)) == [[4, 5, 2], [7, 2]]
@@ -97,15 +109,15 @@ def test_a_longer_row_is_an_error_unless_it_may_be_truncated(small):
         listed(texts(["a", "a b"]).tokenize(small, max_length=2, eos=True))
 
 
-def test_the_end_token_is_added_once(small, bert):
+def test_the_end_token_is_added_once(small):
     for eos, token in ((True, 2), ("<s>", 1), (0, 0)):
         assert listed(texts(["a b", "", ""]).tokenize(small, eos=eos)) == [[4, 5, token], [token], [token]]
-    assert listed(texts(["a"]).tokenize(bert, eos="[SEP]")) == [[101, 1037, 102]]
-    assert listed(texts(["a"]).tokenize(bert, eos="[SEP]", special_tokens=False)) == [[1037, 102]]
+    assert listed(texts(["a"]).tokenize(BERT, eos="[SEP]")) == [[101, 1037, 102]]
+    assert listed(texts(["a"]).tokenize(BERT, eos="[SEP]", special_tokens=False)) == [[1037, 102]]
     assert listed(texts(["a"], b=["b"]).tokenize(small, ["text", "b"], eos=True), "token_type_ids") == [[0, 1, 1]]
 
 
-def test_pad_and_pack_use_the_tokenizers_pad_id(small, bert):
+def test_pad_and_pack_use_the_tokenizers_pad_id(small):
     ds = texts(["a b", "c"], scores=[[0.5], [0.5, 0.5]]).tokenize(small)
     batch = fl.concat([ds, ds]).shuffle().pad(3).take(range(4))
     assert sorted(batch["input_ids"].tolist()) == [[4, 5, 3]] * 2 + [[6, 3, 3]] * 2
@@ -114,24 +126,24 @@ def test_pad_and_pack_use_the_tokenizers_pad_id(small, bert):
     assert ds.pack(4, columns=[])[0]["input_ids"][-1] == 3
     assert [len(row) for row in ds.ragged().take([0, 1])["input_ids"]] == [2, 1]
     with pytest.raises(fl.ConfigError, match="pad with 0, 3. Choose one with value="):
-        fl.concat([texts().tokenize(small), texts().tokenize(bert)]).pad()
+        fl.concat([texts().tokenize(small), texts().tokenize(BERT)]).pad()
 
 
-def test_text_and_stored_tokens_give_the_same_batches(bert, tmp_path):
+def test_text_and_stored_tokens_give_the_same_batches(tmp_path):
     values = [" ".join(TEXTS)[row % 17 : row % 101] for row in range(300)]
-    text = write_mds(tmp_path / "text", {"text": "str"}, ({"text": value} for value in values), size_limit=2048)
-    rows = ({"input_ids": np.array(ids, np.uint16)} for ids in bert(values)["input_ids"])
-    tokens = write_mds(tmp_path / "tokens", {"input_ids": "ndarray:uint16"}, rows)
+    text = stored(tmp_path / "text", {"text": "str"}, text=values)
+    rows = [np.array(ids, np.uint16) for ids in listed(texts(values).tokenize(BERT))]
+    tokens = stored(tmp_path / "tokens", {"input_ids": "ndarray:uint16"}, input_ids=rows)
 
     def batches(ds):
         return [{name: (t.dtype, t.tolist()) for name, t in b.items()} for b in fl.Loader(ds, 8, output="torch")]
 
     for form in (lambda ds: ds.shuffle().pad(), lambda ds: ds.pack(32, group_size=20, block_size=1).shuffle(window=4)):
-        assert batches(form(fl.open(text).tokenize(bert))) == batches(form(fl.open(tokens)))
+        assert batches(form(text.tokenize(BERT))) == batches(form(tokens))
 
 
 def test_states_and_scans_follow_the_tokenizers_contents(small, tmp_path):
-    ds = fl.open(write_mds(tmp_path / "data", {"text": "str"}, [{"text": "a ab"}]))
+    ds = stored(tmp_path / "data", {"text": "str"}, text=["a ab"])
     (tmp_path / "one").mkdir()
     small.save(str(tmp_path / "one" / "tokenizer.json"))
     state = fl.Loader(ds.tokenize(tmp_path / "one").pack(4), 1).state_dict()
@@ -150,7 +162,7 @@ def test_states_and_scans_follow_the_tokenizers_contents(small, tmp_path):
     [(None, "null"), (7, "type int"), (["a", "b"], "pass chat=True"), ("\ud800", "not valid Unicode")],
 )
 def test_a_row_that_is_no_text_is_named(small, tmp_path, value, reason):
-    ds = fl.open(write_mds(tmp_path, {"text": "json"}, [{"text": "a"}, {"text": value}])).tokenize(small)
+    ds = stored(tmp_path, {"text": "json"}, text=["a", value]).tokenize(small)
     assert ds[0]["input_ids"].tolist() == [4]
     with pytest.raises(RowError, match=f"'text' of row 1 of .*shard.00000.mds: .*{reason}"):
         ds.shuffle().pad().take([0, 1])
@@ -165,7 +177,7 @@ def test_workers_tokenize_alike_and_a_bad_row_can_be_masked(small):
         assert batch["input_ids"][batch["_valid"]].tolist() == [[4, 3], [5, 6], [7, 3]] * 2
 
 
-def test_bad_arguments_are_refused(small, bert, tmp_path):
+def test_bad_arguments_are_refused(small, tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
     for tokenizer, options, message in (
         (small, {"column": "body"}, "no column 'body'"),
@@ -173,8 +185,8 @@ def test_bad_arguments_are_refused(small, bert, tmp_path):
         (small, {"truncate": True}, "needs a length"),
         (small, {"eos": "<end>"}, "has no token '<end>'"),
         (small, {"chat": True}, "no chat template"),
-        (bert, {"eos": True}, "names no end-of-document token"),
-        (bert, {"max_length": 2, "truncate": True}, "must be at least 3"),
+        (BERT, {"eos": True}, "names no end-of-document token"),
+        (BERT, {"max_length": 2, "truncate": True}, "must be at least 3"),
         (Tokenizer(BPE(dropout=0.1)), {}, "has BPE dropout"),
         (str.split, {}, "use ds.map_batches"),
         (tmp_path / "absent", {}, "There is no tokenizer at"),
