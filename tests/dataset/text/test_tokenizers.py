@@ -97,6 +97,12 @@ def test_an_object_and_the_file_that_it_saves_equal_the_file_that_it_was_loaded_
     assert ids(tokenizer) == [encoding.ids for encoding in bare.encode_batch(TEXTS)]
 
 
+def test_a_lone_file_does_not_gain_the_token_that_its_padding_names(tmp_path):
+    padding = {"strategy": "BatchLongest", "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "<gap>"}
+    write(tmp_path, {"padded.json": {**made.NEOX, "padding": padding}, "plain.json": made.NEOX})
+    assert summary(tmp_path / "padded.json") == summary(tmp_path / "plain.json")
+
+
 def in_format_2(pattern):
     regex = {"Regex": {"pattern": pattern, "syntax": "fancy_regex"}}
     bos = {"ids": [made.LLAMA3["added_tokens"][0]["id"]]}

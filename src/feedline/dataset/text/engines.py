@@ -114,6 +114,8 @@ class _Engine0(Engine):
         return backend
 
     def _encode(self, texts: Texts, special_tokens: bool, with_types: bool) -> list[Vectors]:
+        for text in texts:  # 0.20 would take a lone surrogate for "\ufffd", where later versions raise an error
+            (text if isinstance(text, str) else "".join(text)).encode()
         # The fast call leaves every type at 0, unless a post-processor sets them.
         encode = self._backend.encode_batch if with_types else self._backend.encode_batch_fast
         ids, types = Rows(), Rows()
@@ -175,7 +177,8 @@ def _end_to_end(exporters: Iterable[Any], lengths: Ints) -> Vectors:
     """Each row is freed as soon as it is copied. Unlike NumPy, a memoryview does not hand over the GIL for each."""
     values = new_array((int(lengths.sum()),), np.int64)
     view, start = values.data, 0
-    for row in map(np.from_dlpack, exporters):
+    rows: Iterable[Any] = map(np.from_dlpack, exporters)
+    for row in rows:
         stop = start + len(row)
         view[start:stop] = row
         start = stop

@@ -27,6 +27,7 @@ class Saved(NamedTuple):
     added_tokens: dict[str, int]
     model_config: dict[str, Any]
     chat_template: ChatTemplate
+    is_lone_file: bool  # whether the path is that of a definition with none of the other files
 
 
 def find_saved(name: str) -> Saved | None:
@@ -44,14 +45,15 @@ def find_saved(name: str) -> Saved | None:
     if _DEFINITION not in files:
         return None
     contents: dict[str, Any] = {}
-    for file, path in files.items():
+    for file, found in files.items():
         try:
-            text = path.read_text(encoding="utf-8-sig")
+            text = found.read_text(encoding="utf-8-sig")
             contents[file] = dict(json.loads(text).items()) if file in _SETTINGS else text
         except (OSError, ValueError, AttributeError) as error:
             raise ConfigError(f"The file {file} of the tokenizer {name!r} cannot be read: {error}") from error
     config, special, added, model = (contents.get(file, {}) for file in _SETTINGS)
-    return Saved(contents[_DEFINITION], config, special, added, model, _chat_template(name, contents, config))
+    template, is_lone_file = _chat_template(name, contents, config), path.is_file() and len(files) == 1
+    return Saved(contents[_DEFINITION], config, special, added, model, template, is_lone_file)
 
 
 def _templates_in(folder: Path) -> list[str]:

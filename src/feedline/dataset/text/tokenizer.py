@@ -96,7 +96,7 @@ class Released:
     settings: Mapping[str, Any]
     guesses_roles: bool
 
-    @cached_property
+    @property
     def _definition(self) -> Definition:
         return with_scores_as_read(parsed(self.text))
 
@@ -115,9 +115,10 @@ class Released:
 
     @cached_property
     def pad_id(self) -> int | None:
-        guessed = _guessed_roles(self._definition) if self.guesses_roles else {}
+        definition = parsed(self.text)
+        guessed = _guessed_roles(definition) if self.guesses_roles else {}
         token = (guessed | _special_tokens(self.settings)).get("pad_token")
-        return None if token is None else ids_by_token(self._definition).get(token)
+        return None if token is None else ids_by_token(definition).get(token)
 
 
 class RustTokenizer(Tokenizer):
@@ -251,9 +252,12 @@ def _from_files(name: str, saved: Saved) -> Tokenizer:
     try:
         with _reading(f"The tokenizer {name!r}"):
             given = parsed(saved.definition)
-            definition, special = as_auto_tokenizer(given, saved)
-            if not special:
-                special = _guessed_roles(given)
+            if saved.is_lone_file:
+                definition, special = standard(with_scores_as_read(given)), _guessed_roles(given)
+            else:
+                definition, special = as_auto_tokenizer(given, saved)
+                if not special or not (saved.tokenizer_config or saved.special_tokens_map or saved.model_config):
+                    special = _guessed_roles(given) | special
             settings = {"truncation_side": _saved_side(given), **saved.tokenizer_config}
         own = RustTokenizer(definition, special, {**settings, "chat_template": saved.chat_template})
     except NeedsTransformers as reason:
