@@ -1,4 +1,4 @@
-"""Tokenizing beside the bare tokenizer, and packing beside Grain: fill, planning, reading and resuming.
+"""Packing beside Grain: fill, planning, reading and resuming.
 
 `--small` runs it on a fraction of the data, to check that it works.
 """
@@ -8,7 +8,6 @@ import statistics
 import sys
 import tempfile
 import time
-from functools import partial
 
 import numpy as np
 from corpora import made
@@ -17,7 +16,6 @@ from harness import import_streaming, isolated, run, table, target
 import feedline as fl
 
 LENGTH, MEAN, BATCH = 2048, 270, 32
-TOKENIZERS = ("google-bert/bert-base-uncased", "openai-community/gpt2")
 
 
 def log_normal(count, mean=MEAN):
@@ -43,41 +41,10 @@ def token_corpus(name, lengths):
     return mds(f"{name}-{len(lengths)}", {"input_ids": "ndarray:uint16"}, rows)
 
 
-def text_corpus(count):
-    """English from Python's own manual, in runs of log-normal length."""
-    from pydoc_data.topics import topics
-
-    words = " ".join(topics.values()).split()
-    sizes = np.minimum(log_normal(count, 200), len(words) // 2)
-    spans = zip(np.random.default_rng(2).integers(0, len(words) // 2, count), sizes, strict=True)
-    return mds(f"text-{count}", {"text": "str"}, lambda: ({"text": " ".join(words[a : a + n])} for a, n in spans))
-
-
 def seconds(work):
     began = time.perf_counter()
     work()
     return time.perf_counter() - began
-
-
-def tokenizing(name, folder):
-    """Rows a second. The bare tokenizer has the text in memory, gets its best batch size, and makes no arrays."""
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
-
-    bare, ds = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")), fl.open(folder)
-    texts, ds = [row["text"] for row in ds], ds.tokenize(name).shuffle().pad()
-
-    def alone(size):
-        for start in range(0, len(texts), size):
-            bare.encode_batch_fast(texts[start : start + size])
-
-    def loaded():
-        with fl.Loader(ds, BATCH) as loader:
-            for _ in loader.stream(epochs=1):
-                pass
-
-    times = [(seconds(loaded), seconds(partial(alone, size))) for size in (256, 4096) * 3]
-    return [len(texts) / min(each) for each in zip(*times, strict=True)]
 
 
 def planning(count):
@@ -147,12 +114,8 @@ def resuming(folder):
 def main():
     scale = 20 if "--small" in sys.argv else 1
     count = 100_000 // scale
-    text, tokens = text_corpus(6000 // scale), token_corpus("documents", log_normal(count))
+    tokens = token_corpus("documents", log_normal(count))
     long = token_corpus("long-documents", np.full(1000 // scale, 10 * LENGTH))
-
-    rates = {name: isolated(tokenizing, name, text) for name in TOKENIZERS}
-    rows = [[name, f"{own:,.0f}", f"{bare:,.0f}"] for name, (own, bare) in rates.items()]
-    table(["Tokenizer", "feedline, shuffled and padded, rows/s", "Bare encode_batch_fast, rows/s"], rows)
 
     own = {
         "feedline, best fit": isolated(own_reading, tokens, "best_fit"),
@@ -170,8 +133,6 @@ def main():
     (planned, fill), (early, late) = isolated(planning, 10_000_000 // scale), isolated(resuming, tokens)
     table(["Resume at step", "ms to the first batch"], [["10", f"{early * 1e3:.1f}"], ["10^6", f"{late * 1e3:.1f}"]])
     print()
-    for name, (rate, bare) in rates.items():
-        target(f"tokenized batches over the bare tokenizer, {name}", rate / bare, 0.9)
     target("best-fit fill, %", 100 * fill, 99)
     target("million documents planned a second", planned / 1e6, 5)
     target("packed reading over Grain's best", own["feedline, best fit"][0] / max(r for r, _ in grain.values()), 10)
