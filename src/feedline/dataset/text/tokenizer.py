@@ -101,7 +101,7 @@ class Released:
     settings: Mapping[str, Any]
     guesses_roles: bool
 
-    @cached_property
+    @property
     def _definition(self) -> Definition:
         return with_scores_as_read(parsed(self.text))
 
@@ -120,12 +120,12 @@ class Released:
 
     @cached_property
     def special(self) -> dict[str, str]:
-        return (_guessed_roles(self._definition) if self.guesses_roles else {}) | _special_tokens(self.settings)
+        return (_guessed_roles(parsed(self.text)) if self.guesses_roles else {}) | _special_tokens(self.settings)
 
     @cached_property
     def pad_id(self) -> int | None:
         token = self.special.get("pad_token")
-        return None if token is None else ids_by_token(self._definition).get(token)
+        return None if token is None else ids_by_token(parsed(self.text)).get(token)
 
 
 class RustTokenizer(Tokenizer):
@@ -259,9 +259,12 @@ def _from_files(name: str, saved: Saved) -> Tokenizer:
     try:
         with _reading(f"The tokenizer {name!r}"):
             given = parsed(saved.definition)
-            definition, special = as_auto_tokenizer(given, saved)
-            if not special:
-                special = _guessed_roles(given)
+            if saved.is_lone_file:
+                definition, special = standard(with_scores_as_read(given)), _guessed_roles(given)
+            else:
+                definition, special = as_auto_tokenizer(given, saved)
+                if not special or not (saved.tokenizer_config or saved.special_tokens_map or saved.model_config):
+                    special = _guessed_roles(given) | special
             settings = {"truncation_side": _saved_side(given), **saved.tokenizer_config}
         own = RustTokenizer(definition, special, {**settings, "chat_template": saved.chat_template})
     except NeedsTransformers as reason:
