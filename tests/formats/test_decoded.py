@@ -92,6 +92,16 @@ def test_one_loader_does_not_drop_the_blocks_that_another_keeps(corpus, decoded,
     assert len(decoded) == 40
 
 
+def test_a_map_dataset_keeps_blocks_where_its_sampler_has_chosen(corpus, budgets, tmp_path):
+    from feedline.integrations.torch import BatchSampler, MapDataset
+
+    budgets(memory=4 * BLOCK)
+    rows = MapDataset(fl.open(corpus, cache=tmp_path / "cache").shuffle(0, window=20))
+    BatchSampler(rows, 20)
+    rows[0]
+    assert len(entries(tmp_path / "cache")) == 1
+
+
 def test_every_type_comes_back_from_the_cache_and_a_damaged_entry_is_made_again(tmp_path, budgets):
     pq.write_table(varied_table(), path := tmp_path / "a.parquet", row_group_size=6)
     budgets(memory=100)

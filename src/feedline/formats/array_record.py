@@ -163,35 +163,6 @@ class ArrayRecordSource(EvenBlockSource):
 # The open files
 
 
-@functools.cache
-def reader_budget() -> Budget:
-    """Returns the budget for open readers. Each holds a descriptor, and its file's index."""
-    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return Budget(_MOST_OPEN if descriptors == resource.RLIM_INFINITY else min(_MOST_OPEN, max(descriptors // 4, 2)))
-
-
-class _CachedCopy(FileContents):
-    """A remote file as the cache holds it. The library looks for a file's postscript in its last 64 KiB, but a cache
-    entry ends with a trailer.
-
-    So a copy is the file, and then its postscript again, less as much of the padding as the trailer takes.
-    """
-
-    __slots__ = ()
-
-    def copy_to(self, write: Callable[[bytes], Any]) -> str:
-        end = b""
-
-        def write_and_note(chunk: bytes) -> None:
-            nonlocal end
-            write(chunk)
-            end = (end + chunk[-_POSTSCRIPT:])[-_POSTSCRIPT:]
-
-        version = super().copy_to(write_and_note)
-        write(end[:-TRAILER_SIZE])
-        return version
-
-
 class RecordFiles(FileBlocks["RecordReader"]):
     """The files of a dataset as blocks. Each is loaded as a `RecordReader`, under the file's number."""
 
@@ -231,6 +202,35 @@ class RecordFiles(FileBlocks["RecordReader"]):
             with entry:
                 return RecordReader(entry.file.fileno(), file.url), costs
         return RecordReader.of_parts(_parts_of(region, file.size), file.url), {**costs, memory_budget(): file.size}
+
+
+@functools.cache
+def reader_budget() -> Budget:
+    """Returns the budget for open readers. Each holds a descriptor, and its file's index."""
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return Budget(_MOST_OPEN if descriptors == resource.RLIM_INFINITY else min(_MOST_OPEN, max(descriptors // 4, 2)))
+
+
+class _CachedCopy(FileContents):
+    """A remote file as the cache holds it. The library looks for a file's postscript in its last 64 KiB, but a cache
+    entry ends with a trailer.
+
+    So a copy is the file, and then its postscript again, less as much of the padding as the trailer takes.
+    """
+
+    __slots__ = ()
+
+    def copy_to(self, write: Callable[[bytes], Any]) -> str:
+        end = b""
+
+        def write_and_note(chunk: bytes) -> None:
+            nonlocal end
+            write(chunk)
+            end = (end + chunk[-_POSTSCRIPT:])[-_POSTSCRIPT:]
+
+        version = super().copy_to(write_and_note)
+        write(end[:-TRAILER_SIZE])
+        return version
 
 
 def _parts_of(region: Region, size: int) -> Iterator[tuple[int, memoryview]]:

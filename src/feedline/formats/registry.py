@@ -38,7 +38,7 @@ class Format(NamedTuple):
         magic: The bytes that its files may begin with, which tell it where a name does not.
         title: What errors call it, by default its name.
         may_be_compressed: Whether the opener takes files with a suffix such as ".gz". If not, they are refused.
-        opens_folders: Whether the opener finds its own files, and takes `(locations, split, columns, cache)` instead.
+        opens_folders: Only for built-in formats, whose opener then takes `(locations, split, columns, cache)`.
     """
 
     name: str
@@ -153,6 +153,8 @@ def installed_formats() -> tuple[Format, ...]:
                 raise ValueError(f"another format is already named {format.name!r}")
             if isinstance(format.suffixes, str) or any(suffix_of(f"a{each}") != each for each in format.suffixes):
                 raise ValueError(f"its suffixes must be a tuple such as ('.rec',), not {format.suffixes!r}")
+            if format.opens_folders:
+                raise ValueError("only built-in formats may set opens_folders")
             found[format.name] = format
         except Exception as error:  # importing another package can raise anything
             problem = f"{type(error).__name__}: {error}"

@@ -244,7 +244,8 @@ class SpanTables:
 
     def _gather(self, numbers: Ints, which: Ints, rows: Ints) -> Ints:
         regions, firsts = zip(*[self._mapped.get(number, self._map) for number in numbers.tolist()], strict=True)
-        spans, starts = np.empty((len(rows), 2), np.int64), np.array(firsts)[which] + _SPAN_BYTES * rows
+        spans, starts = np.empty((len(rows), 2), np.int64), _SPAN_BYTES * rows
+        starts += firsts[0] if len(set(firsts)) == 1 else np.array(firsts)[which]
         try:
             native.gather(regions, which, starts, np.full(len(rows), _SPAN_BYTES), as_bytes(spans))
         except native.ReadFault as fault:

@@ -62,7 +62,7 @@ class BlockCache(Generic[T]):
 
     def __init__(self) -> None:
         self.held: dict[int, T] = {}
-        self._budgets: set[Budget] = set()
+        self._charged_to: dict[int, list[Budget]] = {}
         self._loading: weakref.WeakValueDictionary[int, ProcessLock] = weakref.WeakValueDictionary()
 
     def get(self, key: int, load: Callable[[int], Loaded[T]]) -> T:
@@ -84,7 +84,7 @@ class BlockCache(Generic[T]):
         with _lock:
             self._refund(key)
             self.held[key] = block
-            self._budgets.update(costs)
+            self._charged_to[key] = list(costs)
             for budget, cost in costs.items():
                 budget.charge(self, key, cost)
 
@@ -95,7 +95,7 @@ class BlockCache(Generic[T]):
             self._refund(key)
 
     def _refund(self, key: int) -> None:
-        for budget in self._budgets:
+        for budget in self._charged_to.pop(key, ()):
             budget.refund(self, key)
 
     def __reduce__(self) -> tuple[Any, ...]:

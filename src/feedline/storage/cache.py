@@ -4,6 +4,8 @@ An entry appears whole, by atomic rename, and is read through a descriptor. So r
 not locks work, and whatever happens to the folder meanwhile.
 """
 
+from __future__ import annotations
+
 import contextlib
 import fcntl
 import functools
@@ -42,27 +44,20 @@ _FULL_FOR = 0.2  # seconds for which read-ahead takes a full cache to be still f
 _ABANDONED_AFTER = 60.0  # seconds with no heartbeat, where locks cannot tell
 
 
-class Entry:
-    """An open entry: `size` bytes of contents, and then a trailer."""
-
-    def __init__(self, file: BinaryIO, checked_at: float, version: str, size: int) -> None:
-        self.file, self.checked_at, self.version, self.size = file, checked_at, version, size
-
-    def read(self, most: int = sys.maxsize) -> bytes:
-        self.file.seek(0)
-        return self.file.read(min(self.size, most))
-
-    def keep_until(self, lease: float) -> None:
-        """Notes a use, or a lease, without shortening another's."""
-        with contextlib.suppress(OSError):
-            if os.fstat(self.file.fileno()).st_mtime < lease:
-                os.utime(self.file.fileno(), (lease, lease))
-
-    def __enter__(self) -> "Entry":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.file.close()
+def find_cache(folder: CacheOption = None, limit: int | str | None = None) -> Cache | None:
+    """Returns the cache that `cache=` names, else FEEDLINE_CACHE, else the platform's cache folder."""
+    if folder is False:
+        return None
+    if folder is not None and not isinstance(folder, str | os.PathLike):
+        raise ConfigError(f"cache must be a folder, None for the default, or False for none, not {folder!r}.")
+    home = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    chosen = os.fspath(folder or os.environ.get("FEEDLINE_CACHE", ""))
+    if "://" in chosen:
+        raise ConfigError("cache must be a local folder, not a URL.")
+    root = os.path.abspath(os.path.expanduser(chosen or os.path.join(home, "feedline")))
+    if limit is None:
+        limit = os.environ.get("FEEDLINE_CACHE_LIMIT") or None
+    return _shared(root, None if limit is None else in_bytes(limit), bool(chosen), False)
 
 
 class Cache:
@@ -76,7 +71,7 @@ class Cache:
         self._failed_at: float | None = None
 
     @property
-    def scans(self) -> "Cache":
+    def scans(self) -> Cache:
         """The cache for what took a pass over the data. It has a limit of its own, so downloads never evict those."""
         return self if self._holds_scans else _shared(os.path.join(self._root, _SCANS), None, self.chosen, True)
 
@@ -183,25 +178,32 @@ class Cache:
         return _shared, (self._root, self._limit, self.chosen, self._holds_scans)
 
 
+class Entry:
+    """An open entry: `size` bytes of contents, and then a trailer."""
+
+    def __init__(self, file: BinaryIO, checked_at: float, version: str, size: int) -> None:
+        self.file, self.checked_at, self.version, self.size = file, checked_at, version, size
+
+    def read(self, most: int = sys.maxsize) -> bytes:
+        self.file.seek(0)
+        return self.file.read(min(self.size, most))
+
+    def keep_until(self, lease: float) -> None:
+        """Notes a use, or a lease, without shortening another's."""
+        with contextlib.suppress(OSError):
+            if os.fstat(self.file.fileno()).st_mtime < lease:
+                os.utime(self.file.fileno(), (lease, lease))
+
+    def __enter__(self) -> Entry:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.file.close()
+
+
 def version_of(text: str) -> str:
     """Returns a version as an entry's trailer holds it."""
     return digest(text, size=16)
-
-
-def find_cache(folder: CacheOption = None, limit: int | str | None = None) -> Cache | None:
-    """Returns the cache that `cache=` names, else FEEDLINE_CACHE, else the platform's cache folder."""
-    if folder is False:
-        return None
-    if folder is not None and not isinstance(folder, str | os.PathLike):
-        raise ConfigError(f"cache must be a folder, None for the default, or False for none, not {folder!r}.")
-    home = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    chosen = os.fspath(folder or os.environ.get("FEEDLINE_CACHE", ""))
-    if "://" in chosen:
-        raise ConfigError("cache must be a local folder, not a URL.")
-    root = os.path.abspath(os.path.expanduser(chosen or os.path.join(home, "feedline")))
-    if limit is None:
-        limit = os.environ.get("FEEDLINE_CACHE_LIMIT") or None
-    return _shared(root, None if limit is None else in_bytes(limit), bool(chosen), False)
 
 
 @functools.cache
@@ -220,18 +222,6 @@ def in_bytes(limit: int | str) -> int:
 
 
 # The size limit
-
-
-class CacheFull(Exception):
-    """An entry does not fit in the cache."""
-
-
-class ListedEntry(NamedTuple):
-    """An entry as a listing of the folder shows it."""
-
-    mtime: float
-    size: int
-    path: str
 
 
 class Quota:
@@ -369,6 +359,18 @@ class Quota:
                 elif not (tidy and _remove_if_abandoned(file.path, locks_exclude)):
                     reserved += int(ours["reserved"] or 0)
         return entries, reserved + sum(entry.size for entry in entries)
+
+
+class CacheFull(Exception):
+    """An entry does not fit in the cache."""
+
+
+class ListedEntry(NamedTuple):
+    """An entry as a listing of the folder shows it."""
+
+    mtime: float
+    size: int
+    path: str
 
 
 def _read_total(ledger: int | None) -> int:

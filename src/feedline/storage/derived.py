@@ -100,7 +100,10 @@ class Derived:
         if (arrays := self._find(part)) is not None:
             return arrays
         with self._cache.locked(self._entry_key(part)) if self._cache else contextlib.nullcontext():
-            return self._find(part) or self._make(part, no_progress)
+            if (arrays := self._find(part)) is not None:
+                return arrays
+            computed = self._make(part, no_progress)
+            return self._find(part) or computed  # the mapped copy is shared with other processes
 
     def complete(self, bar: Bar | None = None, memory_per_part: int | None = None) -> None:
         """Computes the missing parts that no other process is computing, and then waits for the others."""
@@ -170,9 +173,8 @@ class Derived:
 
     def _make(self, part: int, advance: Progress) -> Arrays:
         computed = self._compute(part, advance)
-        if self._cache and (kept := _store(self._cache, self._entry_key(part), computed)):
-            return kept
-        self._in_memory[part] = computed
+        if not (self._cache and _store(self._cache, self._entry_key(part), computed)):
+            self._in_memory[part] = computed
         return computed
 
 
@@ -196,8 +198,8 @@ def _showing(bar: Bar | None, missing: Sequence[int]) -> Iterator[Progress]:
         yield advance
 
 
-def _store(cache: Cache, key: str, arrays: Arrays) -> Arrays | None:
-    """Writes the arrays as .npy files, end to end, and returns them as read back. Returns None if that fails."""
+def _store(cache: Cache, key: str, arrays: Arrays) -> bool:
+    """Writes the arrays as .npy files, end to end, and returns whether that worked."""
 
     def write(file: BinaryIO) -> str:
         for array in arrays:
@@ -206,11 +208,12 @@ def _store(cache: Cache, key: str, arrays: Arrays) -> Arrays | None:
         return ""
 
     try:
-        return _arrays_in(cache.store(key, sum(array.nbytes + _HEADER_SIZE for array in arrays), write))
+        cache.store(key, sum(array.nbytes + _HEADER_SIZE for array in arrays), write).file.close()
+        return True
     except (OSError, CacheFull) as error:
         if cache.chosen:
             cache.complain(error)
-        return None
+        return False
 
 
 def _load(cache: Cache, key: str) -> Arrays | None:

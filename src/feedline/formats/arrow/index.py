@@ -377,6 +377,37 @@ class BatchTables:
 # Finding the messages
 
 
+def read_headers(read: Read, size: int) -> tuple[pa.Schema, Iterator[BatchHeader | DictionaryHeader]]:
+    """Returns the schema, and the messages after it. Damage raises ValueError, or a struct or Arrow error."""
+    schema, messages = _messages(read, size)
+    return schema, map(_parsed, messages)
+
+
+class BatchHeader(NamedTuple):
+    """The header of one record batch.
+
+    The vectors are little-endian 64-bit integers, left as bytes to be parsed for a whole file at once.
+    """
+
+    start: int
+    body: int  # where the header ends
+    stop: int
+    rows: int
+    is_compressed: bool
+    nodes: bytes  # each one's length and number of nulls
+    buffers: bytes  # each one's offset in the body and size
+    view_buffer_counts: bytes  # for each node of views, how many data buffers it has
+
+
+class DictionaryHeader(NamedTuple):
+    """The header of a message that holds a dictionary, or an addition to one."""
+
+    start: int
+    stop: int
+    id: int
+    is_delta: int
+
+
 class _FlatTable:
     """A FlatBuffers table. A damaged one raises struct.error or ValueError."""
 
@@ -409,43 +440,12 @@ class _FlatTable:
         return self._data[at + 4 : at + 4 + size]
 
 
-class BatchHeader(NamedTuple):
-    """The header of one record batch.
-
-    The vectors are little-endian 64-bit integers, left as bytes to be parsed for a whole file at once.
-    """
-
-    start: int
-    body: int  # where the header ends
-    stop: int
-    rows: int
-    is_compressed: bool
-    nodes: bytes  # each one's length and number of nulls
-    buffers: bytes  # each one's offset in the body and size
-    view_buffer_counts: bytes  # for each node of views, how many data buffers it has
-
-
-class DictionaryHeader(NamedTuple):
-    """The header of a message that holds a dictionary, or an addition to one."""
-
-    start: int
-    stop: int
-    id: int
-    is_delta: int
-
-
 class _Message(NamedTuple):
     kind: int
     header: _FlatTable
     start: int
     body: int
     stop: int
-
-
-def read_headers(read: Read, size: int) -> tuple[pa.Schema, Iterator[BatchHeader | DictionaryHeader]]:
-    """Returns the schema, and the messages after it. Damage raises ValueError, or a struct or Arrow error."""
-    schema, messages = _messages(read, size)
-    return schema, map(_parsed, messages)
 
 
 def _parsed(message: _Message) -> BatchHeader | DictionaryHeader:

@@ -1,5 +1,7 @@
 """Arrow IPC streams and files as a source, and the base class of all sources with Arrow types."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -103,14 +105,6 @@ def _as_json(value: Any) -> Any:
 
 
 # Arrow files
-
-
-class _StoredColumn(NamedTuple):
-    """A selected column, as the files of one schema store it."""
-
-    number: int
-    node: ArrayNode
-    cast_to: pa.DataType | None  # the joint type, if that differs in more than storage, as it does from null
 
 
 class ArrowSource(ArrowTypedSource):
@@ -240,6 +234,14 @@ class ArrowSource(ArrowTypedSource):
         means = (spans[:, 1] - spans[:, 0]).sum(axis=0) // self._index.batches[ROWS]
         rank = len(means) - 1 - len(means) // 1000
         return int(np.partition(means, rank)[rank])
+
+
+class _StoredColumn(NamedTuple):
+    """A selected column, as the files of one schema store it."""
+
+    number: int
+    node: ArrayNode
+    cast_to: pa.DataType | None  # the joint type, if that differs in more than storage, as it does from null
 
 
 def _stored_columns(stored: pa.Schema, joint: pa.Schema) -> dict[str, _StoredColumn]:

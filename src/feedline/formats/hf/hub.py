@@ -145,34 +145,6 @@ def _are_patterns(value: Any) -> bool:
 # The copies
 
 
-class _Failure(NamedTuple):
-    """What a process whose download failed leaves in a file, for those that waited for it."""
-
-    is_config_error: bool
-    split: str | None
-    message: str
-    nonce: str  # tells it from an earlier failure with the same message
-
-    def raise_if_shared(self, split: str | None) -> None:
-        if not self.is_config_error:
-            raise DataError(f"{self.message} (Reported by the process that was downloading it.)")
-        if self.split == split:
-            raise ConfigError(self.message)
-
-
-def default_root() -> Path:
-    home = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    return Path(os.path.expandvars(home), "feedline").expanduser().absolute()
-
-
-def splits_in(copy: Path) -> list[str]:
-    """Returns a copy's splits in the dataset's own order, or sorted for OLMo's layout, which records none."""
-    try:
-        return list(json.loads((copy / "dataset_dict.json").read_text())["splits"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return sorted(state.parent.name for state in copy.glob("*/state.json"))
-
-
 class HubCopies:
     """The copies of one Hub dataset within a folder of copies."""
 
@@ -310,6 +282,34 @@ class HubCopies:
             f"There is no usable copy of {self._request} in {self._root}, and none can be made there ({error}). "
             "Run feedline.hf.prepare as a user who can write there, or choose another folder with cache= or HF_HOME."
         )
+
+
+def default_root() -> Path:
+    home = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    return Path(os.path.expandvars(home), "feedline").expanduser().absolute()
+
+
+def splits_in(copy: Path) -> list[str]:
+    """Returns a copy's splits in the dataset's own order, or sorted for OLMo's layout, which records none."""
+    try:
+        return list(json.loads((copy / "dataset_dict.json").read_text())["splits"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return sorted(state.parent.name for state in copy.glob("*/state.json"))
+
+
+class _Failure(NamedTuple):
+    """What a process whose download failed leaves in a file, for those that waited for it."""
+
+    is_config_error: bool
+    split: str | None
+    message: str
+    nonce: str  # tells it from an earlier failure with the same message
+
+    def raise_if_shared(self, split: str | None) -> None:
+        if not self.is_config_error:
+            raise DataError(f"{self.message} (Reported by the process that was downloading it.)")
+        if self.split == split:
+            raise ConfigError(self.message)
 
 
 def _failure_in(note: Path) -> _Failure | None:

@@ -1,5 +1,7 @@
 """Reading index.json into arrays, since there are indexes of a million shards."""
 
+from __future__ import annotations
+
 import codecs
 import contextlib
 import os
@@ -27,47 +29,6 @@ _WORTH_CACHING = 1 << 22
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**33)]  # offsets have 32 bits, and compression adds little
 _SEPARATORS = {"csv": ",", "tsv": "\t"}
-
-
-class ShardSchema(msgspec.Struct, frozen=True):
-    """How a shard's rows are stored. It may differ from shard to shard."""
-
-    format: str
-    names: tuple[str, ...]
-    encodings: tuple[str, ...]
-    sizes: tuple[int | None, ...]
-    codec: str | None
-    separator: str
-    newline: str
-
-
-class _ListedFile(msgspec.Struct, gc=False):
-    basename: str
-    bytes: _Size
-    hashes: msgspec.Raw = msgspec.Raw(b"{}")
-
-
-class _ListedShard(msgspec.Struct, gc=False):
-    version: int
-    format: str
-    samples: _Count
-    raw_data: _ListedFile
-    zip_data: _ListedFile | None = None
-    raw_meta: _ListedFile | None = None
-    zip_meta: _ListedFile | None = None
-    compression: str | None = None
-    separator: str = ""
-    newline: str = "\n"
-    # Left unparsed until they turn out to be new, as they are the same in nearly every shard.
-    column_names: msgspec.Raw = msgspec.Raw(b"[]")
-    column_encodings: msgspec.Raw = msgspec.Raw(b"[]")
-    column_sizes: msgspec.Raw = msgspec.Raw(b"[]")
-    columns: msgspec.Raw = msgspec.Raw(b"{}")
-
-
-class _IndexJson(msgspec.Struct):
-    version: int
-    shards: list[_ListedShard]
 
 
 class MdsIndex(NamedTuple):
@@ -134,6 +95,47 @@ def parse_index(text: bytes, location: Location, with_hashes: bool) -> MdsIndex:
         raise DataError(
             f"Cannot use {location.url} as an MDS index: {error}. Restore it, or write the dataset again."
         ) from error
+
+
+class ShardSchema(msgspec.Struct, frozen=True):
+    """How a shard's rows are stored. It may differ from shard to shard."""
+
+    format: str
+    names: tuple[str, ...]
+    encodings: tuple[str, ...]
+    sizes: tuple[int | None, ...]
+    codec: str | None
+    separator: str
+    newline: str
+
+
+class _ListedFile(msgspec.Struct, gc=False):
+    basename: str
+    bytes: _Size
+    hashes: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+class _ListedShard(msgspec.Struct, gc=False):
+    version: int
+    format: str
+    samples: _Count
+    raw_data: _ListedFile
+    zip_data: _ListedFile | None = None
+    raw_meta: _ListedFile | None = None
+    zip_meta: _ListedFile | None = None
+    compression: str | None = None
+    separator: str = ""
+    newline: str = "\n"
+    # Left unparsed until they turn out to be new, as they are the same in nearly every shard.
+    column_names: msgspec.Raw = msgspec.Raw(b"[]")
+    column_encodings: msgspec.Raw = msgspec.Raw(b"[]")
+    column_sizes: msgspec.Raw = msgspec.Raw(b"[]")
+    columns: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+class _IndexJson(msgspec.Struct):
+    version: int
+    shards: list[_ListedShard]
 
 
 def _index_of(shards: Sequence[_ListedShard], with_hashes: bool) -> MdsIndex:

@@ -156,11 +156,6 @@ def row_count_problem(table: Region, catalog: ShardCatalog, shard: int) -> str |
 # Fetching parts of shards
 
 
-class _OffsetTable(NamedTuple):
-    data: bytes  # the row count and the offsets
-    version: str
-
-
 class RangedShards:
     """Reads the rows of uncompressed shards by byte range. Only their tables of offsets are kept."""
 
@@ -228,6 +223,11 @@ class RangedShards:
         same_file = self.catalog.table_part(shard) != META
         with blaming(shard):
             return read_span(self.catalog.file(shard, DATA).forms[-1], span, table.version if same_file else None)[0]
+
+
+class _OffsetTable(NamedTuple):
+    data: bytes  # the row count and the offsets
+    version: str
 
 
 class ShardStarts:

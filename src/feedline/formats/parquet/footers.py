@@ -1,5 +1,7 @@
 """What is known of Parquet files before any row is read: their schemas, row groups, column chunks and partitions."""
 
+from __future__ import annotations
+
 import json
 import re
 from collections.abc import Sequence
@@ -52,12 +54,6 @@ class Footers(NamedTuple):
     chunks: Ints  # shaped [chunk, 4]
 
 
-class _Footer(NamedTuple):
-    schema: str  # with its leaves, as JSON
-    rows: Ints
-    chunks: Ints
-
-
 def read_footers(files: Sequence[StoredFile], cache: Cache | None) -> Footers:
     """Returns what the files' footers say. A node parses them once, and then maps one entry for all of the files."""
 
@@ -91,6 +87,12 @@ def parsed_footer(file: StoredFile, cache: Cache | None) -> pq.ParquetFile:
 
 def damaged(file: StoredFile, reason: str) -> DataError:
     return DataError(f"Cannot read {file.url}: {' '.join(reason.split())}. Restore the file, or write it again.")
+
+
+class _Footer(NamedTuple):
+    schema: str  # with its leaves, as JSON
+    rows: Ints
+    chunks: Ints
 
 
 def _footer_bytes(file: StoredFile, cache: Cache | None) -> bytes:

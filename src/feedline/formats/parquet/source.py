@@ -286,49 +286,6 @@ def _copied(file: StoredFile, starts: Ints, lengths: Ints) -> Bytes:
 # Decoding one row group
 
 
-def from_spans(starts: Sequence[int], spans: Sequence[memoryview], otherwise: Read) -> Read:
-    """Returns a function that reads from spans that have been fetched, whose starts in the file rise, and anything else
-    with `otherwise`.
-    """
-
-    def read(start: int, stop: int) -> bytes | memoryview:
-        number = max(bisect_right(starts, start) - 1, 0)
-        first, data = starts[number], spans[number]
-        is_fetched = first <= start and stop - first <= len(data)
-        return data[start - first : stop - first] if is_fetched else otherwise(start, stop)
-
-    return read
-
-
-class _PythonFile(io.RawIOBase):
-    """The file object that pyarrow reads through. It calls from the thread that decodes, so no thread of its own
-    touches Python.
-    """
-
-    def __init__(self, size: int, read: Read) -> None:
-        self._size, self._read, self._position = size, read, 0
-        self.failure: BaseException | None = None  # pyarrow would pass it on as an error of its own
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        try:
-            data = self._read(self._position, self._size if size < 0 else min(self._position + size, self._size))
-        except BaseException as error:
-            self.failure = error
-            raise
-        self._position += len(data)
-        return data  # type: ignore[return-value]
-
-
 class RowGroupDecoder:
     """Decodes one row group front to back, a few megabytes at a time, since pyarrow's working memory is several times
     what it returns.
@@ -389,6 +346,49 @@ class RowGroupDecoder:
     def _damaged(self, reason: str) -> DataError:
         problem = f"row group {self._group} does not decode from its row {self.next_row:,} on ({reason})"
         return damaged(self._file, problem)
+
+
+def from_spans(starts: Sequence[int], spans: Sequence[memoryview], otherwise: Read) -> Read:
+    """Returns a function that reads from spans that have been fetched, whose starts in the file rise, and anything else
+    with `otherwise`.
+    """
+
+    def read(start: int, stop: int) -> bytes | memoryview:
+        number = max(bisect_right(starts, start) - 1, 0)
+        first, data = starts[number], spans[number]
+        is_fetched = first <= start and stop - first <= len(data)
+        return data[start - first : stop - first] if is_fetched else otherwise(start, stop)
+
+    return read
+
+
+class _PythonFile(io.RawIOBase):
+    """The file object that pyarrow reads through. It calls from the thread that decodes, so no thread of its own
+    touches Python.
+    """
+
+    def __init__(self, size: int, read: Read) -> None:
+        self._size, self._read, self._position = size, read, 0
+        self.failure: BaseException | None = None  # pyarrow would pass it on as an error of its own
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        try:
+            data = self._read(self._position, self._size if size < 0 else min(self._position + size, self._size))
+        except BaseException as error:
+            self.failure = error
+            raise
+        self._position += len(data)
+        return data  # type: ignore[return-value]
 
 
 def _reset_slots() -> None:

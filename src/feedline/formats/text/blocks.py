@@ -3,6 +3,8 @@
 A file is "plain" if its text can be read as it is stored, and "packed" if it must be decompressed or transcoded.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 from collections import deque
@@ -111,7 +113,7 @@ class TextBlocks(ByteRanges):
         since_mark = _breaks(self._part(block, max(mark - 1, 0), offset), mark)
         return int(self._line_marks[block][mark // _MARK_EVERY]) + since_mark
 
-    def fetched_blocks(self) -> "TextBlocks | None":
+    def fetched_blocks(self) -> TextBlocks | None:
         return self if self.block_size else None
 
     def download_sizes(self) -> Ints:
@@ -151,7 +153,7 @@ class ComputedFile(StoredFile):
     make: Maker
 
     @classmethod
-    def of(cls, file: StoredFile, size: int, key: str, make: Maker) -> "ComputedFile":
+    def of(cls, file: StoredFile, size: int, key: str, make: Maker) -> ComputedFile:
         made = cls(file.location, size, key)
         made.make = make
         return made
@@ -183,13 +185,6 @@ class _ComputedContents(FileContents):
 
 
 # Unpacking a block again
-
-
-class _Paused(NamedTuple):
-    file: StoredFile
-    position: int
-    chunk: bytes  # which starts there
-    rest: Iterator[bytes]
 
 
 class Unpacker:
@@ -242,3 +237,10 @@ class Unpacker:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Unpacker, (self._encoding,)
+
+
+class _Paused(NamedTuple):
+    file: StoredFile
+    position: int
+    chunk: bytes  # which starts there
+    rest: Iterator[bytes]

@@ -34,6 +34,31 @@ ROW_OFFSETS = np.dtype(("<u4", 2))  # a row's start and stop, counted from its b
 _FULL = 15 / 16  # of the cache's limit
 
 
+def indexes_of(files: Sequence[StoredFile], settings: TextOptions, cache: Cache | None) -> list[TextIndex]:
+    """Returns each file's index, and scans the files that the cache has none for."""
+    filler, sizes = CacheFiller(cache), [file.size for file in files]
+
+    def scan(number: int, advance: Progress) -> list[np.ndarray]:
+        file = files[number]
+        try:
+            index = _FileScan(file, settings, filler, TextStream(file, settings.encoding, advance)).run()
+        except FileFault as fault:
+            raise explained(fault) from fault
+        return [np.frombuffer(msgspec.msgpack.encode(index), np.uint8)]
+
+    def decoded(number: int) -> TextIndex:
+        try:
+            return msgspec.msgpack.decode(indexes[number][0].data, type=TextIndex)
+        except (msgspec.MsgspecError, ValueError):  # damaged in the cache
+            indexes.discard(number)
+            return msgspec.msgpack.decode(indexes[number][0].data, type=TextIndex)
+
+    names, bar = list(map(settings.key, files)), Bar("Indexing", sizes, "B")
+    memory = min(8 * max(sizes, default=0), _MEMORY_PER_SCAN)
+    indexes = derived("text index", names, scan, cache=cache, bar=bar, memory_per_part=memory)
+    return list(map(decoded, range(len(files))))
+
+
 class TextOptions(NamedTuple):
     """How to read a dataset's files."""
 
@@ -63,31 +88,6 @@ class TextIndex(msgspec.Struct, array_like=True):
     text_start: int | None  # in the stored file; None if the text must be decompressed or transcoded
     kinds: dict[str, int]  # for each column, flags from syntax.py
     blocks: list[TextBlock]
-
-
-def indexes_of(files: Sequence[StoredFile], settings: TextOptions, cache: Cache | None) -> list[TextIndex]:
-    """Returns each file's index, and scans the files that the cache has none for."""
-    filler, sizes = CacheFiller(cache), [file.size for file in files]
-
-    def scan(number: int, advance: Progress) -> list[np.ndarray]:
-        file = files[number]
-        try:
-            index = _FileScan(file, settings, filler, TextStream(file, settings.encoding, advance)).run()
-        except FileFault as fault:
-            raise explained(fault) from fault
-        return [np.frombuffer(msgspec.msgpack.encode(index), np.uint8)]
-
-    def decoded(number: int) -> TextIndex:
-        try:
-            return msgspec.msgpack.decode(indexes[number][0].data, type=TextIndex)
-        except (msgspec.MsgspecError, ValueError):  # damaged in the cache
-            indexes.discard(number)
-            return msgspec.msgpack.decode(indexes[number][0].data, type=TextIndex)
-
-    names, bar = list(map(settings.key, files)), Bar("Indexing", sizes, "B")
-    memory = min(8 * max(sizes, default=0), _MEMORY_PER_SCAN)
-    indexes = derived("text index", names, scan, cache=cache, bar=bar, memory_per_part=memory)
-    return list(map(decoded, range(len(files))))
 
 
 class _FileScan:

@@ -1,5 +1,7 @@
 """A stored file as a stream of UTF-8, whatever its compression and encoding."""
 
+from __future__ import annotations
+
 import codecs
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -29,24 +31,6 @@ _BYTE_ORDER_MARKS = {  # UTF-32's first, since one of them starts like UTF-16's
 _LOOKED_AT = 1 << 12  # bytes at the start that tell the compression and the encoding
 
 
-class BadEncoding(FileFault):
-    """The file is not valid in the encoding that it is read in."""
-
-    remedy = f"{ENCODING_REMEDY}."
-
-
-class NotText(FileFault):
-    """The file seems to be binary, or UTF-16 without a byte-order mark."""
-
-    remedy = "Save it as text. If it is UTF-16 with no byte-order mark, pass encoding='utf-16-le' or 'utf-16-be'."
-
-
-class LfsPointer(FileFault):
-    """The file stands in for data that Git LFS has not fetched."""
-
-    remedy = "Fetch its data with `git lfs pull`."
-
-
 class TextStream:
     """A file's text, as `chunks` of UTF-8.
 
@@ -70,6 +54,24 @@ class TextStream:
         self.chunks = chunks if encoding == "utf-8" else _transcoded(path, encoding, chunks)
         # Where the text starts in the stored file, if it can be read there.
         self.start = len(mark) if encoding == "utf-8" and not codec else None
+
+
+class BadEncoding(FileFault):
+    """The file is not valid in the encoding that it is read in."""
+
+    remedy = f"{ENCODING_REMEDY}."
+
+
+class NotText(FileFault):
+    """The file seems to be binary, or UTF-16 without a byte-order mark."""
+
+    remedy = "Save it as text. If it is UTF-16 with no byte-order mark, pass encoding='utf-16-le' or 'utf-16-be'."
+
+
+class LfsPointer(FileFault):
+    """The file stands in for data that Git LFS has not fetched."""
+
+    remedy = "Fetch its data with `git lfs pull`."
 
 
 def known_encoding(name: Any) -> str:

@@ -1,5 +1,7 @@
 """What each kind of text file provides: where its rows are, what they hold, and their values."""
 
+from __future__ import annotations
+
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
@@ -38,26 +40,22 @@ Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 LF, CR = b"\n\r"
 
 
-class BadText(Exception):
-    """A file cannot be used, because of what stands at `offset` in the text at hand."""
+class Syntax(msgspec.Struct, frozen=True, tag=True):
+    """How one file is written. Its text is UTF-8 by now."""
 
-    FIRST_ROW = -1  # an offset that stands for the file's first row, wherever that was
+    def split(self, text: bytes) -> FoundRows:
+        """Returns the whole rows in text that begins between two rows. Raises BadText."""
+        raise NotImplementedError
 
-    def __init__(self, offset: int, reason: str) -> None:
-        super().__init__(reason)
-        self.offset = int(offset)
+    def check_end(self, rest: bytes) -> None:
+        """Raises BadText unless a file may end with this, after its last row."""
 
+    def inference(self) -> TypeInference:
+        raise NotImplementedError
 
-class BadTextRow(Exception):
-    """Item `item` of a read does not decode. The caller knows which file and line that is."""
-
-    def __init__(self, item: int, reason: str) -> None:
-        super().__init__(reason)
-        self.item = item
-
-
-class MovedRow(BadTextRow):
-    """A row is not where the index has it, which is the file's fault and not the row's."""
+    def decode(self, text: Bytes, bounds: Ints, types: Mapping[str, str]) -> Table:
+        """Returns the columns of rows that lie between `bounds`. Raises BadTextRow."""
+        raise NotImplementedError
 
 
 class FoundRows(NamedTuple):
@@ -77,24 +75,6 @@ class TypeInference(Protocol):
 
     def finish(self) -> dict[str, int]:
         """Returns, for each column, the flags of the kinds of value in it."""
-
-
-class Syntax(msgspec.Struct, frozen=True, tag=True):
-    """How one file is written. Its text is UTF-8 by now."""
-
-    def split(self, text: bytes) -> FoundRows:
-        """Returns the whole rows in text that begins between two rows. Raises BadText."""
-        raise NotImplementedError
-
-    def check_end(self, rest: bytes) -> None:
-        """Raises BadText unless a file may end with this, after its last row."""
-
-    def inference(self) -> TypeInference:
-        raise NotImplementedError
-
-    def decode(self, text: Bytes, bounds: Ints, types: Mapping[str, str]) -> Table:
-        """Returns the columns of rows that lie between `bounds`. Raises BadTextRow."""
-        raise NotImplementedError
 
 
 class Splitter:
@@ -130,6 +110,28 @@ class Splitter:
             )
         yield found
         self.rest = self.rest[found.used :]
+
+
+class BadText(Exception):
+    """A file cannot be used, because of what stands at `offset` in the text at hand."""
+
+    FIRST_ROW = -1  # an offset that stands for the file's first row, wherever that was
+
+    def __init__(self, offset: int, reason: str) -> None:
+        super().__init__(reason)
+        self.offset = int(offset)
+
+
+class BadTextRow(Exception):
+    """Item `item` of a read does not decode. The caller knows which file and line that is."""
+
+    def __init__(self, item: int, reason: str) -> None:
+        super().__init__(reason)
+        self.item = item
+
+
+class MovedRow(BadTextRow):
+    """A row is not where the index has it, which is the file's fault and not the row's."""
 
 
 def check_utf8(found: FoundRows) -> None:
