@@ -173,7 +173,7 @@ def test_a_file_is_scanned_once(tmp_path, scans):
     scans.clear()
     assert rows_of(pickle.loads(uncached)) == rows_of(pickle.loads(pickle.dumps(ds))) == documents(20) + documents(5, 1)
     assert not scans
-    for entry in (tmp_path / "cache").glob("*/*"):  # as eviction would
+    for entry in (tmp_path / "cache").glob("scans/*/*"):  # as eviction would
         entry.unlink()
     assert rows_of(ds) == documents(20) + documents(5, 1)
 

@@ -75,7 +75,7 @@ def _parts(value: Any) -> Iterator[bytes | str | np.ndarray]:
     elif isinstance(value, np.ndarray):
         plain = value.dtype.kind in "biufcmM"
         yield from (f"{value.dtype.str} {value.shape}", value) if plain else _parts(value.tolist())
-    elif hasattr(value, "__array__") and hasattr(value, "tolist"):  # a tensor
+    elif hasattr(value, "__array__") and hasattr(value, "tolist") and not isinstance(value, type):  # a tensor
         try:
             value = np.asarray(value)
         except (TypeError, RuntimeError):
