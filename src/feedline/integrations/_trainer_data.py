@@ -1,17 +1,25 @@
 """Loaders as the Hugging Face Trainer takes them."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import recursively_apply
 
+from feedline.dataset.fills import IGNORED_LABEL
+from feedline.dataset.packing.columns import POSITIONS, SEGMENTS, TOKENS
 from feedline.dataset.request import VALID
+from feedline.errors import ConfigError
+from feedline.integrations._packed_inputs import refuse_shifted_labels
+from feedline.loader.batching import Collate
 from feedline.loader.evaluation import EvalLoader
 from feedline.loader.training import Loader
 from feedline.order.dealing import Hand
 
 Adapt = Callable[[Any], Any]
+
+PACK_COLUMNS = (POSITIONS, SEGMENTS)
 
 
 def as_collated(batch: dict[str, Any], wanted: Container[str] | None) -> dict[str, Any]:
@@ -27,6 +35,61 @@ def as_collated(batch: dict[str, Any], wanted: Container[str] | None) -> dict[st
             value = value.long() if name == "labels" and not value.is_floating_point() else value
         collated[name] = value
     return collated
+
+
+def with_pad_id(batch: dict[str, Any], pad_id: int | None) -> dict[str, Any]:
+    """Fills the padding with the tokenizer's pad id, as its collator would. Some models find a row's end by it."""
+    tokens, mask = batch.get(TOKENS), batch.get("attention_mask")
+    if pad_id is None or tokens is None or mask is None or mask.shape != tokens.shape:
+        return batch
+    return {**batch, TOKENS: tokens.masked_fill(mask == 0, pad_id)}
+
+
+def check_unshifted(batch: Any) -> None:
+    """Raises an error if the labels of a batch with one document in each row are already shifted."""
+    if not isinstance(batch, Mapping) or "shift_labels" in batch:  # given those, a model does not shift
+        return
+    tokens, labels, mask = batch.get(TOKENS), batch.get("labels"), batch.get("attention_mask")
+    if isinstance(tokens, torch.Tensor) and isinstance(labels, torch.Tensor) and labels.ndim == 2:
+        has_mask = isinstance(mask, torch.Tensor) and mask.shape == tokens.shape
+        if labels.shape == tokens.shape:
+            refuse_shifted_labels(tokens, labels, mask != 0 if has_mask else torch.ones_like(tokens, dtype=torch.bool))
+
+
+def has_pack_columns(batch: Any) -> bool:
+    """Whether a row or a batch has the columns that `pack` adds, as stored packs do."""
+    return isinstance(batch, Mapping) and all(name in batch for name in PACK_COLUMNS)
+
+
+class PackCollator:
+    """Calls a collator, and gives its batch the documents' bounds again if the rows were packs."""
+
+    def __init__(self, collate: Collate, is_packed: bool) -> None:
+        self._collate, self._is_packed = collate, is_packed
+
+    def __call__(self, rows: list[dict[str, Any]]) -> Any:
+        if not (self._is_packed or has_pack_columns(rows[0])):
+            return self._collate(rows)
+        # They are copied first, since a collator may change its rows.
+        given = {name: np.stack([row[name] for row in rows]) for name in (TOKENS, *PACK_COLUMNS) if name in rows[0]}
+        batch = self._collate(rows)
+        if not (isinstance(batch, Mapping) and TOKENS in batch and _keeps_tokens(batch, given.get(TOKENS))):
+            raise ConfigError(
+                "The data_collator moved or replaced the tokens of packed rows, so their documents can no longer be "
+                "told apart. Packs need no collator, so pass none. For labels, use CausalLM or MaskedLM in map_batches."
+            )
+        return {**batch, **{name: given[name] for name in PACK_COLUMNS if name in given}}
+
+
+def _keeps_tokens(batch: Mapping[str, Any], tokens: np.ndarray | None) -> bool:
+    """Whether each token is still in its place, or is hidden there and has become the label."""
+    collated = np.asarray(batch[TOKENS])
+    if tokens is None or collated.shape != tokens.shape:
+        return False
+    labels = np.asarray(batch.get("labels", IGNORED_LABEL))
+    is_label = labels == tokens if labels.shape == tokens.shape else False
+    # Labels that hold every token would also excuse tokens that were moved along the row.
+    return bool((collated == tokens).all() or (((collated == tokens) | is_label).all() and not np.all(is_label)))
 
 
 class TrainingBatches:

@@ -1,26 +1,43 @@
 """For the Hugging Face Trainer."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeGuard
 
+import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from feedline._checks import listed
 from feedline.dataset.base import Dataset
+from feedline.dataset.labels import CausalLM
+from feedline.dataset.mapped import Mapped, MappedRows
+from feedline.dataset.packing.columns import BOUNDS, SEGMENTS
 from feedline.dataset.packing.packed import Packed
+from feedline.dataset.pad import Padded
 from feedline.errors import ConfigError, StateError
+from feedline.integrations._packed_inputs import packed_inputs, shifted_labels_error, transformers_model_in
 from feedline.integrations._resuming import OnNewData, checked_policy, resume, steps_left
-from feedline.integrations._trainer_data import Adapt, EvaluationBatches, TrainingBatches, as_collated
+from feedline.integrations._trainer_data import (
+    PACK_COLUMNS,
+    Adapt,
+    EvaluationBatches,
+    PackCollator,
+    TrainingBatches,
+    as_collated,
+    check_unshifted,
+    has_pack_columns,
+    with_pad_id,
+)
 from feedline.loader.base import BaseLoader
 from feedline.loader.evaluation import EvalLoader
 from feedline.loader.state import from_bytes
 from feedline.loader.training import Loader
 
-__all__ = ["Trainer", "TrainerMixin"]
+__all__ = ["Trainer", "TrainerMixin", "packed_inputs"]
 
 _STATE_FILE = "feedline_state.json"
 _HOOKS = ("get_resumed_dataloader", "_init_training_state", "_save_checkpoint")
@@ -124,6 +141,12 @@ class TrainerMixin:
         finally:
             self.args.average_tokens_across_devices = averages
 
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        """The Trainer would add up a pack's mask, which marks pairs of tokens, as if it marked tokens."""
+        if len(getattr(inputs.get("attention_mask"), "shape", ())) != 2:
+            inputs = {name: values for name, values in inputs.items() if name != "attention_mask"}
+        self._base._track_num_input_tokens(inputs)
+
     def _init_training_state(
         self, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: str | None, *args: Any
     ) -> Any:
@@ -190,24 +213,57 @@ class TrainerMixin:
             raise ConfigError("DeepSpeed's sequence parallelism needs a torch DataLoader, not a feedline dataset.")
         peers = self.get_tp_size() * self.get_cp_size()  # these axes are the innermost
         collate = None if self._stacks(ds) else self._get_collator_with_removed_columns(self.data_collator)
+        if collate is not None and self._needs_packed_inputs():
+            collate = PackCollator(collate, _is_packed(ds))
         rank, world_size = self.args.process_index // peers, self.args.world_size // peers
         return {"rank": rank, "world_size": world_size, "output": "torch", "collate": collate, **self._loader_options}
 
     def _stacks(self: Any, ds: Dataset) -> bool:
         """Whether the loader stands in for a collator that the Trainer chose.
 
-        With a tokenizer it chooses one that adds an `attention_mask`, so a pack's documents would see each other.
+        With a tokenizer it chooses one that pads tokens but not labels. Packs and padded rows need neither.
         """
         pads = self.data_collator == transformers.DataCollatorWithPadding(self.processing_class)
-        is_packed = any(isinstance(stage, Packed) for stage in ds._stages())
-        return self.data_collator is transformers.default_data_collator or (pads and is_packed)
+        return self.data_collator is transformers.default_data_collator or (pads and (_is_packed(ds) or _is_padded(ds)))
+
+    def _needs_packed_inputs(self: Any) -> bool:
+        """Whether the model is a transformers model that does not read the documents' bounds from a batch itself."""
+        parameters = inspect.signature(self.model.forward).parameters
+        return transformers_model_in(self.model) is not None and SEGMENTS not in parameters and BOUNDS not in parameters
 
     def _adapter(self: Any, ds: Dataset) -> Adapt:
-        """What turns a loader's batch into the one that the collator would have made."""
-        if not self._stacks(ds):
-            return lambda batch: batch
+        """Returns the function that turns a loader's batch into the model's inputs."""
+        stacks, is_packed, separates = self._stacks(ds), _is_packed(ds), self._needs_packed_inputs()
+        if shifts := _is_causal_lm(transformers_model_in(self.model)):
+            _check_no_shift(ds)
         self._set_signature_columns_if_needed()
-        return partial(as_collated, wanted=self._signature_columns if self.args.remove_unused_columns else None)
+        wanted = self._signature_columns if self.args.remove_unused_columns else None
+        pad_id = getattr(getattr(self.data_collator, "tokenizer", None), "pad_token_id", None)
+
+        def adapt(batch: Any) -> Any:
+            inputs = with_pad_id(as_collated(batch, wanted), pad_id) if stacks else batch
+            if separates and (is_packed or has_pack_columns(batch)):
+                return self._inputs_for_packs(batch, inputs)
+            if shifts:
+                check_unshifted(inputs)
+            return inputs
+
+        return adapt
+
+    def _inputs_for_packs(self: Any, batch: Any, collated: Any) -> dict[str, Any]:
+        """Returns the model's inputs for a packed batch, and the other collated columns, which a subclass may use."""
+        if self.get_cp_size() > 1:
+            raise ConfigError(
+                "Under context parallelism the Trainer takes each row for one document, so those of a pack would see "
+                "each other. Use ds.pad(length) in place of ds.pack(length)."
+            )
+        # It has DataParallel around it only inside the Trainer's loops.
+        model = torch.nn.DataParallel(self.model) if self.args.n_gpu > 1 else self.model_wrapped
+        inputs = packed_inputs(model, {**{name: batch[name] for name in PACK_COLUMNS if name in batch}, **collated})
+        others = {name: values for name, values in collated.items() if name not in inputs and name != "attention_mask"}
+        if self.args.remove_unused_columns and SEGMENTS not in self._signature_columns:
+            others.pop(SEGMENTS, None)
+        return inputs | others
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
@@ -218,3 +274,32 @@ def _is_ours(ds: Any) -> TypeGuard[Dataset]:
     if isinstance(ds, BaseLoader):
         raise ConfigError(f"The Trainer makes its own loaders. Give it the dataset, not an fl.{type(ds).__name__}.")
     return isinstance(ds, Dataset)
+
+
+def _is_packed(ds: Dataset) -> bool:
+    return any(isinstance(stage, Packed) for stage in ds._stages())
+
+
+def _is_padded(ds: Dataset, is_mixed: bool = False) -> bool:
+    """Whether `pad` gives all the rows of a batch one length. A map that sees only some of them undoes that."""
+    if isinstance(ds, Padded):
+        return True
+    if isinstance(ds, Mapped if is_mixed else MappedRows):
+        return False
+    inputs = [dataset for _, dataset in ds._inputs()]
+    return bool(inputs) and all(_is_padded(dataset, is_mixed or len(inputs) > 1) for dataset in inputs)
+
+
+def _is_causal_lm(model: Any) -> bool:
+    """Whether this is a language model that shifts its labels. Those cut from an encoder-decoder, as BART's, do not."""
+    names = {kind.__name__ for kind in type(model).__mro__}
+    is_listed = any(
+        name.endswith("ForCausalLM") or name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for name in names
+    )
+    return is_listed and not hasattr(model.config, "decoder_layers")
+
+
+def _check_no_shift(ds: Dataset) -> None:
+    functions = [stage._fn for stage in ds._stages() if isinstance(stage, Mapped)]
+    if any(isinstance(fn, CausalLM) and fn._shift for fn in functions) and "shift_labels" not in ds.columns:
+        raise shifted_labels_error()
