@@ -90,6 +90,21 @@ def test_a_subclass_gets_its_own_columns_beside_the_models_inputs(arguments):
     assert seen == [whole(ds)["weights"].tolist()]
 
 
+def test_a_subclass_that_drops_what_keeps_documents_apart_is_refused(arguments):
+    class Choosy(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **_):
+            output = model(inputs["input_ids"], position_ids=inputs["position_ids"], labels=inputs["labels"])
+            return (output.loss, output) if return_outputs else output.loss
+
+    ds, model = packs(), sensitive(tiny(LLAMA))  # for which positions are enough
+    expected = alone(model, whole(ds), True)[1].item()
+    assert Choosy(model, arguments()).evaluate(ds)["eval_loss"] == pytest.approx(expected, abs=1e-4)
+    trainer = Choosy(tiny(MODERNBERT), arguments(), train_dataset=ds, eval_dataset=ds)
+    for run in (trainer.train, trainer.evaluate):
+        with pytest.raises(fl.ConfigError, match="without 'attention_mask'"):
+            run()
+
+
 @pytest.mark.parametrize("name", [LLAMA, MODERNBERT])
 def test_stock_collators_that_keep_the_tokens_in_place(arguments, tokenizer, name):
     ds, model = fl.from_arrays({"input_ids": DOCUMENTS}).pack(48), sensitive(tiny(name))

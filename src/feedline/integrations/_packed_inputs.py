@@ -358,12 +358,12 @@ class _Trial:
         """Returns whether the model predicts label t from the tokens before t, so that it never uses the first."""
         if "labels" not in self._model.parameters:  # the caller computes the loss, which for a decoder is shifted
             return any(getattr(module, "is_causal", False) is True for module in self._model.inner.modules())
-        labels = torch.full_like(self._documents, IGNORED_LABEL)
-        labels[:, :1] = torch.arange(_DOCUMENTS)[:, None] % 2
+        none = torch.full_like(self._documents, IGNORED_LABEL)
+        only_first = torch.cat([torch.zeros_like(none[:, :1]), none[:, 1:]], 1)
         with self._refusing_errors():
-            output = self._model.module(**self._unpacked, labels=labels)
-            loss = output["loss"] if isinstance(output, Mapping) else output[0]
-            return not loss > 0  # the mean over no labels is NaN or 0
+            outputs = [self._model.module(**self._unpacked, labels=labels) for labels in (none, only_first)]
+            losses = [output["loss"] if isinstance(output, Mapping) else output[0] for output in outputs]
+            return torch.allclose(losses[0], losses[1], equal_nan=True)
 
     @contextmanager
     def _refusing_errors(self) -> Iterator[None]:
@@ -450,7 +450,7 @@ def _trial_documents(config: Any) -> Tensor:
 @contextmanager
 def _left_unchanged(model: _Model) -> Iterator[None]:
     """Evaluates without gradients or compilation, and then restores the modes, buffers and random generators."""
-    modes = {module: module.training for module in model.module.modules()}
+    modes: dict[Any, bool] = {module: module.training for module in model.module.modules()}
     small = (buffer for buffer in model.module.buffers() if buffer.numel() <= _LARGEST_SAVED_BUFFER)
     buffers = [(buffer, buffer.clone()) for buffer in small if not buffer.is_meta]
     device = model.device(torch.device("cpu"))
@@ -468,7 +468,7 @@ def _left_unchanged(model: _Model) -> Iterator[None]:
         finally:
             for module, training in modes.items():
                 module.training = training
-                if _is_sharded(module) and hasattr(module, "reshard"):  # else its weights stay gathered
+                if _is_sharded(module) and hasattr(type(module), "reshard"):  # else its weights stay gathered
                     module.reshard()
             for buffer, saved in buffers:
                 if not torch.equal(buffer, saved):

@@ -1,17 +1,19 @@
 """Loaders as the Hugging Face Trainer takes them."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate.utils import recursively_apply
 
+from feedline._checks import listed
 from feedline.dataset.fills import IGNORED_LABEL
 from feedline.dataset.packing.columns import POSITIONS, SEGMENTS, TOKENS
 from feedline.dataset.request import VALID
 from feedline.errors import ConfigError
-from feedline.integrations._packed_inputs import refuse_shifted_labels
+from feedline.integrations._packed_inputs import refuse_shifted_labels, transformers_model_in
 from feedline.loader.batching import Collate
 from feedline.loader.evaluation import EvalLoader
 from feedline.loader.training import Loader
@@ -51,14 +53,41 @@ def check_unshifted(batch: Any) -> None:
         return
     tokens, labels, mask = batch.get(TOKENS), batch.get("labels"), batch.get("attention_mask")
     if isinstance(tokens, torch.Tensor) and isinstance(labels, torch.Tensor) and labels.ndim == 2:
-        has_mask = isinstance(mask, torch.Tensor) and mask.shape == tokens.shape
+        if not isinstance(mask, torch.Tensor) or mask.shape != tokens.shape:
+            mask = torch.ones_like(tokens)
         if labels.shape == tokens.shape:
-            refuse_shifted_labels(tokens, labels, mask != 0 if has_mask else torch.ones_like(tokens, dtype=torch.bool))
+            refuse_shifted_labels(tokens, labels, mask != 0)
 
 
 def has_pack_columns(batch: Any) -> bool:
     """Whether a row or a batch has the columns that `pack` adds, as stored packs do."""
     return isinstance(batch, Mapping) and all(name in batch for name in PACK_COLUMNS)
+
+
+class PackInputs(dict[str, Any]):
+    """A model's inputs for a packed batch. The type tells them from other inputs later in the Trainer's step."""
+
+
+@contextmanager
+def refusing_dropped_inputs(model: torch.nn.Module, inputs: PackInputs) -> Iterator[None]:
+    """Raises an error if the model is called on a pack's tokens without the inputs that keep its documents apart."""
+    config = transformers_model_in(model).config.get_text_config()
+    names = [POSITIONS, "attention_mask", *["use_cache"] * bool(getattr(config, "use_cache", False))]
+    if "flash" in (config._attn_implementation or ""):
+        names += ["cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"]
+    needed, tokens = [name for name in names if inputs.get(name) is not None], inputs[TOKENS]
+
+    def check(_: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        given = args[0] if len(args) == 1 else kwargs.get(TOKENS)
+        dropped = [name for name in needed if kwargs.get(name) is None]
+        if dropped and isinstance(given, torch.Tensor) and torch.equal(given, tokens.to(given.device)):
+            raise ConfigError(
+                f"compute_loss calls the model on packed rows without {listed(dropped)}, so their documents would see "
+                "each other. Take your own columns out of the inputs, and pass on the rest: model(**inputs)."
+            )
+
+    with model.register_forward_pre_hook(check, with_kwargs=True):
+        yield
 
 
 class PackCollator:

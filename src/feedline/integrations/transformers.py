@@ -4,6 +4,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -18,6 +19,7 @@ from feedline.dataset.mapped import Mapped, MappedRows
 from feedline.dataset.packing.columns import BOUNDS, SEGMENTS
 from feedline.dataset.packing.packed import Packed
 from feedline.dataset.pad import Padded
+from feedline.dataset.request import VALID
 from feedline.errors import ConfigError, StateError
 from feedline.integrations._packed_inputs import packed_inputs, shifted_labels_error, transformers_model_in
 from feedline.integrations._resuming import OnNewData, checked_policy, resume, steps_left
@@ -26,10 +28,12 @@ from feedline.integrations._trainer_data import (
     Adapt,
     EvaluationBatches,
     PackCollator,
+    PackInputs,
     TrainingBatches,
     as_collated,
     check_unshifted,
     has_pack_columns,
+    refusing_dropped_inputs,
     with_pad_id,
 )
 from feedline.loader.base import BaseLoader
@@ -131,15 +135,27 @@ class TrainerMixin:
         finally:
             self.gather_function, self._evaluating = gather, None
 
-    def prediction_step(self, *args: Any, **options: Any) -> Any:
+    def training_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+        with self._checking_calls(model, inputs):
+            return self._base.training_step(model, inputs, *args, **options)
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
         """In a short step each rank's loss must be the mean of its own rows, since that is how it is weighted."""
         averages = self.args.average_tokens_across_devices
         if self._evaluating is not None and self._evaluating.is_short:
             self.args.average_tokens_across_devices = False
         try:
-            return self._base.prediction_step(*args, **options)
+            with self._checking_calls(model, inputs):
+                return self._base.prediction_step(model, inputs, *args, **options)
         finally:
             self.args.average_tokens_across_devices = averages
+
+    def _checking_calls(self: Any, model: Any, inputs: Any) -> AbstractContextManager[None]:
+        """A subclass that computes the loss itself may hand the model only the inputs that it knows of."""
+        has_own_loss = type(self).compute_loss is not transformers.Trainer.compute_loss
+        if has_own_loss and isinstance(inputs, PackInputs):
+            return refusing_dropped_inputs(model, inputs)
+        return nullcontext()
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         """The Trainer would add up a pack's mask, which marks pairs of tokens, as if it marked tokens."""
@@ -250,7 +266,7 @@ class TrainerMixin:
 
         return adapt
 
-    def _inputs_for_packs(self: Any, batch: Any, collated: Any) -> dict[str, Any]:
+    def _inputs_for_packs(self: Any, batch: Any, collated: Any) -> PackInputs:
         """Returns the model's inputs for a packed batch, and the other collated columns, which a subclass may use."""
         if self.get_cp_size() > 1:
             raise ConfigError(
@@ -259,11 +275,12 @@ class TrainerMixin:
             )
         # It has DataParallel around it only inside the Trainer's loops.
         model = torch.nn.DataParallel(self.model) if self.args.n_gpu > 1 else self.model_wrapped
-        inputs = packed_inputs(model, {**{name: batch[name] for name in PACK_COLUMNS if name in batch}, **collated})
+        layout = {name: batch[name] for name in (*PACK_COLUMNS, VALID) if name in batch}
+        inputs = packed_inputs(model, {**layout, **collated})
         others = {name: values for name, values in collated.items() if name not in inputs and name != "attention_mask"}
         if self.args.remove_unused_columns and SEGMENTS not in self._signature_columns:
             others.pop(SEGMENTS, None)
-        return inputs | others
+        return PackInputs(inputs | others)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
