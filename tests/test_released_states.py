@@ -183,6 +183,6 @@ def test_a_released_state_resumes_on_the_same_batches(name, folder):
 def test_a_fresh_run_saves_the_released_state(name, folder):
     def but_for_tokenizers(case):
         """Their digests are now of a form that both engines share. The test above loads the released ones."""
-        return re.sub(r'tokenizer\W+[0-9a-f]{12}', "", json.dumps(case, sort_keys=True))
+        return re.sub(r"tokenizer\W+[0-9a-f]{12}", "", json.dumps(case, sort_keys=True))
 
     assert but_for_tokenizers(CASES[name](folder, None)) == but_for_tokenizers(json.loads(SAVED.read_text())[name])

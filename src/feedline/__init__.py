@@ -3,6 +3,7 @@
 The names here, in `feedline.samplers`, `feedline.transforms` and the other modules that docs/api.md lists are public.
 """
 
+from feedline import samplers, transforms
 from feedline._from_config import from_config
 from feedline.dataset.dataset import Dataset
 from feedline.dataset.opening import concat, from_arrays, from_source, mix, open, range

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -59,7 +60,15 @@ class DataSource:
 
     @cached_property
     def _fingerprint(self) -> str:
-        return digest(json.dumps([ORDER_VERSION, stage_of(self._dataset).describe()], sort_keys=True))
+        """Grain keeps this in its checkpoints and compares it as text, so it stays as version 0.1 made it."""
+        stage = stage_of(self._dataset)
+        text = re.sub(
+            r'"chat_(version|for_tools)": "?\w+"?, ', "", json.dumps([ORDER_VERSION, stage.describe()], sort_keys=True)
+        )
+        for tokenizer in stage.traits.tokenizers:
+            if tokenizer.released:
+                text = text.replace(tokenizer.fingerprint, tokenizer.released.fingerprint)
+        return digest(text)
 
 
 class IndexSampler:

@@ -28,7 +28,7 @@ class CausalLM(ReadyMade):
     """
 
     def __init__(self, shift: bool = False, eos_id: int | None = None) -> None:
-        self._shift, self._eos_id = bool(shift), None if eos_id is None else check_int("eos_id", eos_id)
+        self.shift, self._eos_id = bool(shift), None if eos_id is None else check_int("eos_id", eos_id)
 
     def __call__(self, batch: Batch, keys: Words | None = None) -> Batch:
         tokens = _matrix(batch, "input_ids")
@@ -42,7 +42,7 @@ class CausalLM(ReadyMade):
             predicted &= _matrix(batch, name)[:, 1:] != 0
         labels = np.full(tokens.shape, IGNORED_LABEL, np.int64)
         targets = _matrix(batch, "labels") if "labels" in batch else tokens
-        np.copyto(labels[:, :-1] if self._shift else labels[:, 1:], targets[:, 1:], "unsafe", where=predicted)
+        np.copyto(labels[:, :-1] if self.shift else labels[:, 1:], targets[:, 1:], "unsafe", where=predicted)
         return {**batch, "labels": labels}
 
 

@@ -1,23 +1,42 @@
 """For the Hugging Face Trainer."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Mapping
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeGuard
 
+import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from feedline._checks import listed
 from feedline.dataset.dataset import Dataset, stage_of
+from feedline.dataset.labels import CausalLM
+from feedline.dataset.pack.documents import BOUNDS, SEGMENTS
+from feedline.dataset.stage import VALID
 from feedline.errors import ConfigError, ShortStepError, StateError
+from feedline.integrations._packed_inputs import packed_inputs, shifted_labels_error, transformers_model_in
 from feedline.integrations._resuming import OnNewData, checked_policy, resume, steps_left
-from feedline.integrations._trainer_data import Adapt, EvaluationBatches, TrainingBatches, as_collated
+from feedline.integrations._trainer_data import (
+    PACK_COLUMNS,
+    Adapt,
+    EvaluationBatches,
+    PackCollator,
+    PackInputs,
+    TrainingBatches,
+    as_collated,
+    check_unshifted,
+    has_pack_columns,
+    refusing_dropped_inputs,
+    with_pad_id,
+)
 from feedline.loader.loader import BaseLoader, EvalLoader, Loader
 from feedline.loader.state import from_bytes
 
-__all__ = ["Trainer", "TrainerMixin"]
+__all__ = ["Trainer", "TrainerMixin", "packed_inputs"]
 
 _STATE_FILE = "feedline_state.json"
 _HOOKS = ("get_resumed_dataloader", "_init_training_state", "_save_checkpoint")
@@ -109,15 +128,33 @@ class TrainerMixin:
         finally:
             self.gather_function, self._evaluating = gather, None
 
-    def prediction_step(self, *args: Any, **options: Any) -> Any:
+    def training_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+        with self._checking_calls(model, inputs):
+            return self._base.training_step(model, inputs, *args, **options)
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
         """In a short step each rank's loss must be the mean of its own rows, since that is how it is weighted."""
         averages = self.args.average_tokens_across_devices
         if self._evaluating is not None and self._evaluating.is_short:
             self.args.average_tokens_across_devices = False
         try:
-            return self._base.prediction_step(*args, **options)
+            with self._checking_calls(model, inputs):
+                return self._base.prediction_step(model, inputs, *args, **options)
         finally:
             self.args.average_tokens_across_devices = averages
+
+    def _checking_calls(self: Any, model: Any, inputs: Any) -> AbstractContextManager[None]:
+        """A subclass that computes the loss itself may hand the model only the inputs that it knows of."""
+        has_own_loss = type(self).compute_loss is not transformers.Trainer.compute_loss
+        if has_own_loss and isinstance(inputs, PackInputs):
+            return refusing_dropped_inputs(model, inputs)
+        return nullcontext()
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        """The Trainer would add up a pack's mask, which marks pairs of tokens, as if it marked tokens."""
+        if len(getattr(inputs.get("attention_mask"), "shape", ())) != 2:
+            inputs = {name: values for name, values in inputs.items() if name != "attention_mask"}
+        self._base._track_num_input_tokens(inputs)
 
     def _init_training_state(
         self, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: str | None, *args: Any
@@ -185,24 +222,60 @@ class TrainerMixin:
             raise ConfigError("DeepSpeed's sequence parallelism needs a torch DataLoader, not a feedline dataset.")
         peers = self.get_tp_size() * self.get_cp_size()  # these axes are the innermost
         collate = None if self._stacks(ds) else self._get_collator_with_removed_columns(self.data_collator)
+        if collate is not None and self._needs_packed_inputs():
+            collate = PackCollator(collate, _is_packed(ds))
         rank, world_size = self.args.process_index // peers, self.args.world_size // peers
         return {"rank": rank, "world_size": world_size, "output": "torch", "collate": collate, **self._loader_options}
 
     def _stacks(self: Any, ds: Dataset) -> bool:
         """Whether the loader stands in for a collator that the Trainer chose.
 
-        With a tokenizer it chooses one that adds an `attention_mask`, so a pack's documents would see each other.
+        With a tokenizer it chooses one that pads tokens but not labels. Packs and padded rows need neither.
         """
         pads = self.data_collator == transformers.DataCollatorWithPadding(self.processing_class)
-        is_packed = bool(stage_of(ds).traits.packs)
-        return self.data_collator is transformers.default_data_collator or (pads and is_packed)
+        return self.data_collator is transformers.default_data_collator or (
+            pads and (_is_packed(ds) or stage_of(ds).traits.is_padded)
+        )
+
+    def _needs_packed_inputs(self: Any) -> bool:
+        """Whether the model is a transformers model that does not read the documents' bounds from a batch itself."""
+        parameters = inspect.signature(self.model.forward).parameters
+        return transformers_model_in(self.model) is not None and SEGMENTS not in parameters and BOUNDS not in parameters
 
     def _adapter(self: Any, ds: Dataset) -> Adapt:
-        """What turns a loader's batch into the one that the collator would have made."""
-        if not self._stacks(ds):
-            return lambda batch: batch
+        """Returns the function that turns a loader's batch into the model's inputs."""
+        stacks, is_packed, separates = self._stacks(ds), _is_packed(ds), self._needs_packed_inputs()
+        if shifts := _is_causal_lm(transformers_model_in(self.model)):
+            _check_no_shift(ds)
         self._set_signature_columns_if_needed()
-        return partial(as_collated, wanted=self._signature_columns if self.args.remove_unused_columns else None)
+        wanted = self._signature_columns if self.args.remove_unused_columns else None
+        pad_id = getattr(getattr(self.data_collator, "tokenizer", None), "pad_token_id", None)
+
+        def adapt(batch: Any) -> Any:
+            inputs = with_pad_id(as_collated(batch, wanted), pad_id) if stacks else batch
+            if separates and (is_packed or has_pack_columns(batch)):
+                return self._inputs_for_packs(batch, inputs)
+            if shifts:
+                check_unshifted(inputs)
+            return inputs
+
+        return adapt
+
+    def _inputs_for_packs(self: Any, batch: Any, collated: Any) -> PackInputs:
+        """Returns the model's inputs for a packed batch, and the other collated columns, which a subclass may use."""
+        if self.get_cp_size() > 1:
+            raise ConfigError(
+                "Under context parallelism the Trainer takes each row for one document, so those of a pack would see "
+                "each other. Use ds.pad(length) in place of ds.pack(length)."
+            )
+        # It has DataParallel around it only inside the Trainer's loops.
+        model = torch.nn.DataParallel(self.model) if self.args.n_gpu > 1 else self.model_wrapped
+        layout = {name: batch[name] for name in (*PACK_COLUMNS, VALID) if name in batch}
+        inputs = packed_inputs(model, {**layout, **collated})
+        others = {name: values for name, values in collated.items() if name not in inputs and name != "attention_mask"}
+        if self.args.remove_unused_columns and SEGMENTS not in self._signature_columns:
+            others.pop(SEGMENTS, None)
+        return PackInputs(inputs | others)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
@@ -213,3 +286,22 @@ def _is_ours(ds: Any) -> TypeGuard[Dataset]:
     if isinstance(ds, BaseLoader):
         raise ConfigError(f"The Trainer makes its own loaders. Give it the dataset, not an fl.{type(ds).__name__}.")
     return isinstance(ds, Dataset)
+
+
+def _is_packed(ds: Dataset) -> bool:
+    return bool(stage_of(ds).traits.packs)
+
+
+def _is_causal_lm(model: Any) -> bool:
+    """Whether this is a language model that shifts its labels. Those cut from an encoder-decoder, as BART's, do not."""
+    names = {kind.__name__ for kind in type(model).__mro__}
+    is_listed = any(
+        name.endswith("ForCausalLM") or name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for name in names
+    )
+    return is_listed and not hasattr(model.config, "decoder_layers")
+
+
+def _check_no_shift(ds: Dataset) -> None:
+    functions = [function.call for function in stage_of(ds).traits.functions]
+    if any(isinstance(fn, CausalLM) and fn.shift for fn in functions) and "shift_labels" not in ds.columns:
+        raise shifted_labels_error()

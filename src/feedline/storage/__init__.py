@@ -4,3 +4,5 @@ Read it from the bottom up. `stores/` reaches files, `paths` and `listing` find 
 contents, through `codecs` and `cache`. `blocks` holds what a process has loaded, `ranges` reads spans from that, and
 `derived` keeps what took a pass over the data.
 """
+
+from feedline.storage import processes  # noqa: F401  (it must be listening before any fork)
