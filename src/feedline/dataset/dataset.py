@@ -124,9 +124,9 @@ class Dataset:
             eos: A token to end each row with: True for the tokenizer's, or a token or id.
             max_length: A row with more tokens is an error, unless `truncate` is set.
         """
-        from feedline.dataset.tokenize import tokenize  # it costs import time only when it is used
+        from feedline.dataset.tokenize import Limits, tokenize  # it costs import time only when it is used
 
-        options = chat, chat_template_kwargs, special_tokens, eos, max_length, truncate
+        options = chat, chat_template_kwargs, special_tokens, Limits(eos, max_length, truncate)
         return Dataset(tokenize(self._stage, tokenizer, column, *options))
 
     def pack(

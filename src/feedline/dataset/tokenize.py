@@ -3,7 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,6 +51,14 @@ _LONGEST = 2**32 - 1
 _log = logging.getLogger("feedline")
 
 
+class Limits(NamedTuple):
+    """These arguments of `ds.tokenize` say where a row ends."""
+
+    eos: bool | str | int
+    max_length: int | None
+    truncate: bool
+
+
 def tokenize(
     input: Stage,
     tokenizer: Any,
@@ -58,10 +66,9 @@ def tokenize(
     chat: bool | str | None,
     variables: Mapping[str, Any] | None,
     special_tokens: bool,
-    eos: bool | str | int,
-    max_length: int | None,
-    truncate: bool,
+    limits: Limits,
 ) -> "Tokenized":
+    """Checks the arguments of `ds.tokenize`, and returns the stage for its kind of column."""
     if column is None:
         usual = _CHAT_COLUMNS if chat else ()
         column = next((name for name in (*usual, "text", *_CHAT_COLUMNS) if name in input.columns), "text")
@@ -69,13 +76,13 @@ def tokenize(
     chat = texts[0] in _CHAT_COLUMNS and len(texts) == 1 if chat is None else chat
     if len(texts) > (1 if chat else 2) or not (isinstance(column, str) or len(column) == len(texts)):
         raise ConfigError(f"tokenize takes one column, or two different ones for a pair of texts, not {column!r}.")
-    if truncate and max_length is None:
+    if limits.truncate and limits.max_length is None:
         raise ConfigError("truncate=True needs a length: tokenize(..., max_length=512, truncate=True).")
     if variables is not None and not chat:
         raise ConfigError("chat_template_kwargs applies only to chats. Pass chat=True.")
     if chat:
-        return TokenizedChats(input, own_copy(tokenizer), texts, eos, max_length, truncate, chat, variables)
-    return TokenizedTexts(input, own_copy(tokenizer), texts, eos, max_length, truncate, special_tokens)
+        return TokenizedChats(input, own_copy(tokenizer), texts, limits, chat, variables)
+    return TokenizedTexts(input, own_copy(tokenizer), texts, limits, special_tokens)
 
 
 class Tokenized(Transformed):
@@ -87,16 +94,9 @@ class Tokenized(Transformed):
     _used: list[str]  # the columns that it reads and drops
     _consulted: Sequence[str] = ()  # those that it reads and keeps
 
-    def __init__(
-        self,
-        input: Stage,
-        tokenizer: Tokenizer,
-        texts: Sequence[str],
-        eos: bool | str | int,
-        max_length: int | None,
-        truncate: bool,
-    ) -> None:
+    def __init__(self, input: Stage, tokenizer: Tokenizer, texts: Sequence[str], limits: Limits) -> None:
         super().__init__(input, tokenizers=(tokenizer, *input.traits.tokenizers))
+        eos, max_length, truncate = limits
         self._tokenizer, self._texts, self._truncate = tokenizer, texts, bool(truncate)
         self._max_length = None if max_length is None else check_int("max_length", max_length, 1, _LONGEST)
         self._eos = _eos_id(tokenizer, eos)
@@ -167,16 +167,9 @@ class Tokenized(Transformed):
 
 class TokenizedTexts(Tokenized):
     def __init__(
-        self,
-        input: Stage,
-        tokenizer: Tokenizer,
-        texts: Sequence[str],
-        eos: bool | str | int,
-        max_length: int | None,
-        truncate: bool,
-        special_tokens: bool,
+        self, input: Stage, tokenizer: Tokenizer, texts: Sequence[str], limits: Limits, special_tokens: bool
     ) -> None:
-        super().__init__(input, tokenizer, texts, eos, max_length, truncate)
+        super().__init__(input, tokenizer, texts, limits)
         self._special_tokens, is_pair = bool(special_tokens), len(texts) == 2
         self._made, self._used = [_IDS, _TYPES] if is_pair else [_IDS], list(texts)
         specials = len(tokenizer.encode([("", "")] if is_pair else [""], self._special_tokens)[0].values)
@@ -214,13 +207,11 @@ class TokenizedChats(Tokenized):
         input: Stage,
         tokenizer: Tokenizer,
         texts: Sequence[str],
-        eos: bool | str | int,
-        max_length: int | None,
-        truncate: bool,
+        limits: Limits,
         chat: bool | str,
         variables: Mapping[str, Any] | None,
     ) -> None:
-        super().__init__(input, tokenizer, texts, eos, max_length, truncate)
+        super().__init__(input, tokenizer, texts, limits)
         self._room(0)
         self._variables = checked_variables(variables)
         templates = chat_templates(tokenizer.chat_template, chat, tokenizer.special)

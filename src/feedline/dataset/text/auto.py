@@ -40,7 +40,7 @@ class NeedsTransformers(Exception):
     """Only transformers can tell which ids these files give. The message says why."""
 
 
-class Loaded(NamedTuple):
+class AutoLoaded(NamedTuple):
     definition: Definition
     special: dict[str, str]  # tokens by role
 
@@ -191,7 +191,7 @@ _DEFAULT_CLASS = {"": _GENERIC} | _by_model_type(
 )
 
 
-def as_auto_tokenizer(definition: Definition, saved: Saved) -> Loaded:
+def as_auto_tokenizer(definition: Definition, saved: Saved) -> AutoLoaded:
     """Returns the standard definition and the special tokens that `AutoTokenizer` gives for the saved files."""
     config = saved.tokenizer_config
     remote_code = config.get("auto_map")
@@ -222,7 +222,7 @@ def _possible_classes(saved: Saved) -> list[str]:
     return [named, _GENERIC]
 
 
-def _loaded_by(name: str, definition: Definition, saved: Saved) -> Loaded:
+def _loaded_by(name: str, definition: Definition, saved: Saved) -> AutoLoaded:
     if name != _GENERIC and name not in _CLASSES:
         raise NeedsTransformers(f"its class, {name}, may change what tokenizer.json says")
     kind, settings = _CLASSES.get(name), _settings(saved)
@@ -241,7 +241,7 @@ def _loaded_by(name: str, definition: Definition, saved: Saved) -> Loaded:
             definition["model"]["unk_token"] = special["unk_token"]
     else:  # a class hands the engine its scores as numbers, and the generic one has it read the file
         definition = with_scores_as_read(definition)
-    return Loaded(standard(definition), special)
+    return AutoLoaded(standard(definition), special)
 
 
 def _settings(saved: Saved) -> dict[str, Any]:

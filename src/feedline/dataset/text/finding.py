@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 from feedline.errors import ConfigError
 from feedline.storage.cache import Cache, CacheFull, find_cache
 
-ChatTemplate = str | dict[str, str] | None
+SavedTemplates = str | dict[str, str] | None
 
 _DEFINITION, _TEMPLATE, _MORE_TEMPLATES = "tokenizer.json", "chat_template.jinja", "additional_chat_templates"
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json")
@@ -25,7 +25,7 @@ class Saved(NamedTuple):
     special_tokens_map: dict[str, Any]
     added_tokens: dict[str, int]
     model_config: dict[str, Any]
-    chat_template: ChatTemplate
+    chat_template: SavedTemplates
     is_lone_file: bool  # whether the path is that of a definition with none of the other files
 
 
@@ -59,13 +59,13 @@ def _templates_in(folder: Path) -> list[str]:
     return sorted(f"{_MORE_TEMPLATES}/{file.name}" for file in (folder / _MORE_TEMPLATES).glob("*.jinja"))
 
 
-def _chat_template(name: str, contents: dict[str, Any], config: dict[str, Any]) -> ChatTemplate:
+def _chat_template(name: str, contents: dict[str, Any], config: dict[str, Any]) -> SavedTemplates:
     """Templates in files of their own replace all that tokenizer_config.json has."""
     found = {"default": contents[_TEMPLATE]} if _TEMPLATE in contents else {}
     found |= {Path(file).stem: text for file, text in contents.items() if file.startswith(_MORE_TEMPLATES)}
     if found:
         return found["default"] if list(found) == ["default"] else found
-    given: ChatTemplate | list[Any] = config.get("chat_template")
+    given: SavedTemplates | list[Any] = config.get("chat_template")
     try:
         return {each["name"]: each["template"] for each in given} if isinstance(given, list) else given
     except (KeyError, TypeError) as error:

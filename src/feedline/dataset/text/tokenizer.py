@@ -16,7 +16,7 @@ from feedline._lazy import cached_property
 from feedline.dataset.text.auto import NeedsTransformers, as_auto_tokenizer
 from feedline.dataset.text.definition import Definition, fingerprint_of, ids_by_token, parsed, standard
 from feedline.dataset.text.engines import Engine, Rows, Texts, start_engine, with_scores_as_read
-from feedline.dataset.text.finding import ChatTemplate, Saved, find_saved
+from feedline.dataset.text.finding import Saved, SavedTemplates, find_saved
 from feedline.errors import ConfigError
 from feedline.formats.columns import Vectors
 from feedline.order.keys import digest
@@ -33,7 +33,7 @@ class Tokenizer(ABC):
     special: dict[str, str]  # tokens by role, such as "eos_token"
     added_tokens: dict[str, int]  # the tokens that are matched before the model runs, special or not
     truncation_side: str  # "left" or "right"
-    chat_template: ChatTemplate  # several are given by name
+    chat_template: SavedTemplates  # several are given by name
     released: "Released | None" = None  # None if feedline 0.1 made just the same of the user's argument
 
     @abstractmethod
