@@ -1,6 +1,7 @@
-"""Servers on loopback: moto, a proxy that injects faults, and a plain file server."""
+"""Servers on loopback: moto, a proxy that injects faults, a plain file server, and a folder served as S3."""
 
 import contextlib
+import email.utils
 import functools
 import http.client
 import http.server
@@ -8,6 +9,9 @@ import os
 import subprocess
 import sys
 import threading
+import time
+import urllib.parse
+from pathlib import Path
 from typing import NamedTuple
 
 KEYS = {"access_key_id": "dummy-key", "secret_access_key": "dummy-secret"}
@@ -87,6 +91,60 @@ class _Files(_Recording, http.server.SimpleHTTPRequestHandler):
 def file_server(folder):
     """Python's own, which knows nothing of ranges or ETags."""
     return Server(functools.partial(_Files, directory=folder))
+
+
+class _Objects(_Recording, http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        url = urllib.parse.urlsplit(self.record().path)
+        path, query = self.server.folder / urllib.parse.unquote(url.path)[1:], dict(urllib.parse.parse_qsl(url.query))
+        if "list-type" in query:
+            return self.reply(200, self.listing(path, query.get("prefix", ""), "delimiter" in query))
+        if not path.is_file():
+            return self.reply(404, b"")
+        body, status = path.read_bytes(), path.stat()
+        headers = {"ETag": self.etag(status), "Last-Modified": email.utils.formatdate(status.st_mtime, usegmt=True)}
+        if "range" not in self.headers:
+            return self.reply(200, body, headers)
+        first, last = map(int, self.headers["range"].removeprefix("bytes=").split("-"))
+        if first >= len(body):
+            return self.reply(416, b"")
+        headers["Content-Range"] = f"bytes {first}-{min(last, len(body) - 1)}/{len(body)}"
+        return self.reply(206, body[first : last + 1], headers)
+
+    do_HEAD = do_GET
+
+    def etag(self, status):
+        return f'"{status.st_mtime_ns}-{status.st_size}"'
+
+    def listing(self, bucket, prefix, one_level):
+        items = {}
+        for file in sorted(filter(Path.is_file, (bucket / prefix).rglob("*"))):
+            key, status = str(file.relative_to(bucket)), file.stat()
+            name, is_deeper, _ = key.removeprefix(prefix).partition("/")
+            if one_level and is_deeper:
+                items[name] = f"<CommonPrefixes><Prefix>{prefix}{name}/</Prefix></CommonPrefixes>"
+            else:
+                when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(status.st_mtime))
+                fields = {"Key": key, "Size": status.st_size, "ETag": self.etag(status), "LastModified": when}
+                items[key] = f"<Contents>{''.join(f'<{k}>{v}</{k}>' for k, v in fields.items())}</Contents>"
+        return f"<ListBucketResult>{''.join(sorted(items.values()))}</ListBucketResult>".encode()
+
+    def reply(self, status, body, headers=None):
+        self.send_response_only(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+def folder_as_store(folder):
+    """Each subfolder is a bucket, for s3:// and http:// alike. It is far quicker than moto, and only reads."""
+    server = Server(_Objects)
+    server.folder = folder
+    return server
 
 
 class _Forwarding(_Recording, http.server.BaseHTTPRequestHandler):

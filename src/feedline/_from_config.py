@@ -18,6 +18,7 @@ def from_config(
     allow_pickle: bool = False,
     cache: CacheOption = None,
     cache_limit: int | str | None = None,
+    offline: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
     **loader_options: Any,
 ) -> Loader | EvalLoader:
@@ -30,10 +31,10 @@ def from_config(
     Args:
         tokenizer: For every step that takes one, in place of the config's.
         allow_pickle: Lets the config's own `allow_pickle: true` take effect.
-        cache, cache_limit, storage_options: For every source, over the config's.
+        cache, cache_limit, offline, storage_options: For every source, over the config's.
         loader_options: Arguments of the loader, such as `rank` and `batch_size`, over the config's.
     """
-    for_sources = {"cache": cache, "cache_limit": cache_limit, "storage_options": storage_options}
+    for_sources = {"cache": cache, "cache_limit": cache_limit, "offline": offline, "storage_options": storage_options}
     keywords = {"tokenizer": tokenizer, "allow_pickle": allow_pickle, **for_sources, **loader_options}
     return parse_config(config, keywords).open()
 

@@ -185,9 +185,8 @@ def test_a_job_lists_a_store_once_and_asks_about_no_single_file(tmp_path, bucket
     assert not bucket.proxy.requests
 
 
-@pytest.mark.filterwarnings("ignore:.*cannot be reached")
 def test_a_warm_cache_serves_patterns_and_sniffed_files_without_the_store(tmp_path, bucket):
     url = bucket.upload(folder_of(tmp_path, {"a/000000_0": 0, "b/000000_0": 1})) + "/*"
     assert order(fl.open(url, storage_options=bucket.options)) == [0, 1]
     bucket.proxy.stop()
-    assert order(fl.open(url, storage_options={**bucket.options, "deadline": 5})) == [0, 1]
+    assert order(fl.open(url, storage_options=bucket.options, offline=True)) == [0, 1]

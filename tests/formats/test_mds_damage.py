@@ -116,11 +116,11 @@ def test_a_shard_that_shrinks_while_open_and_is_then_restored(kernels, corpus, l
     order(ds)
     patch_bytes(shard, 0, whole)
     os.truncate(shard, max(len(whole) - lost - 1, 0))
-    with pytest.raises(fl.DataError, match="row 4 of .*p1/shard.00000.mds: the file shrank"):
+    with pytest.raises(fl.DataError, match="row 4 of .*p1/shard.00000.mds: it has changed"):
         ds.take([9])
     shard.unlink()
     shard.write_bytes(whole)
-    assert order(ds) == list(range(15))
+    assert order(fl.open(corpus)) == list(range(15))
 
 
 @pytest.mark.parametrize(

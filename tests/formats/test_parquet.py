@@ -267,8 +267,9 @@ def test_rows_that_a_store_refuses_are_not_taken_for_damage(tmp_path, bucket):
 def test_a_warm_cache_serves_a_store_that_is_down(tmp_path, bucket):
     url = bucket.upload(write_parquet(tmp_path, 3, 40, 10))
 
-    def run():
-        with fl.Loader(fl.open(url, storage_options=bucket.options).shuffle(0, window=4), 8, locality=False) as loader:
+    def run(**options):
+        ds = fl.open(url, storage_options=bucket.options, **options)
+        with fl.Loader(ds.shuffle(0, window=4), 8, locality=False) as loader:
             return checked_ids(loader.stream(1)), loader.state_dict()
 
     first = run()
@@ -277,5 +278,4 @@ def test_a_warm_cache_serves_a_store_that_is_down(tmp_path, bucket):
     assert run() == first
     assert not spans_fetched(bucket)
     bucket.proxy.stop()
-    with pytest.warns(UserWarning, match="cannot be reached"):
-        assert run() == first
+    assert run(offline=True) == first

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import gzip
 import itertools
 import json
 import os
@@ -12,7 +13,7 @@ import threading
 import time
 
 import pytest
-from support import checked_ids, even_corpus, finish, order, ranks, snapshot, start_python
+from support import checked_ids, even_corpus, finish, order, patch_bytes, ranks, snapshot, start_python
 
 import feedline as fl
 from feedline.storage import cache as cache_module
@@ -125,8 +126,54 @@ def test_blocks_are_fetched_in_parallel_before_they_are_needed(bucket, tmp_path)
     assert not together.broken
 
 
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("options", [{}, {"hashes": ["sha1"]}, {"compression": "zstd"}], ids=str)
+def test_entries_that_lost_pages_in_a_power_cut_are_made_again(tmp_path, tune, is_large, options):
+    def read():
+        ds = fl.open(tmp_path / "data", cache=tmp_path / "cache", fetch="blocks")
+        return checked_ids([ds.take(range(2 * ROWS))])
+
+    tune(always_checked_entry=100 if is_large else SHARD)
+    even_corpus(tmp_path / "data", 2, ROWS, length=LENGTH, **options)
+    assert read() == read() == list(range(2 * ROWS))
+    first, second = tmp_path.glob("cache/entries-v1/" + "?" * 32)
+    inode = second.stat().st_ino
+    patch_bytes(first, 4096, bytes(4096))
+    if is_large:
+        tune(boot=lambda: b"after a restart.")
+    assert read() == list(range(2 * ROWS))
+    assert second.stat().st_ino == inode
+
+
+@pytest.mark.parametrize(
+    ("mode", "folders", "files"),
+    [(0o755, 0o700, 0o600), (0o1777, 0o700, 0o600), (0o2775, 0o2770, 0o660), (0o770, 0o2770, 0o660)],
+)
+@pytest.mark.parametrize("umask", [0o000, 0o077])
+def test_the_cache_is_private_unless_its_folder_is_for_a_group(tmp_path, mode, folders, files, umask):
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "private"}'))
+    (root := tmp_path / "root").mkdir()
+    root.chmod(mode)
+    umask = os.umask(umask)
+    try:
+        assert fl.open(tmp_path / "a.jsonl.gz", cache=root / "cache")[0] == {"text": "private"}
+        with find_cache(root / "cache").locked("key"):
+            modes = {(path.is_dir(), path.stat().st_mode & 0o7777) for path in root.rglob("*")}
+    finally:
+        os.umask(umask)
+    assert modes == {(True, folders), (False, files)}
+    assert root.stat().st_mode & 0o7777 == mode
+
+
+def test_a_folder_of_entries_that_anyone_may_read_is_closed(tmp_path):
+    (entries := tmp_path / "entries-v1").mkdir()
+    entries.chmod(0o755)
+    find_cache(tmp_path)
+    assert entries.stat().st_mode & 0o777 == 0o700
+
+
 def test_what_is_needed_last_is_evicted_first(tmp_path):
-    cache, now = find_cache(tmp_path, 4 * 1060), time.time()
+    cache, now = find_cache(tmp_path, 4 * (1000 + cache_module.TRAILER_SIZE)), time.time()
 
     def store(key, lease=None):
         cache.store(key, 1000, lambda file: str(file.write(bytes(1000))), lease).file.close()
@@ -220,7 +267,7 @@ def test_a_full_disk_gives_way_to_memory(bucket, tmp_path, monkeypatch):
             self.file.close()
 
     url, options = remote(bucket, tmp_path, 6)
-    monkeypatch.setattr(cache_module, "open", lambda *args: Full(open(*args)), raising=False)  # noqa: SIM115
+    monkeypatch.setattr(cache_module, "open", lambda *args, **more: Full(open(*args, **more)), raising=False)  # noqa: SIM115
     with pytest.warns(UserWarning, match="No space left"), fl.Loader(fl.open(url, **options), 8, prefetch=0) as loader:
         assert checked_ids(loader) == list(range(120))
     assert not list(tmp_path.rglob("*.part"))

@@ -211,21 +211,25 @@ def test_secrets_reach_no_state_repr_log_error_or_cache(bucket, url, tmp_path, c
 
 @pytest.mark.parametrize("path", ["flat", "train/part1", "train/part*"])
 @pytest.mark.parametrize("hashes", [[], ["sha1"]])
-def test_with_a_warm_cache_a_run_goes_on_while_the_store_is_down(bucket, tmp_path, tune, path, hashes):
+def test_a_start_waits_for_a_store_that_is_down_unless_it_is_offline(bucket, tmp_path, path, hashes):
     for part in range(2):
         even_corpus(tmp_path / f"train/part{part}", 3, first_id=30 * part, compression="gz", hashes=hashes)
     even_corpus(tmp_path / "flat", 3, hashes=hashes)
     url = f"{bucket.upload(tmp_path)}/{path}"
 
-    def run():
-        with fl.Loader(fl.open(url, storage_options=bucket.options).shuffle(), 6) as loader:
+    def run(ds):
+        with fl.Loader(ds.shuffle(), 6) as loader:
             return checked_ids(loader), loader.state_dict()
 
-    tune(brief_deadline=0.05)
-    expected = run()
-    bucket.proxy.stop()
-    with pytest.warns(UserWarning, match="cannot be reached, so cached copies are used"):
-        assert run() == expected
+    running = fl.open(url, storage_options=bucket.options)
+    expected = run(running)
+    bucket.proxy.fault = lambda request: (503, "Busy")
+    with pytest.raises(fl.DataError, match="of retries"):
+        fl.open(url, storage_options={**bucket.options, "deadline": 0.05})
+    bucket.proxy.requests.clear()
+    assert run(running) == run(pickle.loads(pickle.dumps(running))) == expected
+    assert run(fl.open(url, storage_options=bucket.options, offline=True)) == expected
+    assert not bucket.proxy.requests
 
 
 @pytest.mark.parametrize("fault", [(503, "SlowDown"), "stall in the body"], ids=str)
@@ -256,10 +260,8 @@ def test_a_store_that_will_not_answer_does_not_turn_the_fingerprint_off(bucket, 
         loader.load_state_dict(other_state)
 
 
-@pytest.mark.filterwarnings("ignore:.*cannot be reached")
 @pytest.mark.parametrize(("status", "target"), [(429, "index.json"), (503, "shard.00000.mds")])
-def test_a_spell_of_refusals_does_not_bring_back_replaced_data(bucket, tmp_path, tune, status, target):
-    tune(brief_deadline=0.01)
+def test_a_spell_of_refusals_does_not_bring_back_replaced_data(bucket, tmp_path, status, target):
     order(fl.open(bucket.upload(even_corpus(tmp_path / "old", 2)), storage_options=bucket.options))
     url = bucket.upload(even_corpus(tmp_path / "new", 3, first_id=100))
     bucket.proxy.fault = at_first(5, (status, "Busy"), lambda request: request.name == target)

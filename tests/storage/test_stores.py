@@ -77,7 +77,7 @@ def test_a_shard_replaced_between_range_reads_is_an_error_not_a_wrong_row(bucket
     ds = fl.open(bucket.upload(even_corpus(tmp_path / "a", 1)), fetch="ranges", storage_options=bucket.options)
     assert ds[0]["id"] == 0
     bucket.upload(even_corpus(tmp_path / "b", 1, first_id=50))
-    with pytest.raises(fl.DataError, match="row 1 of s3://.*replaced while it was being read"):
+    with pytest.raises(fl.DataError, match="row 1 of s3://.*changed since the dataset was opened"):
         ds[1]
 
 

@@ -37,7 +37,7 @@ COMMANDS = {
 OK, BAD_DATA, BAD_USAGE, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 130, 141
 
 # The library's errors name Python's keywords.
-_KEYWORD = re.compile(r"(?<![/\w-])(split|columns|format|cache|cache_limit|allow_pickle|last)=")
+_KEYWORD = re.compile(r"(?<![/\w-])(split|columns|format|cache|cache_limit|offline|allow_pickle|last)=")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -100,11 +100,12 @@ def _each_file(
     format: str | None = None,
     cache: Any = None,
     cache_limit: Any = None,
+    offline: Any = None,
     storage_options: Any = None,
     **options: Any,
 ) -> list[tuple[str, Callable[[], Source]]]:
     """Returns each file with a function that opens it alone, or nothing for a format that needs its index."""
-    cache = find_cache(cache, cache_limit)
+    cache = find_cache(cache, cache_limit, offline)
     if detect.is_hub_dataset(path):
         return []
     try:

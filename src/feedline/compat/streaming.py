@@ -56,8 +56,8 @@ class StreamingDataset(IterableDataset[Any]):
 
     Each iterator yields this rank's rows of the next epoch.
 
-    docs/from-streaming.md says what becomes of each argument. `window` and `storage_options` are feedline's own.
-    To transform rows, override `get_item` or `__getitem__`.
+    docs/from-streaming.md says what becomes of each argument. `window`, `storage_options` and `offline` are feedline's
+    own. To transform rows, override `get_item` or `__getitem__`.
     """
 
     def __init__(
@@ -90,6 +90,7 @@ class StreamingDataset(IterableDataset[Any]):
         stream_config: Mapping[str, Any] | None = None,
         window: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        offline: bool | None = None,
     ) -> None:
         if stream_name != "stream" or stream_config:
             raise ConfigError(
@@ -115,6 +116,7 @@ class StreamingDataset(IterableDataset[Any]):
             epoch_size=epoch_size,
             cache=None,
             cache_limit=bytes_in("cache_limit", cache_limit or 0) or None,
+            offline=offline,
             storage_options=storage_options,
             allow_pickle=bool(allow_unsafe_types),
         )

@@ -99,6 +99,7 @@ class StreamSet:
         epoch_size: int | str | None,
         cache: CacheOption,
         cache_limit: int | str | None,
+        offline: bool | None,
         storage_options: Mapping[str, Any] | None,
         allow_pickle: bool,
     ) -> None:
@@ -117,6 +118,7 @@ class StreamSet:
                 "format": "mds",
                 "cache": folder,
                 "cache_limit": cache_limit,
+                "offline": offline,
                 "storage_options": {**_storage_options(stream), **(storage_options or {})} or None,
                 "allow_pickle": allow_pickle,
                 "fetch": "blocks" if stream.is_fetched else None,
@@ -124,7 +126,7 @@ class StreamSet:
             for stream, folder in zip(streams, caches, strict=True)
         ]
         for folder in caches:
-            find_cache(folder, cache_limit)  # to check them
+            find_cache(folder, cache_limit, offline)  # to check them
 
     def open(self) -> list[Dataset]:
         """Opens each stream in stored order, and refuses one that has no rows."""

@@ -130,7 +130,7 @@ def _path(given: dict[Any, Any], place: Place, context: Context) -> Opener:
     merged = {**(arguments.get("storage_options") or {}), **context.for_sources.get("storage_options", {})}
     arguments.update(context.for_sources, storage_options=merged or None)
     with place.blamed():
-        find_cache(arguments["cache"], arguments.get("cache_limit"))  # to check them
+        find_cache(arguments["cache"], arguments.get("cache_limit"), arguments.get("offline"))  # to check them
     context.sources.append(arguments)
 
     def open_data() -> Dataset:

@@ -25,6 +25,7 @@ def open(
     format: str | None = None,
     cache: CacheOption = None,
     cache_limit: int | str | None = None,
+    offline: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Dataset:
@@ -32,15 +33,15 @@ def open(
 
     The format is detected. `split` is a subfolder, or a word in the files' names. Columns left out of
     `columns` are never decoded. `cache` is the node's folder for what is fetched or derived from the data, or
-    False for none, and `cache_limit` its size, such as "200GB". `storage_options` holds a store's endpoint and
-    credentials. The other options are the format's own, such as `seq_len` and `dtype` for token files, `version`
-    for Lance, and `dtypes` and `allow_pickle` for MDS: see docs/formats.md.
+    False for none, and `cache_limit` its size, such as "200GB". With `offline=True` no store is asked, and the cache's
+    copies are read however old they are. `storage_options` holds a store's endpoint and credentials. The other options
+    are the format's own, such as `seq_len` and `dtype` for token files, `version` for Lance, and `dtypes` and
+    `allow_pickle` for MDS: see docs/formats.md.
     """
     from feedline.formats.detect import open_source
 
-    return Dataset(
-        Stored(open_source(path, split, columns, format, find_cache(cache, cache_limit), storage_options, options))
-    )
+    found = find_cache(cache, cache_limit, offline)
+    return Dataset(Stored(open_source(path, split, columns, format, found, storage_options, options)))
 
 
 def range(n: int, block_size: int | None = None) -> Dataset:

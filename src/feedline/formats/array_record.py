@@ -26,14 +26,15 @@ from feedline.order.keys import digest
 from feedline.order.layout import cumulative
 from feedline.storage.blocks import Budget, FetchedBlocks, Fetcher, FileBlocks, Loaded, memory_budget
 from feedline.storage.cache import TRAILER_SIZE, Cache
+from feedline.storage.changes import OpenFile, require_version
 from feedline.storage.derived import derived_arrays
-from feedline.storage.faults import FileFault, explained, file_changed
+from feedline.storage.faults import FileFault, explained
 from feedline.storage.fetching import FileContents
 from feedline.storage.listing import StoredFile, identity_of
 from feedline.storage.processes import ARRAY_RECORD, fork_safe, suspect_earlier_fork, was_forked_with
 from feedline.storage.recycling import new_array
 from feedline.storage.stores.base import CHUNK
-from feedline.storage.stores.local import opened
+from feedline.storage.stores.local import opened, stat_of
 from feedline.storage.threads import count_fetched, in_parallel
 
 COLUMN = "record"
@@ -248,8 +249,8 @@ class RecordReader:
     `url`.
     """
 
-    def __init__(self, fd: int, url: str) -> None:
-        self._url, self._lock, self._pid = url, ProcessLock(), os.getpid()
+    def __init__(self, fd: int, url: str, in_place: OpenFile | None = None) -> None:
+        self._url, self._in_place, self._lock, self._pid = url, in_place, ProcessLock(), os.getpid()
         try:
             self._reader = _HelpedReader(fd, url) if was_forked_with(ARRAY_RECORD) else _open_library_reader(fd)
             self.rows: int = self._reader.num_records()
@@ -260,10 +261,9 @@ class RecordReader:
     @classmethod
     def of_file(cls, file: StoredFile) -> RecordReader:
         """Opens a local file."""
-        with opened(file.location.path) as (fd, _):
-            if file.location.stat() != (file.size, file.tag):
-                raise file_changed(file.url)
-            return cls(fd, file.url)
+        with opened(file.location.path) as (fd, status):
+            require_version(file.url, stat_of(status), file.version)
+            return cls(fd, file.url, OpenFile.of(file.location.path, status))
 
     @classmethod
     def of_parts(cls, parts: Iterable[tuple[int, bytes | memoryview]], url: str) -> RecordReader:
@@ -287,6 +287,9 @@ class RecordReader:
                 records: list[bytes] = self._reader.read(rows)
         except RuntimeError as error:
             raise FileFault(self._url, f"the file is damaged ({error})") from error
+        finally:
+            if self._in_place:
+                self._in_place.require_unwritten()
         return records
 
 

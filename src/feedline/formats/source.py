@@ -19,7 +19,7 @@ from feedline.order.keys import digest, digest_of_value, is_plain
 from feedline.order.layout import Layout, cumulative
 from feedline.storage.blocks import FetchedBlocks
 from feedline.storage.cache import Cache, find_cache
-from feedline.storage.faults import Denied
+from feedline.storage.faults import Changed, Denied
 from feedline.storage.listing import StoredFile, identity_of
 
 Shape = tuple[str, tuple[int, ...] | None]
@@ -27,6 +27,9 @@ Shape = tuple[str, tuple[int, ...] | None]
 
 UNFETCHED = "?"
 """In place of the digest of rows that their store would not give us."""
+
+CHANGED = "changed"
+"""In place of the digest of rows whose file has changed since it was opened. No data matches it."""
 
 _PROBED_BLOCKS = 3
 _PROBED_ROWS = 4
@@ -185,6 +188,8 @@ def try_digest(name: str, compute: Callable[[], str]) -> str | None:
     try:
         return compute()
     except DataError as error:
+        if isinstance(error.__cause__, Changed):
+            return CHANGED
         if not isinstance(error, StoreDownError) and not isinstance(error.__cause__, Denied):
             return None  # whoever reads these rows gets the error
         warnings.warn(f"{name} cannot be fingerprinted for now. {error}", stacklevel=2)

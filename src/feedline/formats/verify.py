@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.errors import DataError, StoreDownError
 from feedline.formats.columns import Dense, RowProblem, Table, Vectors
-from feedline.formats.mds.index import DATA, INDEX_NAME, META, MdsIndex, ShardCatalog, parse_index
+from feedline.formats.mds.index import DATA, META
 from feedline.formats.mds.rows import BadShardRow
 from feedline.formats.mds.shards import row_count_problem
 from feedline.formats.mds.source import MdsSource
@@ -17,7 +17,6 @@ from feedline.native import Ints, ReadFault, Region
 from feedline.storage.codecs import BadCompression, decompress
 from feedline.storage.faults import FileFault, Missing, Unreachable
 from feedline.storage.fetching import HASHES, FileContents, StoredForm, new_hasher
-from feedline.storage.stores.base import Location
 
 Attempt = Callable[[Ints], str | None]
 """Reads some rows, and says what is wrong if that fails."""
@@ -137,9 +136,7 @@ class MdsAudit:
     """Checks MDS files against their index. A store is read afresh, since cached copies prove nothing about it."""
 
     def __init__(self, source: MdsSource) -> None:
-        self._source, opened = source, source.catalog
-        indexes = list(map(_with_hashes, opened.folders, opened.indexes))
-        self.catalog = ShardCatalog(opened.folders, indexes, opened.index_versions)
+        self._source, self.catalog = source, source.catalog
 
     def is_hashed(self, shard: int) -> bool:
         return self.catalog.file(shard, DATA).is_hashed
@@ -189,14 +186,6 @@ class _HeldShard:
         return None
 
 
-def _with_hashes(folder: Location, index: MdsIndex) -> MdsIndex:
-    """Returns an index with its hashes, which opening a local one leaves out."""
-    if not folder.store.is_local:
-        return index
-    location = folder / INDEX_NAME
-    return parse_index(b"".join(location.get()[1]), location, with_hashes=True)
-
-
 def _contents(file: FileContents, faults: list[Damage]) -> tuple[str, bytes] | None:
     """Checks each form that exists. Returns the path and the contents of the last that can be read."""
     found, missing = None, 0
@@ -223,7 +212,7 @@ def _contents(file: FileContents, faults: list[Damage]) -> tuple[str, bytes] | N
 
 def _stored(form: StoredForm) -> bytes:
     """Returns the bytes as stored. Their size is checked, and their hashes are left to the caller."""
-    unhashed = form._replace(hashes={})
+    unhashed = form._replace(hashes={}, require_same=None)
     return form.location.store.with_retries(lambda: b"".join(unhashed.chunks()[1]))
 
 

@@ -23,7 +23,8 @@ int map_file(int fd, int64_t size, struct region *region) {
     if (last < 0 || got < length) last = length - 1;
     region->witness_at = size - length + last;
     region->witness = got < length ? 1 : tail[last]; /* already cut short: no read will find a 1 there */
-    void *data = mmap(NULL, (size_t)size, PROT_READ, MAP_SHARED, fd, 0);
+    /* Nothing is written, so a private map shares the page cache too. FUSE with direct_io refuses a shared one. */
+    void *data = mmap(NULL, (size_t)size, PROT_READ, MAP_PRIVATE, fd, 0);
     region->data = data;
     return data == MAP_FAILED ? -1 : 0;
 }

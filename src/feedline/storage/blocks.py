@@ -405,7 +405,7 @@ class Fetcher:
             contents.clear()
             file.copy_to(contents.extend)
 
-        file.forms[0].location.store.with_retries(copy)
+        file.forms[0].location.store.with_retries(copy, file.forms[0].location.url)
         return contents, {memory_budget(): file.size}
 
     def fetch_ahead(self, file: FileContents, lease: float) -> None:
@@ -428,7 +428,8 @@ class Fetcher:
                 return entry.read(length)
         source = file.forms[0].location
         key = f"first {length} of {file.key} at {source.key}"
-        return fetch_once(self.cache, key, self._since, source, file.version, lambda: file.start(length))[0]
+        since = 0 if file.is_versioned and not file.is_hashed else self._since
+        return fetch_once(self.cache, key, since, source, file.version, lambda: file.start(length))[0]
 
     def _entry(self, cache: Cache, file: FileContents, lease: float | None) -> Entry:
         source = file.forms[0].location
@@ -439,9 +440,10 @@ class Fetcher:
                     out.truncate(out.seek(0))
                 return file.copy_to(out.write)
 
-            return source.store.with_retries(copy)
+            return source.store.with_retries(copy, source.url)
 
         def make() -> Entry:
             return cache.store(file.key, file.size, write, lease)
 
-        return current_entry(cache, file.key, 0 if file.is_hashed else self._since, source, file.version, make)
+        since = 0 if file.is_hashed or file.is_versioned else self._since
+        return current_entry(cache, file.key, since, source, file.version, make)

@@ -2,6 +2,9 @@
 
 An entry appears whole, by atomic rename, and is read through a descriptor. So results are right whether or
 not locks work, and whatever happens to the folder meanwhile.
+
+A power cut can leave a renamed file without some of its pages, so an entry ends with a checksum. A small entry is
+checked whenever it is opened. A large one is checked once after each start of the machine, unless it was flushed.
 """
 
 from __future__ import annotations
@@ -25,16 +28,21 @@ from feedline._locks import ProcessLock
 from feedline.errors import ConfigError
 from feedline.order.keys import digest
 from feedline.storage.locks import alive, claimed, locked
+from feedline.storage.permissions import close_to_others, open_private
 
 CacheOption = str | os.PathLike[str] | Literal[False] | None
 
 _FOLDER = "entries-v1"
 _SCANS = "scans"
-_TRAILER = struct.Struct("<d32sQ8s")  # when it was last known to be current, its version, its size, _MAGIC
+# When it was last known to be current, the boot in which it was last known to be whole, its version, checksum and size.
+_TRAILER = struct.Struct("<d16s32sQQ8s")
+_BOOT_OFFSET = 8
+_FLUSHED = bytes(16)  # in place of a boot
+_ALWAYS_CHECKED = 4 << 20  # bytes
 TRAILER_SIZE = _TRAILER.size
 _BUFFER = 8192  # naming it saves a system call, and each of those is a turn at the GIL
 _TRY_AGAIN_AFTER = 60.0
-_MAGIC = b"feedline"
+_MAGIC = b"feedlin2"
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgtp])(i?))?b?", re.IGNORECASE)
 
 _OURS = re.compile(r"[0-9a-f]{32}(?:\.npy)?(?:(?P<lock>\.lock)|\.[0-9a-f]+\.(?P<reserved>\d+)\.part)?")
@@ -44,9 +52,13 @@ _FULL_FOR = 0.2  # seconds for which read-ahead takes a full cache to be still f
 _ABANDONED_AFTER = 60.0  # seconds with no heartbeat, where locks cannot tell
 
 
-def find_cache(folder: CacheOption = None, limit: int | str | None = None) -> Cache | None:
+def find_cache(folder: CacheOption = None, limit: int | str | None = None, offline: bool | None = None) -> Cache | None:
     """Returns the cache that `cache=` names, else FEEDLINE_CACHE, else the platform's cache folder."""
+    if not isinstance(offline, bool | None):
+        raise ConfigError(f"offline must be True or False, not {offline!r}.")
     if folder is False:
+        if offline:
+            raise ConfigError("offline=True reads from the cache alone, and cache=False turns that off. Pass only one.")
         return None
     if folder is not None and not isinstance(folder, str | os.PathLike):
         raise ConfigError(f"cache must be a folder, None for the default, or False for none, not {folder!r}.")
@@ -57,23 +69,30 @@ def find_cache(folder: CacheOption = None, limit: int | str | None = None) -> Ca
     root = os.path.abspath(os.path.expanduser(chosen or os.path.join(home, "feedline")))
     if limit is None:
         limit = os.environ.get("FEEDLINE_CACHE_LIMIT") or None
-    return _shared(root, None if limit is None else in_bytes(limit), bool(chosen), False)
+    if offline is None:
+        offline = os.environ.get("FEEDLINE_OFFLINE", "").lower() in ("1", "true", "yes")
+    return _shared(root, None if limit is None else in_bytes(limit), bool(chosen), False, offline)
 
 
 class Cache:
     """A folder of entries, each a file that is named by a hash of its key."""
 
-    def __init__(self, root: str, limit: int | None, chosen: bool, holds_scans: bool = False) -> None:
+    def __init__(
+        self, root: str, limit: int | None, chosen: bool, holds_scans: bool = False, is_offline: bool = False
+    ) -> None:
         self._root, self._limit, self._holds_scans = root, limit, holds_scans
         self.folder = os.path.join(root, _FOLDER)
         self.chosen = chosen  # by the user, who then expects to find it used
+        self.is_offline = is_offline  # whether its copies are used without asking their stores
         self.quota = Quota(self.folder, limit)
+        close_to_others(self.folder)
+        close_to_others(os.path.join(root, _SCANS))
         self._failed_at: float | None = None
 
     @property
     def scans(self) -> Cache:
         """The cache for what took a pass over the data. It has a limit of its own, so downloads never evict those."""
-        return self if self._holds_scans else _shared(os.path.join(self._root, _SCANS), None, self.chosen, True)
+        return self if self._holds_scans else _shared(os.path.join(self._root, _SCANS), None, self.chosen, True, False)
 
     @property
     def is_failing(self) -> bool:
@@ -81,16 +100,24 @@ class Cache:
         return self._failed_at is not None and time.monotonic() - self._failed_at < _TRY_AGAIN_AFTER
 
     def open(self, key: str) -> Entry | None:
-        """Opens an entry, or returns None if it is absent or incomplete."""
+        """Opens an entry, or returns None if it is absent or damaged."""
         try:
             file = open(self._path(key), "rb", _BUFFER)  # noqa: SIM115
         except OSError:
             return None
         with contextlib.suppress(OSError, struct.error, UnicodeError):
             end = os.fstat(file.fileno()).st_size - TRAILER_SIZE
-            checked_at, version, size, magic = _TRAILER.unpack(os.pread(file.fileno(), TRAILER_SIZE, end))
+            checked_at, boot, version, checksum, size, magic = _TRAILER.unpack(
+                os.pread(file.fileno(), TRAILER_SIZE, end)
+            )
             if (size, magic) == (end, _MAGIC):
-                return Entry(file, checked_at, version.decode(), size)
+                entry, is_large = Entry(file, checked_at, version.decode(), size), size > _ALWAYS_CHECKED
+                if is_large and boot in (_FLUSHED, _this_boot()):
+                    return entry
+                if _checksum(file, size) == checksum:
+                    if is_large:
+                        self._amend(key, entry, _BOOT_OFFSET, _this_boot())
+                    return entry
         file.close()
         return None
 
@@ -112,14 +139,20 @@ class Cache:
         path, began, size = self._path(key), time.time(), size + TRAILER_SIZE
         partial = f"{path}.{os.urandom(6).hex()}.{size}.part"
         with self.quota.reserving(size, urgent=lease is None) as overdrawn:
-            file = open(partial, "x+b", _BUFFER)  # noqa: SIM115
+            file = open(partial, "x+b", _BUFFER, opener=open_private)  # noqa: SIM115
             with contextlib.suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         try:
             with alive(file.fileno()):
                 version = version_of(write(file))
                 entry = Entry(file, began, version, file.tell())
-                file.write(_TRAILER.pack(began, version.encode(), entry.size, _MAGIC))
+                file.flush()
+                boot = _FLUSHED if self._holds_scans else _this_boot()  # nodes may share scans, and each has its boot
+                if boot == _FLUSHED and entry.size > _ALWAYS_CHECKED:
+                    os.fsync(file.fileno())
+                file.write(
+                    _TRAILER.pack(began, boot, version.encode(), _checksum(file, entry.size), entry.size, _MAGIC)
+                )
                 file.flush()
             with contextlib.suppress(FileNotFoundError):  # the folder was cleared; the descriptor still serves
                 if lease:
@@ -138,10 +171,14 @@ class Cache:
 
     def confirm(self, key: str, entry: Entry, checked_at: float) -> None:
         """Records that an entry was current at a time, which spares the node's other processes from asking."""
+        self._amend(key, entry, 0, struct.pack("<d", checked_at))
+
+    def _amend(self, key: str, entry: Entry, offset: int, field: bytes) -> None:
+        """Writes a field of an entry's trailer, and keeps its lease."""
         with contextlib.suppress(OSError), open(self._path(key), "r+b") as file:
             status = os.fstat(file.fileno())
             if os.path.samestat(status, os.fstat(entry.file.fileno())):
-                os.pwrite(file.fileno(), struct.pack("<d", checked_at), entry.size)
+                os.pwrite(file.fileno(), field, entry.size + offset)
                 os.utime(file.fileno(), (status.st_atime, max(status.st_mtime, time.time())))
 
     def mark(self, key: str, time: float) -> None:
@@ -175,7 +212,7 @@ class Cache:
         return os.path.join(self.folder, digest(key, size=16) + (".npy" if key.endswith(".npy") else ""))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _shared, (self._root, self._limit, self.chosen, self._holds_scans)
+        return _shared, (self._root, self._limit, self.chosen, self._holds_scans, self.is_offline)
 
 
 class Entry:
@@ -206,9 +243,28 @@ def version_of(text: str) -> str:
     return digest(text, size=16)
 
 
+def _checksum(file: BinaryIO, size: int) -> int:
+    import xxhash
+
+    hasher = xxhash.xxh3_64()
+    for start in range(0, size, _ALWAYS_CHECKED):
+        hasher.update(os.pread(file.fileno(), min(_ALWAYS_CHECKED, size - start), start))
+    return hasher.intdigest()
+
+
 @functools.cache
-def _shared(root: str, limit: int | None, chosen: bool, holds_scans: bool) -> Cache:
-    return Cache(root, limit, chosen, holds_scans)
+def _this_boot() -> bytes:
+    """Returns what Linux calls this start of the machine. Where that is unknown, large entries must be flushed."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return bytes.fromhex(file.read().replace("-", ""))
+    except (OSError, ValueError):
+        return _FLUSHED
+
+
+@functools.cache
+def _shared(root: str, limit: int | None, chosen: bool, holds_scans: bool, is_offline: bool) -> Cache:
+    return Cache(root, limit, chosen, holds_scans, is_offline)
 
 
 def in_bytes(limit: int | str) -> int:

@@ -231,7 +231,7 @@ def _arrays_in(entry: Entry) -> Arrays | None:
         if entry.size < _WORTH_MAPPING:
             file: BinaryIO = io.BytesIO(memory := entry.read())
         else:
-            file, memory = entry.file, mmap.mmap(entry.file.fileno(), entry.size, access=mmap.ACCESS_READ)
+            file, memory = entry.file, mmap.mmap(entry.file.fileno(), entry.size, mmap.MAP_PRIVATE, mmap.PROT_READ)
         file.seek(0)
         while file.tell() < entry.size:
             shape, dtype = read_c_order_header(file)

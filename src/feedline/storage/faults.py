@@ -48,8 +48,16 @@ class Unreachable(FileFault):
     remedy = "Check the network and the store, or allow more time with storage_options={'deadline': seconds}."
 
 
-class Throttled(Unreachable):
-    """The store asked us to slow down. It is up, so we wait for it and do not fall back on a cached copy."""
+class NotCached(Unreachable):
+    """The store would have to be asked, and the user has ruled that out."""
+
+    remedy = "Read it once without offline=True, with the same cache and a cache_limit that holds the data."
+
+
+class Changed(FileFault):
+    """The file is not the one that the dataset was opened with."""
+
+    remedy = "Open the dataset again, once nothing is writing to it."
 
 
 @contextmanager
@@ -69,9 +77,7 @@ def explained(fault: FileFault, row: int | None = None) -> DataError:
 
 
 def file_changed(path: str) -> FileFault:
-    fault = FileFault(path, "it has changed since the dataset was opened")
-    fault.remedy = "Open the dataset again."
-    return fault
+    return Changed(path, "it has changed since the dataset was opened")
 
 
 def wrong_size(path: str, size: int, expected: int) -> FileFault:

@@ -1,6 +1,6 @@
 """Getting a file's contents from its store, checked and decompressed.
 
-A cached copy is served only while the stored file is unchanged, or while its store cannot be asked.
+A cached copy is served only while the stored file is unchanged, unless the user has chosen to be offline.
 """
 
 import contextlib
@@ -9,17 +9,16 @@ import hashlib
 import mmap
 import os
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
-from feedline._checks import require
 from feedline.native import Ints
 from feedline.storage.cache import Cache, CacheFull, Entry, version_of
+from feedline.storage.changes import require_version
 from feedline.storage.codecs import BadCompression, decompress
-from feedline.storage.faults import FileFault, Garbled, Missing, NoRanges, Unreachable, file_changed, wrong_size
+from feedline.storage.faults import FileFault, Garbled, Missing, NoRanges, file_changed, wrong_size
 from feedline.storage.stores.base import Location, Span, Stat
 from feedline.storage.threads import count_fetched, one_deadline, pause
 
@@ -47,6 +46,7 @@ class StoredForm(NamedTuple):
     codec: str | None
     hashes: Mapping[str, str]
     tag: str | None = None  # if it is known from a listing
+    require_same: Callable[[Stat], None] | None = None  # refuses another version, where no hash will be checked
 
     @property
     def quickest_hash(self) -> str | None:
@@ -55,17 +55,19 @@ class StoredForm(NamedTuple):
     def chunks(self, span: Span | None = None) -> tuple[str, Iterator[bytes]]:
         """Returns the stored file's version, and its bytes. Sizes are checked, and on a whole file the hash."""
         found, chunks = self.location.get(span)
-        if self.tag is not None and not (found.size == self.size and found.has_tag(self.tag)):
-            raise file_changed(self.location.url)
+        if self.tag is not None:
+            require_version(self.location.url, found, Stat(self.size, self.tag))
         if found.size != self.size:
             raise wrong_size(self.location.url, found.size, self.size)
+        if self.require_same and (span or not self.quickest_hash):
+            self.require_same(found)
         chunks = self._counted(chunks, span[1] - span[0] if span else self.size)
         if not span and (name := self.quickest_hash):
             chunks = self._hashed(chunks, name)
         return self.version(found), chunks
 
     def version(self, found: Stat) -> str:
-        return f"{self.codec} {found.size} {found.tag}"
+        return f"{self.codec} {found.size} {found.lasting_tag}"
 
     def chunks_from_any_server(self, span: Span | None) -> tuple[str, Iterator[bytes]]:
         """Does what `chunks` does, but cuts the span out of the whole file if the server does not serve ranges."""
@@ -104,7 +106,6 @@ def _within(chunks: Iterator[bytes], span: Span) -> Iterator[bytes]:
 def new_hasher(name: str) -> Any:
     if not name.startswith("xxh"):
         return hashlib.new(name, usedforsecurity=False)
-    require("xxhash", "cloud", f"Checking the index's {name} hashes")
     import xxhash
 
     return getattr(xxhash, name)()
@@ -117,6 +118,7 @@ class FileContents(NamedTuple):
     size: int
     index_version: str  # of the index that lists the file, or else the file's own tag
     span: Span | None = None  # if the contents are only this part of an uncompressed file
+    is_versioned: bool = False  # whether `index_version` has the versions of the forms too
 
     @property
     def is_hashed(self) -> bool:
@@ -209,7 +211,7 @@ def current_entry(
     """
 
     def is_fresh(entry: Entry) -> bool:
-        return not since or since <= entry.checked_at <= time.time()
+        return not since or source.store.is_offline or since <= entry.checked_at <= time.time()
 
     if entry := cache.open(key):
         if is_fresh(entry):
@@ -227,12 +229,7 @@ def current_entry(
 
 def _is_unchanged(cache: Cache, key: str, entry: Entry, source: Location, version: Callable[[], str]) -> bool:
     began = time.time()
-    try:
-        current = source.store.with_retries(version, briefly=True)
-    except Unreachable:
-        warnings.warn(f"{source.store.url('')} cannot be reached, so cached copies are used unchecked.", stacklevel=2)
-        return True
-    if version_of(current) != entry.version:
+    if version_of(source.store.with_retries(version)) != entry.version:
         return False
     cache.confirm(key, entry, began)
     return True
@@ -247,7 +244,7 @@ def fetch_once(
     fetch: Callable[[], tuple[bytes, str]],
 ) -> tuple[bytes, str]:
     """Returns something small from a store, such as an index, and its version. A node fetches it once."""
-    fetched = functools.cache(lambda: source.store.with_retries(fetch))  # not again if storing it fails
+    fetched = functools.cache(lambda: source.store.with_retries(fetch, source.url))  # not again if storing it fails
 
     def make() -> Entry:
         assert cache
@@ -281,10 +278,10 @@ def read_span(form: StoredForm, span: Span, version: str | None = None) -> tuple
     def read() -> tuple[bytes, str]:
         found, chunks = form.chunks(span)
         if version not in (None, found) and "unversioned" not in found:
-            raise FileFault(form.location.url, "it was replaced while it was being read")
+            raise file_changed(form.location.url)
         return b"".join(chunks), found
 
-    return form.location.store.with_retries(read)
+    return form.location.store.with_retries(read, form.location.url)
 
 
 def joined_spans(starts: Ints, stops: Ints) -> Iterator[Span]:

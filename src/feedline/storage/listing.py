@@ -12,9 +12,10 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from feedline.order.keys import digest
 from feedline.storage.cache import Cache
+from feedline.storage.changes import require_version
 from feedline.storage.faults import FileFault, Missing, explained
 from feedline.storage.fetching import FileContents, StoredForm, fetch_once, fresh_since
-from feedline.storage.stores.base import CHUNK, Listing, Location, Span, is_hidden, with_folders
+from feedline.storage.stores.base import CHUNK, Listing, Location, Span, Stat, is_hidden, with_folders
 from feedline.storage.threads import in_parallel
 
 R = TypeVar("R")
@@ -55,13 +56,21 @@ class StoredFile(NamedTuple):
     @property
     def identity(self) -> str:
         """A text for cache keys, which changes whenever the file does."""
-        return f"{self.location.key} {self.size} {self.tag}"
+        return f"{self.location.key} {self.size} {self.version.lasting_tag}"
+
+    @property
+    def version(self) -> Stat:
+        return Stat(self.size, self.tag)
+
+    def require_unchanged(self) -> None:
+        """Raises a fault unless the file is as it was listed. It is for files that a library reads by itself."""
+        require_version(self.url, self.location.store.with_retries(self.location.stat, self.url), self.version)
 
     def contents(self, span: Span | None = None) -> FileContents:
         """Describes the file, or a span of it, for a `Fetcher`. Reading that fails if the file has been replaced."""
         form = StoredForm(self.location, self.size, None, {}, self.tag)
         span = None if span == (0, self.size) else span
-        return FileContents([form], span[1] - span[0] if span else self.size, self.tag, span)
+        return FileContents([form], span[1] - span[0] if span else self.size, self.version.lasting_tag, span)
 
     def open(self) -> BinaryIO:
         """Returns a seekable file object, for a disk or a store alike. Its reads fail if the file is replaced."""
@@ -155,7 +164,12 @@ def unlistable(location: Location) -> str:
 
 
 def was_listed(folder: Location, cache: Cache | None) -> bool:
-    return bool(_listing_above(folder)) or (cache is not None and cache.has(f"files {folder.key}"))
+    """Returns whether a listing has shown files in a folder. An empty one may predate the data, or be of HTTP."""
+    if cache and (entry := cache.open(f"files {folder.key}")):
+        with entry:
+            if entry.size > len("[]"):
+                return True
+    return bool(_listing_above(folder))
 
 
 def identity_of(files: Sequence[StoredFile]) -> str:
@@ -186,7 +200,7 @@ def look_up_each(locations: Sequence[Location], look: Callable[[Location], R]) -
 def ask_store(question: str, location: Location, cache: Cache | None, answer: Callable[[], list[T]]) -> list[T]:
     """Returns a store's answer, sorted.
 
-    The cache keeps it for the job's other ranks, and for when the store is down.
+    The cache keeps it for the job's other ranks, and for a start with `offline=True`.
     """
     key, known = f"{question} {location.key}", _answers.get()
 

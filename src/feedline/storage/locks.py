@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 
 from feedline._locks import ProcessLock
+from feedline.storage.permissions import make_folder, open_private
 from feedline.storage.threads import pause
 
 _FLAGS = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
@@ -97,10 +98,10 @@ def _acquire(path: str) -> int | None:
 def _open(path: str) -> int | None:
     with contextlib.suppress(OSError):
         try:
-            return os.open(path, _FLAGS, 0o666)
+            return open_private(path, _FLAGS)
         except FileNotFoundError:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            return os.open(path, _FLAGS, 0o666)
+            make_folder(os.path.dirname(path))
+            return open_private(path, _FLAGS)
     return None
 
 

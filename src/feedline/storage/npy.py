@@ -11,21 +11,22 @@ from feedline._lazy import cached_property
 from feedline.errors import DataError
 from feedline.native import Ints
 from feedline.order.keys import as_bytes
-from feedline.storage.faults import FileFault
-from feedline.storage.stores.local import map_file, opened
+from feedline.storage.changes import OpenFile
+from feedline.storage.faults import Changed, FileFault, explained
+from feedline.storage.stores.local import map_file, opened, stat_of
 
 
 class ArrayFile:
-    """A user's .npy file. Unlike `np.memmap`, it survives being overwritten, and pickles as its path."""
+    """A user's .npy file. Unlike `np.memmap`, it gives an error if it is overwritten, and pickles as its path."""
 
     def __init__(self, path: str) -> None:
         self.path = path
         try:
             with opened(path) as (fd, status), open(fd, "rb", closefd=False) as file:
                 self.shape, self.dtype = read_c_order_header(file)
-                self._start, self._size = file.tell(), status.st_size
-            if self._size != (needed := self._start + math.prod(self.shape) * self.dtype.itemsize):
-                raise ValueError(f"it has {self._size:,} bytes, and its shape {self.shape} takes {needed:,}")
+                self._start, self._version = file.tell(), stat_of(status)
+            if status.st_size != (needed := self._start + math.prod(self.shape) * self.dtype.itemsize):
+                raise ValueError(f"it has {status.st_size:,} bytes, and its shape {self.shape} takes {needed:,}")
         except (FileFault, ValueError) as error:
             raise self._unreadable(error) from error
 
@@ -34,20 +35,26 @@ class ArrayFile:
         values, width = np.empty(len(indices), self.dtype), self.dtype.itemsize
         spans = np.zeros_like(indices), self._start + indices * width, np.full(len(indices), width)
         try:
-            native.gather((self._region,), *spans, as_bytes(values))
+            region, file = self._mapped
+            try:
+                native.gather((region,), *spans, as_bytes(values))
+            finally:
+                file.require_unwritten()
+        except Changed as fault:
+            raise explained(fault) from fault
         except (FileFault, native.ReadFault) as error:
             raise self._unreadable(error) from error
         return values
 
     @cached_property
-    def _region(self) -> native.Region:
-        return map_file(self.path, self._size)
+    def _mapped(self) -> tuple[native.Region, OpenFile]:
+        return map_file(self.path, self._version)
 
     def _unreadable(self, error: Exception) -> DataError:
         return DataError(f"Cannot read {self.path} as a .npy file: {error}. Write it again with np.save.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_region"}
+        return {name: value for name, value in vars(self).items() if name != "_mapped"}
 
 
 def npy_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:

@@ -34,6 +34,7 @@ def locate(path: Paths, options: Mapping[str, Any] | None, cache: Cache | None) 
             return locations
         raise ConfigError("fl.open was given an empty list of paths.")
     pattern = _location(os.fsdecode(path), options or {})
+    pattern.store.is_offline = cache is not None and cache.is_offline
     locations = []
     for each in _expand_braces(pattern, cache):
         if not (found := matches(each, cache)):

@@ -13,6 +13,7 @@ from feedline.order.grouping import distinct, groups
 from feedline.order.layout import cumulative
 from feedline.storage.blocks import Fetcher, FileBlocks, Loaded, file_budget
 from feedline.storage.cache import Cache
+from feedline.storage.changes import OpenFiles
 from feedline.storage.faults import FileFault, blaming, explained
 from feedline.storage.fetching import FileContents, joined_spans
 from feedline.storage.listing import StoredFile
@@ -54,6 +55,7 @@ class ByteRanges(FileBlocks[Region]):
         sizes = (stops - starts) * self._fetched
         self._sizes_by_key = np.concatenate([np.zeros(len(files), np.int64), sizes])
         block_sizes = np.diff(cumulative(sizes)[self._first_ranges])
+        self._open_files = OpenFiles(len(self._sizes_by_key))
         key_count = int(self._fetched.sum())
         fetcher = Fetcher(cache, since=0)  # a range's cache key holds its file's version
         super().__init__(row_starts, block_sizes, key_count, fetcher, bool(is_remote.any()))
@@ -110,6 +112,13 @@ class ByteRanges(FileBlocks[Region]):
         present, which = distinct(keys, len(self._sizes_by_key) if self.total else len(self.files))
         if self.total:
             starts = starts - self._starts[ranges] * self._fetched[ranges]
+        try:
+            self._copy_from(present, which, keys, starts, lengths, out)
+        finally:  # a change also explains whatever else went wrong
+            self._open_files.check(present)
+        count_fetched(int(lengths[~self._fetched[ranges]].sum()) if self.total else len(out))
+
+    def _copy_from(self, present: Ints, which: Ints, keys: Ints, starts: Ints, lengths: Ints, out: Bytes) -> None:
         if (rounds := self.rounds(present, self._sizes_by_key)) is None:
             native.gather(self.get_many(present.tolist()), which, starts, lengths, out)
         else:
@@ -122,7 +131,6 @@ class ByteRanges(FileBlocks[Region]):
                     )
                 except ReadFault as fault:
                     raise ReadFault(fault.fault, int(items[fault.item])) from fault
-        count_fetched(int(lengths[~self._fetched[ranges]].sum()) if self.total else len(out))
 
     def _request(self, ranges: Ints, starts: Ints, lengths: Ints, out: Bytes, cache: Cache | None) -> None:
         requests: list[Callable[[], bytes]] = []
@@ -154,8 +162,9 @@ class ByteRanges(FileBlocks[Region]):
         with blaming(key):
             if self.is_fetched(key):
                 return self.fetch(self.file_of(key))
-            file = self.files[key]  # if it is remote, only empty ranges lead here
-            region = map_file(file.location.path, file.size, file.tag) if file.location.store.is_local else b""
+            region, file = b"", self.files[key]
+            if file.location.store.is_local:  # if it is remote, only empty ranges lead here
+                region, self._open_files.files[key] = map_file(file.location.path, file.version)
             return region, {file_budget(): 1}
 
 

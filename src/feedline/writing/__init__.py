@@ -28,7 +28,7 @@ def write(
     Args:
         format: MDS, or Megatron's tokens.bin and tokens.idx with a document for each row.
         encodings: For MDS, by column, as in {"input_ids": "ndarray:uint16"}. The others get one that loses nothing.
-        compression, hashes: For MDS, such as "zstd" or "zstd:9", and ["sha1", "xxh64"].
+        compression, hashes: For MDS, such as "zstd" or "zstd:9", and ["sha1", "xxh64"]. The default hash is xxh3_64.
         column, dtype: For tokens. By default "input_ids", in the narrowest type that holds the ids.
         shard_size: The most that a shard takes before compression, such as "256MB". By default 64 MiB, or less for
             small data. Token files are made in parts of about this size, and then joined.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline import native
-from feedline._checks import listed, require
+from feedline._checks import listed
 from feedline.errors import ConfigError
 from feedline.formats.columns import Column, Dense, RowProblem, Values, Vectors
 from feedline.formats.mds.index import INDEX_NAME
@@ -305,6 +305,8 @@ def _unfit(row: int, value: Any, encoding: str) -> RowProblem:
 
 # Compression and hashes
 
+_DEFAULT_HASH = "xxh3_64"  # the quickest that Streaming knows; it tells one edition of a shard from another
+
 
 def _checked_compression(given: Any) -> str | None:
     if given is None:
@@ -319,11 +321,9 @@ def _checked_compression(given: Any) -> str | None:
 
 
 def _checked_hashes(given: str | Iterable[str] | None) -> list[str]:
-    names = [] if given is None else list(given) if isinstance(given, list | tuple | set) else [given]
+    names = [_DEFAULT_HASH] if given is None else list(given) if isinstance(given, list | tuple | set) else [given]
     if unknown := [name for name in names if name not in HASHES]:
         raise ConfigError(f"There is no hash {listed(unknown)}. MDS has {listed(sorted(HASHES))}.")
-    if any(str(name).startswith("xxh") for name in names):
-        require("xxhash", "cloud", "That hash")
     return sorted(set(map(str, names)))
 
 

@@ -40,7 +40,7 @@ def in_no_split(source: Mapping[str, Any], splits: list[str]) -> list[str]:
 
 
 def _located(source: Mapping[str, Any]) -> tuple[list[Location], Cache | None]:
-    cache = find_cache(source.get("cache"), source.get("cache_limit"))
+    cache = find_cache(source.get("cache"), source.get("cache_limit"), source.get("offline"))
     return list(locate(source["path"], source.get("storage_options"), cache)), cache
 
 

@@ -86,6 +86,7 @@ class Keywords:
     allow_pickle: bool = False
     cache: CacheOption = None
     cache_limit: int | str | None = None
+    offline: bool | None = None
     storage_options: Mapping[str, Any] | None = None
 
 

@@ -126,6 +126,7 @@ class _TextData:
                 epoch_size=data.epoch_size,
                 cache=keywords.cache,
                 cache_limit=keywords.cache_limit or _cache_limit(data.cache_limit),
+                offline=keywords.offline,
                 storage_options=keywords.storage_options,
                 allow_pickle=keywords.allow_pickle,
             )

@@ -30,6 +30,7 @@ from feedline.formats.hf import chosen_split, open_hf
 from feedline.formats.source import Source
 from feedline.order.keys import digest
 from feedline.storage.cache import Cache, find_cache
+from feedline.storage.permissions import make_folder, open_private, restrict
 from feedline.storage.stores.base import Location
 from feedline.storage.stores.local import LocalStore
 from feedline.storage.threads import pause
@@ -64,7 +65,7 @@ def open_hub(
     token: str | bool | None = None,
 ) -> Source:
     request = HubRequest.parse(url, name, revision, data_dir=data_dir, data_files=data_files)
-    copies = HubCopies(default_root(), request, token)
+    copies, is_offline = HubCopies(default_root(), request, token), cache is not None and cache.is_offline
     if cache and cache.chosen:
         in_cache, node_cache = HubCopies(Path(cache.folder).parent, request, token), find_cache()
         if node_cache and cache.folder == node_cache.folder:
@@ -73,6 +74,8 @@ def open_hub(
         else:
             # `cache=` names the folder of copies. It may be shared and read-only, so nothing else is kept there.
             copies, cache = in_cache, node_cache
+    if is_offline and not copies.ready(split):
+        raise DataError(f"There is no copy of {request} yet, and offline=True rules out a download. Leave it out once.")
     folder = copies.get(split)
     split = chosen_split(split, splits_in(folder), str(request))
     source = open_hf([Location(LocalStore(), str(folder / split))], None, columns, cache)
@@ -175,7 +178,7 @@ class HubCopies:
         """
         old, new = self._pinned(), latest_commit(self._request, self._token)
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            make_folder(self._folder)
             for options in sorted(self._folder.glob(f"*.{old}/{_OPTIONS}")):
                 request = replace(self._request, revision=new, **json.loads(options.read_text()))
                 with contextlib.suppress(NoSuchConfig):  # whoever asks for it will be told
@@ -216,7 +219,7 @@ class HubCopies:
         downloads at once are safe. Waiters share a failure, as a thousand ranks that each tried in turn would take an
         hour to stop.
         """
-        self._folder.mkdir(parents=True, exist_ok=True)
+        make_folder(self._folder)
         require("filelock", "hub", f"The first load of {self._request}")
         import filelock
 
@@ -262,12 +265,13 @@ class HubCopies:
         scratch = Path(f"{copy}.{os.urandom(6).hex()}.part")
         made = scratch / "copy"
         try:
-            scratch.mkdir()
+            make_folder(scratch)
             save_dataset(self._request, commit, self._token, split, str(scratch / "build"), str(made))
             (made / _OPTIONS).write_text(json.dumps(self._request.options))
             for file in filter(Path.is_file, made.rglob("*")):
                 with file.open("rb") as opened:
                     os.fsync(opened.fileno())  # else a crash could leave a copy with empty files, for good
+            restrict(made)
             made.rename(copy)
         except (OSError, ConfigError, DataError):
             if not copy.is_dir():  # else another process was first
@@ -323,7 +327,7 @@ def _write_atomically(path: Path, text: str, overwrite: bool) -> None:
     """Writes a file so that it appears whole. Without `overwrite`, the first of several writers wins."""
     partial = Path(f"{path}.{os.urandom(6).hex()}.part")
     try:
-        with partial.open("x") as file:
+        with open(partial, "x", opener=open_private) as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())

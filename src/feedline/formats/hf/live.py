@@ -1,6 +1,8 @@
 """A `datasets.Dataset` as a source. Its Arrow buffers are read where they lie, be that in memory or in a map."""
 
+import contextlib
 import copy
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +21,8 @@ from feedline.formats.columns import Column, Dense, Table
 from feedline.native import Bytes, Ints, ReadFault, locate
 from feedline.order.layout import Layout, cumulative
 from feedline.storage.cache import Cache
+from feedline.storage.changes import OpenFile, OpenFiles
+from feedline.storage.faults import FileFault, explained
 from feedline.storage.recycling import new_array
 
 BLOCK_ROWS = 1 << 16  # shapes the order, so it may never change
@@ -39,6 +43,11 @@ class LiveSource(ArrowTypedSource):
         self._dataset = copy.copy(dataset)  # its tables are immutable, and pickle as their paths
         self.name = dataset.info.dataset_name or "Dataset"
         self.layout = Layout.even(len(dataset), BLOCK_ROWS)
+        self._mapped: dict[int, OpenFile] = {}
+        for file in dataset.cache_files:
+            with contextlib.suppress(OSError):  # a file that was removed stays as it is
+                self._mapped[len(self._mapped)] = OpenFile.of(file["filename"], os.stat(file["filename"]))
+        self._open_files = OpenFiles(len(self._mapped), self._mapped.get)
 
     @cached_property
     def _chunks(self) -> dict[str, "_Chunks"]:
@@ -51,6 +60,18 @@ class LiveSource(ArrowTypedSource):
         return None if indices is None else _Chunks(indices.column(0))
 
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
+        try:
+            return self._read(rows, columns)
+        finally:  # a change also explains whatever else went wrong
+            self._require_unwritten()
+
+    def _require_unwritten(self) -> None:
+        try:
+            self._open_files.check(np.arange(len(self._mapped)))
+        except FileFault as fault:
+            raise explained(fault) from fault
+
+    def _read(self, rows: Ints, columns: Sequence[str]) -> Table:
         in_table, table = self._rows_in_table(rows), {}
         for name in columns:
             try:
@@ -77,6 +98,7 @@ class LiveSource(ArrowTypedSource):
 
     def _sliced(self, rows: Ints) -> Table:
         """Returns a few rows, without the pass over all chunks that the first `read` makes."""
+        self._require_unwritten()
         table = self._dataset.data.table.select(list(self.columns))
         return to_table(pa.concat_tables(table.slice(row, 1) for row in self._rows_in_table(rows).tolist()))
 

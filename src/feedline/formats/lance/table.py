@@ -9,7 +9,7 @@ import re
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,11 +25,12 @@ from feedline.order.layout import cumulative
 from feedline.storage.cache import Cache
 from feedline.storage.derived import derived_arrays
 from feedline.storage.faults import FileFault, Missing, explained, file_changed
+from feedline.storage.listing import StoredFile, files_by_path, identity_of
 from feedline.storage.processes import fork_safe, library_call, was_forked_with
 from feedline.storage.stores.base import Location
 from feedline.storage.stores.cloud import CloudStore, fault_of
 from feedline.storage.stores.remote import scrubbed
-from feedline.storage.threads import count_fetched, pause
+from feedline.storage.threads import count_fetched, in_parallel, pause
 
 _FRAGMENTS_PER_SCAN = 16
 
@@ -48,6 +49,8 @@ class Snapshot:
     """One version of one table. It holds no object of Lance's, so it pickles, and a forked child has none to touch."""
 
     def __init__(self, location: Location, version: int | str | None) -> None:
+        if location.store.is_offline and not location.store.is_local:
+            raise ConfigError(f"Lance reads {location.url} by itself, and not from the cache. Leave out offline=True.")
         self.location = location
         self.version = version  # a number, once the manifest has been read
         self._table_id: str | None = None
@@ -62,25 +65,30 @@ class Snapshot:
         self.schema, self.contents = found.schema, found.contents
         self.fragment_ids, self.live_rows, self.written_rows, self.sizes = found.fragments.T
         self._files, self._starts = found.files, cumulative(self.live_rows)
-        self.identity = f"{location.key} {found.version} {found.contents}"
+        # Lance never writes a file twice, and so does not notice if something else does.
+        listed = files_by_path(location / "data", None)
+        self._stored = [[listed[name] for name in names if name in listed] for names in found.files]
+        versions = identity_of([file for files in self._stored for file in files])
+        self.identity = f"{location.key} {found.version} {found.contents} {versions}"
 
     def file_of(self, fragment: int) -> str:
         """Returns the URL of a fragment's data file.
 
         Fragments are numbered here in the table's order, and not by their ids.
         """
-        return f"{self.location.url}/data/{self._files[fragment]}"
+        return f"{self.location.url}/data/{self._files[fragment][0]}"
 
     def read_range(self, fragment: int, start: int, rows: int, names: Sequence[str]) -> pa.Table:
         args = int(self.fragment_ids[fragment]), start, rows, names
-        return self._checked(self._call(_read_range, *args, data_file=self.file_of(fragment)), rows)
+        return self._checked(self._call(_read_range, *args, data_file=self.file_of(fragment)), rows, [fragment])
 
     def take(self, rows: Ints, names: Sequence[str]) -> pa.Table:
         """Reads the rows at distinct, rising positions."""
         fragments = locate(self._starts, rows)[0]
         data_file = self.file_of(fragments[0]) if fragments[0] == fragments[-1] else None
         try:
-            return self._checked(self._call(_take_rows, rows, names, data_file=data_file), len(rows))
+            table = self._call(_take_rows, rows, names, data_file=data_file)
+            return self._checked(table, len(rows), np.unique(fragments).tolist())
         except DataError as error:
             if data_file is None and type(error.__cause__) is FileFault:  # to find the damaged file
                 for _, items in groups(fragments):
@@ -97,11 +105,24 @@ class Snapshot:
                     some = slice(first, first + _FRAGMENTS_PER_SCAN)
                     found.append(self._call(_find_matching, self.fragment_ids[some].tolist(), where))
                     progress.update(int(self.live_rows[some].sum()))
+            self._require_unchanged(range(len(self._stored)))
             return [np.concatenate(found)]
 
         return derived_arrays(f"lance rows of {self.identity} where {where}", scan, cache=cache)[0]
 
-    def _checked(self, table: pa.Table, rows: int) -> pa.Table:
+    def _require_unchanged(self, fragments: Iterable[int]) -> None:
+        files = [file for fragment in fragments for file in self._stored[fragment]]
+        try:
+            if self.location.store.is_local:
+                for file in files:
+                    file.require_unchanged()
+            else:
+                in_parallel(StoredFile.require_unchanged, files)
+        except FileFault as fault:
+            raise explained(fault) from fault
+
+    def _checked(self, table: pa.Table, rows: int, fragments: Iterable[int]) -> pa.Table:
+        self._require_unchanged(fragments)
         if len(table) != rows:
             raise explained(FileFault(self.location.url, f"it gave {len(table):,} rows in place of {rows:,}"))
         count_fetched(table.get_total_buffer_size())
@@ -180,7 +201,7 @@ class Manifest(NamedTuple):
     contents: str  # a digest of the names of its files
     schema: pa.Schema
     fragments: Ints  # shaped [fragment, 4]: id, live rows, rows as written, bytes (0 if not recorded)
-    files: list[str]  # by fragment, its first data file
+    files: list[list[str]]  # by fragment, its data files
 
 
 def _call_lance(function: Callable[..., Any], address: TableAddress, *args: Any) -> Iterator[Any]:
@@ -204,7 +225,7 @@ def _read_manifest(table: Any) -> Manifest:
         written = found.physical_rows or fragment.physical_rows
         size = sum(file.file_size_bytes or 0 for file in found.files)
         fragments.append((found.id, fragment.count_rows() if found.deletion_file else written, written, size))
-        files.append(found.files[0].path)
+        files.append([file.path for file in found.files])
         names.append(f"{[file.path for file in found.files]} {found.deletion_file}")
     fields = [field.with_type(pa.large_binary()) if _is_blob(field) else field for field in table.schema]
     schema, numbers = pa.schema(fields, table.schema.metadata), np.array(fragments, np.int64).reshape(-1, 4)

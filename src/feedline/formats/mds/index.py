@@ -7,24 +7,28 @@ import contextlib
 import os
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from feedline.errors import DataError
+from feedline.formats.mds.versions import ShardVersions
 from feedline.native import Bytes, Ints
 from feedline.order.layout import cumulative
 from feedline.storage.cache import Cache
+from feedline.storage.changes import require_version
 from feedline.storage.codecs import CODECS
 from feedline.storage.derived import derived_arrays
 from feedline.storage.fetching import FileContents, StoredForm, fetch_once
-from feedline.storage.stores.base import Location
+from feedline.storage.stores.base import Location, Stat
 
 INDEX_NAME = "index.json"
 DATA, META = 0, 1  # a shard's parts; only text shards have the second
 RAW, ZIPPED = 0, 1
 
+_LONGEST_WITHOUT_HASH = 16  # bytes of JSON; an xxh32 takes 20
 _WORTH_CACHING = 1 << 22
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**33)]  # offsets have 32 bits, and compression adds little
@@ -39,7 +43,7 @@ class MdsIndex(NamedTuple):
     rows: Ints
     sizes: Ints  # -1 where the index lists no such file
     text_starts: Ints
-    texts: Bytes  # every file's name, and then, if they are to be checked, every file's hashes as JSON
+    texts: Bytes  # every file's name, and then, if there are any, every file's hashes as JSON
 
     @property
     def has_hashes(self) -> bool:
@@ -54,43 +58,57 @@ class MdsIndex(NamedTuple):
                 hashes = msgspec.json.decode(self._text(self.sizes.size + number), type=dict[str, str])
         return self._text(number).decode(), hashes
 
+    def names(self) -> list[str]:
+        """Returns the names of all files."""
+        return list(filter(None, self.texts[: self.text_starts[self.sizes.size]].tobytes().decode().split("\0")))
+
+    def is_all_hashed(self) -> bool:
+        """Returns whether the index gives a hash for every file, judged by the lengths of their JSON."""
+        lengths = np.diff(self.text_starts[self.sizes.size :])
+        return self.has_hashes and bool((lengths[self.sizes.ravel() >= 0] > _LONGEST_WITHOUT_HASH).all())
+
     def _text(self, number: int) -> bytes:
         return self.texts[self.text_starts[number] : self.text_starts[number + 1] - 1].tobytes()
 
 
-def read_index(location: Location, cache: Cache | None, since: float) -> tuple[MdsIndex, str]:
-    """Returns the index and its identity. A large one is parsed once on a node, and mapped from then on."""
+def read_index(location: Location, cache: Cache | None, since: float) -> tuple[MdsIndex, Stat]:
+    """Returns the index and its version. A large one is parsed once on a node, and mapped from then on."""
 
     def download() -> tuple[bytes, str]:
+        """Returns a line with the index's tag, and then the index."""
         found, chunks = location.get()
-        return b"".join(chunks), str(found)
+        return b"".join([found.tag.encode(), b"\n", *chunks]), str(found)
 
     def parse() -> MdsIndex:
-        return parse_index(download()[0] if text is None else text, location, with_hashes=not location.store.is_local)
+        if text is not None:
+            return parse_index(text, location)
+        found, chunks = location.get()
+        require_version(location.url, found, version)
+        return parse_index(b"".join(chunks), location)
 
     def as_arrays() -> list[np.ndarray]:
         schemas, *arrays = parse()
         return [np.frombuffer(msgspec.json.encode(schemas), np.uint8), *arrays]  # type: ignore[list-item]
 
     if location.store.is_local:
-        text, (size, version) = None, location.stat()
+        text, version = None, location.stat()
     else:
-        key = f"index {location.key}"
-        text, version = fetch_once(cache, key, since, location, lambda: str(location.stat()), download)
-        size = len(text)
-    identity = f"{location.key} {size} {version}"
-    if size < _WORTH_CACHING:
-        return parse(), identity
-    schemas, *arrays = derived_arrays(f"parsed {identity}", as_arrays, cache=cache)
-    return MdsIndex(msgspec.json.decode(schemas.tobytes(), type=list[ShardSchema]), *arrays), identity
+        tagged, _ = fetch_once(cache, f"index {location.key}", since, location, lambda: str(location.stat()), download)
+        tag, _, text = tagged.partition(b"\n")
+        version = Stat(len(text), tag.decode())
+    if version.size < _WORTH_CACHING:
+        return parse(), version
+    key = f"parsed {location.key} {version.size} {version.lasting_tag}"
+    schemas, *arrays = derived_arrays(key, as_arrays, cache=cache)
+    return MdsIndex(msgspec.json.decode(schemas.tobytes(), type=list[ShardSchema]), *arrays), version
 
 
-def parse_index(text: bytes, location: Location, with_hashes: bool) -> MdsIndex:
+def parse_index(text: bytes, location: Location) -> MdsIndex:
     try:
         document = msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=_IndexJson)
         if document.version != 2:
             raise ValueError(f"it has version {document.version}, and only version 2 exists")
-        return _index_of(document.shards, with_hashes)
+        return _index_of(document.shards)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise DataError(
             f"Cannot use {location.url} as an MDS index: {error}. Restore it, or write the dataset again."
@@ -138,7 +156,7 @@ class _IndexJson(msgspec.Struct):
     shards: list[_ListedShard]
 
 
-def _index_of(shards: Sequence[_ListedShard], with_hashes: bool) -> MdsIndex:
+def _index_of(shards: Sequence[_ListedShard]) -> MdsIndex:
     schemas: dict[ShardSchema, int] = {}
     schema_ids, previous = [], None
     for number, shard in enumerate(shards):
@@ -151,7 +169,7 @@ def _index_of(shards: Sequence[_ListedShard], with_hashes: bool) -> MdsIndex:
         listed += [[s.raw_meta for s in shards], [s.zip_meta for s in shards]]
     sizes = np.array([[file.bytes if file else -1 for file in kind] for kind in listed], np.int64)
     text = _joined([file.basename if file else "" for kind in listed for file in kind])
-    if with_hashes:
+    if any(len(file.hashes) > _LONGEST_WITHOUT_HASH for kind in listed for file in kind if file):
         text += b"".join([bytes(file.hashes if file else b"{}") + b"\0" for kind in listed for file in kind])
     texts = np.frombuffer(text, np.uint8)
     return MdsIndex(
@@ -213,11 +231,13 @@ def _joined(names: list[str]) -> bytes:
 class ShardCatalog:
     """The shards of one or more folders, numbered through them all.
 
-    `firsts` has each folder's first shard, and `starts` each shard's first row. `index_versions` identify the indexes.
+    `firsts` has each folder's first shard, and `starts` each shard's first row. `versions` has one for each folder.
     """
 
-    def __init__(self, folders: Sequence[Location], indexes: Sequence[MdsIndex], index_versions: Sequence[str]) -> None:
-        self.folders, self.indexes, self.index_versions = folders, indexes, index_versions
+    def __init__(
+        self, folders: Sequence[Location], indexes: Sequence[MdsIndex], versions: Sequence[ShardVersions]
+    ) -> None:
+        self.folders, self.indexes, self.versions = folders, indexes, versions
         self.firsts = cumulative(np.array([len(index.rows) for index in indexes])).tolist()
         ids: dict[ShardSchema, int] = {}
         renumbered = [
@@ -244,9 +264,26 @@ class ShardCatalog:
         """Describes a part of a shard. Its compressed form comes first, since that is the one that its writer left."""
         folder = bisect_right(self.firsts, shard) - 1
         index, number, codec = self.indexes[folder], shard - self.firsts[folder], self.schema(shard).codec
-        forms = []
+        forms, versions, noted = [], self.versions[folder], []
         for form in (ZIPPED, RAW) if codec else (RAW,):
             if (size := int(index.sizes[part, form, number])) >= 0:
                 name, hashes = index.file(part, form, number)
-                forms.append(StoredForm(self.folders[folder] / name, size, codec if form == ZIPPED else None, hashes))
-        return FileContents(forms, forms[-1].size, self.index_versions[folder])
+                location, require_same = self.folders[folder] / name, partial(versions.require_same, name)
+                forms.append(StoredForm(location, size, codec if form == ZIPPED else None, hashes, None, require_same))
+                if found := versions.noted.get(name):
+                    noted.append(found.lasting_tag)
+        return FileContents(forms, forms[-1].size, " ".join([versions.identity, *noted]), is_versioned=bool(noted))
+
+    def oldest_and_newest(self, shard: int) -> list[StoredForm]:
+        """Returns the files in a shard's folder that were written first and last, if the index has their hashes."""
+        folder = bisect_right(self.firsts, shard) - 1
+        index = self.indexes[folder]
+        if not index.has_hashes or not (wanted := self.versions[folder].oldest_and_newest()):
+            return []
+        listed, names = np.flatnonzero(index.sizes.ravel() >= 0), index.names()
+        forms = []
+        for name in dict.fromkeys(wanted):
+            part, form, number = map(int, np.unravel_index(listed[names.index(name)], index.sizes.shape))
+            hashes = index.file(part, form, number)[1]
+            forms.append(StoredForm(self.folders[folder] / name, int(index.sizes[part, form, number]), None, hashes))
+        return [form for form in forms if form.quickest_hash]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,13 +17,17 @@ from feedline.native import Ints, Region
 from feedline.order.grouping import groups
 from feedline.storage.blocks import BlockCache, Fetcher, FileBlocks, Loaded, file_budget, memory_budget
 from feedline.storage.cache import Cache
-from feedline.storage.faults import FileFault, Missing, blaming
-from feedline.storage.fetching import FileContents, blank_copy, joined_spans, read_span
-from feedline.storage.stores.base import Span
+from feedline.storage.changes import OpenFile, OpenFiles
+from feedline.storage.derived import derived_arrays
+from feedline.storage.faults import Changed, FileFault, Garbled, Missing, Unreachable, blaming, wrong_size
+from feedline.storage.fetching import FileContents, StoredForm, blank_copy, joined_spans, new_hasher, read_span
+from feedline.storage.stores.base import Span, Stat
 from feedline.storage.stores.local import map_file
 from feedline.storage.threads import count_fetched, in_parallel
 
 _MOST_SHARDS_AT_ONCE = 1024
+_ALWAYS_HASHED = 64 << 20  # bytes in a dataset that is read in place; a larger one would be slow to start
+_WORTH_KEEPING = 1 << 20  # bytes in a file whose check takes longer than looking up the result
 
 
 class ShardRegions(Protocol):
@@ -49,7 +56,9 @@ class WholeShards(FileBlocks[Region]):
     """
 
     def __init__(self, catalog: ShardCatalog, cache: Cache | None, since: float, copy_local: bool) -> None:
-        self.catalog, self._copy_local = catalog, copy_local
+        self.catalog, self._copy_local, self._checks = catalog, copy_local, ContentChecks(catalog, cache)
+        self._is_small = int(catalog.sizes.sum()) <= _ALWAYS_HASHED
+        self.open_files = [OpenFiles(len(catalog.rows)) for _ in (DATA, META)]
         is_remote = not all(folder.store.is_local for folder in catalog.folders)
         sizes = np.concatenate([self._fetched_sizes(folder) for folder in range(len(catalog.folders))])
         self._in_place = sizes == 0
@@ -76,6 +85,11 @@ class WholeShards(FileBlocks[Region]):
     def region(self, shard: int, part: int) -> Region:
         return self.get(2 * shard + part)
 
+    def require_unwritten(self, shards: Ints) -> None:
+        """Raises a fault if one of the shards that have just been read in place was written to."""
+        for files in self.open_files:
+            files.check(shards)
+
     def count_read(self, shards: Ints, which: Ints, lengths: Ints) -> None:
         in_place = self._in_place[shards]
         count_fetched(int(lengths.sum() if in_place.all() else lengths[..., in_place[which]].sum()))
@@ -87,7 +101,7 @@ class WholeShards(FileBlocks[Region]):
     def path(self, shard: int, part: int) -> str:
         """Returns the file that a shard is read from."""
         file = self.catalog.file(shard, part)
-        return (len(file.forms) > 1 and _raw_path(file)) or file.forms[0].location.url
+        return (len(file.forms) > 1 and self._in_place[shard] and _raw_path(file)) or file.forms[0].location.url
 
     def is_at_hand(self, shard: int) -> bool:
         return 2 * shard in self.block_cache.held or not self.fetched_sizes[shard]
@@ -114,27 +128,117 @@ class WholeShards(FileBlocks[Region]):
         shard, part = divmod(key, 2)
         file = self.file_of(key)
         with blaming(shard):
-            mapped = self._map_raw(file)
+            mapped = self._map_raw(shard, file)
             self._in_place[shard] = mapped is not None
-            region, costs = self.fetch(file) if mapped is None else (mapped, {file_budget(): 1})
+            if mapped is None:
+                region, costs = self.fetch(file)
+                self.open_files[part].files.pop(shard, None)
+            else:
+                (region, self.open_files[part].files[shard]), costs = mapped, {file_budget(): 1}
             if part == self.catalog.table_part(shard) and (problem := row_count_problem(region, self.catalog, shard)):
                 self.fetcher.discard(file)
                 raise FileFault(self.path(shard, part), problem)
         return region, costs
 
-    def _map_raw(self, file: FileContents) -> Region | None:
-        """Maps a local uncompressed file, or returns None if it has to be fetched. A missing or half-written raw file
-        gives way to the compressed one.
+    def _map_raw(self, shard: int, file: FileContents) -> tuple[Region, OpenFile] | None:
+        """Maps a local uncompressed file, or returns None if it has to be fetched.
+
+        A raw file that is missing, half written or left from an older edition gives way to the compressed one.
         """
         packed, raw = file.forms[0], file.forms[-1]
         if self._copy_local or not raw.location.store.is_local:
             return None
+        has_packed = bool(packed.codec) and os.path.exists(packed.location.path)
         try:
-            return map_file(raw.location.path, file.size)
+            found = raw.location.stat()
+            if found.size != raw.size:
+                raise wrong_size(raw.location.url, found.size, raw.size)
+            if not has_packed:
+                self._require_listed(shard, raw, found)
+            elif raw.quickest_hash:
+                self._checks.require_hash(raw, found)
+            elif not self._checks.is_unpacked_copy(file, found):
+                return None
+            return map_file(raw.location.path, found)
         except FileFault as fault:
-            if packed.codec and (isinstance(fault, Missing) or os.path.exists(packed.location.path)):
+            if has_packed or (packed.codec and isinstance(fault, Missing)):
                 return None
             raise
+
+    def _require_listed(self, shard: int, raw: StoredForm, found: Stat) -> None:
+        """Raises a fault unless a file is the one that the index lists. Its hash decides whenever there is a doubt."""
+        assert raw.require_same
+        try:
+            raw.require_same(found)
+        except Changed:
+            with contextlib.suppress(Garbled):
+                if raw.quickest_hash:
+                    return self._checks.require_hash(raw, found)
+            raise
+        if raw.quickest_hash and (self._is_small or self._checks.mismatch_near(shard)):
+            self._checks.require_hash(raw, found)
+        return None
+
+
+class ContentChecks:
+    """Checks whole files for readers that use only parts of them. A node makes each check once for a version."""
+
+    def __init__(self, catalog: ShardCatalog, cache: Cache | None) -> None:
+        self._catalog, self._cache = catalog, cache
+        self._mismatches: BlockCache[list[FileFault]] = BlockCache()  # by folder
+
+    def require_hash(self, form: StoredForm, found: Stat) -> None:
+        """Raises a fault unless this version of a file has the hash that the index gives."""
+        pinned = form._replace(tag=found.tag)
+
+        def has_hash() -> bool:
+            try:
+                form.location.store.with_retries(lambda: sum(map(len, pinned.chunks()[1])), form.location.url)
+            except Garbled:
+                return False
+            return True
+
+        if not self._once(f"hashed to {sorted(form.hashes.items())}", form, found, has_hash):
+            fault = Garbled(form.location.url, f"its {form.quickest_hash} hash is not the one that the index gives")
+            fault.remedy = "Finish copying the dataset, restore the file, or write the dataset again."
+            raise fault
+
+    def is_unpacked_copy(self, file: FileContents, found: Stat) -> bool:
+        """Returns whether this version of a raw file holds what the compressed one beside it decompresses to."""
+        packed, raw = file.forms[0], file.forms[-1]._replace(tag=found.tag, require_same=None)
+
+        def hash_of(form: StoredForm) -> bytes:
+            hasher = new_hasher("xxh3_128")
+            file._replace(forms=[form]).copy_to(hasher.update)
+            return bytes(hasher.digest())
+
+        assert packed.require_same
+        packed.require_same(version := packed.location.stat())
+        return self._once(f"unpacked from {version.lasting_tag}", raw, found, lambda: hash_of(packed) == hash_of(raw))
+
+    def mismatch_near(self, shard: int) -> FileFault | None:
+        """Returns the fault if the oldest or the newest file in a shard's folder does not have its hash.
+
+        That tells a folder that is partly of another edition, at the cost of reading two files.
+        """
+        folder = bisect_right(self._catalog.firsts, shard) - 1
+        return next(iter(self._mismatches.get(folder, partial(self._find_mismatches, shard))), None)
+
+    def _find_mismatches(self, shard: int, folder: int) -> Loaded[list[FileFault]]:
+        faults = []
+        for form in self._catalog.oldest_and_newest(shard):
+            try:
+                self.require_hash(form, form.location.store.with_retries(form.location.stat, form.location.url))
+            except Unreachable:
+                raise
+            except FileFault as fault:
+                faults.append(fault)
+        return faults, {}
+
+    def _once(self, claim: str, form: StoredForm, found: Stat, check: Callable[[], bool]) -> bool:
+        key = f"{form.location.key} {found.size} {found.lasting_tag} is {claim}"
+        cache = self._cache if found.size >= _WORTH_KEEPING else None
+        return bool(derived_arrays(key, lambda: [np.array([check()])], cache=cache)[0][0])
 
 
 def _raw_path(file: FileContents) -> str | None:
@@ -159,8 +263,8 @@ def row_count_problem(table: Region, catalog: ShardCatalog, shard: int) -> str |
 class RangedShards:
     """Reads the rows of uncompressed shards by byte range. Only their tables of offsets are kept."""
 
-    def __init__(self, catalog: ShardCatalog) -> None:
-        self.catalog = catalog
+    def __init__(self, catalog: ShardCatalog, cache: Cache | None) -> None:
+        self.catalog, self._checks = catalog, ContentChecks(catalog, cache)
         self._tables: BlockCache[_OffsetTable] = BlockCache()
 
     def regions(self, shards: Ints, which: Ints, rows: Ints, part: int) -> tuple[Region, ...]:
@@ -184,6 +288,9 @@ class RangedShards:
     def count_read(self, shards: Ints, which: Ints, lengths: Ints) -> None:
         pass
 
+    def require_unwritten(self, shards: Ints) -> None:
+        """Has nothing to do, since each range came with its file's version."""
+
     def rounds_of(self, shards: Ints) -> Ints | None:
         rounds = np.arange(len(shards)) // _MOST_SHARDS_AT_ONCE
         rounds += np.cumsum(self.catalog.sizes[shards]) // memory_budget().limit
@@ -201,6 +308,8 @@ class RangedShards:
     def _load_table(self, shard: int) -> Loaded[_OffsetTable]:
         form, size = self.catalog.file(shard, self.catalog.table_part(shard)).forms[-1], self.catalog.table_size(shard)
         with blaming(shard):
+            if fault := self._checks.mismatch_near(shard):  # no hash covers a range
+                raise fault
             table = _OffsetTable(*read_span(form, (0, min(size, form.size))))
             if problem := row_count_problem(table.data, self.catalog, shard):
                 raise FileFault(form.location.url, problem)

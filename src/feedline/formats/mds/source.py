@@ -6,8 +6,9 @@ import contextlib
 import os
 import posixpath
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -27,7 +28,8 @@ from feedline.formats.mds.rows import (
     parse_encoding,
 )
 from feedline.formats.mds.shards import RangedShards, ShardBytes, ShardStarts, WholeShards
-from feedline.formats.source import UNFETCHED, Shape, Source, common_path, spread
+from feedline.formats.mds.versions import ShardVersions
+from feedline.formats.source import CHANGED, UNFETCHED, Shape, Source, common_path, spread
 from feedline.formats.spans import numeric_dtype
 from feedline.native import Ints, ReadFault, Region, locate
 from feedline.order.grouping import distinct, groups
@@ -35,10 +37,13 @@ from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative
 from feedline.storage.blocks import FetchedBlocks, file_budget
 from feedline.storage.cache import Cache
-from feedline.storage.faults import Denied, FileFault, Missing, Unreachable, explained
+from feedline.storage.changes import OpenFile, OpenFiles
+from feedline.storage.faults import Changed, Denied, FileFault, Missing, Unreachable, explained
 from feedline.storage.fetching import fresh_since
-from feedline.storage.stores.base import Location, with_folders
+from feedline.storage.stores.base import Location, Stat, with_folders
 from feedline.storage.threads import count_fetched, in_parallel
+
+T = TypeVar("T")
 
 _FIRST_PROBE = 1 << 15
 _PROBED_FOLDERS = 14
@@ -65,18 +70,31 @@ def open_mds(
     _refuse_overlap(folders)
     since = max(map(fresh_since, folders))
     indexes, index_versions = zip(*in_parallel(lambda root: _index_in(root, split, cache, since), roots), strict=True)
-    catalog = ShardCatalog(folders, indexes, index_versions)
 
     is_remote = not any(folder.store.is_local for folder in folders)
-    is_raw = all((index.sizes[DATA, ZIPPED] < 0).all() for index in catalog.indexes)
+    is_raw = all((index.sizes[DATA, ZIPPED] < 0).all() for index in indexes)
     if fetch == "ranges" and not is_raw:
         raise ConfigError("fetch='ranges' needs uncompressed shards: a compressed one can only be read whole.")
     by_range = is_remote and is_raw and (fetch == "ranges" or (fetch is None and cache is None))
-    shards = RangedShards(catalog) if by_range else WholeShards(catalog, cache, since, copy_local=fetch == "blocks")
+    are_few = ShardVersions.can_note(sum(int((index.sizes >= 0).sum()) for index in indexes))
+
+    def versions_in(number: int) -> ShardVersions:
+        folder, index = folders[number], indexes[number]
+        needs_noting = folder.store.is_local or by_range or not index.is_all_hashed()
+        names = index.names() if are_few else None
+        return ShardVersions(folder / INDEX_NAME, index_versions[number], names, needs_noting, cache)
+
+    numbers = range(len(folders))
+    catalog = ShardCatalog(
+        folders, indexes, in_parallel(versions_in, numbers) if is_remote else list(map(versions_in, numbers))
+    )
+    shards = (
+        RangedShards(catalog, cache) if by_range else WholeShards(catalog, cache, since, copy_local=fetch == "blocks")
+    )
     return MdsSource(shards, columns, cache, numeric, allow_pickle)
 
 
-def _index_in(root: Location, split: str | None, cache: Cache | None, since: float) -> tuple[MdsIndex, str]:
+def _index_in(root: Location, split: str | None, cache: Cache | None, since: float) -> tuple[MdsIndex, Stat]:
     location = (root / split if split else root) / INDEX_NAME
     try:
         return read_index(location, cache, since)
@@ -133,6 +151,7 @@ class MdsSource(Source):
         self.catalog = catalog = shards.catalog
         self._dtypes, self._allow_pickle = dtypes, allow_pickle
         self._with_bad_rows: set[int] = set()
+        self._cache_key: str | None = None
         self.name = common_path(folder.url for folder in catalog.folders)
         self.layout = Layout(catalog.rows)
         in_use = np.bincount(catalog.schema_ids, catalog.rows > 0).nonzero()[0].tolist()
@@ -167,7 +186,7 @@ class MdsSource(Source):
         """Reads from shards that have one schema, and are few enough to be open together."""
         reader, names = self.reader_of(present[0], columns)
         try:
-            table = reader.read(self._shards, present, which, rows, names)
+            table = self._unwritten(present, partial(reader.read, self._shards, present, which, rows, names))
         except FileFault as fault:
             item = (present[which] == fault.blamed).argmax()
             if type(fault) is FileFault:  # damage, and not trouble with the store
@@ -185,6 +204,21 @@ class MdsSource(Source):
             error = explained(FileFault(self._shards.path(shard, fault.part), str(fault)), rows[fault.item])
             raise RowError(str(error)) from fault
         return {name: table[name] if name in table else absent(len(rows)) for name in columns}
+
+    def _unwritten(self, present: Ints, read: Callable[[], T]) -> T:
+        """Reads, and then opens any shard again that was written to meanwhile. Only its hash can let that succeed."""
+        reopened: set[int] = set()
+        while True:
+            try:
+                try:
+                    return read()
+                finally:  # a change also explains whatever else went wrong
+                    self._shards.require_unwritten(present)
+            except Changed as fault:
+                if fault.blamed is None or fault.blamed in reopened:
+                    raise
+                reopened.add(fault.blamed)
+                self._shards.forget(fault.blamed)
 
     def joined_with(self, sources: Sequence[Source]) -> JointShards | None:
         alike = [source for source in sources if isinstance(source, MdsSource) and source._kind() == self._kind()]
@@ -216,9 +250,12 @@ class MdsSource(Source):
         reader, names = self.reader_of(shard, sorted(self.columns))
         for access in self._ways_to_probe(shard):
             try:
-                return digest(*reader.stored_bytes(access, shard, offsets, names), size=4)
+                stored = self._unwritten(shards[:1], partial(reader.stored_bytes, access, shard, offsets, names))
+                return digest(*stored, size=4)
             except (ReadFault, BadShardRow):
                 continue
+            except Changed:
+                return CHANGED
             except FileFault as fault:
                 if not isinstance(fault, Unreachable | Denied):
                     break
@@ -265,7 +302,15 @@ class MdsSource(Source):
         return sorted(pairs)
 
     def cache_key(self) -> str:
-        return " ".join(self.catalog.index_versions)
+        if self._cache_key is None:
+            try:
+                self._cache_key = " ".join(
+                    f"{versions.identity} {versions.digest(index.names()) if versions.needs_noting else ''}"
+                    for versions, index in zip(self.catalog.versions, self.catalog.indexes, strict=True)
+                )
+            except FileFault as fault:
+                raise explained(fault) from fault
+        return self._cache_key
 
     def _check_dtypes(self, stored: Sequence[str], schemas: Iterable[ShardSchema]) -> None:
         pairs = {pair for schema in schemas for pair in zip(schema.names, schema.encodings, strict=True)}
@@ -319,6 +364,7 @@ class JointShards:
         self._starts = cumulative(np.concatenate([shards.catalog.rows for shards in datasets]))
         self._first_shards = cumulative(np.array([len(shards.catalog.rows) for shards in datasets]))
         self._first_rows = self._starts[self._first_shards]
+        self._open_files = OpenFiles(len(self._starts), self._open_file)
 
     def read(self, sources: Ints, rows: Ints, columns: Sequence[str]) -> Table | None:
         shards, offsets = locate(self._starts, self._first_rows[sources] + rows)
@@ -326,9 +372,15 @@ class JointShards:
         if len(present) > file_budget().limit // 2:
             return None
         try:
-            return self._reader.read(self, present, which, offsets, columns)
+            table = self._reader.read(self, present, which, offsets, columns)
+            self._open_files.check(present)
         except (FileFault, ReadFault, BadShardRow):
             return None
+        return table
+
+    def _open_file(self, shard: int) -> OpenFile | None:
+        dataset = int(self._first_shards.searchsorted(shard, "right")) - 1
+        return self._datasets[dataset].open_files[DATA].files.get(shard - int(self._first_shards[dataset]))
 
     def regions(self, shards: Ints, which: Ints, rows: Ints, part: int) -> tuple[Region, ...]:
         datasets, numbers = locate(self._first_shards, shards)

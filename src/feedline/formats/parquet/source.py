@@ -273,8 +273,9 @@ def _copied(file: StoredFile, starts: Ints, lengths: Ints) -> Bytes:
     """
     data = new_array((int(lengths.sum()),), np.uint8)
     try:
-        region = map_file(file.location.path, file.size, file.tag)
+        region, mapped = map_file(file.location.path, file.version)
         native.gather((region,), np.zeros_like(starts), starts, lengths, data)
+        mapped.require_unwritten()
     except FileFault as fault:
         raise explained(fault) from fault
     except native.ReadFault as fault:

@@ -116,7 +116,7 @@ def _stored(file: StoredFile, progress: Progress) -> Iterator[bytes]:
     while start < file.size:
         stop = min(start + (_LOCAL_READ if store.is_local else _REMOTE_READ), file.size)
         try:
-            chunks: Iterable[bytes] = store.with_retries(partial(read, start, stop))
+            chunks: Iterable[bytes] = store.with_retries(partial(read, start, stop), file.url)
         except NoRanges:
             chunks, stop = after(store.with_retries(form.chunks)[1], start), file.size
         for chunk in cut(chunks):

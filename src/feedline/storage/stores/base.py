@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 Span = tuple[int, int]
 Listing = list[tuple[str, int, str]]  # each file's relative path, size and tag
+BEFORE_INODE = "\0"  # in the tag of a local file, which is its mtime, its ctime and its inode number
 CHUNK = 8 << 20  # each one is a return to the GIL
 
 
@@ -20,8 +21,21 @@ class Stat(NamedTuple):
     size: int
     tag: str  # changes whenever the file does
 
+    @property
+    def lasting_tag(self) -> str:
+        """The tag for cache keys, which leaves out the inode number of a local file."""
+        return self.tag.partition(BEFORE_INODE)[0]
+
     def has_tag(self, tag: str) -> bool:
-        return _comparable(self.tag) == _comparable(tag)
+        """Returns whether a tag is of this version of the file.
+
+        A local file must have the same mtime, and either the same inode or the same ctime. FUSE mounts renumber an
+        unchanged file, and chmod moves its ctime, but a file that has taken its place differs in both.
+        """
+        if BEFORE_INODE not in tag:
+            return _comparable(self.tag) == _comparable(tag)
+        (mtime, ctime, inode), other = (each.replace(BEFORE_INODE, " ").split() for each in (self.tag, tag))
+        return mtime == other[0] and (ctime == other[1] or inode == other[2])
 
 
 def _comparable(tag: str) -> str:
@@ -48,6 +62,7 @@ class Store(ABC):
     """
 
     is_local = False
+    is_offline = False  # if so, it is never asked, and the cache's copies count as current
 
     @abstractmethod
     def url(self, path: str) -> str:
@@ -82,8 +97,12 @@ class Store(ABC):
         """Returns whether a path is a real folder. It never is where folders are only prefixes."""
         return False
 
-    def with_retries(self, attempt: Callable[[], T], briefly: bool = False) -> T:
-        """Tries again after faults that may pass. `briefly` is for callers with a copy to fall back on."""
+    def modified_at(self, found: Stat) -> float:
+        """Returns when a version of a file was written, or 0 if the store does not say."""
+        return 0.0
+
+    def with_retries(self, attempt: Callable[[], T], url: str = "") -> T:
+        """Tries again after faults that may pass. `url` is what is wanted, for the error of a store that is offline."""
         return attempt()
 
 

@@ -23,7 +23,7 @@ from feedline._checks import require
 from feedline._locks import ProcessLock
 from feedline.errors import ConfigError
 from feedline.order.keys import digest
-from feedline.storage.faults import Denied, FileFault, Missing, NoRanges, Throttled, Unreachable
+from feedline.storage.faults import Denied, FileFault, Missing, NoRanges, Unreachable
 from feedline.storage.processes import fork_safe
 from feedline.storage.stores.base import CHUNK, Listing, Location, Span, Stat, is_hidden, unversioned
 from feedline.storage.stores.remote import RemoteStore, pop_seconds, scrubbed
@@ -55,7 +55,7 @@ _ASK_BOTOCORE_EVERY = 30.0  # it renews them itself, well before they expire
 
 _STATUS = re.compile(r"status code: ((\d{3})[ \w]*)")
 _CODE = re.compile(r"<Code>(\w{1,60})</Code>")
-_TRANSIENT = ("RequestTimeout", "InternalError")
+_TRANSIENT = ("RequestTimeout", "InternalError", "SlowDown")
 _BAD_CREDENTIALS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
 
 
@@ -170,6 +170,10 @@ class CloudStore(RemoteStore):
     def get(self, path: str, span: Span | None = None) -> tuple[Stat, Iterator[bytes]]:
         replies = self._call(_get, path, span)
         return next(replies), replies
+
+    def modified_at(self, found: Stat) -> float:
+        words = found.tag.rsplit(" ", 2)
+        return float(words[1]) if len(words) == 3 else 0.0
 
     def children(self, path: str) -> list[str]:
         if self.kind == "http":
@@ -379,9 +383,7 @@ def fault_of(error: Exception, shown: str, settings: str) -> FileFault:
             return Missing(shown, f"the file is missing: {reason}")
         if number in (401, 403) or code in _BAD_CREDENTIALS:
             return Denied(shown, reason)
-        if number == 429 or code == "SlowDown":
-            return Throttled(shown, reason)
-        if number == 408 or (number >= 500 and number != 501) or code in _TRANSIENT:
+        if number in (408, 429) or (number >= 500 and number != 501) or code in _TRANSIENT:
             return Unreachable(shown, reason)
         return FileFault(shown, reason) if number == 416 else Denied(shown, reason)
     if "Range request not supported" in text or "non-partial response" in text:

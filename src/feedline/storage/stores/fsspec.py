@@ -10,6 +10,7 @@ from feedline._checks import require
 from feedline._locks import ProcessLock
 from feedline.errors import ConfigError
 from feedline.order.keys import digest, digest_of_value
+from feedline.storage.changes import require_version
 from feedline.storage.faults import Denied, FileFault, Missing, Unreachable
 from feedline.storage.stores.base import Listing, Location, Span, Stat, is_hidden, unversioned
 from feedline.storage.stores.remote import RemoteStore, scrubbed
@@ -78,7 +79,9 @@ class FsspecStore(RemoteStore):
     def get(self, path: str, span: Span | None = None) -> tuple[Stat, Iterator[bytes]]:
         found = self.stat(path)
         start, end = span or (None, None)
-        return found, iter([self._attempt(path, lambda system: system.cat_file(path, start=start, end=end))])
+        data = self._attempt(path, lambda system: system.cat_file(path, start=start, end=end))
+        require_version(self.url(path), self.stat(path), found)  # the bytes do not come with their version
+        return found, iter([data])
 
     def children(self, path: str) -> list[str]:
         def ls(system: Any) -> list[dict[str, Any]]:

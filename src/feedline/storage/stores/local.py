@@ -7,8 +7,9 @@ from contextlib import contextmanager
 
 from feedline import native
 from feedline.native import Region
-from feedline.storage.faults import FileFault, Missing, file_changed, wrong_size
-from feedline.storage.stores.base import CHUNK, Listing, Span, Stat, Store, is_hidden
+from feedline.storage.changes import OpenFile, require_version
+from feedline.storage.faults import FileFault, Missing
+from feedline.storage.stores.base import BEFORE_INODE, CHUNK, Listing, Span, Stat, Store, is_hidden
 
 
 @contextmanager
@@ -33,17 +34,15 @@ def opened(path: str) -> Iterator[tuple[int, os.stat_result]]:
             os.close(fd)
 
 
-def map_file(path: str, size: int, tag: str | None = None) -> Region:
+def map_file(path: str, version: Stat) -> tuple[Region, OpenFile]:
+    """Maps a file that must be of this version. The `OpenFile` tells whether it is written to afterwards."""
     with opened(path) as (fd, status):
-        if tag is not None and (size, tag) != _stat(status):
-            raise file_changed(path)
-        if status.st_size != size:
-            raise wrong_size(path, status.st_size, size)
-        return native.map_file(fd, size)
+        require_version(path, stat_of(status), version)
+        return native.map_file(fd, version.size), OpenFile.of(path, status)
 
 
-def _stat(status: os.stat_result) -> Stat:
-    return Stat(status.st_size, f"{status.st_mtime_ns} {status.st_ino}")
+def stat_of(status: os.stat_result) -> Stat:
+    return Stat(status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}{BEFORE_INODE}{status.st_ino}")
 
 
 class LocalStore(Store):
@@ -58,8 +57,10 @@ class LocalStore(Store):
         return path
 
     def stat(self, path: str) -> Stat:
-        with opened(path) as (_, status):
-            return _stat(status)
+        with _as_faults(path):
+            if not stat.S_ISREG((status := os.stat(path)).st_mode):
+                raise FileFault(path, "it is not a regular file")
+        return stat_of(status)
 
     def get(self, path: str, span: Span | None = None) -> tuple[Stat, Iterator[bytes]]:
         found = self.stat(path)
@@ -67,10 +68,14 @@ class LocalStore(Store):
         def chunks(start: int, stop: int) -> Iterator[bytes]:
             with opened(path) as (fd, _):
                 while start < stop and (chunk := os.pread(fd, min(CHUNK, stop - start), start)):
+                    require_version(path, stat_of(os.fstat(fd)), found)
                     yield chunk
                     start += len(chunk)
 
         return found, chunks(*(span or (0, found.size)))
+
+    def modified_at(self, found: Stat) -> float:
+        return int(found.tag.partition(" ")[0]) / 1e9
 
     def children(self, path: str) -> list[str]:
         with _as_faults(path):
@@ -95,4 +100,4 @@ def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str
         if stat.S_ISDIR(status.st_mode):
             yield from _walk(entry.path, f"{prefix}{entry.name}/", above | {real})
         elif stat.S_ISREG(status.st_mode):
-            yield prefix + entry.name, *_stat(status)
+            yield prefix + entry.name, *stat_of(status)

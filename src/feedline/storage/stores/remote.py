@@ -7,15 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from feedline.errors import ConfigError
-from feedline.storage.faults import Denied, Garbled, Throttled, Unreachable
+from feedline.storage.faults import Denied, Garbled, NotCached, Unreachable
 from feedline.storage.stores.base import Store
 from feedline.storage.threads import pause, waiting_since
 
 T = TypeVar("T")
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 10.0
-_BRIEF_DEADLINE = 2.0
-_DOWN_FOR = 60.0
 _MOST_TRIES = 3  # when credentials are refused, or a download is garbled
 
 _jitter = random.SystemRandom()  # ranks seed the global generator alike, and would retry in step
@@ -37,21 +35,18 @@ class RemoteStore(Store):
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._deadline = pop_seconds(options, "deadline", 300)
-        self._down_until = 0.0
 
-    def with_retries(self, attempt: Callable[[], T], briefly: bool = False) -> T:
-        if briefly and time.time() < self._down_until:  # do not wait again for every cached file
-            raise Unreachable(self.url(""), "it did not answer a moment ago")
-        began = time.monotonic() if briefly else waiting_since()
+    def with_retries(self, attempt: Callable[[], T], url: str = "") -> T:
+        if self.is_offline:
+            raise NotCached(url or self.url(""), "the cache has no copy, and offline=True rules out asking the store")
+        began = waiting_since()
         # A long download may outlast the deadline and then fail, and it still gets a second try.
         fewest_tries = 2 if time.monotonic() - began < self._deadline else 1
         wait, tries, garbled, denied = _FIRST_WAIT, 0, 0, 0
         while True:
             tries += 1
             try:
-                result = attempt()
-                self._down_until = 0.0
-                return result
+                return attempt()
             except Denied:
                 denied += 1
                 if denied == _MOST_TRIES or not self._has_new_credentials():
@@ -61,13 +56,10 @@ class RemoteStore(Store):
                 if garbled == _MOST_TRIES:
                     raise
             except Unreachable as fault:
-                is_brief = briefly and not isinstance(fault, Throttled)
-                deadline = min(self._deadline, _BRIEF_DEADLINE) if is_brief else self._deadline
                 spent = time.monotonic() - began
-                if spent >= deadline and (is_brief or tries >= fewest_tries):
-                    self._down_until = time.time() + _DOWN_FOR
+                if spent >= self._deadline and tries >= fewest_tries:
                     raise Unreachable(fault.path, f"{fault}, still after {spent:.0f} s of retries") from None
-                pause(min(wait * _jitter.uniform(0.5, 1), deadline - spent))
+                pause(min(wait * _jitter.uniform(0.5, 1), self._deadline - spent))
                 wait, denied = min(2 * wait, _LONGEST_WAIT), 0
 
     def _has_new_credentials(self) -> bool:
