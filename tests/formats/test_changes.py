@@ -424,6 +424,6 @@ def test_offline_is_wherever_the_cache_is(make_data, store, monkeypatch, tmp_pat
     assert cli.main(["inspect", data.path, "--offline"]) == 0 != cli.main(["inspect", data.path])
     monkeypatch.setenv("FEEDLINE_OFFLINE", "1")
     assert all_ids(fl.open(data.path)) == OLD
-    for call in (lambda: data.open(cache=False, offline=True), lambda: make_data("lance", "s3").open()):
+    for call in (lambda: data.open(cache=False, offline=True), lambda: make_data("lance", "s3").open(format="lance")):
         with pytest.raises(fl.ConfigError, match="offline=True"):
             call()

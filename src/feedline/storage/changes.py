@@ -19,8 +19,6 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from feedline._locks import ProcessLock
 from feedline.native import Ints
 from feedline.storage.faults import blaming, file_changed
@@ -72,21 +70,25 @@ class OpenFiles:
     """
 
     def __init__(self, count: int, look_up: Callable[[int], OpenFile | None] | None = None) -> None:
-        self.files: dict[int, OpenFile] = {}
+        self.files: dict[int, OpenFile | None] = {}
         self._count, self._look_up = count, look_up
-        self._checked_at = np.zeros(count, np.int64)  # the number of reports when each was last asked about
+        self._watched: tuple[int, set[int]] = 0, set()  # a count of reports, and the keys asked about since then
         self._turn = 0
 
     def check(self, keys: Ints) -> None:
         """Raises a fault, which blames a key, if one of the files that a read has just used was written to."""
         if not (self.files or self._look_up) or self._ask_in_time(keys):
             return
-        reports = _reports.count()
-        for key in keys[self._checked_at[keys] != reports].tolist():
+        reports, (counted, watched) = _reports.count(), self._watched
+        if counted != reports:
+            self._watched = _, watched = reports, set()
+        if len(watched) == (self._count if self._look_up else len(self.files)):
+            return
+        for key in sorted(set(keys.tolist()) - watched):
             is_watched = (file := self._file(key)) is None or _reports.watch(file.path)
             self._ask(key)
-            if is_watched:
-                self._checked_at[key] = reports
+            if is_watched and (self._look_up or key in self.files):
+                watched.add(key)
 
     def _ask_in_time(self, keys: Ints) -> bool:
         """Asks about the files in turn while there is time, and returns whether that was enough for all."""

@@ -63,8 +63,11 @@ class StoredFile(NamedTuple):
         return Stat(self.size, self.tag)
 
     def require_unchanged(self) -> None:
-        """Raises a fault unless the file is as it was listed. It is for files that a library reads by itself."""
-        require_version(self.url, self.location.store.with_retries(self.location.stat, self.url), self.version)
+        """Raises a DataError unless the file is as it was listed. Call it after a library has read it by itself."""
+        try:
+            require_version(self.url, self.location.store.with_retries(self.location.stat, self.url), self.version)
+        except FileFault as fault:
+            raise explained(fault) from fault
 
     def contents(self, span: Span | None = None) -> FileContents:
         """Describes the file, or a span of it, for a `Fetcher`. Reading that fails if the file has been replaced."""

@@ -112,14 +112,11 @@ class Snapshot:
 
     def _require_unchanged(self, fragments: Iterable[int]) -> None:
         files = [file for fragment in fragments for file in self._stored[fragment]]
-        try:
-            if self.location.store.is_local:
-                for file in files:
-                    file.require_unchanged()
-            else:
-                in_parallel(StoredFile.require_unchanged, files)
-        except FileFault as fault:
-            raise explained(fault) from fault
+        if self.location.store.is_local:
+            for file in files:
+                file.require_unchanged()
+        else:
+            in_parallel(StoredFile.require_unchanged, files)
 
     def _checked(self, table: pa.Table, rows: int, fragments: Iterable[int]) -> pa.Table:
         self._require_unchanged(fragments)

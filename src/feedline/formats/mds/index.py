@@ -275,15 +275,19 @@ class ShardCatalog:
         return FileContents(forms, forms[-1].size, " ".join([versions.identity, *noted]), is_versioned=bool(noted))
 
     def oldest_and_newest(self, shard: int) -> list[StoredForm]:
-        """Returns the files in a shard's folder that were written first and last, if the index has their hashes."""
+        """Returns the files in a shard's folder that were written first and last, if the index has their hashes.
+
+        Where their times were not noted, it takes the first and the last in the index, since copies go in that order.
+        """
         folder = bisect_right(self.firsts, shard) - 1
-        index = self.indexes[folder]
-        if not index.has_hashes or not (wanted := self.versions[folder].oldest_and_newest()):
+        if not (index := self.indexes[folder]).has_hashes:
             return []
-        listed, names = np.flatnonzero(index.sizes.ravel() >= 0), index.names()
+        listed, places = np.flatnonzero(index.sizes.ravel() >= 0), [0, -1]
+        if wanted := self.versions[folder].oldest_and_newest():
+            places = list(map(index.names().index, wanted))
         forms = []
-        for name in dict.fromkeys(wanted):
-            part, form, number = map(int, np.unravel_index(listed[names.index(name)], index.sizes.shape))
-            hashes = index.file(part, form, number)[1]
+        for file in np.unique(listed[places]):
+            part, form, number = map(int, np.unravel_index(file, index.sizes.shape))
+            name, hashes = index.file(part, form, number)
             forms.append(StoredForm(self.folders[folder] / name, int(index.sizes[part, form, number]), None, hashes))
         return [form for form in forms if form.quickest_hash]

@@ -132,7 +132,8 @@ class WholeShards(FileBlocks[Region]):
             self._in_place[shard] = mapped is not None
             if mapped is None:
                 region, costs = self.fetch(file)
-                self.open_files[part].files.pop(shard, None)
+                if shard in self.open_files[part].files:  # its raw file has given way
+                    self.open_files[part].files[shard] = None
             else:
                 (region, self.open_files[part].files[shard]), costs = mapped, {file_budget(): 1}
             if part == self.catalog.table_part(shard) and (problem := row_count_problem(region, self.catalog, shard)):
@@ -229,6 +230,8 @@ class ContentChecks:
         for form in self._catalog.oldest_and_newest(shard):
             try:
                 self.require_hash(form, form.location.store.with_retries(form.location.stat, form.location.url))
+            except Missing:  # a shard may be stored in only one of its forms
+                pass
             except Unreachable:
                 raise
             except FileFault as fault:

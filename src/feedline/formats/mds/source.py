@@ -364,7 +364,7 @@ class JointShards:
         self._starts = cumulative(np.concatenate([shards.catalog.rows for shards in datasets]))
         self._first_shards = cumulative(np.array([len(shards.catalog.rows) for shards in datasets]))
         self._first_rows = self._starts[self._first_shards]
-        self._open_files = OpenFiles(len(self._starts), self._open_file)
+        self._open_files = OpenFiles(len(self._starts) - 1, self._open_file)
 
     def read(self, sources: Ints, rows: Ints, columns: Sequence[str]) -> Table | None:
         shards, offsets = locate(self._starts, self._first_rows[sources] + rows)
