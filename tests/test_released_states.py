@@ -181,8 +181,8 @@ def test_a_released_state_resumes_on_the_same_batches(name, folder):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_fresh_run_saves_the_released_state(name, folder):
-    def but_for_tokenizers(case):
-        """Their digests are now of a form that both engines share. The test above loads the released ones."""
-        return re.sub(r"tokenizer\W+[0-9a-f]{12}", "", json.dumps(case, sort_keys=True))
+    def but_for_digests(case):
+        """Checksums are new, and tokenizers' digests are of a form that both engines share."""
+        return re.sub(r"tokenizer\W+[0-9a-f]{12}|data_checksum\W+[0-9a-f:]+\W+", "", json.dumps(case, sort_keys=True))
 
-    assert but_for_tokenizers(CASES[name](folder, None)) == but_for_tokenizers(json.loads(SAVED.read_text())[name])
+    assert but_for_digests(CASES[name](folder, None)) == but_for_digests(json.loads(SAVED.read_text())[name])

@@ -161,8 +161,9 @@ def _check_source(source: Source) -> None:
         raise _Broken(f"it does not pickle, so workers cannot have it ({error}). Hold no open files.") from error
     _require(reads_alike(twin, scattered), "a pickled copy gives other rows.")
     _require(
-        (twin.fingerprint(), twin.schema(), twin.cache_key()) == (fingerprint, source.schema(), source.cache_key()),
-        "its fingerprint, schema or cache key changes from call to call, so states would be refused.",
+        (twin.fingerprint(), twin.checksum(), twin.schema(), twin.cache_key())
+        == (fingerprint, source.checksum(), source.schema(), source.cache_key()),
+        "its fingerprint, checksum, schema or cache key changes from call to call, so states would be refused.",
     )
     _require(all(len(each) == len(rows) for each in source.origins(rows)), "`origins` must give one for each row.")
     for name in source.columns:

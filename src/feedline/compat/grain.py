@@ -19,6 +19,7 @@ from feedline.dataset.pipeline import (
     read_rows,
 )
 from feedline.dataset.stage import Request
+from feedline.dataset.stored import CHECKSUM
 from feedline.errors import ConfigError, PositionError
 from feedline.native import Ints
 from feedline.order import ORDER_VERSION
@@ -62,9 +63,8 @@ class DataSource:
     def _fingerprint(self) -> str:
         """Grain keeps this in its checkpoints and compares it as text, so it stays as version 0.1 made it."""
         stage = stage_of(self._dataset)
-        text = re.sub(
-            r'"chat_(version|for_tools)": "?\w+"?, ', "", json.dumps([ORDER_VERSION, stage.describe()], sort_keys=True)
-        )
+        text = json.dumps([ORDER_VERSION, stage.describe()], sort_keys=True)
+        text = re.sub(rf'"(chat_version|chat_for_tools|{CHECKSUM})": "?[\w:]+"?, ', "", text)
         for tokenizer in stage.traits.tokenizers:
             if tokenizer.released:
                 text = text.replace(tokenizer.fingerprint, tokenizer.released.fingerprint)

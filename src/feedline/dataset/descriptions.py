@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from feedline._checks import listed
 from feedline.dataset.pipeline import sources_of
 from feedline.dataset.stage import Correction, Description, Settings, Stage
-from feedline.dataset.stored import Stored
+from feedline.dataset.stored import CHECKSUM, Stored
 from feedline.errors import ConfigError, DataError, StateError, StoreDownError
-from feedline.formats.source import UNFETCHED, Versioned
+from feedline.formats.source import UNFETCHED, Versioned, checksums_differ
 
 
 def difference(saved: Any, current: Description) -> str | None:
@@ -37,6 +37,9 @@ def _setting_difference(op: str, key: str, old: Any, new: Any) -> str | None:
             raise StoreDownError("The state cannot be checked, as the data's store will not answer. Try again.")
         same = all(a == b for a, b in pairs)
         return None if same else f"the {op} data has the same counts and columns, but other rows"
+    if key == CHECKSUM:
+        differs = isinstance(old, str) and isinstance(new, str) and checksums_differ(old, new)
+        return f"the {op} data has the same counts and columns, but other rows" if differs else None
     if key == "sources" and isinstance(old, dict) and isinstance(new, dict):
         if old.keys() != new.keys():
             return f"the sources of {op} were {listed(old)}, and are now {listed(new)}"

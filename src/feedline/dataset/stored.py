@@ -13,6 +13,9 @@ from feedline.native import Ints
 from feedline.order.keys import digest
 from feedline.order.layout import Layout
 
+CHECKSUM = "data_checksum"
+"""This setting holds `Source.checksum`. The states of version 0.1 lack it."""
+
 _LONGEST_SCHEMA = 120  # characters; a longer one is hashed, to keep a state under 1 KB
 
 
@@ -49,7 +52,9 @@ class Stored(Stage):
                 schema = f"{len(self.columns)} with digest {digest(schema)}"
             counts = {"rows": self.length, "blocks": self.layout.fingerprint()}
             version = {"version": self.source.version} if isinstance(self.source, Versioned) else {}
-            self._settings = {**version, **counts, "columns": schema, "probes": self.source.fingerprint()}
+            checksum = self.source.checksum()
+            contents = {"probes": self.source.fingerprint(), **({CHECKSUM: checksum} if checksum else {})}
+            self._settings = {**version, **counts, "columns": schema, **contents}
         return self._settings
 
     def describe(self) -> Description:

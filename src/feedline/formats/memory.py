@@ -1,21 +1,24 @@
 """Sources with no files: counted ids, arrays, and objects that can be indexed."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from feedline._lazy import cached_property
 from feedline._locks import ProcessLock
 from feedline.errors import ConfigError, DataError, error_for_row
 from feedline.formats.columns import ABSENT, Column, Dense, Table, Values, has_nulls, size_of
-from feedline.formats.source import Shape, Source, spread
+from feedline.formats.source import Shape, Source, checksum_of, spread
 from feedline.native import Ints
-from feedline.order.keys import digest_of_value
+from feedline.order.keys import digest, digest_of_value
 from feedline.order.layout import Layout
 
 _MOST_BLOCKS = _SMALLEST_BLOCK = 2**16  # of a range, by default
 _PROBES, _PROBED_COLUMNS = 4, 8
+_CHECKED_BYTES, _CHECKED_ROWS = 16 << 20, 1024  # of each column
 _SCALARS = {type(None), bool, int, float, str, bytes}
 
 
@@ -64,6 +67,11 @@ class ArraySource(Source):
     def arrow_types(self) -> list[Any]:
         return self._arrow_types
 
+    def checksum(self) -> str:
+        columns = [self.arrays[name] for name in sorted(self.arrays)]
+        held_as = [str(getattr(column, "dtype", "list")) for column in columns]
+        return checksum_of(held_as, *map(_digest_of_column, columns))
+
     def cache_key(self) -> str:
         return self._digest
 
@@ -90,6 +98,16 @@ def _as_column(name: str, values: Any) -> np.ndarray | list[Any]:
     if not isinstance(values, Sequence) or isinstance(values, str | bytes):
         raise ConfigError(f"Column {name!r} must be an array or a list, not {type(values).__name__}.")
     return list(values)
+
+
+def _digest_of_column(column: np.ndarray | list[Any]) -> str:
+    """Returns a digest of a column, or of evenly spread rows if it is large. A large array may be a mapped file."""
+    step = size_of(column) // _CHECKED_BYTES + 1
+    rows = column if step == 1 else column[:: max(step, len(column) // _CHECKED_ROWS)]
+    if isinstance(rows, list):
+        with contextlib.suppress(TypeError, ValueError, OverflowError):  # it is far quicker, but takes only plain data
+            return digest(msgspec.msgpack.encode(rows, order="deterministic"))
+    return digest_of_value(rows)
 
 
 def _is_nullable(values: Any) -> bool:

@@ -68,6 +68,14 @@ class Source(ABC):
 
         return [try_digest(self.name, partial(digest_of, rows)) for rows in self.rows_to_probe()]
 
+    def checksum(self) -> str | None:
+        """Sums up, for states, all that opening has told of the data, such as its writer's hashes. It reads no file.
+
+        It must be equal for a copy in another place. By default it covers the files' sizes. None matches any data.
+        If equal rows can be stored in several ways, see `checksum_of`.
+        """
+        return digest(np.array([file.size for file in self.files], "<i8")) if self.files else None
+
     def cache_key(self) -> str | None:
         """Says which stored bytes these are, for caches. It must change whenever they do, or the way they are read.
 
@@ -178,6 +186,19 @@ def portable_key(source: Source) -> str | None:
     except OSError:
         return None
     return digest(np.array([(file.st_size, file.st_mtime_ns) for file in files]), size=16)
+
+
+def checksum_of(written_as: object, *parts: bytes | str | np.ndarray) -> str:
+    """Returns a checksum that is compared only with those of data that was written in the same way.
+
+    Equal rows have other sizes and hashes under another codec, for one. `written_as` is plain data that tells such ways
+    apart. Between them, only the fingerprint counts.
+    """
+    return f"{digest_of_value(written_as, size=2)}:{digest(*parts)}"
+
+
+def checksums_differ(first: str, second: str) -> bool:
+    return first != second and first.rpartition(":")[0] == second.rpartition(":")[0]
 
 
 def try_digest(name: str, compute: Callable[[], str]) -> str | None:

@@ -14,6 +14,7 @@ import contextlib
 import json
 import os
 import struct
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, count, pairwise
@@ -35,7 +36,10 @@ from feedline.storage.stores.local import opened
 from feedline.storage.threads import in_parallel
 
 # The fields of `ArrowIndex.batches`. DICTIONARIES is how many of its file's dictionary messages precede a record batch.
-FILE, START, DICTIONARIES, ROWS, BODY, STOP, COMPRESSED = range(7)
+# CHECKSUM is a CRC-32 of the first bytes of a file's first record batch, and 0 for its others.
+FILE, START, DICTIONARIES, ROWS, BODY, STOP, COMPRESSED, CHECKSUM = range(8)
+
+_CHECKED_BYTES = 512  # so few that they mostly arrive with the header
 
 _SMALLEST_REQUEST, _LARGEST_REQUEST = 1 << 12, 1 << 23
 _WORTH_SKIPPING = 1 << 19  # a gap that costs more to download than another request would
@@ -99,7 +103,7 @@ class ArrowIndex(NamedTuple):
 
 
 def index_of(files: Sequence[StoredFile], cache: Cache | None) -> ArrowIndex:
-    key = f"arrow index 1 {digest(*(file.identity for file in files), size=16)}"
+    key = f"arrow index 2 {digest(*(file.identity for file in files), size=16)}"
     return ArrowIndex(*derived_arrays(key, lambda: join_indexes(in_parallel(_scan_file, files)), cache=cache))
 
 
@@ -142,19 +146,22 @@ def _scan_file(file: StoredFile) -> ArrowIndex:
 
 def _scan_messages(read: Read, size: int) -> ArrowIndex:
     schema, messages = read_headers(read, size)
-    headers, batches = [], []
+    headers = []
+    batches: list[tuple[int, ...]] = []
     dictionaries: list[tuple[int, ...]] = []
     for each in messages:
         if isinstance(each, DictionaryHeader):
             dictionaries.append((0, *each))
         elif each.rows:
             headers.append(each)
-            batches.append((0, each.start, len(dictionaries), each.rows, each.body, each.stop, each.is_compressed))
+            checksum = 0 if batches else zlib.crc32(read(each.body, min(each.body + _CHECKED_BYTES, each.stop)))
+            where = each.start, len(dictionaries), each.rows, each.body, each.stop
+            batches.append((0, *where, each.is_compressed, checksum))
     if batches and len(schema):
         checked, table = BatchTables(nodes_of(schema.types), headers), np.array(batches, np.int64).T
         node_table, column_spans = checked.node_table(), checked.column_spans()
     else:
-        shapes = (COMPRESSED + 1, 0), (0, FIELDS, 0), (0, 2, 0)
+        shapes = (CHECKSUM + 1, 0), (0, FIELDS, 0), (0, 2, 0)
         table, node_table, column_spans = (np.empty(shape, np.int64) for shape in shapes)
         dictionaries = []
     dictionary_table, schema_of = np.array(dictionaries, np.int64).reshape(-1, 5), np.zeros(1, np.int64)

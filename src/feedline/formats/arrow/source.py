@@ -14,6 +14,7 @@ from feedline._checks import columns_among
 from feedline.errors import DataError, RowError
 from feedline.formats.arrow.index import (
     BODY,
+    CHECKSUM,
     COMPRESSED,
     DICTIONARIES,
     FILE,
@@ -37,7 +38,7 @@ from feedline.formats.arrow.types import (
     shapes_of,
 )
 from feedline.formats.columns import Table, merge
-from feedline.formats.source import ConcatReader, Shape, Source, common_path, try_digest
+from feedline.formats.source import ConcatReader, Shape, Source, checksum_of, common_path, try_digest
 from feedline.native import Bytes, Ints, locate
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
@@ -219,6 +220,11 @@ class ArrowSource(ArrowTypedSource):
 
         wanted = self.rows_to_probe()
         return in_parallel(digest_of, wanted) if self._ranges.is_remote else list(map(digest_of, wanted))
+
+    def checksum(self) -> str:
+        batches = self._index.batches
+        written_as = batches[ROWS].max(initial=0), batches[COMPRESSED].any()
+        return checksum_of(written_as, np.array([batches[STOP] - batches[BODY], batches[CHECKSUM]], "<i8"))
 
     def cache_key(self) -> str:
         return digest(*(file.identity for file in self.files), size=16)

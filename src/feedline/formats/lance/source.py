@@ -99,6 +99,9 @@ class LanceSource(DecodedSource, Versioned):
     def fingerprint(self) -> list[str | None]:
         return in_parallel(lambda rows: self._digest(self._probed, rows), self.rows_to_probe())
 
+    def checksum(self) -> str:
+        return digest(*(table.checksum() for table in self._fragments.tables), self._fragments.some_matches())
+
     def _probed(self, rows: Ints) -> Table:
         (table,) = self._fragments.take(rows, self.columns)
         return to_table(table)
@@ -157,6 +160,10 @@ class FragmentReader:
         fragments, offsets = locate(self._fragment_starts, self._positions(rows))
         files = {fragment: Snapshot.file_of(*self._in_table(fragment)) for fragment in set(fragments.tolist())}
         return [files[fragment] for fragment in fragments.tolist()], offsets
+
+    def some_matches(self) -> Ints:
+        """Returns the positions that `where` keeps, or an even sample of them if there are millions."""
+        return np.empty(0, np.int64) if self._matches is None else self._matches[:: len(self._matches) // 2**20 + 1]
 
     def _positions(self, rows: Ints) -> Ints:
         return rows if self._matches is None else self._matches[rows]

@@ -71,6 +71,10 @@ class Snapshot:
         """
         return f"{self.location.url}/data/{self._files[fragment]}"
 
+    def checksum(self) -> str:
+        """Returns a digest of the fragments. Lance names their files at random, and never writes one again."""
+        return digest("\n".join(self._files), self.sizes.astype("<i8"), self.live_rows.astype("<i8"))
+
     def read_range(self, fragment: int, start: int, rows: int, names: Sequence[str]) -> pa.Table:
         args = int(self.fragment_ids[fragment]), start, rows, names
         return self._checked(self._call(_read_range, *args, data_file=self.file_of(fragment)), rows)

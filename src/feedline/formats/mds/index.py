@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import os
+import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
@@ -13,6 +14,7 @@ import msgspec
 import numpy as np
 
 from feedline.errors import DataError
+from feedline.formats.source import checksum_of
 from feedline.native import Bytes, Ints
 from feedline.order.layout import cumulative
 from feedline.storage.cache import Cache
@@ -40,6 +42,7 @@ class MdsIndex(NamedTuple):
     sizes: Ints  # -1 where the index lists no such file
     text_starts: Ints
     texts: Bytes  # every file's name, and then, if they are to be checked, every file's hashes as JSON
+    raw_hashes: Bytes  # the hashes of each uncompressed shard in turn, as JSON
 
     @property
     def has_hashes(self) -> bool:
@@ -81,7 +84,7 @@ def read_index(location: Location, cache: Cache | None, since: float) -> tuple[M
     identity = f"{location.key} {size} {version}"
     if size < _WORTH_CACHING:
         return parse(), identity
-    schemas, *arrays = derived_arrays(f"parsed {identity}", as_arrays, cache=cache)
+    schemas, *arrays = derived_arrays(f"parsed 2 {identity}", as_arrays, cache=cache)
     return MdsIndex(msgspec.json.decode(schemas.tobytes(), type=list[ShardSchema]), *arrays), identity
 
 
@@ -161,6 +164,7 @@ def _index_of(shards: Sequence[_ListedShard], with_hashes: bool) -> MdsIndex:
         sizes.reshape(len(listed) // 2, 2, len(shards)),
         np.concatenate([[0], np.flatnonzero(texts == 0) + 1]),
         texts,
+        np.frombuffer(b"".join([shard.raw_data.hashes for shard in shards]), np.uint8),
     )
 
 
@@ -228,6 +232,13 @@ class ShardCatalog:
         self.rows = np.concatenate([index.rows for index in indexes])
         self.starts = cumulative(self.rows)
         self.sizes: Ints = np.concatenate([index.sizes[DATA, RAW] for index in indexes])
+
+    def checksum(self) -> str:
+        """Returns a digest of every shard's size and hashes, however the indexes are laid out or merged."""
+        hashes = b"".join(index.raw_hashes.tobytes() for index in self.indexes).translate(None, b" \t\r\n")
+        zipped = np.concatenate([index.sizes[DATA, ZIPPED] for index in self.indexes])
+        written_as = {schema.codec for schema in self.schemas}, re.findall(rb'"(\w+)":', hashes.partition(b"}")[0])
+        return checksum_of(written_as, self.sizes.astype("<i8"), zipped.astype("<i8"), hashes)
 
     def schema(self, shard: int) -> ShardSchema:
         return self.schemas[int(self.schema_ids[shard])]

@@ -210,6 +210,9 @@ class MdsSource(Source):
         is_quick = isinstance(self._shards, WholeShards) and not self._shards.total
         return list(map(self._digest, wanted)) if is_quick else in_parallel(self._digest, wanted)
 
+    def checksum(self) -> str:
+        return self.catalog.checksum()
+
     def _digest(self, rows: Ints) -> str | None:
         shards, offsets = locate(self.catalog.starts, rows)
         shard = int(shards[0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import zlib
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
@@ -52,6 +53,8 @@ class Footers(NamedTuple):
     groups: Ints  # by file, how many row groups it has
     rows: Ints  # by row group
     chunks: Ints  # shaped [chunk, 4]
+    writers: Ints  # by file, a CRC-32 of its writer's name and codec
+    checksums: Ints  # by file, a CRC-32 of its footer, which has each chunk's size and range of values
 
 
 def read_footers(files: Sequence[StoredFile], cache: Cache | None) -> Footers:
@@ -66,9 +69,11 @@ def read_footers(files: Sequence[StoredFile], cache: Cache | None) -> Footers:
             np.array([len(footer.rows) for footer in footers], np.int64),
             np.concatenate([footer.rows for footer in footers]),
             np.concatenate([footer.chunks for footer in footers]),
+            np.array([footer.writer for footer in footers], np.int64),
+            np.array([footer.checksum for footer in footers], np.int64),
         ]
 
-    key = f"parquet footers 1 {pa.__version__} {identity_of(files)}"
+    key = f"parquet footers 2 {pa.__version__} {identity_of(files)}"
     text, *arrays = derived_arrays(key, summarise, cache=cache if len(files) >= _WORTH_KEEPING else None)
     distinct = json.loads(text.tobytes())
     schemas = [pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(schema))) for schema, _ in distinct]
@@ -77,7 +82,10 @@ def read_footers(files: Sequence[StoredFile], cache: Cache | None) -> Footers:
 
 def parsed_footer(file: StoredFile, cache: Cache | None) -> pq.ParquetFile:
     """Returns the file as far as its footer tells. No rows can be read from it."""
-    footer = _footer_bytes(file, cache)
+    return _parsed(file, _footer_bytes(file, cache))
+
+
+def _parsed(file: StoredFile, footer: bytes) -> pq.ParquetFile:
     try:
         with library_call():
             return pq.ParquetFile(pa.BufferReader(_MAGIC + footer))
@@ -93,6 +101,8 @@ class _Footer(NamedTuple):
     schema: str  # with its leaves, as JSON
     rows: Ints
     chunks: Ints
+    writer: int
+    checksum: int
 
 
 def _footer_bytes(file: StoredFile, cache: Cache | None) -> bytes:
@@ -119,7 +129,7 @@ def _why_no_footer(file: StoredFile) -> str:
 
 
 def _summary(file: StoredFile, cache: Cache | None) -> _Footer:
-    parquet = parsed_footer(file, cache)
+    parquet = _parsed(file, footer := _footer_bytes(file, cache))
     metadata, leaves = parquet.metadata, [path[0] for path in parquet.reader.column_paths]
     widths = [_width(parquet.schema.column(leaf)) for leaf in range(len(leaves))]
     groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
@@ -131,7 +141,9 @@ def _summary(file: StoredFile, cache: Cache | None) -> _Footer:
         raise damaged(file, "its footer places data outside the file")
     features = {key: value for key, value in (parquet.schema_arrow.metadata or {}).items() if key == b"huggingface"}
     schema = parquet.schema_arrow.with_metadata(features).serialize()  # pandas' metadata differs in every file
-    return _Footer(json.dumps([schema.to_pybytes().hex(), leaves]), rows, chunks)
+    codec = groups[0].column(0).compression if len(chunks) else None
+    writer = zlib.crc32(ascii((metadata.created_by, codec)).encode())
+    return _Footer(json.dumps([schema.to_pybytes().hex(), leaves]), rows, chunks, writer, zlib.crc32(footer))
 
 
 def _width(leaf: pq.ColumnSchema) -> int:

@@ -35,7 +35,7 @@ from feedline.formats.parquet.footers import (
     repeated,
     type_of,
 )
-from feedline.formats.source import spread
+from feedline.formats.source import checksum_of, spread
 from feedline.native import Bytes, Ints, locate
 from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative
@@ -86,6 +86,8 @@ class ParquetSource(DecodedSource):
         joint = joint_schema(schemas, [name for name in names if name not in partitions])
         fields = [(name, type_of(partitions[name]) if name in partitions else joint.field(name).type) for name in names]
         self._groups = RowGroupReader(files, footers, pa.schema(fields, joint.metadata), partitions, cache)
+        writers, checksums = set(footers.writers.tolist()), footers.checksums.astype("<u4")
+        self._checksum = checksum_of(writers, checksums, ascii(sorted(partitions.items())))
         super().__init__(self._groups, [file.url for file in files], cache)
 
     def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
@@ -99,6 +101,9 @@ class ParquetSource(DecodedSource):
         probed = groups[spread(len(groups), _PROBED_GROUPS)].tolist()
         rows = _PROBED_GROUPS * _PROBED_ROWS // max(len(probed), 1)
         return in_parallel(lambda group: self._digest(lambda: to_table(self._groups.first_rows(group, rows))), probed)
+
+    def checksum(self) -> str:
+        return self._checksum
 
 
 def _schemas_in_use(files: Sequence[StoredFile], footers: Footers) -> Schemas:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import zlib
 from collections.abc import Callable, Sequence
 from typing import BinaryIO, NamedTuple
 
@@ -27,7 +28,7 @@ from feedline.storage.stores.base import Span
 BLOCK = 32 << 20
 """A block is the rows that start in the same span of this many bytes of a file's text. It shapes the order."""
 
-_VERSION = 1  # of all that is kept; raise it when a scan would find something else
+_VERSION = 2  # of all that is kept; raise it when a scan would find something else
 _MEMORY_PER_SCAN = 128 << 20
 
 ROW_OFFSETS = np.dtype(("<u4", 2))  # a row's start and stop, counted from its block's start
@@ -88,6 +89,7 @@ class TextIndex(msgspec.Struct, array_like=True):
     text_start: int | None  # in the stored file; None if the text must be decompressed or transcoded
     kinds: dict[str, int]  # for each column, flags from syntax.py
     blocks: list[TextBlock]
+    checksum: int  # CRC-32 of the text, as UTF-8
 
 
 class _FileScan:
@@ -100,10 +102,10 @@ class _FileScan:
         self._row_offsets: list[bytes] = []
         self._text: list[memoryview] = []  # from the block's start on, if it will be read from a copy
         self._is_copied = stream.start is None or not file.location.store.is_local
-        self._rows_before = 0
+        self._rows_before = self._checksum = 0
 
     def run(self) -> TextIndex:
-        head, chunks = peek(self._stream.chunks, HEAD)
+        head, chunks = peek(map(self._add_to_checksum, self._stream.chunks), HEAD)
         try:
             syntax, start = self._settings.detect(head if len(head) == HEAD else head + b"\n")
         except BadText as fault:
@@ -121,7 +123,11 @@ class _FileScan:
             raise self._refusal(fault, splitter.rest) from None
         self._close_block()
         assert isinstance(syntax, JsonLines | Delimited | Lines)
-        return TextIndex(syntax, self._stream.start, kinds, self._blocks)
+        return TextIndex(syntax, self._stream.start, kinds, self._blocks, self._checksum)
+
+    def _add_to_checksum(self, chunk: bytes) -> bytes:
+        self._checksum = zlib.crc32(chunk, self._checksum)
+        return chunk
 
     def _advance(self, text: bytes, size: int) -> None:
         self._offset, self._line = self._offset + size, self._line + count_lines(text, size)

@@ -165,6 +165,7 @@ class TextSource(Source):
         self.layout = Layout(self._blocks.rows)
         digests = [block.digest for index in indexes for block in index.blocks]
         self._probes = [digests[block] for block in spread(len(digests), _PROBED_BLOCKS)]
+        self._checksum = digest(np.array([index.checksum for index in indexes], "<u4"))
         # Rows are decoded together if their files are written alike, and are all plain or all packed.
         numbers: dict[tuple[Syntax, bool], int] = {}
         of_file = [numbers.setdefault((index.syntax, index.text_start is None), len(numbers)) for index in indexes]
@@ -205,6 +206,9 @@ class TextSource(Source):
 
     def fingerprint(self) -> list[str | None]:
         return list(self._probes)
+
+    def checksum(self) -> str:
+        return self._checksum
 
     def shapes(self) -> set[Shape]:
         arrays = {name: kind for name, kind in self._types.items() if kind not in ("str", "object")}

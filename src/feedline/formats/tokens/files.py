@@ -9,6 +9,7 @@ import os
 import posixpath
 import re
 import struct
+import zlib
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -46,7 +47,8 @@ _LLMC_HEADER = 1024
 class TokenFiles:
     """The files of a dataset, with their headers. `indexes` and `masks` are empty, or have a file for each of `files`.
 
-    Each array has a value for each file: the fields of its `TokenHeader`, and its size in bytes and tokens after that.
+    Each array has a value for each file: the fields of its `TokenHeader`, its size in bytes and tokens after that, and
+    a checksum of its start.
     """
 
     def __init__(
@@ -59,7 +61,9 @@ class TokenFiles:
     ) -> None:
         self.files, self.indexes, self.masks = files, indexes, masks
         self.identity = identity_of([*files, *indexes, *masks])
-        dtypes, (self.starts, self.widths, self.sequences, self.modes_at) = _headers(files, indexes, cache)
+        dtypes, (self.starts, self.widths, self.sequences, self.modes_at, self.checksums) = _headers(
+            files, indexes, cache
+        )
         self.sizes: Ints = np.array([file.size for file in files], np.int64) - self.starts
         self.is_headerless = (dtypes == "") & (self.sizes > 0)
         self.dtype = self._common_dtype(dtypes, dtype)
@@ -127,35 +131,38 @@ class TokenFiles:
 def _headers(
     files: Sequence[StoredFile], indexes: Sequence[StoredFile], cache: Cache | None
 ) -> tuple[np.ndarray, Ints]:
-    """Returns each file's dtype, and the other fields of its TokenHeader, shaped [field, file].
+    """Returns each file's dtype, and the other fields of its TokenHeader and its checksum, shaped [field, file].
 
     A node reads them once.
     """
 
     def read() -> list[np.ndarray]:
         headers = in_parallel(lambda pair: _header(*pair), list(zip_longest(files, indexes)))
-        return [np.array([header.dtype for header in headers]), np.array([header[1:] for header in headers]).T]
+        fields = [(*header[1:], checksum) for header, checksum in headers]
+        return [np.array([header.dtype for header, _ in headers]), np.array(fields).T]
 
     is_quick = len(files) <= _FEW_FILES and all(file.location.store.is_local for file in files)
     dtypes, fields = derived_arrays(
-        f"token headers {identity_of([*files, *indexes])}", read, cache=None if is_quick else cache
+        f"token headers 2 {identity_of([*files, *indexes])}", read, cache=None if is_quick else cache
     )
     return np.array(dtypes), np.array(fields, np.int64)
 
 
-def _header(file: StoredFile, index: StoredFile | None) -> TokenHeader:
+def _header(file: StoredFile, index: StoredFile | None) -> tuple[TokenHeader, int]:
+    """Returns a file's header, and a CRC-32 of the bytes read for it, which go on into its tokens or their lengths."""
+    start = (index or file).read(0, HEADER_BYTES)
     try:
-        return _index_header(file, index) if index else parse_header(file.read(0, HEADER_BYTES), file.size)
+        return _index_header(file, index, start) if index else parse_header(start, file.size), zlib.crc32(start)
     except BadHeader as error:
         raise explained(FileFault((index or file).url, str(error))) from error
 
 
-def _index_header(file: StoredFile, index: StoredFile) -> TokenHeader:
+def _index_header(file: StoredFile, index: StoredFile, start: bytes) -> TokenHeader:
     """Returns what a Megatron index says of its file of tokens.
 
     Sequences lie end to end, so the last one tells whether the two files belong together.
     """
-    header, end = parse_index(index.read(0, INDEX_HEADER.size), index.size), 0
+    header, end = parse_index(start[: INDEX_HEADER.size], index.size), 0
     if count := header.sequences:
         lengths_at, pointers_at = INDEX_HEADER.size, INDEX_HEADER.size + 4 * count
         length = _integer(index, lengths_at + 4 * (count - 1), 4)

@@ -11,7 +11,7 @@ import numpy as np
 from feedline._checks import check_int, columns_among, listed, one_of
 from feedline.errors import ConfigError, DataError
 from feedline.formats.columns import Column, Dense, Table, Vectors
-from feedline.formats.source import ConcatReader, Shape, Source, spread
+from feedline.formats.source import ConcatReader, Shape, Source, checksum_of, spread
 from feedline.formats.spans import EvenBlockSource, numeric_dtype
 from feedline.formats.tokens.files import TokenFiles, offset_files, split_off_masks, with_indexes
 from feedline.formats.tokens.rows import DocumentRows, FileRows, MegatronRows, RowRule, WindowRows
@@ -202,6 +202,11 @@ class TokenSource(EvenBlockSource):
         firsts = np.minimum(lengths, _PROBED_TOKENS)
         masks = [self._mask(wanted, starts, firsts)] if MASK in self.columns else []
         return digest(lengths.astype("<i8"), self._tokens(wanted, starts, firsts), *masks, size=4)
+
+    def checksum(self) -> str:
+        catalog = self._catalog
+        written_as = set(catalog.starts.tolist()), bool(catalog.indexes)
+        return checksum_of(written_as, np.array([catalog.sizes, catalog.checksums, self._rows.counts], "<i8"))
 
     def fetched_blocks(self) -> FetchedBlocks | None:
         return self._ranges.fetched_blocks()
