@@ -16,6 +16,7 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from feedline._checks import check_int, one_of
+from feedline._signals import signal_handlers, signals_deferred
 from feedline.compat.states import KEY, decode_fields, encode_fields, malformed, number_in
 from feedline.compat.streams import (
     Path,
@@ -190,6 +191,8 @@ class StreamingDataset(IterableDataset[Any]):
         if self.batch_size is None:
             raise ConfigError("Iterating needs batch_size: pass StreamingDataset the same one as the DataLoader.")
         self._check_ranks()
+        if signal_handlers() and this_worker().base_seed is None:
+            stage_of(self._ordered).describe()  # a handler that asks for a state could not read its rows during a read
         start = self._passes.begin(lambda upcoming: (upcoming, _start(upcoming["epoch"] + 1, 0)))
         share = WorkerShare(
             start["position"],
@@ -221,7 +224,8 @@ class StreamingDataset(IterableDataset[Any]):
 
     def load_state_dict(self, obj: Mapping[str, Any]) -> None:
         """Makes the next iterator resume from any rank's state, saved at any world size."""
-        self._passes.move(_start(*_place_in(obj, self._ordered)))
+        with signals_deferred():
+            self._passes.move(_start(*_place_in(obj, self._ordered)))
 
     def __getstate__(self) -> dict[str, Any]:
         self._check_ranks()  # a spawned worker has no group or caller to look at
@@ -265,7 +269,8 @@ class StreamingDataLoader(DataLoader[Any]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.num_samples_yielded, self._has_begun = 0, False
+        self.num_samples_yielded = 0
+        self._starting_at: PassStart | None = None  # from the making of an iterator to its first batch
         if not isinstance(self.dataset, StreamingDataset):
             return
         if self.dataset.batch_size != (self.batch_size or 1):
@@ -278,18 +283,23 @@ class StreamingDataLoader(DataLoader[Any]):
         vars(self.sampler)["set_epoch"] = _on_epoch  # the one call that Lightning makes before the first batch
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self.num_samples_yielded, self._has_begun = 0, True
+        if isinstance(self.dataset, StreamingDataset):  # its workers begin the pass at a time of their own
+            self._starting_at = self.dataset._passes.starts()[1]
+        self.num_samples_yielded = 0
         for batch in super().__iter__():
             self.num_samples_yielded += self.batch_size or 1  # a collate function may pack rows, or hide them
+            self._starting_at = None
             yield batch
+        self._starting_at = None
 
     def state_dict(self) -> dict[str, Any] | None:
         """Returns the position after the last batch delivered. After an epoch's last, it is the next epoch's start."""
         if not isinstance(dataset := self.dataset, StreamingDataset):
             return None
         current, upcoming = dataset._passes.starts()
-        if current is None or not self._has_begun:
-            return _state_at(dataset._ordered, upcoming["epoch"], upcoming["position"])
+        if current is None or self._starting_at or not self.num_samples_yielded:
+            start = self._starting_at or upcoming
+            return _state_at(dataset._ordered, start["epoch"], start["position"])
         ranks = dataset._coordinates.world_size
         consumed = self.num_samples_yielded * ranks
         left_per_rank = -(-(dataset.epoch_size - current["position"] - consumed) // ranks)
@@ -300,8 +310,9 @@ class StreamingDataLoader(DataLoader[Any]):
 
     def load_state_dict(self, obj: Mapping[str, Any]) -> None:
         if isinstance(self.dataset, StreamingDataset):
-            self.dataset.load_state_dict(obj)
-            self.num_samples_yielded, self._has_begun = 0, False
+            with signals_deferred():
+                self.dataset.load_state_dict(obj)
+                self.num_samples_yielded, self._starting_at = 0, None
 
 
 def _given_streams(streams: Sequence[Stream] | None, remote: Path | None, local: Path | None) -> list[Stream]:

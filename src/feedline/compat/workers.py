@@ -22,6 +22,7 @@ import numpy as np
 from feedline._callers import caller
 from feedline._lazy import cached_property
 from feedline._locks import ProcessLock
+from feedline._signals import signals_deferred
 from feedline.errors import ConfigError
 from feedline.loader.ranks import Coordinates
 from feedline.native import Ints
@@ -92,7 +93,7 @@ class PassTracker:
 
         It is the file's first line, so a shorter one needs no truncation.
         """
-        with self._thread_lock:
+        with signals_deferred(), self._thread_lock:  # a handler that took a state would let go of the file's lock
             fcntl.lockf(self._file, fcntl.LOCK_EX)  # a process that dies lets go of it
             try:
                 line = os.pread(self._file, os.fstat(self._file).st_size, 0).partition(b"\n")[0]

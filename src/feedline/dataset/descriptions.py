@@ -30,6 +30,8 @@ def difference(saved: Any, current: Description) -> str | None:
 
 
 def _setting_difference(op: str, key: str, old: Any, new: Any) -> str | None:
+    if key == "probes" and old == [UNFETCHED]:  # no row could be read when the state was saved
+        return None
     if key == "probes" and isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         # A row that could not be read, then or now, is evidence of nothing. A store can be asked again.
         pairs = [(a, b) for a, b in zip(old, new, strict=True) if a not in (None, UNFETCHED) and b is not None]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline._signals import is_inside_a_read, signals_deferred
 from feedline.dataset.map import global_seeds, seed_globals
 from feedline.dataset.stage import Description, Epochs, Request, Route, Stage, Traits
 from feedline.formats.columns import Table, merge
@@ -47,15 +48,20 @@ class Stored(Stage):
     def settings(self) -> dict[str, Any]:
         """A fingerprint reads a few rows, so it is kept, unless their store would not answer."""
         if self._settings is None or UNFETCHED in self._settings["probes"]:
-            schema = ", ".join(self.source.schema())
-            if len(ascii(schema)) > _LONGEST_SCHEMA:
-                schema = f"{len(self.columns)} with digest {digest(schema)}"
-            counts = {"rows": self.length, "blocks": self.layout.fingerprint()}
-            version = {"version": self.source.version} if isinstance(self.source, Versioned) else {}
-            checksum = self.source.checksum()
-            contents = {"probes": self.source.fingerprint(), **({CHECKSUM: checksum} if checksum else {})}
-            self._settings = {**version, **counts, "columns": schema, **contents}
+            if is_inside_a_read():  # as a signal handler may be, which would wait for that read for ever
+                return self._settings or self._settings_with([UNFETCHED])
+            with signals_deferred():
+                self._settings = self._settings_with(self.source.fingerprint())
         return self._settings
+
+    def _settings_with(self, probes: list[str | None]) -> dict[str, Any]:
+        schema = ", ".join(self.source.schema())
+        if len(ascii(schema)) > _LONGEST_SCHEMA:
+            schema = f"{len(self.columns)} with digest {digest(schema)}"
+        counts = {"rows": self.length, "blocks": self.layout.fingerprint()}
+        version = {"version": self.source.version} if isinstance(self.source, Versioned) else {}
+        checksum = {CHECKSUM: found} if (found := self.source.checksum()) else {}
+        return {**version, **counts, "columns": schema, "probes": probes, **checksum}
 
     def describe(self) -> Description:
         return [{"op": self.op, **self.settings()}]

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from feedline._checks import check_int, one_of
+from feedline._signals import signal_handlers, signals_deferred
 from feedline.dataset.dataset import Dataset, stage_of
 from feedline.dataset.mix import rows_before
 from feedline.dataset.pipeline import (
@@ -148,6 +149,8 @@ class BaseLoader(ABC):
 
     def _read_now(self, request: Request) -> Any:
         self._setup.start()
+        if signal_handlers():  # one that asks for a state could not read its rows during this read
+            self._setup.stage.describe()
         batches, _, error = self._setup.read(request._replace(bounds=[0, len(request.positions)]))
         if error:
             raise error
@@ -268,9 +271,10 @@ class Loader(BaseLoader):
             return
         timeline, here, counts = self._setup.schedule.timeline, self._prefetcher.cursor.step_start, self._counts_now()
         there = timeline.advance(here, steps)
-        self._counts = counts._replace(skipped=counts.skipped + timeline.rows_between(here, there))
-        self._anchor = there._replace(step=here.step)
-        self._prefetcher.move(self._anchor)
+        with signals_deferred():
+            self._counts = counts._replace(skipped=counts.skipped + timeline.rows_between(here, there))
+            self._anchor = there._replace(step=here.step)
+            self._prefetcher.move(self._anchor)
 
     def set_epoch(self, epoch: int) -> None:
         """Seeks to the first step of an epoch, unless the loader is in that epoch already."""
@@ -303,19 +307,20 @@ class Loader(BaseLoader):
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the position after the last batch delivered. It is small, JSON-able and equal on every rank."""
-        return State.of(self._setup, self._prefetcher.cursor, self._anchor, self._counts, self._remix).to_dict()
+        return State.of(self._setup, self._prefetcher.delivered, self._anchor, self._counts, self._remix).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], remix: bool = False) -> None:
         """Resumes from any rank's state, saved at any world size. On an error, nothing changes.
 
         With `remix`, a mixture may have new weights or sources. Each source goes on at its next unseen row.
         """
-        restored = restore(State.from_dict(state), self._setup, remix)
-        restored.setup.schedule.check_pieces(restored.cursor, self._setup.output.pieces)
-        self._replace_setup(restored.setup)
-        self._prefetcher.move(restored.cursor)
-        self._anchor, self._counts, self._remix = restored.anchor, restored.counts, restored.remix
-        self._restored = True
+        with signals_deferred():  # a handler would save the start of the run, or half of each state
+            restored = restore(State.from_dict(state), self._setup, remix)
+            restored.setup.schedule.check_pieces(restored.cursor, self._setup.output.pieces)
+            self._replace_setup(restored.setup)
+            self._prefetcher.move(restored.cursor)
+            self._anchor, self._counts, self._remix = restored.anchor, restored.counts, restored.remix
+            self._restored = True
 
     def get_state(self) -> bytes:
         """Returns `state_dict()` as JSON bytes."""

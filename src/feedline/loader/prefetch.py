@@ -17,6 +17,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+from feedline._signals import signal_handlers
 from feedline.dataset.pipeline import (
     sources_of,
 )
@@ -58,6 +59,12 @@ class Prefetcher:
         self.setup, self.cursor, self.seconds_waited = setup, Cursor(0, 0, 0), 0.0
         self._depth, self._detected, self._last_epoch = depth, detected, FOREVER
         self._queue: _ReadQueue | None = None
+        self._step_began: Cursor | None = None  # while `next_step` collects batches
+
+    @property
+    def delivered(self) -> Cursor:
+        """Returns the cursor after the last batch that the caller has, even to a signal handler in mid-step."""
+        return self._step_began or self.cursor
 
     def next_batch(self) -> Any:
         queue = self._queue or self._start()
@@ -78,11 +85,14 @@ class Prefetcher:
         """Returns the step's remaining micro-batches. After an error, the cursor is where it was before the call."""
         start, batches = self.cursor, []
         try:
+            self._step_began = start
             while self.cursor.step == start.step:
                 batches.append(self.next_batch())
         except BaseException:
             self.move(start)
             raise
+        finally:
+            self._step_began = None
         return batches
 
     def end_with(self, epoch: int) -> None:
@@ -167,6 +177,7 @@ class _ReadQueue:
         self._planned = start  # where the last of them ends
         self._size = _ReadSize(setup)
         self._error: BaseException | None = None
+        self._is_described = False
         self._refilled_at, self._caller_is_busy = math.inf, False
         self._threads: Threads | None = None
         self._read_ahead: ReadAhead | None = None
@@ -177,6 +188,8 @@ class _ReadQueue:
         """Waits until `ready` holds a batch, or raises the error that the next batch met."""
         if self._threads and self._threads.pid != os.getpid():
             self._forget_parents_reads()
+        if not self._is_described and (self._depth == 0 or self._threads):  # threads' first batch need not wait
+            self._describe_for_handlers()
         self._caller_is_busy = time.perf_counter() - self._refilled_at > _BUSY_CALLER and not self._setup.workers
         while not self.ready:
             if isinstance(self._error, StopIteration):  # it would pass for the end of the epoch
@@ -197,6 +210,12 @@ class _ReadQueue:
             self._threads.stop()
             if wait:
                 self._threads.join()
+
+    def _describe_for_handlers(self) -> None:
+        """Reads the rows that a state needs, if a signal handler may ask for one where it could not read them."""
+        if signal_handlers():
+            self._is_described = True
+            self._setup.stage.describe()
 
     def _forget_parents_reads(self) -> None:
         """Starts afresh in a forked child, which has the reads but not the threads that would finish them."""
