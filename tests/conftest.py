@@ -14,6 +14,7 @@ OUTSIDE_VARIABLES = (
     "SLURM_",
     "OMPI_",
     "PMI_",
+    "PJRT_",
     "MV2_",
     "FEEDLINE_",
     "LOCAL_",

@@ -3,9 +3,11 @@
 Neither torch nor JAX is imported here, and nothing needs a collective.
 """
 
+import math
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from feedline._checks import check_int, listed
@@ -18,10 +20,10 @@ _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    # Not SLURM_NTASKS, which a batch script's lone process has too.
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+# Slurm sets these, and so may MPICH the first. Not SLURM_NTASKS, which a batch script's lone process has too.
+_PMI, _SLURM = ("PMI_RANK", "PMI_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # from here on, Slurm numbers steps of its own, such as salloc's shell
 _MAKE_IT_LATER = (
     "Make the loader after the group has started (with Lightning, in train_dataloader() or val_dataloader(); "
     "with accelerate, after Accelerator()), or pass rank and world_size."
@@ -31,10 +33,12 @@ _DATA_AXES = {
     *("batch", "data", "data_parallel", "ddp", "dp", "dp_replicate", "dp_shard", "fsdp", "hsdp"),
     *("replica", "replicate", "shard"),
 }
-_MODEL_AXES = {
-    *("context", "context_parallel", "cp", "model", "model_parallel", "mp", "pipeline", "pipeline_parallel", "pp"),
-    *("seq", "sequence", "sequence_parallel", "sp", "stage", "tensor", "tensor_parallel", "tp"),
+_CONTEXT_AXES = {"context", "context_parallel", "cp", "seq", "sequence", "sequence_parallel", "sp"}
+_MODEL_AXES = _CONTEXT_AXES | {
+    *("model", "model_parallel", "mp", "pipeline", "pipeline_parallel", "pp"),
+    *("stage", "tensor", "tensor_parallel", "tp"),
 }
+_WEIGHT_AXES = {"fsdp", "hsdp"}  # they shard weights, which torch also does over context-parallel peers
 
 
 class Coordinates(NamedTuple):
@@ -103,9 +107,13 @@ def is_a(value: Any, module: str, name: str) -> bool:
 
 def _launcher() -> Coordinates | None:
     env = os.environ
-    for rank, size in _LAUNCHERS:
-        if env.get(rank) and env.get(size):
-            return _checked(rank, _number(rank), size, _number(size))
+    if found := _first_set(*_LAUNCHERS) or _torch_xla():
+        return found
+    if found := _first_set(_PMI, _SLURM):
+        is_from_mpich = "PMI_RANK" in env and "MPI_LOCALRANKID" in env
+        is_first_of_step = found.rank == 0 and found.world_size > 1 and _SLURM[0] in env and not is_from_mpich
+        if not (is_first_of_step and _is_alone_in_step()):
+            return found
     for name, alone in (("WORLD_SIZE", "1"), ("RANK", "0"), ("LOCAL_RANK", "0")):
         if env.get(name, "") not in ("", "-1", alone):
             raise ConfigError(
@@ -113,6 +121,53 @@ def _launcher() -> Coordinates | None:
                 f"both set, so its rank is unknown. {_MAKE_IT_LATER}"
             )
     return None
+
+
+def _first_set(*launchers: tuple[str, str]) -> Coordinates | None:
+    for rank, size in launchers:
+        if os.environ.get(rank) and os.environ.get(size):
+            return _checked(rank, _number(rank), size, _number(size))
+    return None
+
+
+def _torch_xla() -> Coordinates | None:
+    """Returns the coordinates under torch_xla's launcher. Its variables count only one host's processes."""
+    if not (count := os.environ.get("PJRT_LOCAL_PROCESS_COUNT")):
+        return None
+    if runtime := sys.modules.get("torch_xla.runtime"):
+        return Coordinates(runtime.global_ordinal(), runtime.world_size())
+    if count == "1":
+        return None
+    raise ConfigError(
+        f"PJRT_LOCAL_PROCESS_COUNT={count} says that torch_xla started several processes, but only its runtime knows "
+        "this one's rank. Import torch_xla.runtime before making the loader, or pass rank and world_size."
+    )
+
+
+def _is_alone_in_step() -> bool:
+    """Tells whether this process has only inherited the variables of a Slurm step's first task, and so has no peers.
+
+    That is so for a command typed at `srun --pty bash`, and in a batch script that was submitted from a step. An `srun`
+    inside either inherits the same variables, so the task's own process must tell.
+    """
+    env = os.environ
+    if (step := env.get("SLURM_STEP_ID", "")).isdecimal() and int(step) >= _FIRST_SPECIAL_STEP:
+        return True
+    try:
+        task = Path("/proc", env["SLURM_TASK_PID"])
+        if b"/slurm_script\0" in (task / "cmdline").read_bytes() or "/step_batch" in (task / "cgroup").read_text():
+            return True
+        if "SLURM_PTY_PORT" not in env or not os.readlink(task / "fd/0").startswith("/dev/pts/"):
+            return False
+        # An interactive shell gives each command a process group of its own. Only the first task has the terminal.
+        return os.getpgid(int(task.name)) != os.getpgrp() or hasattr(sys, "ps1")
+    except (KeyError, OSError, ValueError):
+        if "SLURM_PTY_PORT" not in env:
+            return False
+    raise ConfigError(
+        "This process runs under `srun --pty`, and nothing tells whether the step's other tasks run it too. Pass "
+        "world_size=1 if it is alone, and otherwise rank and world_size."
+    )
 
 
 def _number(variable: str) -> int | str:
@@ -130,15 +185,40 @@ def _torch_coordinates(mesh: Any, data_axes: Axes | None) -> tuple[int, int]:
     if (coordinate := mesh.get_coordinate()) is None:
         raise ConfigError("This process is not in the mesh, so it has no share of the data.")
     axes = _data_axes(mesh.mesh_dim_names or range(mesh.ndim), mesh.shape, data_axes)
-    if data_axes is None and not axes and mesh.size() < sys.modules["torch.distributed"].get_world_size():
-        raise ConfigError(
-            "The mesh has no data axis and leaves out some processes, so they would all get the same rows. "
-            "Pass the whole mesh, or data_axes=() if that is meant."
-        )
+    if data_axes is None:
+        _check_names_suffice(mesh, bool(axes))
     rank, world_size = 0, 1
     for axis in axes:
         rank, world_size = rank * mesh.shape[axis] + coordinate[axis], world_size * mesh.shape[axis]
     return rank, world_size
+
+
+def _check_names_suffice(mesh: Any, has_data_axes: bool) -> None:
+    """Refuses a torch mesh whose axes' names could give the same rows to ranks that need others, or the reverse."""
+    if not has_data_axes and mesh.size() < sys.modules["torch.distributed"].get_world_size():
+        raise ConfigError(
+            "The mesh has no data axis and leaves out some processes, so they would all get the same rows. "
+            "Pass the whole mesh, or data_axes=() if that is meant."
+        )
+    own, whole = _sizes_by_name(mesh), _sizes_by_name(getattr(mesh, "_root_mesh", None) or mesh)
+    splitting = [name for name in mesh.mesh_dim_names or () if name.lower() in _DATA_AXES]
+    for name in own.keys() & _WEIGHT_AXES:
+        if own[name] > 1 and not any(name in sizes and sizes.keys() & _CONTEXT_AXES for sizes in (own, whole)):
+            raise ConfigError(
+                f"The mesh's axis {name!r} may include context parallelism, whose peers need the same rows. If it does "
+                f"not, pass data_axes={splitting}. If it does, pass a mesh with a separate axis for the data, such as "
+                "torchtitan's 'batch', or the data-parallel rank and world_size."
+            )
+    own_ranks, all_ranks = (math.prod(sizes[name] for name in sizes.keys() & _DATA_AXES) for sizes in (own, whole))
+    if own_ranks < all_ranks:
+        raise ConfigError(
+            f"The mesh is part of one with the axes {listed(whole)}, and leaves out some that split the data, so ranks "
+            f"would repeat each other's rows. Pass the whole mesh, or data_axes={splitting} if that is meant."
+        )
+
+
+def _sizes_by_name(mesh: Any) -> dict[str, int]:
+    return {name.lower(): size for name, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=False)}
 
 
 def _data_axes(names: Sequence[str | int], shape: Sequence[int], chosen: Axes | None) -> list[int]:
