@@ -18,6 +18,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, BinaryIO, Generic, Literal, TypeVar
 
 import numpy as np
@@ -155,10 +156,25 @@ def file_budget() -> Budget:
 def memory_budget() -> Budget:
     """Returns the budget for the bytes of blocks that are kept in memory."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # a container's
-        with contextlib.suppress(OSError, ValueError), open(path) as file:
-            memory = min(memory, int(file.read()))
-    return Budget(memory // _SHARE_OF_MEMORY)
+    return Budget(min([memory, *cgroup_memory_limits()]) // _SHARE_OF_MEMORY)
+
+
+def cgroup_memory_limits(root: Path = Path("/")) -> Iterator[int]:
+    """Yields the limits of this process's control group and those above it, such as a Slurm job's."""
+    groups = {"": "/", "memory": "/"}  # by controller, of which version 2 names none
+    with contextlib.suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            groups.update(dict.fromkeys(controllers.split(","), path))
+    for controller, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
+        own = Path(groups[controller].lstrip("/"))
+        # A container may have any of the groups above mounted as the top one, so the path's start may be missing.
+        for start in range(len(own.parts) + 1):
+            for group in (below := Path(*own.parts[start:]), *below.parents):
+                with contextlib.suppress(OSError, ValueError):  # "max" is no limit
+                    yield int((root / "sys/fs/cgroup" / controller / group / name).read_text())
+            if (root / "sys/fs/cgroup" / controller / below).is_dir():
+                break
 
 
 # Where a loader has blocks kept
