@@ -298,3 +298,15 @@ def test_a_users_sampler_is_never_called_from_two_threads_at_once():
     for step in range(20):
         assert next(iter(loader))["id"][0] == (10 * step + step // 10) % 100
         assert loader.batch_at(50)["id"][0] == 5
+
+
+def test_one_long_label_costs_only_its_own_length(tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline.dataset.scan._SMALLEST_PART", 700)
+    labels = ["x" * 2000 if row == 1500 else f"é{row % 11}" for row in range(2000)]
+    (tmp_path / "a.csv").write_text("id,label\n" + "".join(f"{i},{x}\n" for i, x in enumerate(labels)), "utf-8")
+    loaders = [
+        fl.Loader(fl.open(tmp_path / "a.csv", cache=tmp_path / "cache").sample(samplers.LabelWeighted(given)), 500)
+        for given in ("label", "label", labels, np.array(labels))
+    ]
+    assert len({(loader.get_state(), loader.batch_at(1)["id"].tobytes()) for loader in loaders}) == 1
+    assert sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*.npy")) < 100_000

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from feedline.errors import ConfigError
 from feedline.formats.columns import Column, RowProblem, size_of
 from feedline.native import Ints
 from feedline.order import ORDER_VERSION
+from feedline.order.grouping import factorize
 from feedline.storage.cache import Cache
 from feedline.storage.derived import Bar, Progress, derived, derived_arrays, find_derived_arrays
 
@@ -89,24 +90,24 @@ class Scanner:
         require_fixed(self._stage, who, f"sample({who}(...))")
 
     def column(self, name: str) -> np.ndarray:
-        """Returns a column that has one number or string in each row."""
+        """Returns a column that has one number or string in each row. Equal strings are one object."""
         columns, length = columns_among(name, self._stage.columns), self._stage.length
-        cache, key = self._where_to_keep(f"column {name}", trust_key=False)
+        cache, key = self._where_to_keep(f"values of {name}", trust_key=False)
         if kept := find_derived_arrays(key, cache=cache):
-            return kept[0]
+            return _as_array(kept)
         size = max(length // _PARTS, _SMALLEST_PART)
         parts = [range(start, min(start + size, length)) for start in range(0, length, size)]
 
         def read(part: int, advance: Progress) -> list[np.ndarray]:
             batches = self._batches(columns, parts[part], advance)
-            return [np.concatenate([_plain(name, rows, batch[name]) for rows, batch in batches])]
+            return _joined(name, [_encoded(name, rows, batch[name]) for rows, batch in batches])
 
         bar = Bar(f"Reading {name}", list(map(len, parts)))
         values = derived(key, list(map(str, parts)), read, cache=cache, bar=bar)
         if len(parts) < 2:
-            return values[0][0] if parts else np.empty(0)
+            return _as_array(values[0]) if parts else np.empty(0)
         # Joined once and then mapped, so that a node's ranks share one copy.
-        return derived_arrays(key, lambda: [np.concatenate([part[0] for part in values])], cache=cache)[0]
+        return _as_array(derived_arrays(key, lambda: _joined(name, list(values)), cache=cache))
 
     def kept(self, key: str, compute: Callable[[], Sequence[np.ndarray]], trust_key: bool) -> Sequence[np.ndarray]:
         """Returns arrays that one process computes in one go, as it must if users' code may keep state."""
@@ -127,12 +128,33 @@ class Scanner:
         return cache, json.dumps([key, ORDER_VERSION, identities, self._stage.describe()], sort_keys=True)
 
 
-def _plain(name: str, rows: range, values: np.ndarray | list[object]) -> np.ndarray:
-    if isinstance(values, np.ndarray) and values.ndim == 1:
-        return values
+# A scanned column is kept as one array of numbers, or as two for strings: a code for each row, and the distinct strings
+# as JSON. An array of strings would give every row the room of the longest.
+
+
+def _encoded(name: str, rows: range, values: np.ndarray | list[Any]) -> list[np.ndarray]:
+    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind not in "UO":
+        return [values]
     if all(isinstance(value, str) for value in values):
-        return np.array(values)
+        return _with_codes(values)
     raise ConfigError(
         f"Column {name!r} must have one number, or one string, in each row. Among rows {rows[0]:,} to "
         f"{rows[-1]:,} it has nulls or other values. Filter those rows out first."
     )
+
+
+def _with_codes(strings: np.ndarray | list[Any]) -> list[np.ndarray]:
+    distinct, codes = factorize(strings)
+    return [codes.astype(np.min_scalar_type(len(distinct))), np.frombuffer(json.dumps(distinct).encode(), np.uint8)]
+
+
+def _joined(name: str, parts: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+    if len(set(map(len, parts))) > 1:
+        raise ConfigError(f"Column {name!r} has both numbers and strings. Use map to give it one type.")
+    values = np.concatenate(list(map(_as_array, parts)))
+    return [values] if len(parts[0]) == 1 else _with_codes(values)
+
+
+def _as_array(kept: Sequence[np.ndarray]) -> np.ndarray:
+    values: np.ndarray = kept[0] if len(kept) == 1 else np.array(json.loads(kept[1].tobytes()), object)[kept[0]]
+    return values

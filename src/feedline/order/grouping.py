@@ -30,3 +30,10 @@ def distinct(labels: Ints, limit: int) -> tuple[Ints, Ints]:
     present = np.flatnonzero(indices)
     indices[present] = np.arange(len(present))
     return present, indices[labels]
+
+
+def factorize(strings: np.ndarray | list[str]) -> tuple[list[str], Ints]:
+    """Returns the distinct strings, sorted, and the place of each string among them."""
+    strings = strings if isinstance(strings, list) else list(strings.tolist())
+    places = {string: place for place, string in enumerate(sorted(set(strings)))}
+    return list(places), np.fromiter(map(places.__getitem__, strings), np.int64, len(strings))

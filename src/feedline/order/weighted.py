@@ -1,7 +1,7 @@
 """Samplers that draw rows by weight. They take time and memory by the rows, as the weights themselves do."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from feedline._checks import array_of, check_int, listed, seed_of
 from feedline._lazy import Recent, cached_property
 from feedline.errors import ConfigError
 from feedline.native import Ints
+from feedline.order.grouping import factorize
 from feedline.order.keys import derive_key, subkeys
 from feedline.order.layout import Layout, cumulative
 from feedline.order.sampler import Data, Sampler
@@ -28,6 +29,8 @@ class _PerRow(Sampler):
         self._length = None if length is None else check_int("length", length, 1)
         self._replacement, self._seed = bool(replacement), seed_of(seed)
         if self._column is None:
+            # An array of strings would give every row the room of the longest.
+            values = np.array(values, object) if isinstance(values, list | tuple) and _are_strings(values) else values
             self._set_values(array_of(f"The values for {type(self).__name__}", values).copy())
 
     def _set_values(self, values: np.ndarray) -> None:
@@ -68,7 +71,7 @@ class Weighted(_PerRow):
     def _set_values(self, values: np.ndarray) -> None:
         super()._set_values(values)
         if values.dtype.kind not in "biuf":
-            raise ConfigError(f"Weights must be numbers, not {values.dtype} values.")
+            raise ConfigError(f"Weights must be numbers, not values such as {values[:1].tolist()[0]!r}.")
         if not (usable := (values >= 0) & np.isfinite(values)).all():
             row = usable.argmin()
             raise ConfigError(f"The weight of row {row:,} is {values[row]}, not a finite number of 0 or more.")
@@ -126,10 +129,14 @@ class LabelWeighted(_PerRow):
 
     def _set_values(self, values: np.ndarray) -> None:
         super()._set_values(values)
-        if values.dtype.kind not in "biufUS" or (values != values).any():
+        if values.dtype == object and _are_strings(values):
+            labels, values = factorize(values)
+            self._sizes = np.bincount(values)
+        elif values.dtype.kind in "biufUS" and not (values != values).any():
+            names, self._sizes = np.unique(values, return_counts=True)
+            labels = names.tolist()
+        else:
             raise ConfigError("Labels must be all numbers or all strings, with no nulls or NaN.")
-        names, self._sizes = np.unique(values, return_counts=True)
-        labels = names.tolist()
         given = dict.fromkeys(labels, 1) if self._given is None else self._given
         if given.keys() != set(labels):
             raise ConfigError(f"The labels are {listed(labels)}, but there are weights for {listed(given)}.")
@@ -175,6 +182,10 @@ class LabelWeighted(_PerRow):
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "weights": self._weights}
+
+
+def _are_strings(values: Iterable[object]) -> bool:
+    return all(issubclass(kind, str) for kind in set(map(type, values)))
 
 
 def _at_most(length: int | None, most: int) -> int:
