@@ -1,10 +1,29 @@
-"""The errors that feedline raises."""
+"""The errors that feedline raises, and what keeps their messages safe to show."""
 
+import re
 from collections.abc import Iterable
+
+JOINERS = "\u200c\u200d"  # part of ordinary spelling in Persian, in Indic scripts and in emoji
+
+URL_AS_PATH = re.compile(r"\b([a-zA-Z][a-zA-Z0-9+]+):/(?!/)(?:[^/\s]*:\S*@|[^/\s]*@)?([^\s?]*)(?:\?\S*)?")
+"""This matches a URL whose two slashes pathlib has made one. Its groups are the scheme, and the host with the path."""
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Writes out control, direction and other invisible characters as Python would, but for those in `keep`."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() or char in JOINERS + keep else ascii(char)[1:-1] for char in text)
 
 
 class FeedlineError(Exception):
-    """This is the base of every error that feedline raises."""
+    """This is the base of every error that feedline raises.
+
+    Messages quote paths, names and values from the data, so here they are made unable to act on a terminal.
+    """
+
+    def __init__(self, message: object = "", *details: object) -> None:
+        super().__init__(printable(URL_AS_PATH.sub(r"\1:/\2", str(message)), keep="\n\t"), *details)
 
 
 class DataError(FeedlineError):

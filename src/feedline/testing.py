@@ -107,7 +107,7 @@ def _check_sampler(sampler: Sampler, stage: Stage, repeats: bool) -> None:
         "varies_by_epoch is False, but epochs 0 and 1 differ.",
     )
     _require(
-        describe(used.sampler) == used.describe()[-1] == fresh.describe()[-1],
+        describe(used.sampler) == {"op": used.op, **used.settings()} and used.describe() == fresh.describe(),
         "its settings change as it is used, so a saved state might be refused. Define settings().",
     )
 

@@ -149,8 +149,10 @@ def test_composers_calls(folder):
     assert loader.dataset.state_dict(90, True) == loader.dataset.state_dict(20, False)
     assert ids(resumed(loader.dataset.state_dict(90, True))) == first[9:]
     for count in (93, 2 * ROWS):
-        with pytest.warns(UserWarning, match="will not resume exactly"):
-            loader.dataset.state_dict(count, True)
+        with pytest.warns(UserWarning, match="will be refused"):
+            miscounted = loader.dataset.state_dict(count, True)
+        with pytest.raises(fl.StateError, match="not the end of a step"):
+            resumed(miscounted)
 
 
 def test_replication(folder):

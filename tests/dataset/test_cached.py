@@ -112,3 +112,25 @@ def test_an_edit_to_a_property_or_to_a_held_sampler_is_built_afresh():
 def test_a_sampler_that_reads_a_column_can_be_cached():
     ds = fl.from_arrays({"id": np.arange(6), "weight": [0, 0, 1, 0, 0, 0]})
     assert set(order(ds.sample(fl.samplers.Cached(fl.samplers.Weighted("weight"))))) == {2}
+
+
+OPTIONS = {"shift": 1}
+
+
+def shifted(positions):
+    return (positions + OPTIONS["shift"]) % 9
+
+
+def test_an_edit_to_a_global_or_a_closure_is_built_afresh(monkeypatch):
+    def first_row(more):
+        class Shifted(Sampler):
+            def rows(self, layout, epoch, positions):
+                return shifted(positions + more)
+
+        return fl.range(9).sample(Cached(Shifted()))[0]["id"]
+
+    assert [first_row(0), first_row(1)] == [1, 2]
+    monkeypatch.setitem(OPTIONS, "shift", 3)
+    assert first_row(0) == 3
+    monkeypatch.setitem(globals(), "shifted", lambda positions: 8 - positions)
+    assert first_row(0) == 8

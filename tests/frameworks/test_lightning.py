@@ -1,5 +1,3 @@
-import warnings
-
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -164,14 +162,13 @@ def test_with_no_glue_other_data_is_noticed_between_epochs(tmp_path):
     assert reloaded.steps == {9: [1, [0, 1]]}
 
 
-def test_a_mid_epoch_checkpoint_of_another_loader_is_pointed_out(tmp_path):
+def test_a_mid_epoch_checkpoint_of_another_loader_is_refused(tmp_path):
     old = Recorder(lambda: DataLoader([{"id": index} for index in range(18)], 2))
     fit(old, [ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=3)], max_epochs=1)
-    for step in (3, 9):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            resumed = fit(Recorder(loader()), [], tmp_path / f"step={step}.ckpt")
-        assert any("has no state for this loader" in str(warning.message) for warning in caught) == (step == 3)
+    with pytest.raises(fl.StateError, match="has no state for this loader"):
+        fit(Recorder(loader()), [], tmp_path / "step=3.ckpt")
+    assert fit(Recorder(loader()), [ExactResume(on_new_data="restart")], tmp_path / "step=3.ckpt").steps
+    resumed = fit(Recorder(loader()), [], tmp_path / "step=9.ckpt")
     assert resumed.steps == since(9, fit(Recorder(loader()), []).steps)
 
 

@@ -310,3 +310,12 @@ def test_one_long_label_costs_only_its_own_length(tmp_path, monkeypatch):
     ]
     assert len({(loader.get_state(), loader.batch_at(1)["id"].tobytes()) for loader in loaders}) == 1
     assert sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*.npy")) < 100_000
+
+
+def test_a_state_is_refused_once_a_users_sampler_gives_another_order():
+    def loader(shift):
+        return fl.Loader(fl.range(9).sample(sampler_of(lambda layout, epoch, positions: (positions + shift) % 9)), 3)
+
+    loader(1).load_state_dict(state := loader(1).state_dict())
+    with pytest.raises(fl.StateError, match="Custom .* other rows"):
+        loader(2).load_state_dict(state)

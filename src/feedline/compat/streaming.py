@@ -36,7 +36,7 @@ from feedline.dataset.pipeline import (
     trace,
 )
 from feedline.dataset.stage import Batch, Epochs, Reordered, Stage
-from feedline.errors import ConfigError, PositionError, StateError
+from feedline.errors import ConfigError, PositionError, StateError, printable
 from feedline.integrations._fit_loop import load_overlooked_states
 from feedline.loader.loader import Loader
 from feedline.loader.ranks import Coordinates, find_coordinates, process_group
@@ -147,7 +147,7 @@ class StreamingDataset(IterableDataset[Any]):
         self._already_read: dict[int, dict[str, Any]] = {}
         if self.batch_size:
             for message in _loader_warnings(self._ordered, self.batch_size, self._coordinates, locality):
-                warnings.warn(message, stacklevel=2)
+                warnings.warn(printable(message), stacklevel=2)
 
     @property
     def size(self) -> int:
@@ -219,8 +219,10 @@ class StreamingDataset(IterableDataset[Any]):
         current, upcoming = self._passes.starts()
         start = upcoming if current is None or (from_beginning and not num_samples) else current
         position = num_samples + (0 if from_beginning else start["position"])
-        self._check_count(start["position"], position)
-        return _state_at(self._ordered, start["epoch"], min(position, self.epoch_size))
+        fault = self._fault_in_count(start["position"], position)
+        if fault:  # an error would cost the model's checkpoint too
+            warnings.warn(f"This state will be refused on a resume: {fault}", stacklevel=2)
+        return _state_at(self._ordered, start["epoch"], min(position, self.epoch_size), fault)
 
     def load_state_dict(self, obj: Mapping[str, Any]) -> None:
         """Makes the next iterator resume from any rank's state, saved at any world size."""
@@ -242,18 +244,18 @@ class StreamingDataset(IterableDataset[Any]):
             self._already_read = {sample_id: row}
             yield self[sample_id]
 
-    def _check_count(self, first: int, position: int) -> None:
-        """Warns of a count of samples that cannot resume exactly. An error would cost the model's checkpoint too."""
+    def _fault_in_count(self, first: int, position: int) -> str | None:
+        """Says what is wrong with a count of samples from which a resume would repeat or miss rows, if anything."""
         ranks = self._coordinates.world_size
         step_size = (self.batch_size or 1) * ranks
         splits_a_step = position and (position - first) % step_size and (ranks > 1 or self._lanes)
         if position >= self.epoch_size + ranks or (position < self.epoch_size and splits_a_step):
-            warnings.warn(
-                f"{position:,} samples is not the end of a step of {step_size:,} in an epoch of {self.epoch_size:,}, "
-                "so this state will not resume exactly. Give the DataLoader the dataset's batch_size, and count "
-                "rows before any packing, and once for all the ranks that replicate them.",
-                stacklevel=3,
+            return (
+                f"{position:,} samples is not the end of a step of {step_size:,} in an epoch of {self.epoch_size:,}. "
+                "Give the DataLoader the dataset's batch_size, and count rows before any packing, and once for all "
+                "the ranks that replicate them."
             )
+        return None
 
     def _check_ranks(self) -> None:
         if (group := process_group()) and group != self._process:
@@ -352,8 +354,9 @@ def _on_epoch(epoch: int) -> None:
 # States
 
 
-def _state_at(dataset: Dataset, epoch: int, position: int) -> dict[str, Any]:
-    return {"epoch": epoch, "sample_in_epoch": position, KEY: encode_fields(pipeline=stage_of(dataset).describe())}
+def _state_at(dataset: Dataset, epoch: int, position: int, fault: str | None = None) -> dict[str, Any]:
+    fields = encode_fields(pipeline=stage_of(dataset).describe(), **({"fault": fault} if fault else {}))
+    return {"epoch": epoch, "sample_in_epoch": position, KEY: fields}
 
 
 def _place_in(state: Any, dataset: Dataset) -> tuple[int, int]:
@@ -369,6 +372,8 @@ def _place_in(state: Any, dataset: Dataset) -> tuple[int, int]:
             f"The state is for other data or other arguments: {found}. Resume with the streams, weights and shuffle "
             "settings that it was saved with, or leave the state out to start afresh."
         )
+    if fault := decode_fields(state).get("fault"):
+        raise StateError(f"The state does not tell which rows were consumed: {fault} To resume now, {_LEAVE_IT_OUT}.")
     if (position := number_in(state, "sample_in_epoch")) > len(dataset):
         raise malformed(f"sample_in_epoch is {position:,}, in an epoch of {len(dataset):,} rows")
     return number_in(state, "epoch"), position

@@ -41,7 +41,7 @@ def _setting_difference(op: str, key: str, old: Any, new: Any) -> str | None:
         return None if same else f"the {op} data has the same counts and columns, but other rows"
     if key == CHECKSUM:
         differs = isinstance(old, str) and isinstance(new, str) and checksums_differ(old, new)
-        return f"the {op} data has the same counts and columns, but other rows" if differs else None
+        return f"{op} has the same counts and settings, but gives other rows" if differs else None
     if key == "sources" and isinstance(old, dict) and isinstance(new, dict):
         if old.keys() != new.keys():
             return f"the sources of {op} were {listed(old)}, and are now {listed(new)}"

@@ -14,6 +14,7 @@ from feedline._locks import ProcessLock
 from feedline.dataset.scan import Scanner
 from feedline.dataset.stage import (
     Access,
+    Description,
     Epochs,
     Reordered,
     Request,
@@ -21,14 +22,18 @@ from feedline.dataset.stage import (
     Stage,
     by_epoch,
 )
+from feedline.dataset.stored import CHECKSUM
 from feedline.errors import ConfigError, RowError
 from feedline.formats.columns import Table, merge, pick
+from feedline.formats.source import spread
 from feedline.native import Ints
 from feedline.order.grouping import groups
-from feedline.order.keys import is_plain
+from feedline.order.keys import digest, is_plain
 from feedline.order.layout import Layout
 from feedline.order.sampler import Sampler, checked_rows, describe
 from feedline.order.shuffles import MOST_LANES, FullScan, ReservoirShuffle, Shuffle, WindowShuffle
+
+_CHECKED_POSITIONS = 257
 
 
 class Sampled(Reordered):
@@ -56,6 +61,7 @@ class Sampled(Reordered):
         )
         self._read_from = read_from
         self._sampler_lock: AbstractContextManager[None] = ProcessLock() if is_users else nullcontext()
+        self._checksum: dict[str, str] = {}  # of a user's order, whose code and functions no setting shows
         if is_users:
             self._check_users_sampler()
 
@@ -63,12 +69,13 @@ class Sampled(Reordered):
         name, settings = self.op, self.sampler.settings()
         if unseen := [key for key, value in settings.items() if not (is_plain(value) or callable(value))]:
             warnings.warn(
-                f"{name}.{unseen[0]} cannot be fingerprinted, so a state would not notice a change in it. "
+                f"{name}.{unseen[0]} cannot be fingerprinted, so a state knows it only by the order of epoch 0. "
                 f"Define {name}.settings() to return the values that decide the order.",
                 stacklevel=4,
             )
-        if self.length:  # a wrong sampler is likeliest to show at the ends
-            self.locate(np.array([0, self.length // 2, self.length - 1]), 0)
+        if self.length:  # this also finds a wrong sampler, which is likeliest to show at the ends
+            rows, _ = self.locate(np.array(spread(self.length, _CHECKED_POSITIONS)), 0)
+            self._checksum = {CHECKSUM: digest(rows.astype("<i8"))}
 
     @cached_property
     def layout(self) -> Layout:
@@ -87,6 +94,10 @@ class Sampled(Reordered):
 
     def settings(self) -> dict[str, Any]:
         return self._settings
+
+    def describe(self) -> Description:
+        *below, own = super().describe()
+        return [*below, own | self._checksum]
 
     def with_inputs(self, inputs: Sequence[Stage], saved: Settings) -> Stage:
         return type(self)(inputs[0], self._unbound_sampler)

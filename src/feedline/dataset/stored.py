@@ -15,7 +15,7 @@ from feedline.order.keys import digest
 from feedline.order.layout import Layout
 
 CHECKSUM = "data_checksum"
-"""This setting holds `Source.checksum`. The states of version 0.1 lack it."""
+"""This setting holds `Source.checksum`, or a digest of a user's order. The states of version 0.1 lack it."""
 
 _LONGEST_SCHEMA = 120  # characters; a longer one is hashed, to keep a state under 1 KB
 

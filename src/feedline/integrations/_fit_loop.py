@@ -4,7 +4,6 @@
 epoch, which is the last moment before it takes a batch.
 """
 
-import warnings
 from typing import Any
 
 from feedline._callers import caller
@@ -38,7 +37,7 @@ def _on_first_epoch(loader: Loader) -> None:
 
 
 def _check_fresh_start(detected_ranks: int | None) -> None:
-    """Checks a loader that no state has reached against Lightning's ranks, and warns if an epoch would start again."""
+    """Checks a loader that no state has reached against Lightning's ranks, and that no epoch starts again."""
     if (loop := _fit_loop()) is None:
         return
     strategy, batches = loop.trainer.strategy, loop.epoch_loop.batch_progress
@@ -49,10 +48,10 @@ def _check_fresh_start(detected_ranks: int | None) -> None:
             "data-parallel ranks. Give the loader mesh=self.device_mesh, or rank and world_size."
         )
     if loop.restarted_mid_epoch and batches.current.processed and not batches.is_last_batch:
-        warnings.warn(
+        raise StateError(
             f"The checkpoint is {batches.current.processed:,} batches into an epoch, but has no state for this "
-            "loader, so that epoch's data starts again. To repeat no row, switch loaders at the end of an epoch.",
-            stacklevel=4,
+            "loader, so that epoch's data would start again. Switch loaders at the end of an epoch, or accept that "
+            "with the callback ExactResume(on_new_data='restart')."
         )
 
 

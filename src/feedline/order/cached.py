@@ -1,11 +1,14 @@
 """`fl.samplers.Cached`."""
 
 import copy
+import dis
+import inspect
 import json
+import sys
 import types
 import warnings
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any, Self
 
 import numpy as np
@@ -18,14 +21,16 @@ from feedline.order.layout import Layout
 from feedline.order.sampler import Data, Sampler, checked_rows, describe
 
 _WRAPPED = ("__wrapped__", "__func__", "fget", "func", "_compute")  # where decorators keep their function
+_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
+_LOGGING = ("append", "add", "extend")  # a global that code calls these on is its output
 
 
 class Cached(Sampler):
     """For a sampler that must build a whole epoch's ids. It is asked for them once, on each node.
 
     They are kept in the cache as a mapped .npy file, keyed by the data, the epoch, and the sampler's settings
-    and code. Pass `cache_key` if the order depends on anything else, such as a function that the sampler
-    holds or calls, and change it whenever that changes.
+    and code, with the globals that it uses. Pass `cache_key` if the order depends on anything else, such as a
+    file or a function that the sampler holds, and change it whenever that changes.
     """
 
     def __init__(self, sampler: Sampler, *, cache_key: str | None = None) -> None:
@@ -52,7 +57,7 @@ class Cached(Sampler):
                 stacklevel=4,
             )
         else:
-            code = digest_of_value(list(code_of(bound._sampler)))
+            code = digest_of_value(list(code_of(bound._sampler, followed=set())))
             bound._data, bound._key = data, json.dumps([describe(bound._sampler), code, self._cache_key])
         return bound
 
@@ -89,28 +94,63 @@ class Cached(Sampler):
         return self._sampler.order_warning(layout, world_size)
 
 
-def code_of(value: Any) -> Iterator[Any]:
+def code_of(value: Any, followed: set[int] | None = None) -> Iterator[Any]:
     """The bytecode of a function, or of a sampler's methods and of the samplers that it holds, as plain data.
 
-    The globals that the code uses are not included.
+    With `followed`, which collects the ids of what has been seen, it also covers what the code uses from outside.
     """
     if isinstance(value, Sampler):
         for setting in value.settings().values():
             for held in setting if isinstance(setting, list | tuple) else [setting]:
                 if isinstance(held, Sampler):
-                    yield from code_of(held)
+                    yield from code_of(held, followed)
         for base in takewhile(lambda base: base is not Sampler, type(value).__mro__):
             yield base.__qualname__
             for name, member in vars(base).items():
                 if not name.startswith(("__", "_abc")):
-                    yield from (name, *code_of(member))
+                    yield from (name, *code_of(member, followed))
     elif wrapped := [getattr(value, name) for name in _WRAPPED if callable(getattr(value, name, None))]:
-        yield from code_of(wrapped[0])
+        yield from code_of(wrapped[0], followed)
     elif isinstance(value, types.FunctionType):
         yield from (value.__defaults__, *code_of(value.__code__))
+        if followed is not None and _is_users(value):
+            yield from _used_by(value, followed)
     elif isinstance(value, types.CodeType):
         yield from (value.co_code, value.co_names)
         for constant in value.co_consts:
             yield from code_of(constant)
     else:
         yield value
+
+
+def _used_by(function: types.FunctionType, followed: set[int]) -> Iterator[Any]:
+    """Yields the globals and the closure that a function reads, and in turn what those of them that are code use."""
+    steps = list(_instructions(function.__code__))
+    written = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    written |= {step.argval for step, then in pairwise(steps) if then.argval in _LOGGING}
+    names = sorted({step.argval for step in steps if step.opname.startswith(_LOADS)} - written)
+    scopes = [function.__globals__, inspect.getclosurevars(function).nonlocals]
+    for scope in scopes:  # it grows by the user's modules and classes
+        for value in (scope[name] for name in names if name in scope):
+            is_scope = isinstance(value, types.ModuleType | type)
+            if not (is_scope or callable(value)):
+                yield value
+            elif id(value) not in followed and _is_users(value):
+                followed.add(id(value))
+                scopes += [dict(vars(value))] if is_scope else []
+                for member in vars(value).values() if isinstance(value, type) else [value]:
+                    yield from code_of(member, followed)
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
+
+
+def _is_users(value: Any) -> bool:
+    """Tells whether a function, class or module is outside feedline, Python's library and the installed packages."""
+    name = value.__name__ if isinstance(value, types.ModuleType) else str(getattr(value, "__module__", None))
+    is_installed = "-packages" in (getattr(sys.modules.get(name), "__file__", None) or "")
+    return not is_installed and name.partition(".")[0] not in {"feedline", *sys.stdlib_module_names}

@@ -19,35 +19,27 @@ from feedline.dataset.pipeline import (
     read_rows,
 )
 from feedline.dataset.stage import Request, Stage
-from feedline.errors import ConfigError, RowError
+from feedline.errors import JOINERS, ConfigError, RowError, printable
 
 Report = dict[str, Any]
 
-_JOINERS = "\u200c\u200d"  # part of ordinary spelling in Persian, in Indic scripts and in emoji
 _WIDEST_ALIGNED = 100
 
 _VALUE_WIDTH = 100
 _ERROR = "(error)"
 
 
-def safe(text: str) -> str:
-    """Writes out control, direction and other invisible characters, as Python would."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() or char in _JOINERS else ascii(char)[1:-1] for char in text)
-
-
 def emit(lines: Iterable[str], stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
     for line in lines:
-        stream.write(safe(line).encode(encoding, "backslashreplace").decode(encoding) + "\n")
+        stream.write(printable(line).encode(encoding, "backslashreplace").decode(encoding) + "\n")
     stream.flush()
 
 
 def table(header: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -> Iterator[str]:
     """Yields the lines of a table, in which columns of numbers are set to the right."""
     rows = list(rows)
-    cells = [[safe(_cell(value)) for value in row] for row in [*([header] if header else []), *rows]]
+    cells = [[printable(_cell(value)) for value in row] for row in [*([header] if header else []), *rows]]
     widths = [min(max(map(_width, column)), _WIDEST_ALIGNED) for column in zip(*cells, strict=True)]
     right = [all(isinstance(row[i], int | float | Figure | None) for row in rows) for i in range(len(widths))]
     for row in cells:
@@ -85,7 +77,7 @@ def _width(text: str) -> int:
     """Returns the width of a text in a terminal's cells."""
     if text.isascii():
         return len(text)
-    shown = (char for char in text if not unicodedata.combining(char) and char not in _JOINERS)
+    shown = (char for char in text if not unicodedata.combining(char) and char not in JOINERS)
     return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in shown)
 
 
@@ -150,7 +142,7 @@ def _brief(value: Any, width: int | None) -> str:
     else:
         value = _as_json(value)
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    text = safe(text)
+    text = printable(text)
     return text if width is None or len(text) <= width else f"{text[: width - 3]}..."
 
 
