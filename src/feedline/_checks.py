@@ -2,13 +2,14 @@
 
 import importlib
 import numbers
+import os
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 
-from feedline.errors import ConfigError, MissingExtraError, PositionError
+from feedline.errors import URL_AS_PATH, ConfigError, MissingExtraError, PositionError
 from feedline.native import Ints
 
 T = TypeVar("T")
@@ -85,6 +86,14 @@ def listed(values: Iterable[object], most: int = 30) -> str:
     shown = [repr(value) for value in values]
     rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + rest
+
+
+def refuse_url_as_path(path: str) -> None:
+    """Refuses a URL that has been through pathlib, which would pass for a local path and show its secrets."""
+    if (found := URL_AS_PATH.search(path)) and not os.path.isdir(path[: found.end(1) + 1]):
+        raise ConfigError(
+            f"This path holds a {found[1]}:// URL that has lost a slash, as happens in pathlib. Pass a URL as a string."
+        )
 
 
 def require(module: str, extra: str, needed_for: str) -> None:

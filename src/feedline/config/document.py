@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from feedline._checks import listed
-from feedline.errors import ConfigError, FeedlineError
+from feedline.errors import ConfigError, FeedlineError, printable
 
 Keys = tuple[Any, ...]
 
@@ -96,7 +96,7 @@ class Place(NamedTuple):
             yield
         except FeedlineError as error:
             if self.file or self.keys:
-                error.args = (f"{self}: {error}",)
+                error.args = (f"{printable(str(self))}: {error}",)
             raise
 
 

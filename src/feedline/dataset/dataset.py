@@ -16,7 +16,7 @@ from feedline.dataset.sample import Buffered, Sampled
 from feedline.dataset.select import filter_rows, select
 from feedline.dataset.split import split
 from feedline.dataset.stage import Batch, Request, Stage
-from feedline.errors import ConfigError, PositionError
+from feedline.errors import ConfigError, PositionError, printable
 from feedline.order.sampler import Sampler
 from feedline.order.shares import as_fraction
 from feedline.order.shuffles import ReservoirShuffle, Shuffle, WindowShuffle
@@ -198,7 +198,7 @@ class Dataset:
         return Dataset(MappedBatches(self._stage, fn, seed))
 
     def __repr__(self) -> str:
-        return "\n".join([*tree_lines(self._stage), f"columns: {', '.join(map(str, self.columns))}"])
+        return "\n".join(map(printable, [*tree_lines(self._stage), f"columns: {', '.join(map(str, self.columns))}"]))
 
 
 def stage_of(dataset: Dataset) -> Stage:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from feedline.errors import DataError, StoreDownError
+from feedline.errors import DataError, StoreDownError, printable
 from feedline.formats.columns import Table
 from feedline.native import Ints
 from feedline.order.keys import digest, digest_of_value, is_plain
@@ -208,7 +208,7 @@ def try_digest(name: str, compute: Callable[[], str]) -> str | None:
     except DataError as error:
         if not isinstance(error, StoreDownError) and not isinstance(error.__cause__, Denied):
             return None  # whoever reads these rows gets the error
-        warnings.warn(f"{name} cannot be fingerprinted for now. {error}", stacklevel=2)
+        warnings.warn(f"{printable(name)} cannot be fingerprinted for now. {error}", stacklevel=2)
         return UNFETCHED
 
 

@@ -22,7 +22,7 @@ from feedline.dataset.pipeline import (
     where,
 )
 from feedline.dataset.stage import VALID, Epochs, Request, Stage
-from feedline.errors import ConfigError, DataError, RowError, StoreDownError
+from feedline.errors import ConfigError, DataError, RowError, StoreDownError, printable
 from feedline.formats.columns import Table
 from feedline.loader.output import Output
 from feedline.loader.schedule import Schedule, some_batches
@@ -167,7 +167,8 @@ def _collated(stage: Stage, request: Request, collate: Collate, lock: ProcessLoc
             try:
                 batches.append(collate(rows[start:stop]))
             except Exception as error:
-                error.add_note(f"collate failed on the batch that begins with {where(stage, request, start)}.")
+                first = printable(where(stage, request, start))
+                error.add_note(f"collate failed on the batch that begins with {first}.")
                 raise
     return batches
 
@@ -210,7 +211,7 @@ class BadRowLimit:
             )
         self.count, self._rows = count, rows
         for reason in bad_rows:
-            _log.warning("Masked a bad row. %s", reason)
+            _log.warning("Masked a bad row. %s", printable(reason))
 
 
 def _one_batch(stage: Stage, request: Request, options: BatchOptions) -> tuple[Any, list[str]]:

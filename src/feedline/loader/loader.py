@@ -23,7 +23,7 @@ from feedline.dataset.pipeline import (
 )
 from feedline.dataset.remix import Handover
 from feedline.dataset.stage import VALID, Request, Stage
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, printable
 from feedline.loader.advice import shuffle_warnings
 from feedline.loader.batches import BadRowLimit, BatchOptions, Collate, LoaderSetup, valid_is_taken
 from feedline.loader.output import choose_output
@@ -108,7 +108,7 @@ class BaseLoader(ABC):
         setup = LoaderSetup(stage, schedule, options, chosen_output, _workers(workers), bad_rows, Meter(), {})
         self._setup = setup.with_placements()
         for message in dict.fromkeys(shuffle_warnings(self._setup)):
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(printable(message), stacklevel=3)
 
     @property
     def rank(self) -> int:

@@ -29,7 +29,7 @@ import numpy as np
 
 from feedline._locks import ProcessLock
 from feedline.dataset.map import take_over_globals
-from feedline.errors import ConfigError, FeedlineError
+from feedline.errors import ConfigError, FeedlineError, printable
 from feedline.storage.recycling import new_array
 
 Work = Callable[[Any], Any]
@@ -287,7 +287,7 @@ def _packed(result: Any) -> Message:
 
 def portable(error: BaseException) -> BaseException:
     """Returns an error in a form that can be pickled, with its traceback as a note."""
-    text = "".join(traceback.format_exception(error))
+    text = printable("".join(traceback.format_exception(error)), keep="\n\t")
     try:
         error = pickle.loads(pickle.dumps(error))
     except Exception:

@@ -20,7 +20,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Literal, NamedTuple
 
-from feedline._checks import check_int
+from feedline._checks import check_int, refuse_url_as_path
 from feedline._locks import ProcessLock
 from feedline.errors import ConfigError
 from feedline.order.keys import digest
@@ -54,6 +54,7 @@ def find_cache(folder: CacheOption = None, limit: int | str | None = None) -> Ca
     chosen = os.fspath(folder or os.environ.get("FEEDLINE_CACHE", ""))
     if "://" in chosen:
         raise ConfigError("cache must be a local folder, not a URL.")
+    refuse_url_as_path(chosen)
     root = os.path.abspath(os.path.expanduser(chosen or os.path.join(home, "feedline")))
     if limit is None:
         limit = os.environ.get("FEEDLINE_CACHE_LIMIT") or None

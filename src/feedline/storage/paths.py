@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import unquote
 
+from feedline._checks import refuse_url_as_path
 from feedline.errors import ConfigError, DataError
 from feedline.storage.cache import Cache
 from feedline.storage.listing import HADOOP_MARKER, ask_store, file_at, files_by_path, is_note, look_up_each
@@ -99,6 +100,7 @@ def _location(text: str, options: Mapping[str, Any]) -> Location:
     if not text or "\0" in text:
         raise ConfigError(f"{text!r} is not a path.")
     if "://" not in text:
+        refuse_url_as_path(text)
         return Location(LocalStore(), os.path.abspath(os.path.expanduser(text)))
     from feedline.storage.stores import connect  # it costs import time only when it is used
 

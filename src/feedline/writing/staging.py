@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from feedline._checks import listed
+from feedline._checks import listed, refuse_url_as_path
 from feedline.dataset.pipeline import (
     sources_of,
 )
@@ -200,6 +200,7 @@ def local_folder(path: Any) -> str:
             f"The destination must be a local folder, not a {text.partition('://')[0]}:// URL. Write to a disk, and "
             f"then copy the folder with the store's own tool, {INDEX_NAME} or {TOKENS_NAME} last."
         )
+    refuse_url_as_path(text)
     folder = os.path.abspath(os.path.expanduser(text))
     if os.path.lexists(folder) and not os.path.isdir(folder):
         raise ConfigError(f"{folder} exists, and is not a folder. Name a new folder.")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from feedline._checks import columns_among, listed, one_of, require
-from feedline.errors import ConfigError, DataError, NoIndexError, RowError
+from feedline.errors import ConfigError, DataError, NoIndexError, RowError, printable
 from feedline.formats.columns import Table, absent, merge
 from feedline.formats.mds.index import DATA, INDEX_NAME, ZIPPED, MdsIndex, ShardCatalog, ShardSchema, read_index
 from feedline.formats.mds.rows import (
@@ -225,7 +225,7 @@ class MdsSource(Source):
             except FileFault as fault:
                 if not isinstance(fault, Unreachable | Denied):
                     break
-                warnings.warn(f"{fault.path} cannot be fingerprinted for now: {fault}.", stacklevel=2)
+                warnings.warn(printable(f"{fault.path} cannot be fingerprinted for now: {fault}."), stacklevel=2)
                 return UNFETCHED
         return None  # whoever reads these rows gets the error
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline._checks import check_int, columns_among, listed, one_of
-from feedline.errors import ConfigError, DataError
+from feedline.errors import ConfigError, DataError, printable
 from feedline.formats.columns import Column, Dense, Table, Vectors
 from feedline.formats.source import ConcatReader, Shape, Source, checksum_of, spread
 from feedline.formats.spans import EvenBlockSource, numeric_dtype
@@ -135,7 +135,7 @@ def _report_losses(catalog: TokenFiles, rows: RowRule, tail: str | None) -> None
             else f"{lost}, in {where}, are in no document of the .csv.gz offsets and are left out. "
             "Check dtype=, or pass tail='drop' if that is fine."
         )
-        warnings.warn(message, stacklevel=_CALLER_OF_OPEN)
+        warnings.warn(printable(message), stacklevel=_CALLER_OF_OPEN)
 
 
 # The source
