@@ -65,26 +65,6 @@ def budgets(monkeypatch):
     return set_limits
 
 
-@pytest.fixture
-def constants(monkeypatch):
-    """Sets the package's private constants for one test. Only this table knows where each is kept."""
-    places = {
-        "documents_per_part": "feedline.dataset.pack.planning._SMALLEST_PART",
-        "held_bytes": "feedline.dataset.pack.documents.HELD_BYTES",
-        "held_bytes_in_advice": "feedline.dataset.pack.stage.HELD_BYTES",
-        "shortest_held": "feedline.dataset.pack.documents._SHORTEST_HELD",
-        "tokens_per_read": "feedline.dataset.pack.documents._TOKENS_PER_READ",
-        "ids_at_once": "feedline.cli.order._IDS_AT_ONCE",
-        "not_fork_safe": "feedline.loader.workers._NOT_FORK_SAFE",
-    }
-
-    def set_constants(**values):
-        for name, value in values.items():
-            monkeypatch.setattr(places[name], value)
-
-    return set_constants
-
-
 @pytest.fixture(scope="session")
 def moto():
     with moto_server() as endpoint:

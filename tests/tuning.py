@@ -1,4 +1,4 @@
-"""The private sizes and waits that tests of formats and storage shrink, through the fixture `tune`."""
+"""The private sizes and waits that tests shrink, through the fixture `tune`."""
 
 CONSTANTS = {
     "text_block": "feedline.formats.text.index.BLOCK",
@@ -20,7 +20,14 @@ CONSTANTS = {
     "arrow_checked_offsets": "feedline.formats.arrow.rows._CHECKED_PER_READ",
     "scan_part": "feedline.dataset.scan._SMALLEST_PART",
     "small_source_at_opening": "feedline.formats.decoded.SMALL_SOURCE",
-    "small_source": "feedline.loader.decoding.SMALL_SOURCE",
+    "small_source": "feedline.loader.working_set.SMALL_SOURCE",
+    "documents_per_part": "feedline.dataset.pack.planning._SMALLEST_PART",
+    "held_bytes": "feedline.dataset.pack.documents.HELD_BYTES",
+    "held_bytes_in_advice": "feedline.dataset.pack.stage.HELD_BYTES",
+    "shortest_held": "feedline.dataset.pack.documents._SHORTEST_HELD",
+    "tokens_per_read": "feedline.dataset.pack.documents._TOKENS_PER_READ",
+    "ids_at_once": "feedline.cli.order._IDS_AT_ONCE",
+    "not_fork_safe": "feedline.loader.workers._NOT_FORK_SAFE",
     "first_retry_wait": "feedline.storage.stores.remote._FIRST_WAIT",
     "brief_deadline": "feedline.storage.stores.remote._BRIEF_DEADLINE",
     "lock_timeout": "feedline.storage.locks._timeout",

@@ -83,8 +83,8 @@ def test_order_is_the_epochs(cli, corpus, tmp_path):
 
 
 @pytest.mark.parametrize("last", ["short", "drop", "pad"])
-def test_order_replays_a_mixture_rank_by_rank(cli, corpus, config, tmp_path, constants, last):
-    constants(ids_at_once=37)
+def test_order_replays_a_mixture_rank_by_rank(cli, corpus, config, tmp_path, tune, last):
+    tune(ids_at_once=37)
     sizes = {"global_batch_size": [[0, 12], [100, 28]], "last": last}
     path = config(mixed(corpus), loader=sizes)
     report = cli.json("order", path, "--out", tmp_path / "ids.npy")

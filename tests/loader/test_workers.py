@@ -16,8 +16,8 @@ import feedline as fl
 
 
 @pytest.fixture(params=["fork", "spawn"])
-def how(request, constants):
-    constants(not_fork_safe=("os",) if request.param == "spawn" else ())
+def how(request, tune):
+    tune(not_fork_safe=("os",) if request.param == "spawn" else ())
     return request.param
 
 
@@ -83,7 +83,7 @@ class Augmenting:
         return {"own": random.random()}
 
 
-def test_global_generators_are_seeded_by_position(constants):
+def test_global_generators_are_seeded_by_position(tune):
     def augment(row):
         return {"drawn": [row["own"], random.random(), np.random.random(), torch.rand(1, dtype=torch.float64).item()]}
 
@@ -91,17 +91,17 @@ def test_global_generators_are_seeded_by_position(constants):
         with fl.Loader(fl.from_source(Augmenting()).shuffle().map(augment), batch_size, workers=count) as loader:
             return flat(flat(batch["drawn"].tolist() for batch in loader.stream(2)))
 
-    constants(not_fork_safe=())
+    tune(not_fork_safe=())
     trainers = torch.get_rng_state()
     assert drawn(4, 1) == drawn(3, 2)
     assert len(set(drawn(4, 2))) == 2 * 12 * 4
     assert torch.equal(trainers, torch.get_rng_state())
 
 
-def test_a_collator_of_transformers_runs_in_workers(constants):
+def test_a_collator_of_transformers_runs_in_workers(tune):
     from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
-    constants(not_fork_safe=())
+    tune(not_fork_safe=())
     collate = DataCollatorForLanguageModeling(AutoTokenizer.from_pretrained("google-bert/bert-base-uncased"))
     ds = fl.from_arrays({"input_ids": [list(range(2000, 2050 + i)) for i in range(10)]})
     passes = []
@@ -234,8 +234,8 @@ def test_a_worker_that_is_still_starting_ignores_ctrl_c(how):
         assert pids_of(loader) == {started.pid}
 
 
-def test_a_spawned_workers_input_is_not_its_socket(constants):
-    constants(not_fork_safe=("os",))
+def test_a_spawned_workers_input_is_not_its_socket(tune):
+    tune(not_fork_safe=("os",))
     with fl.Loader(fl.range(1).map(lambda row: {"read": os.read(0, 1)}), 1, workers=1) as loader:
         assert next(iter(loader))["read"] == [b""]
 

@@ -73,7 +73,7 @@ def held(home, **options):
             (home / "hold").unlink()
 
 
-def failing_at(row, rows=2000, shift=0):
+def fails_at(row, shift=0):
     """It fails for as long as FAIL is set."""
 
     def fn(batch):
@@ -81,7 +81,11 @@ def failing_at(row, rows=2000, shift=0):
             raise RuntimeError("not now")
         return {"input_ids": batch["id"][:, None] + shift}
 
-    return fl.range(rows).map_batches(fn)
+    return fn
+
+
+def failing_at(row, rows=2000, shift=0):
+    return fl.range(rows).map_batches(fails_at(row, shift))
 
 
 def leave_unfinished(ds, out, monkeypatch, **options):
@@ -197,7 +201,7 @@ def test_a_change_out_of_the_functions_sight_shows_in_the_sample(out, monkeypatc
 def test_a_source_that_changed_in_one_row_is_refused(tmp_path, out, monkeypatch):
     def source(odd):
         (tmp_path / "a.jsonl").write_text("".join(f'{{"id": {odd if i == 100 else i}}}\n' for i in range(2000)))
-        return fl.open(tmp_path / "a.jsonl").map_batches(failing_at(700)._fn)
+        return fl.open(tmp_path / "a.jsonl").map_batches(fails_at(700))
 
     leave_unfinished(source(100), out, monkeypatch)
     with pytest.raises(fl.ConfigError, match="the source is another, or has changed"):
@@ -208,7 +212,7 @@ def test_a_source_that_changed_in_one_row_is_refused(tmp_path, out, monkeypatch)
 def test_so_is_data_in_memory(kind, out, monkeypatch):
     def source(odd):
         ids = kind([odd if i == 100 else i for i in range(2000)])
-        return fl.from_arrays({"id": ids}).map_batches(failing_at(700)._fn)
+        return fl.from_arrays({"id": ids}).map_batches(fails_at(700))
 
     leave_unfinished(source(100), out, monkeypatch)
     with pytest.raises(fl.ConfigError, match="the source is another, or has changed"):
@@ -227,8 +231,8 @@ def test_damaged_unfinished_work_is_redone(out, monkeypatch):
     assert firsts(out) == list(range(2000))
 
 
-def test_a_full_disk_is_named_and_loses_nothing(out, monkeypatch, constants):
-    constants(not_fork_safe=())  # only a fork sees the patch below
+def test_a_full_disk_is_named_and_loses_nothing(out, monkeypatch, tune):
+    tune(not_fork_safe=())  # only a fork sees the patch below
     fl.write(numbers(0), out)
     calls, fsync = itertools.count(), os.fsync
 

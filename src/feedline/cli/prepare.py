@@ -24,6 +24,7 @@ from feedline.cli.common.output import Report, counted, size
 from feedline.cli.common.tracing import NodeRows
 from feedline.errors import ConfigError, DataError
 from feedline.loader.loader import Internals
+from feedline.storage.blocks import placed
 from feedline.storage.cache import CacheFull
 from feedline.storage.threads import Meter, in_parallel, metered
 
@@ -114,7 +115,8 @@ def _fetch(blocks: BlockCosts, chosen: list[int]) -> int:
     def fetch(block: int) -> None:
         source, number = blocks.owner(block)
         try:
-            source.fetch_ahead(number, time.time())
+            with placed(blocks.placements):
+                source.fetch_ahead(number, time.time())
         except CacheFull as error:
             raise DataError(f"The cache cannot take the next block: {error}. Raise --cache-limit.") from error
         bar.update(int(blocks.cached[block]))

@@ -132,7 +132,7 @@ def _documents(origin: Origin) -> list[Report]:
 
 def _decoder(name: str | None, stage: Stage) -> Callable[[list[int]], str] | None:
     """Returns a function from ids to text, which uses the named tokenizer or else the pipeline's own."""
-    from feedline.dataset.text.tokenizer import own_copy
+    from feedline.dataset.tokenizers.tokenizer import own_copy
 
     tokenizer = next(iter(stage.traits.tokenizers), None) if name is None else own_copy(name)
     return None if tokenizer is None else tokenizer.decode

@@ -67,7 +67,7 @@ class MaskedLM(ReadyMade):
         random_share: float = 0.1,
     ) -> None:
         if tokenizer is not None:
-            from feedline.dataset.text.tokenizer import own_copy
+            from feedline.dataset.tokenizers.tokenizer import own_copy
 
             tokenizer = own_copy(tokenizer)
             its_size, its_specials = tokenizer.size_and_special_ids()

@@ -37,7 +37,7 @@ from feedline.order.layout import cumulative
 from feedline.storage.recycling import new_array
 
 if TYPE_CHECKING:
-    from feedline.dataset.text.tokenizer import Tokenizer
+    from feedline.dataset.tokenizers.tokenizer import Tokenizer
 
 FillValue = float | Mapping[str, float] | None
 

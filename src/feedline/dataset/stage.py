@@ -29,7 +29,7 @@ from feedline.order.grouping import groups
 from feedline.order.layout import Layout
 
 if TYPE_CHECKING:
-    from feedline.dataset.text.tokenizer import Tokenizer
+    from feedline.dataset.tokenizers.tokenizer import Tokenizer
 
 Batch = dict[str, Any]
 

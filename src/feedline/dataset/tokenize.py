@@ -33,7 +33,7 @@ from feedline.dataset.stage import (
     Stage,
     Transformed,
 )
-from feedline.dataset.text.tokenizer import Tokenizer, own_copy
+from feedline.dataset.tokenizers.tokenizer import Tokenizer, own_copy
 from feedline.errors import ConfigError, RowError
 from feedline.formats.columns import ABSENT, RowProblem, Table, Vectors
 from feedline.formats.source import Shape, Source

@@ -34,6 +34,7 @@ def claimed(path: str) -> Iterator[bool]:
     if (fd := _open(path)) is not None:
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_ours = os.fstat(fd).st_nlink > 0  # else it has been removed, and another may hold its successor
         except OSError as error:
             is_ours = not isinstance(error, BlockingIOError)
     with holding(fd, path, remove=is_ours):

@@ -39,13 +39,13 @@ def segments_of(batch):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_tokens_in_equal_tokens_out_and_no_segment_crosses_documents(seed, constants):
+def test_tokens_in_equal_tokens_out_and_no_segment_crosses_documents(seed, tune):
     rng = np.random.default_rng(seed)
     length = int(rng.choice([1, 2, 7, 32, 100]))
     lengths = np.append(rng.geometric(1 / rng.choice([2, length, 3 * length]), rng.integers(0, 60)) - 1, 3)
     longest, method = int(rng.choice([length, rng.integers(1, length + 1)])), ("best_fit", "concatenate")[seed % 2]
     overlong = "truncate" if seed % 3 == 0 else "split"
-    constants(tokens_per_read=int(rng.choice([5, 10**6])), shortest_held=int(rng.choice([1, 10**6])))
+    tune(tokens_per_read=int(rng.choice([5, 10**6])), shortest_held=int(rng.choice([1, 10**6])))
     ds = documents(lengths).pack(
         length, seed, method=method, max_document_length=longest, overlong=overlong, group_size=rng.integers(1, 70)
     )
@@ -210,13 +210,13 @@ def test_a_stored_attention_mask_is_dropped_and_stored_padding_is_refused():
         documents([2, 2], attention_mask=[[1, 1], [1, 0]]).pack(4)
 
 
-def test_a_long_document_is_read_once_for_all_its_packs(constants):
+def test_a_long_document_is_read_once_for_all_its_packs(tune):
     calls = []
     ds = documents([40_000, 3, 50_000], id=range(3)).map(lambda row: calls.append(row["id"]) or row).pack(512)
     calls.clear()
     found = [segment for batch in fl.Loader(ds.shuffle(), 4, prefetch=0) for segment in segments_of(batch)]
     assert (sorted(calls), sum(size for _, _, size in found)) == ([0, 1, 2], 90_003)
-    constants(held_bytes=1, held_bytes_in_advice=1)
+    tune(held_bytes=1, held_bytes_in_advice=1)
     ds = documents([40_000, 50_000]).pack(512)
     assert sum(size for _, _, size in segments_of(whole(ds))) == 90_000
     assert len(ds._stage._documents._held) == 1

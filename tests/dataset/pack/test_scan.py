@@ -56,11 +56,11 @@ def data(tmp_path):
 
 
 @pytest.fixture
-def reads(monkeypatch, constants):
+def reads(monkeypatch, tune):
     """The rows that are read from MDS."""
     rows, read = [], MdsSource.read
     monkeypatch.setattr(MdsSource, "read", lambda self, at, columns: rows.extend(at) or read(self, at, columns))
-    constants(documents_per_part=PART)
+    tune(documents_per_part=PART)
     return rows
 
 

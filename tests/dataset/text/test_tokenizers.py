@@ -18,7 +18,7 @@ from support import run_python
 from tokenizer_folders import END, FAMILIES, awkward_texts, files, write
 
 import feedline as fl
-from feedline.dataset.text.tokenizer import own_copy
+from feedline.dataset.tokenizers.tokenizer import own_copy
 
 IS_1X = hasattr(tokenizers, "CompiledTokenizer")
 RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
@@ -220,7 +220,7 @@ def test_the_hub_gives_every_file_of_one_commit_and_is_asked_once(tmp_path):
     expected = [local.fingerprint, {"default": "file", "rag": "rag"}]
     code = """
         import json
-        from feedline.dataset.text.tokenizer import own_copy
+        from feedline.dataset.tokenizers.tokenizer import own_copy
         own = own_copy("org/model")
         print(json.dumps([own.fingerprint, own.chat_template]))
     """

@@ -27,7 +27,7 @@ from feedline.dataset.pipeline import (
     name_of,
 )
 from feedline.dataset.stage import VALID, Batch, Request, Stage, Transformed
-from feedline.dataset.text.tokenizer import own_copy
+from feedline.dataset.tokenizers.tokenizer import own_copy
 from feedline.errors import ConfigError, DataError, RowError
 from feedline.formats.columns import Column, RowProblem, Table, Values, Vectors
 from feedline.formats.source import Shape

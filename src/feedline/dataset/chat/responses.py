@@ -26,7 +26,7 @@ from feedline.dataset.chat.templates import (
     is_learnt,
     with_functions,
 )
-from feedline.dataset.text.tokenizer import Tokenizer
+from feedline.dataset.tokenizers.tokenizer import Tokenizer
 from feedline.formats.columns import Vectors
 
 # A marker is these digits, its message's number, and 0 for the content or n for the name of the n-th tool call.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from feedline.dataset.text.definition import (
+from feedline.dataset.tokenizers.definition import (
     PLAIN,
     SPACE_TO_MARK,
     Definition,
@@ -27,8 +27,8 @@ from feedline.dataset.text.definition import (
     steps_of,
     templates,
 )
-from feedline.dataset.text.engines import with_scores_as_read
-from feedline.dataset.text.finding import Saved
+from feedline.dataset.tokenizers.engines import with_scores_as_read
+from feedline.dataset.tokenizers.finding import Saved
 
 Settings = Mapping[str, Any]
 Steps = tuple[list[Step], list[Step]]  # normalizers and pre-tokenizers

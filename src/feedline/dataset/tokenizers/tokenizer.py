@@ -13,10 +13,10 @@ import msgspec
 
 from feedline._checks import require
 from feedline._lazy import cached_property
-from feedline.dataset.text.auto import NeedsTransformers, as_auto_tokenizer
-from feedline.dataset.text.definition import Definition, fingerprint_of, ids_by_token, parsed, standard
-from feedline.dataset.text.engines import Engine, Rows, Texts, start_engine, with_scores_as_read
-from feedline.dataset.text.finding import Saved, SavedTemplates, find_saved
+from feedline.dataset.tokenizers.auto import NeedsTransformers, as_auto_tokenizer
+from feedline.dataset.tokenizers.definition import Definition, fingerprint_of, ids_by_token, parsed, standard
+from feedline.dataset.tokenizers.engines import Engine, Rows, Texts, start_engine, with_scores_as_read
+from feedline.dataset.tokenizers.finding import Saved, SavedTemplates, find_saved
 from feedline.errors import ConfigError
 from feedline.formats.columns import Vectors
 from feedline.order.keys import digest

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from feedline.dataset.text.definition import Definition, numbered, post_processor, steps_of, templates
+from feedline.dataset.tokenizers.definition import Definition, numbered, post_processor, steps_of, templates
 from feedline.errors import ConfigError
 from feedline.formats.columns import Vectors
 from feedline.native import Ints
