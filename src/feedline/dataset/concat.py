@@ -85,7 +85,7 @@ def _remedy(first: Sequence[str], second: Sequence[str]) -> str:
         return f"Give the sources that lack {labels!r} one that is 1 for every token, with ds.map."
     return (
         "Give every source its labels: after each one's pack or pad, call .map_batches(fl.transforms.CausalLM()), "
-        "which keeps a chat's labels and labels all of a plain text."
+        "which keeps a chat's labels and labels all of a plain text. Pad the mixture too, if their lengths differ."
     )
 
 

@@ -99,7 +99,8 @@ class Padded(Transformed):
         elif MASK in table and MASK not in names and _may_hold_vectors(table[MASK]):
             names.append(MASK)
         for name in names:
-            table[name] = _Padding(table[name], self._width, self._truncate, self._fills.of(name))
+            padding = _Responses if name == "labels" and self.traits.has_chats and self._truncate else _Padding
+            table[name] = padding(table[name], self._width, self._truncate, self._fills.of(name))
         return {name: table[name] for name in request.columns or table}
 
     def _check_no_wider(self, table: Table) -> None:
@@ -245,6 +246,18 @@ class _Padding(Batched):
             f"it has {lengths[row]:,} values, more than pad({self.width}) holds. Raise the length, pass "
             "truncate=True, or name only the sequences to pad with columns=",
         )
+
+
+class _Responses(_Padding):
+    """This column is the labels of chats, of which truncation must leave some."""
+
+    def _padded(self, values: np.ndarray, starts: Ints, first_row: int) -> np.ndarray:
+        labels = super()._padded(values, starts, first_row)
+        is_emptied = (np.diff(starts) > labels.shape[1]) & (labels == IGNORED_LABEL).all(axis=1)
+        if is_emptied.any() and labels.shape[1] > 1:  # one token is not for training, but is how bad rows are found
+            reason = f"it has no response to learn within pad({self.width}). Raise the length, or filter such rows out"
+            raise RowProblem(first_row + int(is_emptied.argmax()), reason, RowError)
+        return labels
 
 
 class _Mask(_Padding):

@@ -129,6 +129,7 @@ class Traits(NamedTuple):
     changes_rows: bool = False  # whether rows may differ from the stored ones
     repeats_rows: bool = False  # whether an epoch has been made longer than its data
     lends_values: bool = False  # whether rows hold objects that a later read gives again
+    has_chats: bool = False  # whether some rows are conversations, each with a response to learn
     is_ragged: bool = False  # whether arrays of unequal shapes are batched as lists
     is_padded: bool = False  # whether the rows of a batch are padded to one length
     stays_padded: bool = False  # whether that also holds when they share the batch with another source's rows

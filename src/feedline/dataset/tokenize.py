@@ -212,6 +212,7 @@ class TokenizedChats(Tokenized):
         variables: Mapping[str, Any] | None,
     ) -> None:
         super().__init__(input, tokenizer, texts, limits)
+        self.traits = self.traits._replace(has_chats=True)
         self._room(0)
         self._variables = checked_variables(variables)
         templates = chat_templates(tokenizer.chat_template, chat, tokenizer.special)
@@ -219,7 +220,7 @@ class TokenizedChats(Tokenized):
         self._made = [_IDS, _LABELS]
         self._used = [*texts, *(name for name in (_TOOLS, _VARIABLES) if name in input.columns)]
         self._consulted = [_SYSTEM] if _SYSTEM in input.columns else []
-        if self._eos is None and not all(finder.stops_last_response() for finder in self._finders.values()):
+        if self._eos is None and not all(finder.stops_last_response for finder in self._finders.values()):
             _log.warning(
                 "This chat template puts no token after a conversation's last response, so there the model does not "
                 "learn to stop. Name the token that stops it with tokenize(..., eos=)."
@@ -230,7 +231,7 @@ class TokenizedChats(Tokenized):
         columns = [
             table[name].rows() if name in table else blank for name in (self._texts[0], _TOOLS, _VARIABLES, _SYSTEM)
         ]
-        texts, spans, are_marked = [], [], []
+        texts, spans, are_marked, await_results = [], [], [], []
         for row, (messages, tools, variables, system, structs) in enumerate(
             zip(*columns, self._structs_of(request), strict=True)
         ):
@@ -243,10 +244,11 @@ class TokenizedChats(Tokenized):
             texts.append(text)
             spans.append(its_spans)
             are_marked.append(finder.template.has_marks)
+            await_results.append(bool(conversation.messages[-1].get("tool_calls")) and not finder.stops_last_response)
         (ids,) = self._tokenizer.encode(texts, False)
         is_label = tokens_within(self._tokenizer, texts, ids, spans, are_marked)
         labels = Vectors(np.where(is_label, ids.values, IGNORED_LABEL), ids.lengths)
-        rows = [self._fitted(*row) for row in zip(range(len(texts)), texts, ids.rows(), labels.rows(), strict=True)]
+        rows = list(map(self._fitted, range(len(texts)), texts, ids.rows(), labels.rows(), await_results))
         lengths = np.array([len(its_ids) for its_ids, _ in rows])
         return [Vectors(np.concatenate(column), lengths) for column in zip(*rows, strict=True)]
 
@@ -256,7 +258,9 @@ class TokenizedChats(Tokenized):
             raise BadConversation("it has no tools, and the tokenizer has no default template. Name one with chat=")
         return self._finders[name]
 
-    def _fitted(self, row: int, text: str, ids: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _fitted(
+        self, row: int, text: str, ids: np.ndarray, labels: np.ndarray, awaits_result: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Returns a row's ids and labels after truncation, with the end token unless the template has put it there."""
         longest = self._max_length if self._truncate and self._max_length else len(ids) + 1
         has_eos = self._eos is None or text.rstrip().endswith(self._eos_text)
@@ -268,8 +272,8 @@ class TokenizedChats(Tokenized):
             raise RowProblem(row, f"it has no response to learn{cut}. Filter such rows out", RowError)
         if self._eos is None or not adds_eos:
             return ids[kept], labels[kept]
-        # After a response that was cut off, an end token would teach the model to stop too early.
-        label = self._eos if labels[-1] != IGNORED_LABEL and not loses_end else IGNORED_LABEL
+        # An end token would teach the model to stop too early after a cut, or to stop in place of asking for a result.
+        label = self._eos if labels[-1] != IGNORED_LABEL and not (loses_end or awaits_result) else IGNORED_LABEL
         return np.append(ids[kept], self._eos), np.append(labels[kept], label)
 
     @cached_property

@@ -396,8 +396,13 @@ def _remove_if_abandoned(path: str, locks_exclude: bool) -> bool:
     A wrong guess costs its owner an entry, never a row: the owner reads through its own descriptor.
     """
     with contextlib.suppress(OSError):  # if it is gone, it has become an entry that this listing does not have
-        if (locks_exclude and not _is_locked(path)) or time.time() - os.stat(path).st_mtime > _ABANDONED_AFTER:
+        if time.time() - os.stat(path).st_mtime > _ABANDONED_AFTER:
             os.unlink(path)
+            return True
+        if locks_exclude:
+            with open(path, "r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # held meanwhile, or its owner could take it just now
+                os.unlink(path)
             return True
     return False
 

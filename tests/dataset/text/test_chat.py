@@ -111,6 +111,7 @@ def test_a_model_that_stops_with_the_next_roles_token(tokenizer, row, caplog):
     messages = [user("Tide?"), assistant("", tool_calls=[call("tide", {})]), result("noon"), *TWO_TURNS[1:]]
     ended = row(template, messages, eos="<|user|>")
     assert tokenizer.responses(ended) == ["<|call|>tide {}<|tool|>", "Black.<|user|>", "White.<|user|>"]
+    assert tokenizer.responses(row(template, messages[:2], eos="<|user|>")) == ["<|call|>tide {}"]
     assert not caplog.text
     assert tokenizer.responses(row(template, TWO_TURNS)) == ["Black.<|user|>", "White."]
     assert "does not learn to stop" in caplog.text
@@ -237,10 +238,13 @@ def stored_as(form, rows, folder):
     if form == "datasets":
         return fl.from_source(pytest.importorskip("datasets").Dataset(table))
     pq.write_table(table, folder / "chats.parquet")
+    if form == "converted":
+        fl.write(fl.open(folder / "chats.parquet"), folder / "mds", workers=0)
+        return fl.open(folder / "mds")
     return fl.open(folder / "chats.parquet").map(dict) if form == "mapped" else fl.open(folder / "chats.parquet")
 
 
-@pytest.mark.parametrize("form", ["jsonl", "parquet", "mapped", "arrow", "table", "pandas", "datasets"])
+@pytest.mark.parametrize("form", ["jsonl", "parquet", "mapped", "arrow", "table", "pandas", "datasets", "converted"])
 def test_arrows_filler_nulls_are_left_out(tokenizer, tmp_path, form):
     ds = stored_as(form, ROWS, tmp_path).tokenize(tokenizer, chat=WITH_TOOLS)
     assert [tokenizer.text(row["input_ids"]) for row in ds] == list(map(text_of, ROWS))
@@ -317,9 +321,9 @@ def test_named_templates(tmp_path):
 @pytest.mark.parametrize("read", ["reasoning_content", "thinking"])
 def test_reasoning_under_each_name(tokenizer, row, stored, read):
     template = PLAIN.replace("{{ m.content }}", f"{{{{ m.{read} }}}}{{{{ m.content }}}}")
-    assert tokenizer.responses(row(template, [user("Hi"), assistant("Yes.", **{stored: "Hm. "})])) == [
-        "Hm. Yes.<|end|>"
-    ]
+    assert tokenizer.responses(
+        row(template, [user("Hi"), assistant("Yes.", **{"reasoning_content": "", stored: "Hm. "})])
+    ) == ["Hm. Yes.<|end|>"]
 
 
 def test_template_arguments(tokenizer, tmp_path):
@@ -373,9 +377,47 @@ def test_bad_templates_are_named(tokenizer, row):
         row("{% for %}", TWO_TURNS)
     with pytest.raises(fl.ConfigError, match="has no chat template"):
         row(True, TWO_TURNS)
-    parts = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in TWO_TURNS]
-    with pytest.raises(RowError, match="drops a response's content when that is a list of parts"):
-        row(PLAIN.replace("m.content", "m.content if m.content is string"), parts)
+
+
+@pytest.mark.parametrize("template", [PLAIN, MARKED])
+def test_a_response_that_the_template_drops_or_prints_as_python_is_an_error(row, template):
+    messages = [user("Coal?"), assistant([{"type": "text", "text": "Black."}])]
+    with pytest.raises(RowError, match="drops the content of its message 1"):
+        row(template.replace("m.content", "m.content if m.content is string"), messages)
+    with pytest.raises(RowError, match="list of parts as Python does"):
+        row(template, messages)
+    with pytest.raises(RowError, match="drops the tool calls of its message 1"):
+        row(template, [user("Tide?"), assistant(None, function_call={"name": "tide", "arguments": "{}"})])
+
+
+def test_an_empty_list_of_calls_does_not_hide_an_answer(tokenizer, row):
+    template = PLAIN.replace("{{ m.content }}", "{{ '<|call|>' if 'tool_calls' in m else m.content }}")
+    assert tokenizer.responses(row(template, [user("Coal?"), assistant("Black.", tool_calls=[])])) == ["Black.<|end|>"]
+
+
+def test_a_result_that_quotes_the_arguments_as_python_does(tokenizer, row):
+    messages = [
+        user("Tide?"),
+        assistant("", tool_calls=[call("tide", '{"port": "Hull"}')]),
+        result("{'port': 'Hull'}?"),
+    ]
+    assert tokenizer.responses(row(WITH_TOOLS, messages)) == ['<|call|>tide {"port": "Hull"}<|end|>']
+
+
+def test_headers_with_a_speakers_name_and_calls_shown_by_id(tokenizer, row):
+    template = (
+        "{% for m in messages %}<|start|>{{ m.name or m.role }}<|channel|>{{ m.reasoning_content if loop.last }}"
+        "{{ m.content }}{% for c in m.tool_calls %}<|call|>{{ c.id }} {{ c.function.arguments | tojson }}{% endfor %}"
+        "<|end|>{% endfor %}{% if add_generation_prompt %}<|start|>assistant<|channel|>{% endif %}"
+    )
+    asking = assistant("", tool_calls=[call("tide", {}, "tide:0")], reasoning="Look it up.")
+    messages = [user("Tide?"), asking, result("noon"), assistant("Noon.", name="Bob")]
+    assert tokenizer.responses(row(template, messages)) == ["<|call|>tide:0 {}<|end|>", "Noon.<|end|>"]
+
+
+def test_an_opening_token_beyond_a_prompt_that_is_always_there(tokenizer, row):
+    template = ALWAYS_PROMPTS.replace("{{ m.content }}", "{{ '<|channel|>' if m.role == 'assistant' }}{{ m.content }}")
+    assert tokenizer.responses(row(template, TWO_TURNS)) == ["<|channel|>Black.<|end|>", "<|channel|>White.<|end|>"]
 
 
 # Packing, padding and mixing
@@ -387,6 +429,18 @@ def test_a_saved_template_is_used_and_its_labels_survive_packing(tmp_path):
     assert ds.columns == ["id", "input_ids", "labels"]
     (pack,) = ds.pack(64)
     assert sorted(tokenizer.responses(pack)) == ["yes<|end|>", "yes<|end|><|endoftext|>"]
+
+
+def test_later_truncation_must_leave_a_response(tokenizer):
+    ds = chats([user("Hi"), assistant("word " * 30)], [user("word " * 30), assistant("Yes.")]).tokenize(
+        tokenizer, chat=PLAIN
+    )
+    for cut, valid in ((20, [True, False]), (1, [True, True])):
+        (batch,) = fl.EvalLoader(ds.pad(cut, truncate=True), 2, on_error="mask")
+        assert batch["_valid"].tolist() == valid
+    with pytest.raises(RowError, match="row 1 of arrays has no response to learn within its first 20 tokens"):
+        ds.pack(20, overlong="truncate")
+    assert len(ds.select([0]).pack(20, overlong="truncate")) == 1
 
 
 def test_the_advice_for_mixing_chats_with_plain_text_keeps_the_labels(tokenizer):

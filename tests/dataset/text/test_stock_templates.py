@@ -34,6 +34,7 @@ CONVERSATIONS = [
     ],
     [user("Coal?"), assistant("<think>\nMusing.\n</think>\n\nBlack.")],
     [user("Tide?"), assistant("", tool_calls=[TIDE]), result("Heard."), assistant("Noon.")],
+    [user("Tide?"), assistant("", tool_calls=[TIDE]), result("Heard.")],
     [user("Roll?"), assistant(None, tool_calls=[ROLL])],
     [
         user("Both?"),
@@ -104,11 +105,12 @@ def test_text_and_labels_under_a_stock_template(tokenizer, stored, name):
             continue
         text, said = tokenizer.decode(expected[0]), json.dumps(row["messages"])
         arguments = re.findall(r'"arguments": {"(\w+)"', said)
-        if row["messages"] is PARTS and ("{'type'" in text or has_marks(template)):  # it prints them as Python does
-            continue
         answers = re.findall("Black|White|Blue|Noon", said)
-        if not any(answer in text for answer in ["Hull", "sides", *answers]) and answers:
-            with pytest.raises(fl.DataError, match="drops a response's content"):
+        if "[{'type': 'text'" in text:
+            with pytest.raises(fl.DataError, match="as Python does"):
+                ds[position]
+        elif not any(answer in text for answer in ["Hull", "sides", *answers]) and answers:
+            with pytest.raises(fl.DataError, match="drops the content"):
                 ds[position]
         elif any(argument not in text.rpartition(row["messages"][0]["content"])[2] for argument in arguments):
             with pytest.raises(fl.DataError, match="drops the tool calls"):

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline._lazy import cached_property
 from feedline.dataset.chat.templates import (
     BadConversation,
     ChatTemplate,
@@ -24,6 +25,8 @@ from feedline.dataset.chat.templates import (
     Rendered,
     Span,
     is_learnt,
+    seems_shown,
+    text_of,
     with_functions,
 )
 from feedline.dataset.tokenizers.tokenizer import Tokenizer
@@ -40,6 +43,7 @@ _TESTED_ENDING = re.compile(r"(?:\s|>[^<>]{0,60}<|\w{1,20}/)*")  # white space, 
 _LONGEST_ENDING = 1000
 _OPEN_THOUGHT, _CLOSE_THOUGHT = "<think>", "</think>"
 _MOST_FORMATS = 256
+_GIVE_OTHER_FORM = "Give it the form of content that it expects, with ds.map"
 
 
 class ResponseFinder:
@@ -56,12 +60,16 @@ class ResponseFinder:
         """Returns the spans of characters to learn, in order. Raises BadConversation if it cannot be sure of them."""
         conversation, text, marked = rendered
         responses = [message for message in conversation.messages if message["role"] == "assistant"]
-        has_calls = any(message.get("tool_calls") for message in responses)
+        has_calls = any(message.get("tool_calls") or "function_call" in message for message in responses)
+        if any(isinstance(m.get("content"), list) and is_learnt(m) and str(m["content"]) in text for m in responses):
+            raise BadConversation(
+                f"the chat template prints a response's list of parts as Python does. {_GIVE_OTHER_FORM}"
+            )
         trusts_marks = self.template.has_marks and all(map(is_learnt, responses))
-        if trusts_marks and not has_calls:
+        if trusts_marks and not has_calls and _hold_their_content(marked, responses, text):
             return marked
         located = _Located(self.template, conversation, text)
-        located.check_calls()
+        located.check_all_shown()
         if trusts_marks:
             return marked
         learnt: list[Span] = []
@@ -74,8 +82,9 @@ class ResponseFinder:
         mixed = _overlapping(marked, context)
         return sorted({*marked} - {*mixed} | {*_overlapping(learnt, mixed)})
 
+    @cached_property
     def stops_last_response(self) -> bool:
-        """Tells whether the text goes on with some tag after a conversation's last response."""
+        """This tells whether the text goes on with some tag after a conversation's last response."""
         sample = _sample_like(Conversation([{"role": "user"}], None, {}))
         _, found, ending = (self.template.text(sample.of(sample.messages[:2])) or "").partition(_ANSWER)
         return not found or bool(self._tag.search(ending))
@@ -88,6 +97,12 @@ class ResponseFinder:
                 self._formats = {}
             found = self._formats[key] = _TurnFormat(self.template, sample, self._tag)
         return found
+
+
+def _hold_their_content(spans: list[Span], responses: list[Message], text: str) -> bool:
+    """Tells at a glance whether there is a span for each response, with its content."""
+    pairs = zip(spans, responses, strict=False)
+    return len(spans) >= len(responses) and all(seems_shown(message, text[a:b]) for (a, b), message in pairs)
 
 
 def _overlapping(spans: list[Span], others: list[Span]) -> list[Span]:
@@ -104,12 +119,11 @@ _QUESTION, _ANSWER, _FOLLOW_UP = (f"{_MARKER}{number}" for number in range(3))
 
 def _sample_like(conversation: Conversation) -> Conversation:
     """Returns a question, an answer and a follow-up, with a system message and typed parts if the row has those."""
-    user = next((message for message in conversation.messages if message["role"] == "user"), {})
     said = [("user", _QUESTION), ("assistant", _ANSWER), ("user", _FOLLOW_UP)]
     if conversation.messages[0]["role"] == "system":
         said.insert(0, ("system", "Be brief."))
-    has_parts = isinstance(user.get("content"), list)
-    messages = [{"role": r, "content": [{"type": "text", "text": text}] if has_parts else text} for r, text in said]
+    in_parts = {message["role"] for message in conversation.messages if isinstance(message.get("content"), list)}
+    messages = [{"role": r, "content": [{"type": "text", "text": t}] if r in in_parts else t} for r, t in said]
     return _excerpt(conversation, messages)
 
 
@@ -136,25 +150,27 @@ class _TurnFormat:
         unanswered, prompted = after(_QUESTION, 2), after(_QUESTION, 2, prompts=True)
         before_answer, _, rest = after(_QUESTION, 0).partition(_ANSWER)
         after_answer, after_last = rest.partition(_FOLLOW_UP)[0], after(_ANSWER, 1)
-        if (text := template.text(sample.of(sample.messages[:-1]))) is not None and _ANSWER not in text:
-            form = "a list of parts" if isinstance(sample.messages[-1]["content"], list) else "a string"
-            raise BadConversation(f"the chat template drops a response's content when that is {form}")
-
-        # The header opens every response. A prompt may go on to open the reasoning, which not every turn has.
-        question_end = self.shared(unanswered, before_answer, 0)
-        header_end = len(before_answer) if prompted == unanswered else self.shared(prompted, before_answer, 0)
-        header = re.split("</?think>", before_answer[question_end:header_end])[0]
-        self.header = header if header.strip() else ""
-        self.prefill = prompted.rpartition(self.header)[2] if self.header and self.header in prompted else ""
 
         # The epilogue ends the whole text, whoever spoke last. It is an end token, or a prompt that was not asked for.
+        question_end = self.shared(unanswered, before_answer, 0)
         self.epilogue, self._always_prompts = unanswered[question_end:], False
         if not after_answer.startswith(after_last) and question_end == len(unanswered):
             closing = self._tag_and_space.search(unanswered)
-            self.epilogue = unanswered[closing.end() :] if closing else ""
+            question_end = closing.end() if closing else question_end
+            self.epilogue = unanswered[question_end:]
             self._always_prompts = bool(self.epilogue)
 
-        self._has_stop_token = bool(tag.search(after_last.removesuffix(self.epilogue)))
+        # The header opens every response. A prompt may go on to open the reasoning, which not every turn has.
+        has_prompt = prompted != unanswered or self._always_prompts
+        header_end = self.shared(prompted, before_answer, 0) if has_prompt else len(before_answer)
+        header = re.split("</?think>", before_answer[question_end:header_end])[0]
+        self.header = header if header.strip() else ""
+        self.prefill = prompted.rpartition(self.header)[2] if self.header and self.header in prompted else ""
+        # What follows the role's name in a header also follows any other speaker's name.
+        self.after_name = self.header.rpartition("assistant")[2] if "assistant" in self.header else ""
+
+        self.last_closing = after_last
+        self.has_stop_token = bool(tag.search(after_last.removesuffix(self.epilogue)))
         self.closing = after_answer[: self.end_of(after_last, after_answer, 0, is_last=False) or 0]
 
     def shared(self, expected: str, text: str, at: int) -> int:
@@ -181,7 +197,7 @@ class _TurnFormat:
         following = self._tag_and_space.match(text, end)
         if not following or (self.header and text.startswith(self.header, end)):
             return end
-        if not self._has_stop_token:  # the model stops by writing the next role's token
+        if not self.has_stop_token:  # the model stops by writing the next role's token
             return end + len(following[0].rstrip())
         return following.end() if ending[shared:].strip() else end  # only the last turn ends as `ending` does
 
@@ -226,17 +242,35 @@ class _Located:
     def render(self, messages: list[Message], prompts: bool = False) -> str | None:
         return self.template.text(_excerpt(self.conversation, messages), prompts)
 
-    def check_calls(self) -> None:
-        """Raises BadConversation if the text would be the same with other tool calls in a response."""
+    def check_all_shown(self) -> None:
+        """Raises BadConversation if the text lacks the content or the tool calls of a response that is to be learnt."""
+        for number, message in enumerate(self.conversation.messages):
+            if not is_learnt(message):
+                continue
+            parts = {marker.part for marker in self.markers[number]}
+            if message.get("tool_calls"):
+                is_dropped = parts <= {_CONTENT} and self._ignores(number, with_functions(message, _another_function))
+            else:
+                other_call = {"function_call": _another_function(0, {"arguments": ""})}
+                is_dropped = "function_call" in message and self._ignores(number, message | other_call)
+            if is_dropped:
+                raise BadConversation(
+                    f"the chat template drops the tool calls of its message {number}. Pass a template that shows them "
+                    "as chat=, or with ds.map put them in 'tool_calls' or write them into the content"
+                )
+            marked = _marked(message, number)
+            if not parts and not message.get("tool_calls") and marked != message and self._ignores(number, marked):
+                raise BadConversation(
+                    f"the chat template drops the content of its message {number}. {_GIVE_OTHER_FORM}"
+                )
+
+    def _ignores(self, number: int, changed: Message) -> bool:
+        """Tells whether the text stays the same when one message is changed."""
         messages = self.conversation.messages
-        for number, message in enumerate(messages):
-            if message.get("tool_calls") and is_learnt(message) and not any(m.part for m in self.markers[number]):
-                changed = [*messages[:number], with_functions(message, _another_function), *messages[number + 1 :]]
-                if self.template.text(self.conversation.of(changed)) == self.text:
-                    raise BadConversation(
-                        f"the chat template drops the tool calls of its message {number}. Pass a template that shows "
-                        "them as chat=, or write them into the content with ds.map"
-                    )
+        return (
+            self.template.text(self.conversation.of([*messages[:number], changed, *messages[number + 1 :]]))
+            == self.text
+        )
 
 
 def _another_function(number: int, function: dict[str, Any]) -> dict[str, Any]:
@@ -333,6 +367,9 @@ class _Search:
             if found >= 0 or (found := text.find(header, max(at, self._reached), limit)) >= 0:
                 prefill = prompt.rpartition(header)[2] if prompt and header in prompt else self._format.prefill
                 return self._past_prefill(found + len(header), prefill, limit)
+        name, after_name = self._messages[number].get("name"), self._format.after_name
+        if name and after_name and (found := text.find(f"{name}{after_name}", max(at, self._reached), limit)) >= 0:
+            return self._past_prefill(found + len(f"{name}{after_name}"), self._format.prefill, limit)
         if prompt is None or not (self._markers[number - 1] or self._shows_all_before(number, at)):
             raise _not_found(number)
         return agreed
@@ -350,8 +387,10 @@ class _Search:
             closing = prefill[prefill.index(_CLOSE_THOUGHT) :]
             found = self._text.find(closing, start, limit) if self._text.startswith(_OPEN_THOUGHT, start) else -1
             return start if found < 0 else found + len(closing)
+        # A turn may close reasoning that it never opened. TRL's marks give that tag to the prompt, except under GLM's
+        # templates, which are those with no stop token.
         is_closed_unopened = _OPEN_THOUGHT in prefill and self._text.startswith(_CLOSE_THOUGHT, start)
-        return start + len(_CLOSE_THOUGHT) * is_closed_unopened  # that is the prompt for an answer without reasoning
+        return start + len(_CLOSE_THOUGHT) * (is_closed_unopened and self._format.has_stop_token)
 
     def _past_empty_line(self, start: int) -> int:
         """Empty reasoning has two line breaks in a row. They are one token, which the prompt has begun."""
@@ -395,15 +434,16 @@ class _Search:
             if end is not None and end >= start:
                 return end
         # As the last message it would look different, as when it shows its reasoning only then.
-        if message.get("tool_calls") or not closing.strip():
+        closes_as_usual = not message.get("tool_calls") or (ending or "").endswith(self._format.last_closing)
+        if not closes_as_usual or not closing.strip():
             return None
         found = self._text.find(closing, start, self._limit(number))
         return None if found < 0 else found + len(closing)
 
     def _content_start(self, marker: _Marker) -> int:
-        content = self._messages[marker.message]["content"]
-        texts = [content] if isinstance(content, str) else [part.get("text") or "" for part in content]
-        backwards = "".join(texts).partition(_marker(marker.message, _CONTENT))[0].lstrip()[::-1]
+        backwards = (
+            text_of(self._messages[marker.message]).partition(_marker(marker.message, _CONTENT))[0].lstrip()[::-1]
+        )
         text = self._text[max(marker.position - len(backwards), 0) : marker.position]
         return marker.position - self._format.shared(backwards, text[::-1], 0)
 

@@ -1,5 +1,6 @@
 """Conversations as users store them, and their text as transformers' `apply_chat_template` makes it."""
 
+import contextlib
 import datetime
 import json
 import re
@@ -54,7 +55,8 @@ def read_conversation(
 
     The first four arguments are the row's values. `defaults` are the template variables for all rows.
     """
-    if isinstance(messages, np.ndarray):  # pandas holds Arrow's lists so, and has forgotten their types
+    # pandas holds Arrow's lists as arrays, and has forgotten their types. So has a file that was converted from Arrow.
+    if isinstance(messages, np.ndarray) or (not structs and _has_null_parameters(tools)):
         structs = _EveryDict()
     variables = _decoded(_plain(variables, structs), "its chat_template_kwargs")
     if not isinstance(variables, dict | None):
@@ -94,6 +96,18 @@ def is_learnt(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
+def text_of(message: Message) -> str:
+    """Returns a message's content, or the text of its parts."""
+    content = message.get("content")
+    parts = content if isinstance(content, list) else [{"text": content}]
+    return "".join(part["text"] for part in parts if isinstance(part, dict) and isinstance(part.get("text"), str))
+
+
+def seems_shown(message: Message, text: str) -> bool:
+    """Tells whether a text holds the end of a message's content. Templates often drop its start, which is reasoning."""
+    return text_of(message).rpartition("</think>")[2].strip()[-40:] in text
+
+
 def with_functions(message: Message, change: Callable[[int, dict[str, Any]], dict[str, Any]]) -> Message:
     """Returns the message with `change(number, function)` merged into the name and arguments of each tool call."""
     calls = []
@@ -121,18 +135,20 @@ class ChatTemplate:
         self._compiled  # noqa: B018 (a faulty template should fail now)
 
     def render(self, conversation: Conversation) -> Rendered:
-        """Renders a row. Tool calls' arguments go in as objects, unless the template is one that prints strings."""
-        refusal = None
-        for messages, arguments in _forms(conversation.messages):
+        """Renders a row in the first of its forms that the template takes without a flaw, or else with the fewest."""
+        refusal, flawed = None, []
+        for messages in _forms(conversation.messages):
             try:
                 rendered = self._render(conversation.of(messages), False)
             except BadConversation as error:
                 refusal = refusal or error
-            else:
-                if not any(each and str(each) in rendered.text for each in arguments):  # that is Python, and not JSON
-                    return rendered
-        assert refusal is not None
-        raise refusal
+                continue
+            if not (flaws := _flaws(conversation.messages, rendered.text)):
+                return rendered
+            flawed.append((flaws, rendered))
+        if refusal and not flawed:
+            raise refusal
+        return min(flawed, key=lambda each: each[0])[1]
 
     def text(self, conversation: Conversation, prompts: bool = False) -> str | None:
         """Returns the text alone, with the generation prompt if `prompts` is set, or None if the template refuses."""
@@ -216,6 +232,15 @@ class _NotJson:
         raise TypeError(f"it would print a {self._kind}, which is no JSON value. Store that as a string")
 
 
+def _has_null_parameters(tools: Any) -> bool:
+    """Tells whether a tool has a parameter whose schema is null. Nobody writes that, but Arrow fills it in."""
+    for tool in tools if isinstance(tools, list) else ():
+        with contextlib.suppress(AttributeError, LookupError, TypeError):
+            if any(schema is None for schema in tool.get("function", tool)["parameters"]["properties"].values()):
+                return True
+    return False
+
+
 def _plain(value: Any, structs: Structs) -> Any:
     """Returns a copy made of JSON types, without the nulls that fill up the dicts of `structs`."""
     if value is None or type(value) in (str, int, float, bool):
@@ -285,8 +310,15 @@ def _message(stored: Any) -> Message:
         message["tool_calls"] = _dicts(message["tool_calls"], "a message's tool_calls") or []
     # Templates read reasoning under one of these two names, and transformers fills in both.
     if reasoning := [message[field] for field in _REASONING_FIELDS if field in message]:
-        message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
-    if not ("content" in message or message.get("tool_calls") or reasoning or message["role"] == "tool"):
+        thought = next(filter(None, reasoning), reasoning[0])
+        message = {**message, "thinking": message.get("thinking") or thought, "reasoning_content": thought}
+    if not (
+        "content" in message
+        or message.get("tool_calls")
+        or "function_call" in message
+        or reasoning
+        or message["role"] == "tool"
+    ):
         raise BadConversation("one of its messages has no 'content'")
     if message["role"] == "assistant" and message.get("weight", 1) not in (0, 1):
         raise BadConversation(f"a response has the weight {message['weight']!r}, and labels can only express 0 or 1")
@@ -307,23 +339,37 @@ def _from_sharegpt(message: Message) -> Message:
 # Rendering
 
 
-def _forms(messages: list[Message]) -> Iterator[tuple[list[Message], list[Any]]]:
-    """Yields the forms in which a template may want the messages, best first, each with its decoded arguments."""
-    decoded: list[Any] = []
+def _forms(messages: list[Message]) -> Iterator[list[Message]]:
+    """Yields the forms in which a template may want the messages, best first.
 
-    def decode(number: int, function: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(function.get("arguments"), str):
-            return {}
-        arguments = _decoded(function["arguments"], "a tool call's arguments")
-        decoded.append({} if arguments is None else arguments)
-        return {"arguments": decoded[-1]}
-
-    with_objects = [with_functions(message, decode) for message in messages]
-    objects = [each for each in decoded if isinstance(each, dict)]
-    forms = [(with_objects, objects), (messages, [])] if decoded else [(messages, [])]
+    Most want a call's arguments as an object, and some as the JSON string. Some join the content to a string even where
+    there is none, and some take an empty list of calls for a turn that has calls.
+    """
+    with_objects = [with_functions(message, _decoded_arguments) for message in messages]
+    forms = [with_objects] if with_objects == messages else [with_objects, messages]
     yield from forms
-    if not all("content" in message for message in messages):  # some templates join it to a string regardless
-        yield from (([{"content": "", **message} for message in form], arguments) for form, arguments in forms)
+    if any("content" not in message or message.get("tool_calls") == [] for message in messages):
+        for form in forms:
+            yield [{"content": "", **{k: v for k, v in each.items() if (k, v) != ("tool_calls", [])}} for each in form]
+
+
+def _decoded_arguments(number: int, function: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(function.get("arguments"), str):
+        return {}
+    arguments = _decoded(function["arguments"], "a tool call's arguments")
+    return {"arguments": {} if arguments is None else arguments}
+
+
+def _flaws(messages: list[Message], text: str) -> int:
+    """Counts the arguments that a text prints as Python does, and the answers that an empty list of calls hid."""
+    flaws = 0
+    for message in messages:
+        flaws += message.get("tool_calls") == [] and not seems_shown(message, text)
+        for call in message.get("tool_calls") or ():
+            function = call["function"] if isinstance(call.get("function"), dict) else call
+            if isinstance(arguments := _decoded_arguments(0, function).get("arguments"), dict) and arguments:
+                flaws += text.count(str(arguments))
+    return flaws
 
 
 def _places(text: str, enclosed: list[tuple[int, str]]) -> Iterator[Span]:

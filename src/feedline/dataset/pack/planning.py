@@ -15,7 +15,7 @@ from feedline import native
 from feedline._progress import progress_bar
 from feedline.dataset.pack.documents import per_token_columns, read_documents, where_is
 from feedline.dataset.pack.plan import BYTES_PER_SEGMENT, Plan, write_plan
-from feedline.dataset.pad import label_column
+from feedline.dataset.pad import IGNORED_LABEL, label_column
 from feedline.dataset.pipeline import (
     sources_of,
     trace,
@@ -40,6 +40,7 @@ _WITHOUT_BAD_ROWS = """pack must measure every document. To leave out all that c
 
 _PARTS, _SMALLEST_PART, _LARGEST_PART = 1024, 1 << 12, 1 << 20
 _LONGEST_DOCUMENT = 2**32 - 1
+_CHATS_PER_READ = 64
 
 
 class Planner:
@@ -76,7 +77,7 @@ class Planner:
             raise
 
         def write(file: BinaryIO) -> str:
-            write_plan(file, self._packer, self._checked(lengths, labels), carried)
+            write_plan(file, self._packer, self._checked(lengths, carried), carried)
             return ""
 
         if cache := self._cache:
@@ -97,8 +98,10 @@ class Planner:
                 return _mapped(self._cache, entry)
         return None
 
-    def _checked(self, lengths: Derived, labels: str | None) -> Iterator[Ints]:
-        """Yields the groups' lengths. `labels` names the column, if any, for whose sake no document may be cut."""
+    def _checked(self, lengths: Derived, carried: dict[str, str]) -> Iterator[Ints]:
+        """Yields the groups' lengths, and refuses the documents that may not be cut."""
+        labels = label_column(carried) if self._packer.overlong is None else None
+        cuts_chats = self._packer.overlong == "truncate" and self._stage.traits.has_chats and "labels" in carried
         size, longest = self._packer.group_size, self._packer.longest
         refuses = labels or self._packer.overlong == "error"
         reason = f"It has {labels!r}, so a cut would train an answer without its question. " if labels else ""
@@ -111,8 +114,23 @@ class Planner:
                         "Use longer rows, or pass overlong='drop' to leave such documents out, overlong='truncate' "
                         "to keep their beginnings, or overlong='split' to keep all their parts."
                     )
+                if cuts_chats:
+                    self._check_responses(number * size + np.flatnonzero(group > longest))
                 yield group
                 progress.update(len(group))
+
+    def _check_responses(self, documents: Ints) -> None:
+        """Refuses a conversation of which truncation would leave only the question."""
+        for start in range(0, len(documents), _CHATS_PER_READ):
+            some = documents[start : start + _CHATS_PER_READ]
+            for document, labels in zip(
+                some, read_documents(self._stage, some, ["labels"])["labels"].rows(), strict=True
+            ):
+                if (labels[: self._packer.longest] == IGNORED_LABEL).all():
+                    raise RowError(
+                        f"The conversation in {where_is(self._stage, document)} has no response to learn within its "
+                        f"first {self._packer.longest:,} tokens. Use longer rows, or pass overlong='drop'."
+                    )
 
 
 def _measured(stage: Stage, column: str, cache: Cache | None, key: str) -> Derived:

@@ -134,8 +134,10 @@ class Packed(View):
         """Version 0.1 split labelled documents unasked, so the choice that `pack` now needs is no other pipeline."""
         own, moves_rows = self.settings(), False
         if "overlong_labelled" in own and "overlong_labelled" not in saved:
-            moves_rows = "overlong" not in saved and own["overlong_labelled"] > 0
-            saved = {name: own[name] for name in ("overlong", "overlong_labelled") if name in own} | {**saved}
+            had_to_choose = "overlong" not in saved or (below > Correction.NONE and own.get("overlong") == "drop")
+            moves_rows = had_to_choose and saved.get("overlong") != own.get("overlong") and own["overlong_labelled"] > 0
+            chosen = {"overlong": own["overlong"]} if had_to_choose and "overlong" in own else {}
+            saved = {**saved, **chosen, "overlong_labelled": own["overlong_labelled"]}
         if below and saved.get("document_lengths") != own["document_lengths"]:
             saved, moves_rows = {**saved, "document_lengths": own["document_lengths"]}, True
         return saved, Correction.ROWS if moves_rows else below
