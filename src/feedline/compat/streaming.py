@@ -16,6 +16,7 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from feedline._checks import check_int, one_of
+from feedline._signals import signal_handlers, signals_deferred
 from feedline.compat.states import KEY, decode_fields, encode_fields, malformed, number_in
 from feedline.compat.streams import (
     Path,
@@ -35,7 +36,7 @@ from feedline.dataset.pipeline import (
     trace,
 )
 from feedline.dataset.stage import Batch, Epochs, Reordered, Stage
-from feedline.errors import ConfigError, PositionError, StateError
+from feedline.errors import ConfigError, PositionError, StateError, printable
 from feedline.integrations._fit_loop import load_overlooked_states
 from feedline.loader.loader import Loader
 from feedline.loader.ranks import Coordinates, find_coordinates, process_group
@@ -148,7 +149,7 @@ class StreamingDataset(IterableDataset[Any]):
         self._already_read: dict[int, dict[str, Any]] = {}
         if self.batch_size:
             for message in _loader_warnings(self._ordered, self.batch_size, self._coordinates, locality):
-                warnings.warn(message, stacklevel=2)
+                warnings.warn(printable(message), stacklevel=2)
 
     @property
     def size(self) -> int:
@@ -192,6 +193,8 @@ class StreamingDataset(IterableDataset[Any]):
         if self.batch_size is None:
             raise ConfigError("Iterating needs batch_size: pass StreamingDataset the same one as the DataLoader.")
         self._check_ranks()
+        if signal_handlers() and this_worker().base_seed is None:
+            stage_of(self._ordered).describe()  # a handler that asks for a state could not read its rows during a read
         start = self._passes.begin(lambda upcoming: (upcoming, _start(upcoming["epoch"] + 1, 0)))
         share = WorkerShare(
             start["position"],
@@ -218,12 +221,15 @@ class StreamingDataset(IterableDataset[Any]):
         current, upcoming = self._passes.starts()
         start = upcoming if current is None or (from_beginning and not num_samples) else current
         position = num_samples + (0 if from_beginning else start["position"])
-        self._check_count(start["position"], position)
-        return _state_at(self._ordered, start["epoch"], min(position, self.epoch_size))
+        fault = self._fault_in_count(start["position"], position)
+        if fault:  # an error would cost the model's checkpoint too
+            warnings.warn(f"This state will be refused on a resume: {fault}", stacklevel=2)
+        return _state_at(self._ordered, start["epoch"], min(position, self.epoch_size), fault)
 
     def load_state_dict(self, obj: Mapping[str, Any]) -> None:
         """Makes the next iterator resume from any rank's state, saved at any world size."""
-        self._passes.move(_start(*_place_in(obj, self._ordered)))
+        with signals_deferred():
+            self._passes.move(_start(*_place_in(obj, self._ordered)))
 
     def __getstate__(self) -> dict[str, Any]:
         self._check_ranks()  # a spawned worker has no group or caller to look at
@@ -240,18 +246,18 @@ class StreamingDataset(IterableDataset[Any]):
             self._already_read = {sample_id: row}
             yield self[sample_id]
 
-    def _check_count(self, first: int, position: int) -> None:
-        """Warns of a count of samples that cannot resume exactly. An error would cost the model's checkpoint too."""
+    def _fault_in_count(self, first: int, position: int) -> str | None:
+        """Says what is wrong with a count of samples from which a resume would repeat or miss rows, if anything."""
         ranks = self._coordinates.world_size
         step_size = (self.batch_size or 1) * ranks
         splits_a_step = position and (position - first) % step_size and (ranks > 1 or self._lanes)
         if position >= self.epoch_size + ranks or (position < self.epoch_size and splits_a_step):
-            warnings.warn(
-                f"{position:,} samples is not the end of a step of {step_size:,} in an epoch of {self.epoch_size:,}, "
-                "so this state will not resume exactly. Give the DataLoader the dataset's batch_size, and count "
-                "rows before any packing, and once for all the ranks that replicate them.",
-                stacklevel=3,
+            return (
+                f"{position:,} samples is not the end of a step of {step_size:,} in an epoch of {self.epoch_size:,}. "
+                "Give the DataLoader the dataset's batch_size, and count rows before any packing, and once for all "
+                "the ranks that replicate them."
             )
+        return None
 
     def _check_ranks(self) -> None:
         if (group := process_group()) and group != self._process:
@@ -267,7 +273,8 @@ class StreamingDataLoader(DataLoader[Any]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.num_samples_yielded, self._has_begun = 0, False
+        self.num_samples_yielded = 0
+        self._starting_at: PassStart | None = None  # from the making of an iterator to its first batch
         if not isinstance(self.dataset, StreamingDataset):
             return
         if self.dataset.batch_size != (self.batch_size or 1):
@@ -280,18 +287,23 @@ class StreamingDataLoader(DataLoader[Any]):
         vars(self.sampler)["set_epoch"] = _on_epoch  # the one call that Lightning makes before the first batch
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self.num_samples_yielded, self._has_begun = 0, True
+        if isinstance(self.dataset, StreamingDataset):  # its workers begin the pass at a time of their own
+            self._starting_at = self.dataset._passes.starts()[1]
+        self.num_samples_yielded = 0
         for batch in super().__iter__():
             self.num_samples_yielded += self.batch_size or 1  # a collate function may pack rows, or hide them
+            self._starting_at = None
             yield batch
+        self._starting_at = None
 
     def state_dict(self) -> dict[str, Any] | None:
         """Returns the position after the last batch delivered. After an epoch's last, it is the next epoch's start."""
         if not isinstance(dataset := self.dataset, StreamingDataset):
             return None
         current, upcoming = dataset._passes.starts()
-        if current is None or not self._has_begun:
-            return _state_at(dataset._ordered, upcoming["epoch"], upcoming["position"])
+        if current is None or self._starting_at or not self.num_samples_yielded:
+            start = self._starting_at or upcoming
+            return _state_at(dataset._ordered, start["epoch"], start["position"])
         ranks = dataset._coordinates.world_size
         consumed = self.num_samples_yielded * ranks
         left_per_rank = -(-(dataset.epoch_size - current["position"] - consumed) // ranks)
@@ -302,8 +314,9 @@ class StreamingDataLoader(DataLoader[Any]):
 
     def load_state_dict(self, obj: Mapping[str, Any]) -> None:
         if isinstance(self.dataset, StreamingDataset):
-            self.dataset.load_state_dict(obj)
-            self.num_samples_yielded, self._has_begun = 0, False
+            with signals_deferred():
+                self.dataset.load_state_dict(obj)
+                self.num_samples_yielded, self._starting_at = 0, None
 
 
 def _given_streams(streams: Sequence[Stream] | None, remote: Path | None, local: Path | None) -> list[Stream]:
@@ -343,8 +356,9 @@ def _on_epoch(epoch: int) -> None:
 # States
 
 
-def _state_at(dataset: Dataset, epoch: int, position: int) -> dict[str, Any]:
-    return {"epoch": epoch, "sample_in_epoch": position, KEY: encode_fields(pipeline=stage_of(dataset).describe())}
+def _state_at(dataset: Dataset, epoch: int, position: int, fault: str | None = None) -> dict[str, Any]:
+    fields = encode_fields(pipeline=stage_of(dataset).describe(), **({"fault": fault} if fault else {}))
+    return {"epoch": epoch, "sample_in_epoch": position, KEY: fields}
 
 
 def _place_in(state: Any, dataset: Dataset) -> tuple[int, int]:
@@ -360,6 +374,8 @@ def _place_in(state: Any, dataset: Dataset) -> tuple[int, int]:
             f"The state is for other data or other arguments: {found}. Resume with the streams, weights and shuffle "
             "settings that it was saved with, or leave the state out to start afresh."
         )
+    if fault := decode_fields(state).get("fault"):
+        raise StateError(f"The state does not tell which rows were consumed: {fault} To resume now, {_LEAVE_IT_OUT}.")
     if (position := number_in(state, "sample_in_epoch")) > len(dataset):
         raise malformed(f"sample_in_epoch is {position:,}, in an epoch of {len(dataset):,} rows")
     return number_in(state, "epoch"), position

@@ -23,7 +23,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Literal, NamedTuple
 
-from feedline._checks import check_int
+from feedline._checks import check_int, refuse_url_as_path
 from feedline._locks import ProcessLock
 from feedline.errors import ConfigError
 from feedline.order.keys import digest
@@ -66,6 +66,7 @@ def find_cache(folder: CacheOption = None, limit: int | str | None = None, offli
     chosen = os.fspath(folder or os.environ.get("FEEDLINE_CACHE", ""))
     if "://" in chosen:
         raise ConfigError("cache must be a local folder, not a URL.")
+    refuse_url_as_path(chosen)
     root = os.path.abspath(os.path.expanduser(chosen or os.path.join(home, "feedline")))
     if limit is None:
         limit = os.environ.get("FEEDLINE_CACHE_LIMIT") or None
@@ -452,8 +453,13 @@ def _remove_if_abandoned(path: str, locks_exclude: bool) -> bool:
     A wrong guess costs its owner an entry, never a row: the owner reads through its own descriptor.
     """
     with contextlib.suppress(OSError):  # if it is gone, it has become an entry that this listing does not have
-        if (locks_exclude and not _is_locked(path)) or time.time() - os.stat(path).st_mtime > _ABANDONED_AFTER:
+        if time.time() - os.stat(path).st_mtime > _ABANDONED_AFTER:
             os.unlink(path)
+            return True
+        if locks_exclude:
+            with open(path, "r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # held meanwhile, or its owner could take it just now
+                os.unlink(path)
             return True
     return False
 

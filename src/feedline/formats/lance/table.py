@@ -78,6 +78,12 @@ class Snapshot:
         """
         return f"{self.location.url}/data/{self._files[fragment][0]}"
 
+    def checksum(self) -> str:
+        """Returns a digest of the fragments. Lance names their files at random, and never writes one again."""
+        return digest(
+            "\n".join(names[0] for names in self._files), self.sizes.astype("<i8"), self.live_rows.astype("<i8")
+        )
+
     def read_range(self, fragment: int, start: int, rows: int, names: Sequence[str]) -> pa.Table:
         args = int(self.fragment_ids[fragment]), start, rows, names
         return self._checked(self._call(_read_range, *args, data_file=self.file_of(fragment)), rows, [fragment])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import os
+import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import partial
@@ -15,6 +16,7 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline.formats.mds.versions import ShardVersions
+from feedline.formats.source import checksum_of
 from feedline.native import Bytes, Ints
 from feedline.order.layout import cumulative
 from feedline.storage.cache import Cache
@@ -44,6 +46,7 @@ class MdsIndex(NamedTuple):
     sizes: Ints  # -1 where the index lists no such file
     text_starts: Ints
     texts: Bytes  # every file's name, and then, if there are any, every file's hashes as JSON
+    raw_hashes: Bytes  # the hashes of each uncompressed shard in turn, as JSON
 
     @property
     def has_hashes(self) -> bool:
@@ -98,7 +101,7 @@ def read_index(location: Location, cache: Cache | None, since: float) -> tuple[M
         version = Stat(len(text), tag.decode())
     if version.size < _WORTH_CACHING:
         return parse(), version
-    key = f"parsed {location.key} {version.size} {version.lasting_tag}"
+    key = f"parsed 2 {location.key} {version.size} {version.lasting_tag}"
     schemas, *arrays = derived_arrays(key, as_arrays, cache=cache)
     return MdsIndex(msgspec.json.decode(schemas.tobytes(), type=list[ShardSchema]), *arrays), version
 
@@ -179,6 +182,7 @@ def _index_of(shards: Sequence[_ListedShard]) -> MdsIndex:
         sizes.reshape(len(listed) // 2, 2, len(shards)),
         np.concatenate([[0], np.flatnonzero(texts == 0) + 1]),
         texts,
+        np.frombuffer(b"".join([shard.raw_data.hashes for shard in shards]), np.uint8),
     )
 
 
@@ -248,6 +252,13 @@ class ShardCatalog:
         self.rows = np.concatenate([index.rows for index in indexes])
         self.starts = cumulative(self.rows)
         self.sizes: Ints = np.concatenate([index.sizes[DATA, RAW] for index in indexes])
+
+    def checksum(self) -> str:
+        """Returns a digest of every shard's size and hashes, however the indexes are laid out or merged."""
+        hashes = b"".join(index.raw_hashes.tobytes() for index in self.indexes).translate(None, b" \t\r\n")
+        zipped = np.concatenate([index.sizes[DATA, ZIPPED] for index in self.indexes])
+        written_as = {schema.codec for schema in self.schemas}, re.findall(rb'"(\w+)":', hashes.partition(b"}")[0])
+        return checksum_of(written_as, self.sizes.astype("<i8"), zipped.astype("<i8"), hashes)
 
     def schema(self, shard: int) -> ShardSchema:
         return self.schemas[int(self.schema_ids[shard])]

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from feedline._checks import columns_among, listed, one_of, require
-from feedline.errors import ConfigError, DataError, NoIndexError, RowError
+from feedline.errors import ConfigError, DataError, NoIndexError, RowError, printable
 from feedline.formats.columns import Table, absent, merge
 from feedline.formats.mds.index import DATA, INDEX_NAME, ZIPPED, MdsIndex, ShardCatalog, ShardSchema, read_index
 from feedline.formats.mds.rows import (
@@ -244,6 +244,9 @@ class MdsSource(Source):
         is_quick = isinstance(self._shards, WholeShards) and not self._shards.total
         return list(map(self._digest, wanted)) if is_quick else in_parallel(self._digest, wanted)
 
+    def checksum(self) -> str:
+        return self.catalog.checksum()
+
     def _digest(self, rows: Ints) -> str | None:
         shards, offsets = locate(self.catalog.starts, rows)
         shard = int(shards[0])
@@ -259,7 +262,7 @@ class MdsSource(Source):
             except FileFault as fault:
                 if not isinstance(fault, Unreachable | Denied):
                     break
-                warnings.warn(f"{fault.path} cannot be fingerprinted for now: {fault}.", stacklevel=2)
+                warnings.warn(printable(f"{fault.path} cannot be fingerprinted for now: {fault}."), stacklevel=2)
                 return UNFETCHED
         return None  # whoever reads these rows gets the error
 
