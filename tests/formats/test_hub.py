@@ -105,6 +105,7 @@ def test_eight_processes_download_once_and_then_nobody_asks_again(hub, tmp_path)
     assert [finish(process) for process in processes] == [list(range(10))] * 8
     assert hub.downloads() == ["test.parquet", "train-0.parquet", "train-1.parquet"]
     assert leftovers(tmp_path / "home") == []
+    assert not [path for path in (tmp_path / "home" / "feedline").rglob("*") if path.stat().st_mode & 0o077]
 
     hub.requests.clear()
     warm = f"""

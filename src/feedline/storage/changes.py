@@ -15,20 +15,20 @@ import contextlib
 import ctypes
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from feedline._locks import ProcessLock
 from feedline.native import Ints
 from feedline.storage.faults import blaming, file_changed
 from feedline.storage.stores.base import Stat
 
-_SHARE_OF_TIME = 0.005  # that may go on asking about open files
+_SHARE_OF_TIME = 0.002  # that may go on asking about open files
 _MOST_SAVED = 0.02  # seconds of that share which can be saved up
 _FILES_PER_ROUND = 16
 _IN_MODIFY, _IN_CLOSE_WRITE = 0x2, 0x8
-_REPORTS_BUFFER = 1 << 12
+_REPORTS_BUFFER = ctypes.c_size_t(1 << 12)
 
 
 def require_version(url: str, found: Stat, opened: Stat) -> None:
@@ -77,7 +77,7 @@ class OpenFiles:
 
     def check(self, keys: Ints) -> None:
         """Raises a fault, which blames a key, if one of the files that a read has just used was written to."""
-        if not (self.files or self._look_up) or self._ask_in_time(keys):
+        if not (self.files or self._look_up) or (_allowance.is_left() and self._ask_in_time(keys)):
             return
         reports, (counted, watched) = _reports.count(), self._watched
         if counted != reports:
@@ -135,14 +135,14 @@ class _WriteReports:
     """
 
     def __init__(self) -> None:
-        self._fd, self._count, self._lock = -1, 1, ProcessLock()
-        self._buffer = ctypes.create_string_buffer(_REPORTS_BUFFER)
+        self._fd, self._count, self._lock = -1, 1, threading.RLock()
+        self._buffer = ctypes.create_string_buffer(_REPORTS_BUFFER.value)
         self._libc: Any = None
 
     def count(self) -> int:
         """Returns a number that rises whenever a file may have been written to."""
         with self._lock:
-            while self._fd >= 0 and self._libc.read(self._fd, self._buffer, ctypes.c_size_t(_REPORTS_BUFFER)) > 0:
+            while self._fd >= 0 and self._libc.read(self._fd, self._buffer, _REPORTS_BUFFER) > 0:
                 self._count += 1
             return self._count
 
@@ -161,7 +161,7 @@ class _WriteReports:
         """Leaves the queue to the parent after a fork, since each report can be read only once."""
         with contextlib.suppress(OSError):
             os.close(self._fd)
-        self._fd, self._count = -1, self._count + 1
+        self._fd, self._count, self._lock = -1, self._count + 1, threading.RLock()
 
 
 _allowance, _reports = _Allowance(), _WriteReports()

@@ -184,6 +184,7 @@ def _reading(file: StoredFile) -> Iterator[Read]:
         with contextlib.suppress(AttributeError, OSError):  # else the kernel would read the bodies too
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
         yield lambda start, stop: os.pread(fd, stop - start, start)
+    file.require_unchanged()
 
 
 class _RemoteReader:
