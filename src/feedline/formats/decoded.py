@@ -29,7 +29,7 @@ from feedline.formats.arrow.rows import (
     validity,
 )
 from feedline.formats.arrow.source import ArrowTypedSource
-from feedline.formats.arrow.types import Decoder, cast, numbers_in, text_type
+from feedline.formats.arrow.types import Decoder, cast, has_text_views, numbers_in, text_type
 from feedline.formats.columns import Column, Dense, Table, Vectors, merge
 from feedline.formats.source import common_path
 from feedline.native import Bytes, Ints
@@ -341,7 +341,10 @@ def block_column(array: pa.Array, kind: pa.DataType) -> BlockColumn:
     """
     if text := text_type(kind):
         return _text_column(array.storage if isinstance(array, pa.ExtensionArray) else array, text)
-    array, numeric = cast(array, kind), numbers_in(kind)
+    numeric = numbers_in(kind)
+    if not numeric and "dictionary<" in str(array.type) and not has_text_views(array.type):
+        return BlockColumn(array)  # a long value that many rows share is repeated only in the rows that are picked
+    array = cast(array, kind)
     if not numeric:
         return BlockColumn(array)
     (dtype, shape), plain = numeric, plain_array(array)
@@ -365,7 +368,7 @@ def pick_rows(
         return to_column(_text_array(*_gather_spans(parts, which, rows), text), decode)
     numeric = numbers_in(kind)
     if not numeric or any(part.data is None for part in parts):
-        return to_column(_take_joined(parts, which, rows), decode)
+        return to_column(_take_joined(parts, which, rows, kind), decode)
     dtype, shape = numeric
     if shape == (-1,):
         data, lengths = _gather_spans(parts, which, rows)
@@ -416,10 +419,10 @@ def _gather_spans(parts: Sequence[BlockColumn], which: Ints, rows: Ints) -> tupl
     return data, lengths
 
 
-def _take_joined(parts: Sequence[BlockColumn], which: Ints, rows: Ints) -> pa.Array:
+def _take_joined(parts: Sequence[BlockColumn], which: Ints, rows: Ints, kind: pa.DataType) -> pa.Array:
     """Has Arrow take the rows. For many blocks it is twice as fast as `take_column`, but it needs one plain type."""
     grouped = list(groups(which))
-    arrays = [parts[part].array.take(int64_array(rows[items])) for part, items in grouped]
+    arrays = [cast(parts[part].array.take(int64_array(rows[items])), kind) for part, items in grouped]
     if len(arrays) == 1:
         return arrays[0]
     return pa.concat_arrays(arrays).take(int64_array(np.argsort(np.concatenate([items for _, items in grouped]))))

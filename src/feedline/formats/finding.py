@@ -30,8 +30,8 @@ _MDS_SHARD = re.compile(r"\.mds(\.\w+)?$")
 _TAR_SHARD = re.compile(r"\d\.tar$")
 _CALLER_OF_OPEN = 5  # as a warning's stacklevel
 
-
 _LONGEST_MAGIC = 64
+_OLD_ARROW_STREAM = b"\x10\0\0\0\0\0\x0a\0"  # before Arrow 0.15 a stream had no magic, but a length and then this
 
 _LARGEST_NOTE = 1 << 20  # a larger file may hold rows, however large the others are
 
@@ -205,6 +205,8 @@ def _format_of_file(file: StoredFile, cache: Cache | None) -> str | None:
 
 def _format_by_magic(file: StoredFile, cache: Cache | None) -> str | None:
     start = file.read(0, _LONGEST_MAGIC, cache)
+    if start.startswith(_OLD_ARROW_STREAM, 4):
+        return "arrow"
     return next((format.name for format in all_formats() if start.startswith(format.magic)), None)
 
 

@@ -35,6 +35,7 @@ from feedline.storage.stores.local import opened
 from feedline.storage.threads import in_parallel
 
 # The fields of `ArrowIndex.batches`. DICTIONARIES is how many of its file's dictionary messages precede a record batch.
+# A big-endian record batch counts as COMPRESSED, since pyarrow must decode it too.
 FILE, START, DICTIONARIES, ROWS, BODY, STOP, COMPRESSED = range(7)
 
 _SMALLEST_REQUEST, _LARGEST_REQUEST = 1 << 12, 1 << 23
@@ -64,8 +65,9 @@ _SCHEMA, _DICTIONARY, _RECORD_BATCH = 1, 2, 3  # the kinds of message
 _MESSAGE_KIND, _MESSAGE_HEADER, _MESSAGE_BODY_SIZE = 1, 2, 3
 _BATCH_ROWS, _BATCH_NODES, _BATCH_BUFFERS, _BATCH_COMPRESSION, _BATCH_VIEW_BUFFER_COUNTS = range(5)
 _DICTIONARY_ID, _DICTIONARY_IS_DELTA = 0, 2
-_FOOTER_SCHEMA, _FOOTER_DICTIONARIES, _FOOTER_BATCHES = 1, 2, 3
-_SCHEMA_ENDIANNESS = 0
+_FOOTER_VERSION, _FOOTER_SCHEMA, _FOOTER_DICTIONARIES, _FOOTER_BATCHES = range(4)
+_SCHEMA_ENDIANNESS, _SCHEMA_FIELDS = 0, 1
+_FIELD_DICTIONARY, _FIELD_CHILDREN = 4, 5
 
 _FILE_MAGIC = b"ARROW1"
 _CONTINUATION = b"\xff" * 4
@@ -99,7 +101,7 @@ class ArrowIndex(NamedTuple):
 
 
 def index_of(files: Sequence[StoredFile], cache: Cache | None) -> ArrowIndex:
-    key = f"arrow index 1 {digest(*(file.identity for file in files), size=16)}"
+    key = f"arrow index 2 {digest(*(file.identity for file in files), size=16)}"
     return ArrowIndex(*derived_arrays(key, lambda: join_indexes(in_parallel(_scan_file, files)), cache=cache))
 
 
@@ -141,13 +143,15 @@ def _scan_file(file: StoredFile) -> ArrowIndex:
 
 
 def _scan_messages(read: Read, size: int) -> ArrowIndex:
-    schema, messages = read_headers(read, size)
+    written, messages = read_headers(read, size)
+    schema, is_big_endian = written.schema, written.is_big_endian()
     headers, batches = [], []
     dictionaries: list[tuple[int, ...]] = []
     for each in messages:
         if isinstance(each, DictionaryHeader):
             dictionaries.append((0, *each))
         elif each.rows:
+            each = each._replace(is_compressed=True) if is_big_endian else each
             headers.append(each)
             batches.append((0, each.start, len(dictionaries), each.rows, each.body, each.stop, each.is_compressed))
     if batches and len(schema):
@@ -158,7 +162,11 @@ def _scan_messages(read: Read, size: int) -> ArrowIndex:
         table, node_table, column_spans = (np.empty(shape, np.int64) for shape in shapes)
         dictionaries = []
     dictionary_table, schema_of = np.array(dictionaries, np.int64).reshape(-1, 5), np.zeros(1, np.int64)
-    return ArrowIndex(table, node_table, column_spans, dictionary_table, schema_of, *_laid_out([_serialised(schema)]))
+    serialised = _serialised(schema)
+    # pyarrow writes a schema in this machine's byte order, and numbers its dictionaries anew.
+    if is_big_endian or (dictionaries and written.dictionary_ids() != _schema_in(serialised).dictionary_ids()):
+        serialised = written.message
+    return ArrowIndex(table, node_table, column_spans, dictionary_table, schema_of, *_laid_out([serialised]))
 
 
 def _serialised(schema: pa.Schema) -> bytes:
@@ -377,10 +385,32 @@ class BatchTables:
 # Finding the messages
 
 
-def read_headers(read: Read, size: int) -> tuple[pa.Schema, Iterator[BatchHeader | DictionaryHeader]]:
+def read_headers(read: Read, size: int) -> tuple[WrittenSchema, Iterator[BatchHeader | DictionaryHeader]]:
     """Returns the schema, and the messages after it. Damage raises ValueError, or a struct or Arrow error."""
     schema, messages = _messages(read, size)
     return schema, map(_parsed, messages)
+
+
+class WrittenSchema(NamedTuple):
+    """A schema, with what pyarrow does not tell of how it was written."""
+
+    schema: pa.Schema
+    table: _FlatTable
+    message: bytes  # with which a stream of the file's other messages begins
+
+    def is_big_endian(self) -> bool:
+        return bool(self.table.number(_SCHEMA_ENDIANNESS, _U16))
+
+    def dictionary_ids(self) -> list[int]:
+        """Returns the id of each field's dictionary, depth first. Writers choose them freely, and may share one."""
+
+        def ids_in(fields: list[_FlatTable]) -> Iterator[int]:
+            for field in fields:
+                if field.has(_FIELD_DICTIONARY):
+                    yield field.table(_FIELD_DICTIONARY).number(_DICTIONARY_ID)
+                yield from ids_in(field.tables(_FIELD_CHILDREN))
+
+        return list(ids_in(self.table.tables(_SCHEMA_FIELDS)))
 
 
 class BatchHeader(NamedTuple):
@@ -430,10 +460,18 @@ class _FlatTable:
             raise ValueError("a header is incomplete")
         return _FlatTable(self._data, self._at + self._slots[field])
 
+    def tables(self, field: int) -> list[_FlatTable]:
+        pointers = range(0, len(self.vector(field, 4)), 4)
+        return [_FlatTable(self._data, self.place_of(field) + 4 + pointer) for pointer in pointers]
+
+    def place_of(self, field: int) -> int:
+        """Returns where the table or the vector in a field begins."""
+        return self._at + self._slots[field] + self.number(field, _I32)
+
     def vector(self, field: int, width: int) -> bytes:
         if not self.has(field):
             return b""
-        at = self._at + self._slots[field] + self.number(field, _I32)
+        at = self.place_of(field)
         size = _I32.unpack_from(self._data, at)[0] * width
         if at < 0 or not 0 <= size <= len(self._data) - at - 4:
             raise ValueError("a header is garbled")
@@ -466,7 +504,7 @@ def _parsed(message: _Message) -> BatchHeader | DictionaryHeader:
     )
 
 
-def _messages(read: Read, size: int) -> tuple[pa.Schema, Iterator[_Message]]:
+def _messages(read: Read, size: int) -> tuple[WrittenSchema, Iterator[_Message]]:
     head = read(0, min(8, size))
     if head.startswith(_FILE_MAGIC):
         return _of_file(read, size)
@@ -482,8 +520,12 @@ def _messages(read: Read, size: int) -> tuple[pa.Schema, Iterator[_Message]]:
         first = None
     if first is None or first.kind != _SCHEMA:
         raise ValueError(f"it is no Arrow stream or file, as it starts with {head!r}")
-    _require_little_endian(first.header)
-    return pa.ipc.read_schema(pa.py_buffer(read(0, first.stop))), _of_stream(read, first.stop, size)
+    return _schema_in(read(0, first.stop)), _of_stream(read, first.stop, size)
+
+
+def _schema_in(message: bytes) -> WrittenSchema:
+    schema, prefix = pa.ipc.read_schema(pa.py_buffer(message)), 8 if message.startswith(_CONTINUATION) else 4
+    return WrittenSchema(schema, _FlatTable(message[prefix:]).table(_MESSAGE_HEADER), message)
 
 
 def _of_stream(read: Read, start: int, size: int) -> Iterator[_Message]:
@@ -495,7 +537,7 @@ def _of_stream(read: Read, start: int, size: int) -> Iterator[_Message]:
         raise ValueError(f"its stream ends at byte {start:,}, but it has {size:,} bytes")
 
 
-def _of_file(read: Read, size: int) -> tuple[pa.Schema, Iterator[_Message]]:
+def _of_file(read: Read, size: int) -> tuple[WrittenSchema, Iterator[_Message]]:
     """Returns the schema and the messages of an Arrow file, by its footer.
 
     A file is the magic padded to 8 bytes, the messages, the footer, its length in 4 bytes, and the magic.
@@ -505,7 +547,6 @@ def _of_file(read: Read, size: int) -> tuple[pa.Schema, Iterator[_Message]]:
         raise ValueError("it is truncated, or its writer was not closed: the footer is missing")
     data = read(size - 10 - length, size - 10)
     footer = _FlatTable(data)
-    _require_little_endian(footer.table(_FOOTER_SCHEMA))
 
     def messages() -> Iterator[_Message]:
         blocks = footer.vector(_FOOTER_DICTIONARIES, _BLOCK.size) + footer.vector(_FOOTER_BATCHES, _BLOCK.size)
@@ -517,7 +558,21 @@ def _of_file(read: Read, size: int) -> tuple[pa.Schema, Iterator[_Message]]:
                 raise ValueError("its footer lists record batches that overlap")
             yield message
 
-    return pa.ipc.open_file(pa.py_buffer(_FILE_MAGIC + b"\0\0" + data + tail)).schema, messages()
+    return _schema_in(_schema_message(data, footer)), messages()
+
+
+def _schema_message(data: bytes, footer: _FlatTable) -> bytes:
+    """Returns a message with the schema in a file's footer. Not every writer begins a file with such a message.
+
+    It is a table that points into a copy of the footer, which follows it.
+    """
+    if not footer.has(_FOOTER_SCHEMA):
+        raise ValueError("its footer has no schema")
+    version = footer.number(_FOOTER_VERSION, _U16)
+    slots = struct.pack("<5H2x", 10, 12, 4, 6, 8)  # their size, the table's, and where each of its three fields lies
+    table = struct.pack("<iHBxI4x", len(slots), version, _SCHEMA, 8 + footer.place_of(_FOOTER_SCHEMA))
+    header = _I32.pack(4 + len(slots)) + slots + table + data + bytes(-len(data) % 8)
+    return _CONTINUATION + _I32.pack(len(header)) + header
 
 
 def _message(read: Read, start: int, size: int, likely_size: int = 0) -> _Message | None:
@@ -539,8 +594,3 @@ def _message(read: Read, start: int, size: int, likely_size: int = 0) -> _Messag
     if not body <= (stop := body + fields.number(_MESSAGE_BODY_SIZE)) <= size:
         raise ValueError(f"it is truncated: it has {size:,} bytes, and a record batch ends at byte {stop:,}")
     return _Message(fields.number(_MESSAGE_KIND, _I8), fields.table(_MESSAGE_HEADER), start, body, stop)
-
-
-def _require_little_endian(schema: _FlatTable) -> None:
-    if schema.number(_SCHEMA_ENDIANNESS, _U16):
-        raise ValueError("it was written in big-endian byte order")

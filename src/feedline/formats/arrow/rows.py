@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from feedline.errors import DataError, RowError
 from feedline.formats.arrow.index import LENGTH, TEXT, TEXT_SIZE, VALIDITY, VALUES, ArrayNode
-from feedline.formats.arrow.types import LIST_TYPES, Decoder, cast, describe_type, numbers_in
+from feedline.formats.arrow.types import LIST_TYPES, Decoder, cast, describe_type, has_text_views, numbers_in
 from feedline.formats.columns import Column, Dense, Table, Values, Vectors, pick
 from feedline.native import Bytes, Ints
 from feedline.order.grouping import groups
@@ -121,11 +121,13 @@ def validity(array: pa.Array) -> np.ndarray:
 def plain_array(array: pa.Array) -> pa.Array:
     """Returns the values that an extension or a dictionary stands for.
 
-    UUIDs stay, since pyarrow gives them as objects.
+    UUIDs stay, since pyarrow gives them as objects. So do dictionaries of views, which it can read but not expand.
     """
     if isinstance(array, pa.ExtensionArray) and array.type.extension_name != "arrow.uuid":
         return plain_array(array.storage)
-    return plain_array(array.dictionary_decode()) if isinstance(array, pa.DictionaryArray) else array
+    if isinstance(array, pa.DictionaryArray) and not has_text_views(array.type):
+        return plain_array(array.dictionary_decode())
+    return array
 
 
 def leaves(array: pa.Array) -> pa.Array:

@@ -58,6 +58,13 @@ def text_type(kind: pa.DataType) -> pa.DataType | None:
     return _LARGE_TEXTS.get(describe_type(kind))
 
 
+def has_text_views(kind: pa.DataType) -> bool:
+    """Returns whether a type has views of strings or bytes at any depth. pyarrow cannot `take` from those."""
+    kind = plain_type(kind)
+    inner = (kind.field(number).type for number in range(kind.num_fields))
+    return pa.types.is_string_view(kind) or pa.types.is_binary_view(kind) or any(map(has_text_views, inner))
+
+
 def numbers_in(kind: pa.DataType) -> tuple[np.dtype, tuple[int, ...]] | None:
     """Returns the dtype and shape (-1 where it may vary) of numbers, or of lists of them. None for other types."""
     kind = plain_type(kind)

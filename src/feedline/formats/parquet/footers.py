@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
@@ -34,7 +34,8 @@ _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE
 _NARROWED = {"INT_8": 1, "UINT_8": 1, "INT_16": 2, "UINT_16": 2}
 _LARGEST_DICTIONARY = 2 << 20
 
-PartitionValue = int | str | None
+PartitionValue = Any
+"""An integer, a string or None. A Delta table also has dates, booleans and the like."""
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # 007 stays text
@@ -68,7 +69,7 @@ def read_footers(files: Sequence[StoredFile], cache: Cache | None) -> Footers:
             np.concatenate([footer.chunks for footer in footers]),
         ]
 
-    key = f"parquet footers 1 {pa.__version__} {identity_of(files)}"
+    key = f"parquet footers 2 {pa.__version__} {identity_of(files)}"
     text, *arrays = derived_arrays(key, summarise, cache=cache if len(files) >= _WORTH_KEEPING else None)
     distinct = json.loads(text.tobytes())
     schemas = [pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(schema))) for schema, _ in distinct]
@@ -147,8 +148,11 @@ def _chunk(chunk: pq.ColumnChunkMetaData, width: int) -> tuple[int, int, int, bo
     is_text = chunk.physical_type == "BYTE_ARRAY"
     decoded_size = min(values * width + uncompressed * is_text, 2**48)  # a damaged footer must not overflow sums
     # A writer falls back to plain values when its dictionary is full. Until then a value is a code of up to 3 bytes.
-    is_small = uncompressed < min(64 * values, _LARGEST_DICTIONARY + 3 * values)
-    return start, chunk.total_compressed_size, decoded_size, is_text and dictionary_start > 0 and is_small
+    has_only_codes = is_text and dictionary_start > 0 and uncompressed < _LARGEST_DICTIONARY + 3 * values
+    # Values repeat if the dictionary is small for their number, or if their codes take under 4 bits each.
+    codes_size = start + chunk.total_compressed_size - chunk.data_page_offset
+    has_repeats = uncompressed < 64 * values or 2 * codes_size < values
+    return start, chunk.total_compressed_size, decoded_size, has_only_codes and has_repeats
 
 
 # Columns in the names of folders
@@ -165,12 +169,14 @@ def type_of(values: list[PartitionValue]) -> pa.DataType:
 
 
 def repeated(value: PartitionValue, kind: pa.DataType, rows: int) -> pa.Array:
-    """Returns an array that repeats one value. It is built from buffers, since `pa.array` would import pandas."""
+    """Returns an array that repeats one value. The usual types are built from buffers, which spares importing pandas."""
     if value is None:
         return pa.nulls(rows, kind)
-    if isinstance(value, int):
+    if kind == pa.int64():
         return int64_array(np.full(rows, value))
-    text = value.encode(errors="replace")
+    if not isinstance(value, str):
+        return pa.repeat(pa.scalar(value, kind), rows)
+    text, kind = value.encode(errors="replace"), pa.large_string()
     word = pa.Array.from_buffers(kind, 1, [None, pa.py_buffer(np.array([0, len(text)], np.int64)), pa.py_buffer(text)])
     codes = pa.Array.from_buffers(pa.int8(), rows, [None, pa.py_buffer(bytes(rows))])
     return pa.DictionaryArray.from_arrays(codes, word)

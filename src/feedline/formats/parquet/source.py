@@ -68,25 +68,14 @@ Read = Callable[[int, int], bytes | memoryview]
 _MOST_DECODING_THREADS = 8
 
 
-class ParquetSource(DecodedSource):
-    """Parquet files, with any columns that the names of their folders hold."""
+class RowGroupSource(DecodedSource):
+    """The row groups of some Parquet files, whose columns a subclass has settled."""
 
     format = "parquet"
 
-    def __init__(self, files: Sequence[StoredFile], columns: str | Iterable[str] | None, cache: Cache | None) -> None:
-        self.files, footers = files, read_footers(files, cache)
-        schemas = _schemas_in_use(files, footers)
-        stored = names_in(schemas)
-        partitions = {name: values for name, values in partitions_of(files).items() if name not in stored}
-        if columns is None:
-            names = [name for name in (*stored, *partitions) if not _ROW_LABELS.fullmatch(name)]
-        else:
-            names = list(columns_among(columns, (*stored, *partitions)))
-        partitions = {name: values for name, values in partitions.items() if name in names}
-        joint = joint_schema(schemas, [name for name in names if name not in partitions])
-        fields = [(name, type_of(partitions[name]) if name in partitions else joint.field(name).type) for name in names]
-        self._groups = RowGroupReader(files, footers, pa.schema(fields, joint.metadata), partitions, cache)
-        super().__init__(self._groups, [file.url for file in files], cache)
+    def __init__(self, groups: RowGroupReader, cache: Cache | None) -> None:
+        self.files, self._groups = groups.files, groups
+        super().__init__(groups, [file.url for file in groups.files], cache)
 
     def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
         files, offsets = locate(self._groups.file_starts, rows)
@@ -99,6 +88,24 @@ class ParquetSource(DecodedSource):
         probed = groups[spread(len(groups), _PROBED_GROUPS)].tolist()
         rows = _PROBED_GROUPS * _PROBED_ROWS // max(len(probed), 1)
         return in_parallel(lambda group: self._digest(lambda: to_table(self._groups.first_rows(group, rows))), probed)
+
+
+class ParquetSource(RowGroupSource):
+    """Parquet files, with any columns that the names of their folders hold."""
+
+    def __init__(self, files: Sequence[StoredFile], columns: str | Iterable[str] | None, cache: Cache | None) -> None:
+        footers = read_footers(files, cache)
+        schemas = _schemas_in_use(files, footers)
+        stored = names_in(schemas)
+        partitions = {name: values for name, values in partitions_of(files).items() if name not in stored}
+        if columns is None:
+            names = [name for name in (*stored, *partitions) if not _ROW_LABELS.fullmatch(name)]
+        else:
+            names = list(columns_among(columns, (*stored, *partitions)))
+        partitions = {name: values for name, values in partitions.items() if name in names}
+        joint = joint_schema(schemas, [name for name in names if name not in partitions])
+        fields = [(name, type_of(partitions[name]) if name in partitions else joint.field(name).type) for name in names]
+        super().__init__(RowGroupReader(files, footers, pa.schema(fields, joint.metadata), partitions, cache), cache)
 
 
 def _schemas_in_use(files: Sequence[StoredFile], footers: Footers) -> Schemas:
@@ -120,7 +127,7 @@ def cut_row_groups(rows: Ints, decoded_sizes: Ints) -> tuple[Ints, Ints]:
 
 
 class RowGroupReader:
-    """Decodes row groups as blocks, as a `BlockReader`."""
+    """Decodes row groups as blocks, as a `BlockReader`. A column that a file lacks is null there."""
 
     takes_rows = False
 
@@ -133,7 +140,7 @@ class RowGroupReader:
         cache: Cache | None,
     ) -> None:
         self.files, self.schema, self._partitions, self._cache = files, schema, partitions, cache
-        self.identity = digest(identity_of(files), repr(schema.names), size=16)
+        self.identity = digest(identity_of(files), repr(schema.names), repr(schema.types), size=16)
         self.is_remote = not all(file.location.store.is_local for file in files)
 
         # Row groups are numbered through all files, and so are their chunks.
@@ -149,6 +156,9 @@ class RowGroupReader:
         selected = np.flatnonzero(column_of >= 0)
         self._chunks, self._column_of = footers.chunks[selected], column_of[selected]
         self._first_chunks = np.searchsorted(selected, first_chunks)
+        self._leaf_of = selected - np.repeat(first_chunks[:-1], np.diff(self._first_chunks))
+        self._schema_of = np.array(footers.schema_of)
+        self._stored_names = [set(leaves) - partitions.keys() for leaves in footers.leaves]
         group_sizes = _sums(self._chunks[:, DECODED_SIZE], self._first_chunks)
         self._row_sizes = group_sizes / np.maximum(self._rows, 1) + 8 * len(partitions)
         self.sizes = (self._row_sizes[self._group_of] * rows).astype(np.int64)
@@ -176,7 +186,7 @@ class RowGroupReader:
 
     def decode(self, block: int, names: Sequence[str]) -> Iterator[tuple[int, pa.Table]]:
         group, starts = int(self._group_of[block]), self.layout.starts
-        if not (stored := self._stored(names)):
+        if not (stored := self._stored(group, names)):
             yield block, self._with_partitions(None, group, names, int(self.layout.sizes[block]))
             return
         # While in use it is not among the open ones, so an error or a fork never leaves one in mid-step there.
@@ -196,7 +206,7 @@ class RowGroupReader:
         once.
         """
         table, count = None, min(count, int(self._rows[group]))
-        if stored := self._stored(self.schema.names):
+        if stored := self._stored(group, self.schema.names):
             file, metadata, number = self._locate_group(group)
             read = functools.partial(file.read, cache=self._cache)
             decoder = RowGroupDecoder(file, metadata, number, stored, read, rows_at_a_time=count, buffer=_PROBE_BUFFER)
@@ -211,8 +221,9 @@ class RowGroupReader:
     def groups_with_rows(self) -> Ints:
         return np.flatnonzero(self._rows)
 
-    def _stored(self, names: Sequence[str]) -> list[str]:
-        return [name for name in names if name not in self._partitions]
+    def _stored(self, group: int, names: Sequence[str]) -> list[str]:
+        stored = self._stored_names[self._schema_of[self._file_of[group]]]
+        return [name for name in names if name in stored]
 
     def _new_decoder(self, group: int, names: list[str], is_one_block: bool) -> RowGroupDecoder:
         """Starts to decode a row group.
@@ -227,8 +238,11 @@ class RowGroupReader:
             read, buffer = self._fetch_chunks(file, group, chunks), 0
         else:
             read, buffer = file.read, _LOCAL_BUFFER if file.location.store.is_local else _REMOTE_BUFFER
-        coded_columns = self._column_of[chunks[self._chunks[chunks, IS_CODED] > 0]].tolist()
-        coded = [field.name for field in map(self.schema.field, coded_columns) if text_type(field.type)]
+        coded = [
+            int(self._leaf_of[chunk])
+            for chunk in chunks[self._chunks[chunks, IS_CODED] > 0]
+            if _may_stay_coded(self.schema.field(int(self._column_of[chunk])).type)
+        ]
         step = max(int(_BYTES_AT_A_TIME / max(self._row_sizes[group], 1)), 1)
         return RowGroupDecoder(file, metadata, number, names, read, rows_at_a_time=step, buffer=buffer, coded=coded)
 
@@ -254,11 +268,19 @@ class RowGroupReader:
 
     def _with_partitions(self, table: pa.Table | None, group: int, names: Sequence[str], rows: int) -> pa.Table:
         def column(name: str) -> pa.Array | pa.ChunkedArray:
-            if table is not None and name not in self._partitions:
+            if table is not None and table.schema.get_field_index(name) >= 0:
                 return table[name]
-            return repeated(self._partitions[name][self._file_of[group]], self.schema.field(name).type, rows)
+            value = self._partitions[name][self._file_of[group]] if name in self._partitions else None
+            return repeated(value, self.schema.field(name).type, rows)
 
-        return pa.Table.from_arrays([column(name) for name in names], list(names)) if self._partitions else table
+        if table is not None and table.num_columns == len(names):
+            return table
+        return pa.Table.from_arrays([column(name) for name in names], list(names))
+
+
+def _may_stay_coded(kind: pa.DataType) -> bool:
+    """Returns whether a column's text can be kept in dictionaries. pyarrow cannot cast those to nested extensions."""
+    return bool(text_type(kind)) or "extension<" not in str(kind)
 
 
 def _sums(numbers: Ints, bounds: Ints) -> Ints:
@@ -301,9 +323,9 @@ class RowGroupDecoder:
         *,
         rows_at_a_time: int,
         buffer: int = 0,
-        coded: Sequence[str] = (),
+        coded: Sequence[int] = (),
     ) -> None:
-        """With a `buffer`, chunks are read that many bytes at a time. The columns in `coded` stay dictionaries."""
+        """With a `buffer`, chunks are read that many bytes at a time. The leaves in `coded` stay dictionaries."""
         self.names, self.next_row = names, 0
         self._file, self._group, self._bytes = file, group, _PythonFile(file.size, read)
         self._rest: pa.RecordBatch | None = None  # decoded, but not yet returned
