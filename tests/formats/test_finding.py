@@ -43,6 +43,9 @@ def opened(request, tmp_path):
 
 
 SPLITS = {"train-00001-of-00002.jsonl": 1, "train-00000-of-00002.jsonl": 0, "x_val.jsonl": 2, "latest/a.jsonl": 3}
+GAP = {"train/a-00-of-03.csv": 0, "train/a-02-of-03.csv": 2, "test/a-00-of-01.csv": 9}
+ICEBERG = {"t/data/00000-0-01234567-89ab-cdef-0123-456789abcdef.parquet": 0, "t/metadata/v1.metadata.json": None}
+HUDI = {"train/2024/a.parquet": 0, "train/2024/.hoodie_partition_metadata": None, "train/.hoodie/1.commit": None}
 SPARK = {"o.parquet/a.parquet": 0, "o.parquet/_SUCCESS": None, "o.parquet/_temporary/0/a.parquet": 9}
 
 
@@ -78,6 +81,15 @@ SPARK = {"o.parquet/a.parquet": 0, "o.parquet/_SUCCESS": None, "o.parquet/_tempo
         ({"v[1]/a.csv": 0, "v1/a.csv": 9}, {"pattern": "/v[1]/*.csv"}, [0]),
         ({"a[1].csv": 0, "a1.csv": 9}, {"pattern": "/a[1].csv"}, [0]),
         ({"a0.csv": 0, "a1.csv": 1, "a2.csv": 9}, {"pattern": "/a[01].csv"}, [0, 1]),
+        (GAP, {"pattern": "/train/*.csv"}, [0, 2]),
+        (GAP, {"split": "test"}, [9]),
+        ({"a-1-of-2.csv": 0, "a-2-of-2.csv": 1}, {}, [0, 1]),
+        ({"x/a-00-of-02.csv": 0, "y/a-01-of-02.csv": 1}, {}, [0, 1]),
+        ({"a-00-of-02-0123abcd.csv": 0, "a-01-of-02-4567cdef.csv": 1}, {}, [0, 1]),
+        ({"00-of-01-de.csv": 0, "00-of-01-en.csv": 1, "b-00-of-02.csv": 2, "b-01-of-02.csv": 3}, {}, [0, 1, 2, 3]),
+        ({"best_3_of_5.csv": 0, "week_01_of_2020.csv": 1, "week_02_of_2020.csv": 2}, {}, [0, 1, 2]),
+        ({"train/a.parquet": 0, "old/a.parquet": 9, "old/.hoodie/x": None}, {"split": "train"}, [0]),
+        ({"a.parquet": 0, "_old/t/_delta_log/0.json": None, "my_delta_log": None}, {}, [0]),
     ],
 )
 def test_which_files_are_read(opened, files, options, ids):
@@ -105,6 +117,22 @@ def test_which_files_are_read(opened, files, options, ids):
         ({"a.csv": 0}, {"pattern": "/{a,b}*.csv"}, r"nothing at .*/b\*\.csv"),
         ({"a.csv": 0, "b/state.json": None, "b/a.arrow": None}, {}, "dataset 'b', and beside it files such as 'a.csv'"),
         ({"a.csv": 0}, {"seq_len": 8}, "'csv' has no option 'seq_len'"),
+        (GAP, {"split": "train"}, "a-00-of-03.csv is one of 3 shards, but only 2 are there: number 1 is missing"),
+        (GAP, {"pattern": "/{test,train}"}, "number 1 is missing"),
+        ({"a-00000-of-00002.jsonl.gz": 0}, {}, "number 1 is missing"),
+        ({"a_1_of_3.csv": 0, "a_3_of_3.csv": 0}, {}, "number 2 is missing"),
+        ({"x/a-00-of-02.csv": 0, "x/a-01-of-02.csv": 1, "y/a-01-of-02.csv": 1}, {}, "y/a-01.* number 0 is missing"),
+        ({"a-00-of-01.csv": 0, "a-00-of-02.csv": 0, "a-01-of-02.csv": 1}, {}, "two exports"),
+        ({"a-00-of-01-0123abcd.csv": 0, "a-00-of-01-4567cdef.csv": 0}, {}, "two exports"),
+        (ICEBERG, {}, "/t is an Apache Iceberg table"),
+        (ICEBERG, {"pattern": "/t", "format": "parquet"}, "/t is an Apache Iceberg table"),
+        (ICEBERG, {"pattern": "/t/data"}, "/t is an Apache Iceberg table"),
+        (ICEBERG, {"pattern": "/t/data/*.parquet"}, "/t is an Apache Iceberg table"),
+        (HUDI, {"split": "train"}, "/train is an Apache Hudi table"),
+        (HUDI, {"pattern": "/train/2024"}, "Apache Hudi table"),
+        (HUDI, {"pattern": "/**/*.parquet"}, "Apache Hudi table"),
+        ({**HUDI, "a/a.parquet": 0}, {"pattern": "/{a,train}"}, "Apache Hudi table"),
+        ({"a.csv": 0, "out/tokens.bin": None}, {}, "'a.csv', and below it token files"),
     ],
 )
 def test_what_is_unclear_is_refused(opened, files, options, message):

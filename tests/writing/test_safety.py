@@ -296,3 +296,22 @@ def test_the_source_is_never_the_destination(kind, tmp_path, out):
     with pytest.raises(fl.ConfigError, match="is being read"):
         fl.write(fl.concat([ds.shuffle(0), ds]), out, overwrite=True)
     assert snapshot(out) == before
+
+
+@pytest.mark.parametrize("format", ["mds", "tokens"])
+@pytest.mark.parametrize(("source", "out"), [("a", "a/out"), ("a", "link/b/out"), ("a/*", "a/out"), ("a/**", "a/b/c")])
+def test_a_destination_that_the_source_would_find_is_refused(tmp_path, source, out, format):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "link").symlink_to("a")
+    (tmp_path / "a/rows.jsonl").write_text('{"input_ids": [1, 2]}\n' * 9)
+    with pytest.raises(fl.ConfigError, match="which is being read.*outside it"):
+        fl.write(fl.open(tmp_path / source).select(slice(2)), tmp_path / out, format=format, workers=0)
+    assert os.listdir(tmp_path / "a") == ["rows.jsonl"]
+
+
+@pytest.mark.parametrize(("source", "out"), [("a", "a/_out"), ("a", "ab"), ("a/*.jsonl", "a/out"), ("a/*", "a/_out")])
+def test_a_destination_that_the_source_passes_over_is_written(tmp_path, source, out):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/rows.jsonl").write_text('{"input_ids": [1, 2]}\n' * 9)
+    fl.write(fl.open(tmp_path / source).select(slice(2)), tmp_path / out, workers=0)
+    assert (len(fl.open(tmp_path / source)), len(fl.open(tmp_path / out))) == (9, 2)

@@ -42,7 +42,9 @@ def _setting_difference(op: str, key: str, old: Any, new: Any) -> str | None:
             return f"the sources of {op} were {listed(old)}, and are now {listed(new)}"
         differences = ((name, difference(old[name], new[name])) for name in new)
         return next((f"in source {name!r} of {op}, {found}" for name, found in differences if found), None)
-    if key == "version" and old is not None and old != new:
+    if key == "version" and old is None:  # a Delta table's files were opened as plain Parquet; the other keys decide
+        return None
+    if key == "version" and old != new:
         return f"{op} was at version {_short(old)}, and is now at {_short(new)} (open it with version={_short(old)})"
     return None if old == new else f"{op} had {key}={_short(old)}, and now has {key}={_short(new)}"
 

@@ -1,12 +1,14 @@
 """What `fl.open` does: it finds the files that a user names, tells their format, and calls its opener."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from feedline.errors import ConfigError, DataError, NoIndexError, StoreDownError
-from feedline.formats.finding import data_files, file_or_folder, folder_format
+from feedline.formats.delta import refuse_stale_matches
+from feedline.formats.finding import chosen_tables, data_files, file_or_folder, folder_format
 from feedline.formats.registry import (
     BUILT_IN,
     HUB,
@@ -21,7 +23,7 @@ from feedline.formats.source import Source
 from feedline.order.layout import Layout
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault
-from feedline.storage.listing import StoredFile, file_at, listing_once, was_listed
+from feedline.storage.listing import StoredFile, file_at, listing_once, paths_under, was_listed
 from feedline.storage.paths import locate
 from feedline.storage.stores.base import Location
 
@@ -69,12 +71,21 @@ def open_source(
             except NoIndexError as no_index:
                 _require_files(locations[0], cache, no_index)
         format = format or folder_format(locations[0], split, cache)
+        if format == "parquet" and _is_table(locations[0], split, cache):
+            format = "delta"
         if format == "mds":
-            return opened_mds(locations)
-        if format and format_named(format).opens_folders:
-            return opened(format_named(format), "", locations, split)
-        format, files = data_files(locations, split, format, cache)
-        return open_files(format_named(format), files, columns, cache, options)
+            source = opened_mds(locations)
+        elif format and format_named(format).opens_folders:
+            source = opened(format_named(format), "", locations, split)
+        else:
+            format, files = data_files(locations, split, format, cache)
+            if format == "parquet" and _patterns_in(path):
+                refuse_stale_matches(files, cache)
+            source = open_files(format_named(format), files, columns, cache, options)
+    # An MDS folder's index says what is read, whatever else lies there.
+    folders = [] if format == "mds" else [each.path for each in locations if each.store.is_local]
+    source.searched = [*folders, *(pattern for pattern in _patterns_in(path) if "://" not in pattern)]
+    return source
 
 
 def open_files(
@@ -99,6 +110,17 @@ def is_hub_dataset(path: Any) -> bool:
     return isinstance(path, str) and bool(HUB_DATASET.fullmatch(path))
 
 
+def _is_table(location: Location, split: str | None, cache: Cache | None) -> bool:
+    return isinstance(file_or_folder(location, cache), dict) and bool(chosen_tables(location, split, cache))
+
+
+def _patterns_in(path: Any) -> list[str]:
+    """Returns those of the user's paths that have a star, with the local ones made absolute."""
+    given = path if isinstance(path, list | tuple) else [path]
+    texts = [os.fsdecode(each).removeprefix("file://") for each in given if isinstance(each, str | os.PathLike)]
+    return [text if "://" in text else os.path.abspath(os.path.expanduser(text)) for text in texts if "*" in text]
+
+
 def _is_live(path: Any) -> bool:
     """Returns whether it is an object of the `datasets` library, told without importing that."""
     return any(kind.__module__.startswith("datasets.") for kind in type(path).__mro__)
@@ -119,7 +141,8 @@ def _explaining_litdata(folder: Location, cache: Cache | None) -> Iterator[None]
 def _require_files(location: Location, cache: Cache | None, no_index: NoIndexError) -> None:
     """Reports the missing index too if a store shows no files at all, since either may be the cause."""
     try:
-        file_or_folder(location, cache)
+        if not paths_under(location, cache):  # a table may show nothing but its log
+            file_or_folder(location, cache)
     except StoreDownError:
         raise
     except DataError as error:

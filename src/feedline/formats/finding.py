@@ -4,8 +4,10 @@ import os
 import posixpath
 import re
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import median_low
+from typing import NamedTuple
 
 from feedline._checks import listed
 from feedline.errors import ConfigError, DataError, SplitNeededError
@@ -22,12 +24,16 @@ from feedline.formats.registry import (
     supported_formats,
     without_codec,
 )
+from feedline.formats.tables import TableFolder, tables_at
 from feedline.storage.cache import Cache
 from feedline.storage.listing import StoredFile, file_at, files_by_path, is_note, look_up_each, unlistable
 from feedline.storage.stores.base import Location
 
 _MDS_SHARD = re.compile(r"\.mds(\.\w+)?$")
 _TAR_SHARD = re.compile(r"\d\.tar$")
+_NUMBERED = re.compile(r"(.*?)(\d{1,9})[-_]of[-_](\d{1,9})(.*)")  # as in train-00002-of-00004.parquet
+_SHARD_HASH = re.compile(r"[-_.][0-9a-f]{8,}\b")  # which the Hub's older exports put after the numbers
+_YEAR = re.compile(r"(19|20)\d\d")
 _CALLER_OF_OPEN = 5  # as a warning's stacklevel
 
 _LONGEST_MAGIC = 64
@@ -56,11 +62,47 @@ def folder_format(location: Location, split: str | None, cache: Cache | None) ->
             return "lance"
     elif format_of(name) and file_at(location, cache):
         return None
+    if chosen_tables(location, split, cache):
+        return "delta"
     paths = files_by_path(location, cache).keys()
     format, folders = _marked_folders(paths)
     if format and format != "mds" and split is None:
         _refuse_files_beside(paths, folders, location)
     return format
+
+
+def chosen_tables(folder: Location, split: str | None, cache: Cache | None) -> list[tuple[TableFolder, str | None]]:
+    """Returns the Delta tables that a folder and a split stand for, each with the split still to take from its files.
+
+    It refuses other kinds of table, and tables among other data.
+    """
+    if not (tables := tables_at(folder, cache)):
+        return []
+    if "" in tables:
+        tables[""].require_delta()
+        return [(tables[""], split)]
+    inside = tuple(tables)
+    beside = [path for path in files_by_path(folder, cache) if not path.startswith(inside) and _may_be_data(path)]
+    chosen = paths_of_split([*tables, *beside], split, folder.url)
+    found = [tables[path] for path in chosen if path in tables]
+    for table in found:
+        table.require_delta()
+    if found and (other := next((path for path in chosen if path not in tables), None)):
+        raise _among_other_data(found[0], (folder / other).url)
+    return [(table, None) for table in found]
+
+
+def _may_be_data(path: str) -> bool:
+    name = path.lower()
+    is_shard = name.endswith(".lance") or bool(_MDS_SHARD.search(name))
+    return is_shard or (bool(format_of(name)) and not name.endswith((".json", ".txt")))
+
+
+def _among_other_data(table: TableFolder, other: str) -> ConfigError:
+    return ConfigError(
+        f"{table.root.url} is a {table.kind} table, and cannot be read together with {other}. Name the table's folder "
+        "or the other files, and to read both, join them with fl.concat."
+    )
 
 
 def _marked_folders(paths: Collection[str]) -> tuple[str | None, set[str]]:
@@ -97,10 +139,14 @@ def data_files(
     files: list[StoredFile] = []
     for location, there in zip(locations, found, strict=True):
         if isinstance(there, dict):
-            files += _chosen_in(location, there, chosen, bool(format), split)
+            in_folder = _chosen_in(location, there, chosen, bool(format), split)
+            if chosen == "parquet":
+                _refuse_tables(location, in_folder, cache)
+            files += in_folder
         elif there in wanted:
             files.append(there)
-    _refuse_duplicates(files)
+    refuse_duplicates(files)
+    _refuse_gaps(file for file in files if file not in wanted)
     if not format_named(chosen).may_be_compressed:
         for file in files:
             if without_codec(file.name) != file.name:
@@ -155,14 +201,16 @@ def _named_of_split(named: list[StoredFile], split: str) -> list[StoredFile]:
     """Returns those of the named files that are of a split, judged by their paths from the folder that they share."""
     shared = "/".join(posixpath.commonprefix([file.url.split("/")[:-1] for file in named]))
     files = {file.url[len(shared) :].lstrip("/"): file for file in named}
-    return [files[path] for path in _of_split(files, split, shared)] if files else []
+    return [files[path] for path in paths_of_split(files, split, shared)] if files else []
 
 
 def _chosen_in(
     folder: Location, files: dict[str, StoredFile], format: str, format_is_given: bool, split: str | None
 ) -> list[StoredFile]:
     kept = _of_format(files, format, format_is_given, folder.url)
-    chosen = [files[path] for path in _of_split(kept, split, folder.url)]
+    chosen = [files[path] for path in paths_of_split(kept, split, folder.url)]
+    if format == "tokens" and not format_is_given and split is None:
+        _refuse_text_above(files, kept, folder.url)
     if others := _overlooked(files, kept, format, format_is_given):
         warnings.warn(
             f"In {folder.url}, {format} files such as {kept[0]!r} are read, and {listed(others, 5)} passed over. "
@@ -172,7 +220,28 @@ def _chosen_in(
     return chosen
 
 
-def _refuse_duplicates(files: list[StoredFile]) -> None:
+def _refuse_tables(folder: Location, files: list[StoredFile], cache: Cache | None) -> None:
+    """Raises an error if any of a folder's files, which would be read as plain Parquet, belongs to a table."""
+    for path, table in tables_at(folder, cache).items():
+        if any(file.location.path.startswith(posixpath.join((folder / path).path, "")) for file in files):
+            table.require_delta()
+            raise _among_other_data(table, "plain Parquet files")
+
+
+def _refuse_text_above(files: Mapping[str, StoredFile], tokens: list[str], where: str) -> None:
+    """Raises a ConfigError if token files in subfolders, as `fl.write` leaves them, would hide a folder's own rows."""
+    if not all("/" in path for path in tokens):
+        return
+    least = _least_data_size([files[path] for path in tokens])
+    for path, file in files.items():
+        if "/" not in path and format_of(path) in TEXT_FORMATS and _may_be_data(path) and file.size >= least:
+            raise ConfigError(
+                f"{where} holds {path!r}, and below it token files such as {tokens[0]!r}. Name the folder of the "
+                "tokens, or choose the files with a pattern or format=."
+            )
+
+
+def refuse_duplicates(files: list[StoredFile]) -> None:
     """Raises a ConfigError if a file would be read twice.
 
     Links are only warned of, since a Hub snapshot links equal files to one blob.
@@ -194,6 +263,65 @@ def _refuse_duplicates(files: list[StoredFile]) -> None:
                 links.append(f"{first.url} and {file.url}")
     if links:
         warnings.warn(f"{links[0]} are one file, so its rows come twice.", stacklevel=_CALLER_OF_OPEN)
+
+
+# Numbered shards
+
+
+class _Shard(NamedTuple):
+    """A file with a name such as train-00002-of-00004.parquet."""
+
+    file: StoredFile
+    number: int
+    total: int
+
+
+def _refuse_gaps(files: Iterable[StoredFile]) -> None:
+    """Raises a DataError unless the numbered shards among the files are whole exports, with one in each folder."""
+    incomplete = defaultdict(list)
+    for (_, name), shards in _exports_among(files).items():
+        by_number: dict[int, _Shard] = {}
+        for shard in shards:
+            other = shards[0] if shard.total != shards[0].total else by_number.setdefault(shard.number, shard)
+            if other is not shard:
+                raise DataError(
+                    f"{other.file.url} and {shard.file.name} seem to be of two exports, so rows would come twice. "
+                    "Delete the older export, or choose the files with a pattern."
+                )
+        if _first_missing(shards) is not None:
+            incomplete[name, shards[0].total].append(shards)
+    for parts in incomplete.values():
+        together = [shard for shards in parts for shard in shards]  # a large export may be spread over folders
+        is_spread = len({shard.number for shard in together}) == len(together)
+        shards = together if is_spread else parts[0]
+        if (missing := _first_missing(shards)) is not None:
+            raise DataError(
+                f"{shards[0].file.url} is one of {shards[0].total:,} shards, but only {len(shards):,} are there: "
+                f"number {missing} is missing. Finish the copy, or to read a part, choose the files with a pattern."
+            )
+
+
+def _exports_among(files: Iterable[StoredFile]) -> dict[tuple[str, str], list[_Shard]]:
+    """Groups the numbered shards by their folder and by the rest of their names."""
+    exports, padded = defaultdict(list), set()
+    for file in files:
+        folder, _, name = file.url.rpartition("/")
+        if "of" in name and (found := _NUMBERED.fullmatch(without_codec(name))):
+            before, number, total, after = found.groups()
+            if int(number) > int(total) or (_YEAR.fullmatch(total) and len(number) < len(total)):
+                continue
+            key = folder, f"{before}*{_SHARD_HASH.sub('', after)}"
+            exports[key].append(_Shard(file, int(number), int(total)))
+            if number.startswith("0"):
+                padded.add(key)
+    # Without leading zeros, one such name proves nothing: it may be best_3_of_5.csv.
+    return {key: shards for key, shards in exports.items() if key in padded or len(shards) > 1}
+
+
+def _first_missing(shards: list[_Shard]) -> int | None:
+    numbers, total = {shard.number for shard in shards}, shards[0].total
+    first = int(total in numbers and 0 not in numbers)  # some writers count from 1
+    return next((number for number in range(first, first + total) if number not in numbers), None)
 
 
 # Choosing among a folder's files
@@ -271,7 +399,7 @@ def _is_plain_json(path: str) -> bool:
 # Splits
 
 
-def _of_split(paths: Collection[str], split: str | None, where: str) -> list[str]:
+def paths_of_split(paths: Collection[str], split: str | None, where: str) -> list[str]:
     """Returns the paths that are of a split.
 
     A split is a subfolder, or else a word in the paths. Files that may be of different splits are refused.

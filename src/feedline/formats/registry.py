@@ -88,6 +88,7 @@ _BINARY = (
         "arrow", "arrow:open_arrow", "Arrow", ".arrow", ".arrows", ".feather", ".ipc", magic=(b"ARROW1", b"\xff" * 4)
     ),
     _built_in("lance", "lance:open_lance", "Lance", opens_folders=True),
+    _built_in("delta", "delta:open_delta", "Delta tables", opens_folders=True),
     # pandas names a Parquet file .gzip for what is within it.
     _built_in(
         "parquet",

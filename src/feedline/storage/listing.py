@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import posixpath
 import re
 from bisect import bisect_left
@@ -14,7 +15,7 @@ from feedline.order.keys import digest
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault, Missing, explained
 from feedline.storage.fetching import FileContents, StoredForm, fetch_once, fresh_since
-from feedline.storage.stores.base import CHUNK, Listing, Location, Span, is_hidden, with_folders
+from feedline.storage.stores.base import CHUNK, TABLE_LOGS, Listing, Location, Span, is_hidden, with_folders
 from feedline.storage.threads import in_parallel
 
 R = TypeVar("R")
@@ -139,13 +140,34 @@ def files_under(folder: Location, cache: Cache | None) -> list[StoredFile]:
 
 def files_by_path(folder: Location, cache: Cache | None) -> dict[str, StoredFile]:
     """Returns the files at any depth of a folder, sorted by their paths from it. Hidden ones are left out."""
+    listing = _listing_of(folder, cache)
+    return {name: StoredFile(folder / name, size, tag) for name, size, tag in listing if size or not _is_log(name)}
+
+
+def paths_under(folder: Location, cache: Cache | None) -> list[str]:
+    """Returns the keys of `files_by_path`, and among them the paths of the hidden logs that mark tables."""
+    return [name for name, _, _ in _listing_of(folder, cache)]
+
+
+def has_log(folder: Location, name: str) -> bool:
+    """Returns whether one of the `TABLE_LOGS` lies in a folder that is local, or whose files have been listed."""
+    if folder.store.is_local:
+        return os.path.exists((folder / name).path)
+    listing, path = _listing_above(folder / "file") or ([], "")
+    place = _place_in(listing, path := posixpath.join(posixpath.dirname(path), name))
+    return place < len(listing) and listing[place][0] == path
+
+
+def _is_log(path: str) -> bool:
+    return posixpath.basename(path) in TABLE_LOGS
+
+
+def _listing_of(folder: Location, cache: Cache | None) -> Listing:
     if above := _listing_above(folder):
         listing, path = above
         first, end = _place_in(listing, f"{path}/"), _place_in(listing, f"{path}0")  # "0" follows "/"
-        listing = [(name[len(path) + 1 :], size, tag) for name, size, tag in listing[first:end]]
-    else:
-        listing = ask_store("files", folder, cache, lambda: _without_markers(folder.store.files(folder.path)))
-    return {name: StoredFile(folder / name, size, tag) for name, size, tag in listing}
+        return [(name[len(path) + 1 :], size, tag) for name, size, tag in listing[first:end]]
+    return ask_store("files", folder, cache, lambda: _without_markers(folder.store.files(folder.path)))
 
 
 def unlistable(location: Location) -> str:

@@ -22,7 +22,7 @@ from feedline.storage.threads import Cancelled
 
 ARRAY_RECORD = "array_record.python.array_record_module"
 
-_LIBRARIES_WITH_THREADS = ("obstore", "lance", ARRAY_RECORD)
+_LIBRARIES_WITH_THREADS = ("obstore", "lance", "deltalake", ARRAY_RECORD)
 _LONGEST_WAIT_AT_EXIT = 10.0  # seconds; a call that is stuck on a store is then left behind
 
 _inherited: set[str] = set()  # the libraries that were loaded in a process that this one was forked from

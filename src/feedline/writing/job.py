@@ -40,7 +40,7 @@ from feedline.writing.format import OutputFormat, Schema, WrittenPart
 from feedline.writing.mds import LARGEST_SHARD, MdsFormat
 from feedline.writing.parts import Partitioning, PartWriter, RowSample
 from feedline.writing.pools import Pool, ProcessPool, RayPool
-from feedline.writing.staging import Staging, local_folder, refuse_sources_in, replaceable
+from feedline.writing.staging import Staging, local_folder, refuse_hiding_sources, refuse_sources_in, replaceable
 from feedline.writing.tokens import TokenFormat
 
 _PACKAGE = os.path.dirname(__file__)
@@ -72,6 +72,7 @@ class WriteJob:
         writer = PartWriter(self.stage, self.format, staging.work)
         with _explained(self.folder):
             refuse_sources_in(self.folder, self.stage)
+            refuse_hiding_sources(self.folder, self.stage)
             if not os.path.isdir(staging.work):  # a refusal should not touch the folder
                 replaceable(self.folder, self.overwrite)
             with staging.locked(), contextlib.closing(pool_for(writer)) as pool:

@@ -21,7 +21,7 @@ from feedline.formats.mds.index import INDEX_NAME
 from feedline.formats.registry import format_of
 from feedline.formats.tokens.files import INDEX_MAGIC
 from feedline.storage.locks import alive
-from feedline.storage.stores.base import is_hidden
+from feedline.storage.stores.base import is_hidden, with_folders
 from feedline.writing.format import Move, WrittenPart, staged_file
 from feedline.writing.tokens import TOKENS_INDEX_NAME, TOKENS_NAME
 
@@ -206,6 +206,26 @@ def local_folder(path: Any) -> str:
     if folder.endswith(".lance"):
         raise ConfigError(f"A folder named like {folder} would be opened as Lance, which is not written. Rename it.")
     return folder
+
+
+def refuse_hiding_sources(folder: str, stage: Stage) -> None:
+    """Refuses a destination in which `fl.open` would find the new dataset the next time that it opens a source."""
+    from wcmatch import glob  # it costs import time only when it is used
+
+    written = [os.path.join(os.path.realpath(folder), name) for name in (INDEX_NAME, TOKENS_NAME)]
+    for searched in (place for source in sources_of(stage) for place in source.searched):
+        real = os.path.realpath(searched)
+        if os.path.isfile(real):
+            continue
+        pattern = glob.escape(real) if os.path.isdir(real) else real
+        matches = glob.compile(pattern, flags=glob.GLOBSTAR | glob.CASE).match
+        for path in written:
+            found = any(map(matches, with_folders(path)))
+            if found and not is_hidden(os.path.relpath(path, os.path.commonpath([path, real]))):
+                raise ConfigError(
+                    f"{folder} lies in {searched}, which is being read, and would be found there from now on. "
+                    "Write to a folder outside it."
+                )
 
 
 def refuse_sources_in(folder: str, stage: Stage) -> None:

@@ -466,7 +466,7 @@ class _FlatTable:
 
     def place_of(self, field: int) -> int:
         """Returns where the table or the vector in a field begins."""
-        return self._at + self._slots[field] + self.number(field, _I32)
+        return int(self._at + self._slots[field] + self.number(field, _I32))
 
     def vector(self, field: int, width: int) -> bytes:
         if not self.has(field):

@@ -193,7 +193,7 @@ def _call_lance(function: Callable[..., Any], address: TableAddress, *args: Any)
     except BaseException as error:
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # from Rust
             raise
-        fault = _fault(error, address)
+        fault = library_fault(error, address.url, address.settings)
     raise fault  # out here it has no context: Lance's own error quotes URLs and response bodies
 
 
@@ -274,12 +274,13 @@ def _blob_options(table: Any, names: Sequence[str]) -> dict[str, str]:
     return {"blob_handling": "all_binary"} if any(_is_blob(f) for f in table.schema if f.name in names) else {}
 
 
-def _fault(error: BaseException, address: TableAddress) -> FileFault:
-    secrets = [value for name, value in json.loads(address.settings).items() if _may_be_secret(name, value)]
+def library_fault(error: BaseException, url: str, settings: str) -> FileFault:
+    """Turns an error of Lance's into a fault that holds no secret. deltalake has the same client for stores."""
+    secrets = [value for name, value in json.loads(settings).items() if _may_be_secret(name, value)]
     text = scrubbed(_tidy(error), secrets)
     if isinstance(error, Exception) and ("status code: " in text or "HTTP error: " in text):
-        return fault_of(error, address.url, json.dumps([None, None, secrets]))
-    return (Missing if "not found" in text.lower() else FileFault)(address.url, text)
+        return fault_of(error, url, json.dumps([None, None, secrets]))
+    return (Missing if "not found" in text.lower() else FileFault)(url, text)
 
 
 def _may_be_secret(name: str, value: str) -> bool:
@@ -293,17 +294,19 @@ def _tidy(error: BaseException) -> str:
 # Settings for Lance's own client
 
 
-def uri_and_settings(location: Location) -> tuple[str, str]:
-    """Returns what Lance's own client needs for a location: a URI, and JSON settings with current credentials."""
+def uri_and_settings(
+    location: Location, library: str = "Lance", retries_option: str = "client_max_retries"
+) -> tuple[str, str]:
+    """Returns what a library's own client needs for a location: a URI, and JSON settings with current credentials."""
     store = location.store
     if store.is_local:
         return location.path, "{}"
     if not isinstance(store, CloudStore) or store.kind == "http":
-        raise ConfigError(f"Lance reads local folders, S3, Google Cloud Storage and Azure, but not {location.url}.")
+        raise ConfigError(f"{library} reads local folders, S3, Google Cloud Storage and Azure, but not {location.url}.")
     kind, root, config, client = json.loads(store.current_settings())
     scheme, _, bucket = root.partition("://")
     options = {"s3": _for_s3, "gs": _for_google, "az": _for_azure}[kind](config)
-    options |= {**client, "client_max_retries": 0}  # retries are ours, which can be cancelled and renew credentials
+    options |= {**client, retries_option: 0}  # retries are ours, which can be cancelled and renew credentials
     texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in options.items()}
     return f"{_SCHEMES.get(scheme, scheme)}://{bucket}/{location.path}", json.dumps(texts)
 

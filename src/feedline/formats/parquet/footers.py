@@ -169,7 +169,7 @@ def type_of(values: list[PartitionValue]) -> pa.DataType:
 
 
 def repeated(value: PartitionValue, kind: pa.DataType, rows: int) -> pa.Array:
-    """Returns an array that repeats one value. The usual types are built from buffers, which spares importing pandas."""
+    """Returns an array that repeats one value. The usual types are built from buffers, so as not to import pandas."""
     if value is None:
         return pa.nulls(rows, kind)
     if kind == pa.int64():

@@ -2,8 +2,9 @@
 
 import os
 import posixpath
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
@@ -12,6 +13,10 @@ T = TypeVar("T")
 Span = tuple[int, int]
 Listing = list[tuple[str, int, str]]  # each file's relative path, size and tag
 CHUNK = 8 << 20  # each one is a return to the GIL
+
+DELTA_LOG = "_delta_log"
+TABLE_LOGS = (".hoodie", ".hoodie_partition_metadata", DELTA_LOG)  # the hidden names that mark Hudi and Delta tables
+_IN_TABLE_LOG = re.compile(rf"(?:[^._/][^/]*/)*(?:{'|'.join(map(re.escape, TABLE_LOGS))})(?=/|$)")
 
 
 class Stat(NamedTuple):
@@ -72,7 +77,7 @@ class Store(ABC):
     def files(self, path: str) -> Listing:
         """Returns the files under a folder, at any depth, less those that `is_hidden`.
 
-        Empty if there is no such folder.
+        Each of the `TABLE_LOGS` is listed as an empty file. Empty if there is no such folder.
         """
 
     def folders(self, path: str) -> list[str]:
@@ -89,6 +94,17 @@ class Store(ABC):
 
 def is_hidden(relative_path: str) -> bool:
     return any(name.startswith((".", "_")) for name in relative_path.split("/"))
+
+
+def without_hidden(files: Iterable[tuple[str, int, str]]) -> Listing:
+    """Returns what `Store.files` should, given all the files under a folder."""
+    visible, logs = [], set()
+    for file in files:
+        if not is_hidden(file[0]):
+            visible.append(file)
+        elif log := _IN_TABLE_LOG.match(file[0]):
+            logs.add((log[0], 0, ""))
+    return [*visible, *logs]
 
 
 def with_folders(path: str) -> Iterator[str]:

@@ -25,7 +25,7 @@ from feedline.errors import ConfigError
 from feedline.order.keys import digest
 from feedline.storage.faults import Denied, FileFault, Missing, NoRanges, Throttled, Unreachable
 from feedline.storage.processes import fork_safe
-from feedline.storage.stores.base import CHUNK, Listing, Location, Span, Stat, is_hidden, unversioned
+from feedline.storage.stores.base import CHUNK, Listing, Location, Span, Stat, unversioned, without_hidden
 from feedline.storage.stores.remote import RemoteStore, pop_seconds, scrubbed
 
 _KINDS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "http": "http", "https": "http"}
@@ -182,7 +182,7 @@ class CloudStore(RemoteStore):
             return []
         (found,) = self._call(_files, path)
         relative = ((name[len(path) :].lstrip("/"), size, tag) for name, size, tag in found)
-        return [file for file in relative if file[0] and not is_hidden(file[0])]
+        return without_hidden(file for file in relative if file[0])
 
     def _call(self, request: Callable[..., Iterator[Any]], path: str, *args: Any) -> Iterator[Any]:
         url = self.url(path)

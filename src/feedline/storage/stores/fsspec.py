@@ -11,7 +11,7 @@ from feedline._locks import ProcessLock
 from feedline.errors import ConfigError
 from feedline.order.keys import digest, digest_of_value
 from feedline.storage.faults import Denied, FileFault, Missing, Unreachable
-from feedline.storage.stores.base import Listing, Location, Span, Stat, is_hidden, unversioned
+from feedline.storage.stores.base import Listing, Location, Span, Stat, unversioned, without_hidden
 from feedline.storage.stores.remote import RemoteStore, scrubbed
 
 T = TypeVar("T")
@@ -95,7 +95,7 @@ class FsspecStore(RemoteStore):
 
         found = self._attempt(path, find).items()
         relative = ((name.lstrip("/")[len(path.lstrip("/")) :].lstrip("/"), info) for name, info in found)
-        return [(name, *_stat(info)) for name, info in relative if name and not is_hidden(name)]
+        return without_hidden((name, *_stat(info)) for name, info in relative if name)
 
     def _connect(self) -> str:
         import fsspec.core

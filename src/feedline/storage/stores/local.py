@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from feedline import native
 from feedline.native import Region
 from feedline.storage.faults import FileFault, Missing, file_changed, wrong_size
-from feedline.storage.stores.base import CHUNK, Listing, Span, Stat, Store, is_hidden
+from feedline.storage.stores.base import CHUNK, TABLE_LOGS, Listing, Span, Stat, Store, is_hidden
 
 
 @contextmanager
@@ -88,8 +88,11 @@ def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str
     if (real := os.path.realpath(folder)) in above:
         return
     with _as_faults(folder):
-        entries = [entry for entry in os.scandir(folder) if not is_hidden(entry.name)]
+        entries = [entry for entry in os.scandir(folder) if not is_hidden(entry.name) or entry.name in TABLE_LOGS]
     for entry in entries:
+        if entry.name in TABLE_LOGS:
+            yield prefix + entry.name, 0, ""
+            continue
         with _as_faults(entry.path):
             status = entry.stat()
         if stat.S_ISDIR(status.st_mode):
