@@ -9,6 +9,7 @@ CONSTANTS = {
     "text_line_marks": "feedline.formats.text.blocks._MARK_EVERY",
     "text_longest_row": "feedline.formats.text.syntax.LONGEST_ROW",
     "json_slab": "feedline.formats.text.json._SLAB",
+    "json_long_row": "feedline.formats.text.json._LONG_ROW",
     "csv_slab": "feedline.formats.text.csv._SLAB",
     "csv_slab_per_column": "feedline.formats.text.csv._SLAB_PER_COLUMN",
     "file_block": "feedline.formats.spans._BLOCK_BYTES",

@@ -82,6 +82,7 @@ SPARK = {"o.parquet/a.parquet": 0, "o.parquet/_SUCCESS": None, "o.parquet/_tempo
         ({"a[1].csv": 0, "a1.csv": 9}, {"pattern": "/a[1].csv"}, [0]),
         ({"a0.csv": 0, "a1.csv": 1, "a2.csv": 9}, {"pattern": "/a[01].csv"}, [0, 1]),
         (GAP, {"pattern": "/train/*.csv"}, [0, 2]),
+        ({"01.json": 0, "02.json.gz": 1, "stats.json": None}, {}, [0, 1]),
         (GAP, {"split": "test"}, [9]),
         ({"a-1-of-2.csv": 0, "a-2-of-2.csv": 1}, {}, [0, 1]),
         ({"x/a-00-of-02.csv": 0, "y/a-01-of-02.csv": 1}, {}, [0, 1]),
@@ -153,10 +154,16 @@ def test_a_file_that_may_hold_rows_is_not_passed_over_in_silence(opened, other):
     assert caught[0].filename == __file__
 
 
-def test_a_link_that_repeats_rows_is_warned_of(tmp_path):
+def test_a_link_that_repeats_rows_is_refused(tmp_path):
     (folder_of(tmp_path, {"v2/a.csv": 0}) / "latest").symlink_to("v2")
-    with pytest.warns(UserWarning, match="latest/a.csv and .*v2/a.csv are one file"):
+    with pytest.raises(fl.ConfigError, match="latest/a.csv and .*v2/a.csv are one file"):
         fl.open(tmp_path)
+
+
+def test_equal_files_may_link_to_one_blob(tmp_path):
+    for name in ("a.csv", "b.csv"):
+        (folder_of(tmp_path, {".blobs/x.csv": 0}) / name).symlink_to(".blobs/x.csv")
+    assert order(fl.open(tmp_path)) == [0, 0]
 
 
 def test_litdata_is_named(tmp_path, bucket):

@@ -103,6 +103,7 @@ def test_a_refusal_names_file_line_and_remedy(table, form):
         (["1", "-2", " 3 "], [1, -2, 3]),
         (["1", "2.5", ".5", "1e3", "+1.", "-inf"], [1.0, 2.5, 0.5, 1000.0, 1.0, -np.inf]),
         (["1", "", "NA", "null"], [1, None, None, None]),
+        (["1e3", "1,234", "-0,91", "2", "1,5E-3", "NA"], [1000.0, 1.234, -0.91, 2.0, 0.0015, None]),
         (["true", "FALSE", ""], [True, False, None]),
         ([str(2**63 - 1), str(-(2**63)), str(2**53 + 1)], [2**63 - 1, -(2**63), 2**53 + 1]),
         *[
@@ -112,8 +113,10 @@ def test_a_refusal_names_file_line_and_remedy(table, form):
                 ["1", "+4915112345"],
                 ["1", str(2**63)],
                 ["0.5", str(2**53 + 1)],
-                ["1,5", "2"],
-                ["1.234", "1.234,5"],
+                ["1,5", "2", "1,2,3"],
+                ["-", "?", "x"],
+                [*map(str, range(1, 23)), "X", "Y"],
+                ["5", "note", *[""] * 200],
                 ["NA", "", "DE"],
                 ["NA", "None"],
                 ["Nan", "Infinity"],
@@ -136,7 +139,7 @@ def test_values_stay_exact(table, tune, cells, values, chunk):
 def test_types_are_decided_over_all_rows_of_all_files(table, tmp_path, tune):
     tune(text_local_read=64)
     table("a,b,c\n" + "1,2,3\n" * 500 + "1.5,2,3\n")
-    table("c;a;b\n;1;x\n", "u.csv")
+    table("c;a;b\n" + ";1;x\n" * 20, "u.csv")
     ds = fl.open(tmp_path)
     batch = ds.take([0, 1])
     assert (batch["a"].dtype, batch["b"], batch["c"].dtype) == (np.float64, ["2", "2"], np.int64)
@@ -162,7 +165,59 @@ def test_dtypes_overrule(table):
     with pytest.raises(RowError, match=r"line 3 of .*t.csv: its 'code' is 'x', which cannot be read as int64"):
         ds[1]
     with pytest.raises(RowError, match="'1,5'"):
-        table("a;b\nx;1,5\n", dtypes={"b": float})[0]
+        table("a|b\nx|1,5\n", dtypes={"b": float})[0]
+    assert table("a;b\nx;1,5\n", dtypes={"b": float})[0]["b"] == 1.5
+    assert table("a;b\nx;1,5\n", dtypes={"b": str})[0]["b"] == "1,5"
+
+
+MANY = "x;2.5\n" * 300
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "remedy", "last"),
+    [
+        (f"a;b\n{MANY}x;#DIV/0!\n", "302 .*'#DIV/0!' is not a number", {}, "#DIV/0!"),
+        (f"a;b\nx;kg\n{MANY}Total;see below\n", "2 .*'kg' is not a number", {}, "see below"),
+        ("a;b\nx;1\nx;#REF!\nx;?\n", "3 .*'#REF!' is not a number", {}, "?"),
+        ('a;b\n"x\ny";1,5\nx;-\n', "4 .*'-' is not a number", {}, "-"),
+        ('a,b\nx,12\nx,"1,234.5"\n', "3 .*'1,234.5' has marks between its thousands", {}, "1,234.5"),
+        ("a;b\nx;0,5\nx;1.234,5\n", "3 .*thousands", {}, "1.234,5"),
+        ("a;b\nx;12\nx;1,234\n", "3 .*'1,234' has a comma.*decimal=','", {"decimal": ","}, 1.234),
+        ("a\tb\nx\t6,27\n", "2 .*decimal=','", {"decimal": ","}, 6.27),
+        ('a,b\nx,"0,5"\n', "2 .*decimal=','", {"decimal": ","}, 0.5),
+        ("a;b\n0,5;1.234\n", "2 .*'1.234' has a point", {"dtypes": {"b": float}}, 1.234),
+        ("a;b\nx;0,5\nx;0.25\n", "3 .*'0.25' has a point", {"dtypes": {"b": float}}, 0.25),
+    ],
+    ids=range(11),
+)
+@pytest.mark.parametrize("chunk", [16, 1 << 20])
+def test_a_cell_that_spoils_a_column_of_numbers_is_named(table, tune, text, message, remedy, last, chunk):
+    tune(text_local_read=chunk)
+    with pytest.raises(fl.DataError, match=f"line {message}.*'str'") as refusal:
+        table(text)
+    assert "t.csv: column 'b'" in str(refusal.value)
+    assert table(text, **remedy or {"dtypes": {"b": str}})[-1]["b"] == last
+    assert table(text, columns=["a"]).columns == ["a"]
+
+
+def test_an_odd_cell_is_judged_among_all_files(table, tmp_path):
+    table(f"a;b\n{MANY}")
+    table("a;b\nx;oops\n", "u.csv")
+    with pytest.raises(fl.DataError, match="line 2 of .*u.csv.*'oops'"):
+        fl.open(tmp_path)
+
+
+def test_one_column_can_show_that_commas_are_decimal(table):
+    assert table("a;b;c\n0,5;1,234;2.1\n")[0] == {"a": 0.5, "b": 1.234, "c": 2.1}
+    with pytest.raises(fl.DataError, match="looks like a row"):
+        table("x;0,5\ny;1\n")
+
+
+def test_a_state_from_decimal_commas_as_strings_goes_on_with_numbers(table):
+    text = "a;b\n" + "".join(f"x;{row},5\n" for row in range(8))
+    (before := fl.Loader(table(text, dtypes={"b": str}), 2)).seek(3)
+    (resumed := fl.Loader(table(text), 2)).load_state_dict(before.state_dict())
+    assert next(iter(resumed))["b"].tolist() == [6.5, 7.5]
 
 
 def test_tsv(table):
@@ -198,6 +253,7 @@ def test_headers_that_look_odd(table):
         {"quoted": "no"},
         {"dtypes": {"id": "complex"}},
         {"dtypes": "str"},
+        {"decimal": ";"},
     ],
     ids=str,
 )

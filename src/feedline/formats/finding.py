@@ -33,6 +33,7 @@ _MDS_SHARD = re.compile(r"\.mds(\.\w+)?$")
 _TAR_SHARD = re.compile(r"\d\.tar$")
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})[-_]of[-_](\d{1,9})(.*)")  # as in train-00002-of-00004.parquet
 _SHARD_HASH = re.compile(r"[-_.][0-9a-f]{8,}\b")  # which the Hub's older exports put after the numbers
+_DIGITS = re.compile(r"\d+")
 _YEAR = re.compile(r"(19|20)\d\d")
 _CALLER_OF_OPEN = 5  # as a warning's stacklevel
 
@@ -244,11 +245,10 @@ def _refuse_text_above(files: Mapping[str, StoredFile], tokens: list[str], where
 def refuse_duplicates(files: list[StoredFile]) -> None:
     """Raises a ConfigError if a file would be read twice.
 
-    Links are only warned of, since a Hub snapshot links equal files to one blob.
+    Two links to a file elsewhere are two files, since a Hub snapshot links equal files to one blob.
     """
     by_name: dict[str, StoredFile] = {}
     by_version: dict[tuple[int, str], StoredFile] = {}
-    links = []
     for file in files:
         if earlier := by_name.get(name := without_codec(file.url)):
             raise ConfigError(
@@ -259,10 +259,18 @@ def refuse_duplicates(files: list[StoredFile]) -> None:
         by_name[name] = file
         if file.location.store.is_local and file.size:
             first = by_version.setdefault((file.size, file.tag), file)
-            if first is not file and os.path.realpath(first.url) == os.path.realpath(file.url):
-                links.append(f"{first.url} and {file.url}")
-    if links:
-        warnings.warn(f"{links[0]} are one file, so its rows come twice.", stacklevel=_CALLER_OF_OPEN)
+            if first is not file and _is_one_file(first.url, file.url):
+                raise ConfigError(
+                    f"{first.url} and {file.url} are one file, so its rows would come twice. Name the folder or the "
+                    "files without the link. To repeat data, use ds.repeat."
+                )
+
+
+def _is_one_file(a: str, b: str) -> bool:
+    """Returns whether one path leads to the other, or both to one entry of one folder."""
+    entries = {os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)) for path in (a, b)}
+    real = os.path.realpath(a)
+    return real == os.path.realpath(b) and (real in entries or len(entries) == 1)
 
 
 # Numbered shards
@@ -368,7 +376,15 @@ def _of_format(paths: Collection[str], format: str, format_is_given: bool, where
         return list(paths)
     if not kept:
         raise DataError(f"There are no {format} files in {where}, only {listed(paths, 5) or 'notes'}.")
-    return [path for path in kept if not _is_plain_json(path)] or kept
+    data = [path for path in kept if not _is_plain_json(path)]
+    if len(data) in (0, len(kept)):
+        return kept
+    # Beside other kinds, .json is a note, unless it is a shard that was decompressed: 01.json beside 02.json.gz.
+    unpacked = {without_codec(path) for path in data}
+    shapes = {_DIGITS.sub("", path) for path in unpacked}
+    return [
+        path for path in kept if not _is_plain_json(path) or (path not in unpacked and _DIGITS.sub("", path) in shapes)
+    ]
 
 
 def _overlooked(

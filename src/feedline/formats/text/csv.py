@@ -10,7 +10,7 @@ import contextlib
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Annotated, Any, NamedTuple
 
@@ -22,17 +22,24 @@ from feedline.formats.columns import Column, Dense, Table, Values
 from feedline.formats.text.syntax import (
     BOOL,
     CR,
+    DECIMAL_COMMA,
+    DOUBTFUL_COMMA,
+    ERROR_WORD,
     FLOAT,
+    GROUPED,
     HEAD,
     INT,
     LF,
     NAN_WORD,
     NULL_WORD,
     NUMBERS,
+    ODD_WORD,
+    POWER,
     TEXT,
     WIDE_INT,
     BadText,
     BadTextRow,
+    Cells,
     FoundRows,
     Int64,
     MovedRow,
@@ -40,6 +47,7 @@ from feedline.formats.text.syntax import (
     TypeInference,
     are_not_blank,
     check_utf8,
+    count_lines,
     decoded,
     excerpt,
     finished_size,
@@ -53,6 +61,7 @@ from feedline.formats.text.syntax import (
 from feedline.native import Bytes, Ints
 
 MOST_COLUMNS = 100_000
+COMMA_FLOAT = "float64 with decimal commas"  # the type of a column
 
 _DELIMITERS = b",\t;|"
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)")
@@ -63,7 +72,11 @@ _INDEX_NAME = "Unnamed: 0"  # what pandas calls the index that it writes without
 _SLAB, _SLAB_PER_COLUMN = 1 << 19, 1 << 12
 _HEADER_REMEDY = "Pass skip_lines= if a title stands above the header, or names=[...] if there is no header"
 
-QUOTE, _SPACE = b'" '
+WRITTEN_NUMBERS = NUMBERS | POWER | DECIMAL_COMMA | DOUBTFUL_COMMA | GROUPED
+_MAY_BE_QUOTED = FLOAT | DECIMAL_COMMA | DOUBTFUL_COMMA | GROUPED | ERROR_WORD | ODD_WORD  # in an error
+_ODD_WORDS_AT_FIRST, _ROWS_PER_ODD_WORD = 8, 50  # a column with more than these allow is text, and is looked at no more
+
+QUOTE, _SPACE, _ZERO = b'" 0'
 # Neither of these bytes is ever part of UTF-8.
 CELL_END = b"\xfe"  # follows each cell, where cells are joined
 ESCAPE = b"\xff"  # replaces the first of two quotes that stand for one, and is dropped when the cell is decoded
@@ -266,25 +279,50 @@ class Delimited(Syntax, frozen=True):
         return found.field_ends[firsts[:, None] + np.arange(width)]
 
 
-class _CsvInference:
+class _CsvInference(TypeInference):
     """Learns what a table's columns hold, and checks that its header is one."""
 
     def __init__(self, syntax: Delimited) -> None:
         self._syntax, self._kinds = syntax, [0] * len(syntax.names)
+        self._cells, self._rows = [Cells() for _ in syntax.names], 0
 
     def add(self, found: FoundRows) -> None:
         check_utf8(found)
-        text, starts, _, _, field_ends = found
+        text, starts, field_ends = found.text, found.starts, found.field_ends
         if field_ends is None or not (rows := len(starts)):
             return
         self._refuse_second_header(found)
         if undecided := [column for column, kinds in enumerate(self._kinds) if kinds != TEXT]:
             cells, bounds = joined(text, *self._syntax.dialect.spans(text, starts, field_ends, undecided), CELL_END)
-            for column, (start, stop) in zip(undecided, pairwise(bounds[::rows].tolist()), strict=True):
-                self._kinds[column] = kinds_in(cells, start, stop, self._kinds[column])
+            codes = np.frombuffer(cells, np.uint8)
+            numbers = np.count_nonzero((codes[bounds[1:] - 2] - np.uint8(_ZERO) < 10).reshape(-1, rows), axis=1)
+            for number, column in enumerate(undecided):
+                self._cells[column].numbers += int(numbers[number])  # those that end in a digit, which is near enough
+                self._learn(column, cells, bounds[number * rows : (number + 1) * rows + 1], found)
                 if column and self._kinds[column] and not self._syntax.names[column]:
                     reason = f"column {column + 1} has values, but no name in {excerpt(self._syntax.header)}"
                     raise BadText(BadText.FIRST_ROW, f"{reason}. {_HEADER_REMEDY}")
+        self._rows += rows
+
+    def _learn(self, column: int, cells: bytes, bounds: Ints, found: FoundRows) -> None:
+        """Takes note of one column's cells, which lie between `bounds`, until they are clearly text."""
+        seen = self._cells[column]
+        for kind, start, stop in new_kinds_in(cells, int(bounds[0]), int(bounds[-1]), self._kinds[column]):
+            row = int(bounds.searchsorted(start))
+            seen.odd_words += kind == ODD_WORD
+            if kind == TEXT or seen.odd_words > _ODD_WORDS_AT_FIRST + (self._rows + row) // _ROWS_PER_ODD_WORD:
+                self._kinds[column] = TEXT
+                return
+            self._kinds[column] |= kind
+            if kind & _MAY_BE_QUOTED and kind not in seen.examples:
+                seen.examples[kind] = (
+                    found.line + count_lines(found.text, found.starts[row]),
+                    excerpt(cells[start:stop]),
+                )
+
+    def cells(self) -> dict[str, Cells]:
+        columns = zip(self._syntax.column_names(), self._kinds, self._cells, strict=True)
+        return {name: cells for name, kinds, cells in columns if kinds != TEXT}
 
     def finish(self) -> dict[str, int]:
         if self._syntax.header and self._header_is_data():
@@ -309,15 +347,15 @@ class _CsvInference:
     def _header_is_data(self) -> bool:
         """Returns whether numbers head all columns of numbers, other than rising integers such as years or 0, 1, 2."""
         pairs = zip(self._syntax.names, self._kinds, strict=True)
-        names = [name for name, kinds in pairs if name and kinds & NUMBERS]
+        names = [name for name, kinds in pairs if name and kinds & WRITTEN_NUMBERS and not kinds & ODD_WORD]
         cells = b"".join(name.encode() + CELL_END for name in names)
-        kinds = kinds_in(cells, 0, len(cells))
+        kinds = sum({kind for kind, _, _ in new_kinds_in(cells, 0, len(cells))})
         if kinds == INT:
             labels = [int(name) for name in self._syntax.names if name.isdecimal() and len(name) <= 4]
             are_years = len(labels) > 1 and all(1000 <= a < b <= a + 10 for a, b in pairwise(labels))
             is_count = len(labels) > 2 and all(b == a + 1 for a, b in pairwise(labels))
             return not (are_years or is_count or self._syntax.names[:2] in (("0",), ("0", "1"), ("", "0")))
-        return bool(kinds) and not kinds & ~NUMBERS
+        return bool(kinds) and not kinds & ~WRITTEN_NUMBERS
 
 
 # Finding the fields
@@ -434,27 +472,44 @@ def _digits_up_to(limit: int) -> bytes:
     return "|".join([*smaller, digits]).encode()
 
 
-# A leading zero or plus sign makes text, as of a postcode or a phone number.
+_WHOLE, _EXPONENT = rb"(?:0|[1-9]\d*+)", rb"[eE](?:-\d++|\+?0*\d{1,3})"
+_GAP = " |'|\u2019|\u00a0|\u202f".encode()  # between thousands
+
+# A cell is of the first kind that it fits.
 _PATTERNS = {
-    FLOAT: rb"[-+]?+(?:(?:0|[1-9]\d*+)(?:\.\d*+|(?=[eE]))|\.\d++)(?:[eE](?:-\d++|\+?0*\d{1,3}))?",
+    POWER: rb"[-+]?+%s%s" % (_WHOLE, _EXPONENT),
+    FLOAT: rb"[-+]?+(?:%s\.\d*+|\.\d++)(?:%s)?" % (_WHOLE, _EXPONENT),
     INT: rb"-?+(?:[1-9]\d{0,14}+|0)",
     WIDE_INT: rb"-?+(?:[1-9]\d{15,17}+|%s)|-%d" % (_digits_up_to(2**63 - 1), 2**63),
     BOOL: b"|".join(_BOOLS),
     NAN_WORD: rb"[-+]?(?i:nan|inf|infinity)",
     NULL_WORD: b"|".join(map(re.escape, _NULLS)),
+    DOUBTFUL_COMMA: rb"[-+]?+[1-9]\d{0,2},\d{3}",
+    DECIMAL_COMMA: rb"[-+]?+%s,\d++(?:%s)?" % (_WHOLE, _EXPONENT),
+    GROUPED: rb"[-+]?+[1-9]\d{0,2}(?:(?:,\d{3})++(?:\.\d++)?|(?:\.\d{3})++,\d++|(?:(?:%s)\d{3})++(?:[.,]\d++)?)" % _GAP,
+    ERROR_WORD: rb"#[A-Z][A-Z/0]++[!?]|#NV|#{3,}|Err:\d{3}|-{1,3}|[?.]|(?i:n\.a\.|n/?a|null|none|missing)|%s"
+    % "\u2013|\u2014".encode(),
+    # Postcodes, phone numbers, long ids and lists such as 1,2,3 show that digits in their column are no amounts.
+    TEXT: rb"\+?+\d++|\d++(?:,\d++){2,}",
 }
+_ANY_KIND = re.compile(b" *+(?:%s) *+" % b"|".join(b"(%s)" % pattern for pattern in _PATTERNS.values()))
+_KIND_OF_GROUP = dict(enumerate(_PATTERNS, 1))
 
 
-def kinds_in(cells: bytes, start: int, stop: int, known: int = 0) -> int:
-    """Returns the flags `known`, and the kinds of the cells in a range, each of which has CELL_END after it."""
-    if known in _SAME_TYPE_DECODERS and _as_json(cells[start:stop], _SAME_TYPE_DECODERS[known]):
-        return known
-    while (start := _end_of_run(known, cells, start, stop)) < stop:
-        end = cells.index(CELL_END, start) + 1
-        if not (kind := next((kind for kind in _PATTERNS if _end_of_run(kind, cells, start, end) == end), 0)):
-            return TEXT
-        known |= kind
-    return known
+def new_kinds_in(cells: bytes, start: int, stop: int, known: int = 0) -> Iterator[tuple[int, int, int]]:
+    """Yields the kind and the span of the first cell of each kind that is not `known`, and of every odd word.
+
+    It looks at a range of cells, each of which has CELL_END after it.
+    """
+    decoder = _SAME_TYPE_DECODERS.get(known & (NUMBERS | BOOL))
+    if decoder and _as_json(cells[start:stop], decoder):
+        return
+    while (start := _end_of_run(known & ~ODD_WORD, cells, start, stop)) < stop:
+        end = cells.index(CELL_END, start)
+        fit = _ANY_KIND.fullmatch(cells, start, end)
+        kind = _KIND_OF_GROUP[fit.lastindex] if fit and fit.lastindex else ODD_WORD
+        yield kind, start, end
+        known, start = known | kind, end + 1
 
 
 def _end_of_run(kinds: int, cells: bytes, start: int, stop: int) -> int:
@@ -477,6 +532,8 @@ def column_of(name: str, kind: str, parts: Sequence[bytes], count: int) -> Colum
             texts += decoded(part.replace(ESCAPE, b"").split(CELL_END)[:-1], first=len(texts))
         return Values(texts, stackable=False)
     cells = b"".join(parts)
+    if kind == COMMA_FLOAT:
+        cells, kind = cells.replace(b",", b"."), "float64"
     if kind in _NUMBER_DECODERS and len(values := _as_json(cells, _NUMBER_DECODERS[kind])) == count:
         return Dense(to_array(values, kind), python_numbers=True)
     return number_column(_one_by_one(name, kind, cells.split(CELL_END)[:-1]), kind)

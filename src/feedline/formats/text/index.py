@@ -12,9 +12,9 @@ import numpy as np
 from feedline._locks import ProcessLock
 from feedline.errors import DataError
 from feedline.formats.text.csv import Delimited
-from feedline.formats.text.json import JsonLines, JsonObjects
+from feedline.formats.text.json import JsonField, JsonLines, JsonObjects
 from feedline.formats.text.stream import TextStream, after, peek
-from feedline.formats.text.syntax import HEAD, BadText, FoundRows, Lines, Splitter, Syntax, count_lines
+from feedline.formats.text.syntax import HEAD, BadText, Cells, FoundRows, Lines, Splitter, Syntax, count_lines
 from feedline.native import Bytes, Ints
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
@@ -27,7 +27,7 @@ from feedline.storage.stores.base import Span
 BLOCK = 32 << 20
 """A block is the rows that start in the same span of this many bytes of a file's text. It shapes the order."""
 
-_VERSION = 1  # of all that is kept; raise it when a scan would find something else
+_VERSION = 2  # of all that is kept; raise it when a scan would find something else
 _MEMORY_PER_SCAN = 128 << 20
 
 ROW_OFFSETS = np.dtype(("<u4", 2))  # a row's start and stop, counted from its block's start
@@ -84,9 +84,10 @@ class TextBlock(msgspec.Struct, array_like=True):
 class TextIndex(msgspec.Struct, array_like=True):
     """What the scan of one file has found. It is cached, along with the name of its syntax's class."""
 
-    syntax: JsonLines | JsonObjects | Delimited | Lines
+    syntax: JsonLines | JsonObjects | JsonField | Delimited | Lines
     text_start: int | None  # in the stored file; None if the text must be decompressed or transcoded
     kinds: dict[str, int]  # for each column, flags from syntax.py
+    cells: dict[str, Cells]
     blocks: list[TextBlock]
 
 
@@ -111,9 +112,9 @@ class _FileScan:
         self._advance(head, start)
         splitter, inference = Splitter(syntax), syntax.inference()
         try:
-            for found in splitter.find_rows(after(chunks, start)):
+            for found in splitter.find_rows(syntax.rows_only(after(chunks, start))):
                 self._add(found)
-                inference.add(found)
+                inference.add(found._replace(line=self._line))
                 self._advance(found.text, found.used)
             syntax.check_end(splitter.rest)
             kinds = inference.finish()
@@ -121,7 +122,7 @@ class _FileScan:
             raise self._refusal(fault, splitter.rest) from None
         self._close_block()
         assert isinstance(syntax, JsonLines | Delimited | Lines)
-        return TextIndex(syntax, self._stream.start, kinds, self._blocks)
+        return TextIndex(syntax, self._stream.start, kinds, inference.cells(), self._blocks)
 
     def _advance(self, text: bytes, size: int) -> None:
         self._offset, self._line = self._offset + size, self._line + count_lines(text, size)
@@ -158,6 +159,8 @@ class _FileScan:
         self._row_offsets, self._text = [], []
 
     def _refusal(self, fault: BadText, text: bytes) -> DataError:
+        if fault.offset == BadText.WHOLE_FILE:
+            return DataError(f"Cannot read {self._file.url}: {fault}.")
         is_first = fault.offset == BadText.FIRST_ROW
         line = self._blocks[0].line if is_first else self._line + count_lines(text, fault.offset)
         return DataError(f"Cannot read line {line} of {self._file.url}: {fault}.")

@@ -8,8 +8,9 @@ import functools
 import json
 import operator
 import re
+import struct
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, pairwise
 from operator import attrgetter
 from typing import Annotated, Any
@@ -17,16 +18,21 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from feedline._checks import listed
 from feedline.formats.columns import Column, Table, Values, Vectors
 from feedline.formats.text.syntax import (
     BOOL,
+    CR,
     FLOAT,
     HUGE_INT,
     INT,
     ITEM_SHIFT,
+    LF,
     LIST,
     NUMBERS,
     OBJECT,
+    ONLY_ROW,
+    RECORDS,
     TEXT,
     WIDE_INT,
     BadText,
@@ -55,6 +61,9 @@ _NOT_FILLER = re.compile(rb"[^ \t\r\n,]")
 _ARRAY = re.compile(rb"\s*\[(?=\s*[{\]])")
 _BRACE_ALONE = re.compile(rb"\s*\{[ \t]*[\r\n]+[ \t]*\"")
 _COMMA_AFTER_EACH = re.compile(rb"(?:\s*+\{[^\r\n]*+(?<=\},)){2}")
+_LIST_OF_OBJECTS = re.compile(rb"\[\s*\{")
+_LIST_OF_MESSAGES = re.compile(rb'\[\s*\{(?:[^{}"]|"(?!role"|from")(?:[^"\\]|\\.)*+")*+"(?:role|from)"\s*:')
+_COMMA, _NOT_FLAT = re.compile(b","), re.compile(rb'["{[]')
 _FIRST_LINES = re.compile(rb"(?:[^\r\n]*[\r\n]*){20}")
 
 Fields = tuple[tuple[str, Any], ...]
@@ -72,6 +81,8 @@ _TYPES = {
     "list<int64>": msgspec.Raw,  # left for `parse_int_lists`, which is quicker
     "list<float64>": list[float] | None,
 }
+_LONG_ROW = 1 << 22  # beyond this, a list of numbers is parsed in pieces, as Python's take ten times their text
+_RAW_VALUES = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _WORTH_A_VIEW = 512  # bytes in a row; below that, a copy costs less
 
 MOST_KEYS = 10_000
@@ -89,6 +100,7 @@ _OTHER_VALUES = (b'"', b".", b"e", b"E", b"n", b"{")  # every other JSON value h
 _BRACKET, _ZERO, _MINUS = b"[0-"
 _WORD = 8
 _ALL_TRUE = 0x0101010101010101
+_AS_BLANKS = bytes(code if code in (LF, CR) else ord(" ") for code in range(256))
 _AS_SPACES = bytes.maketrans(b"[],", b"   ")
 # Each step joins neighbouring groups of digits in a word: the mask, the factor and the shift.
 _STEPS = [
@@ -111,7 +123,7 @@ class JsonLines(Syntax, frozen=True):
         return split_lines(text)
 
     def inference(self) -> TypeInference:
-        return JsonInference()
+        return JsonInference(may_hold_rows=True)
 
     def decode(self, text: Bytes, bounds: Ints, types: Mapping[str, str]) -> Table:
         return decode_rows(text, bounds, types)
@@ -121,6 +133,9 @@ class JsonObjects(JsonLines, frozen=True):
     """The syntax of a file whose rows are the items of one array, or pretty-printed objects one after another."""
 
     in_array: bool
+
+    def inference(self) -> TypeInference:
+        return JsonInference(may_hold_rows=not self.in_array)
 
     def split(self, text: bytes) -> FoundRows:
         starts, stops = _outer_braces(text)
@@ -142,6 +157,98 @@ class JsonObjects(JsonLines, frozen=True):
         raise _not_an_object(rest, place)
 
 
+class JsonField(JsonObjects, frozen=True):
+    """The syntax of a file that is one object, whose rows are the items of the array under one of its keys."""
+
+    field: str
+
+    def inference(self) -> TypeInference:
+        return JsonInference(may_hold_rows=False)
+
+    def rows_only(self, chunks: Iterable[bytes]) -> Iterable[bytes]:
+        return _FieldFinder(self.field).blanked(chunks)
+
+    def split(self, text: bytes) -> FoundRows:
+        found = super().split(text)
+        if not found.used and not _NOT_FILLER.search(text):  # what was blanked is no row, however long it is
+            return found._replace(used=len(text.removesuffix(b"\r")))
+        return found
+
+
+class _FieldFinder:
+    """Follows the top level of a file's one object, a chunk at a time, to find the array under a key."""
+
+    def __init__(self, field: str) -> None:
+        self._field, self._depth, self._quotes = field, 0, 0
+        self._outline: list[bytes] = []  # the text since the last array or object at the top level
+        self._arrays: list[str] = []  # the keys that have held one
+        self._is_inside = self._is_closed = False
+
+    def blanked(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """Yields the text with spaces in place of all but the array's items. Line breaks stay, for errors."""
+        held = b""
+        for chunk in chunks:
+            text = held + chunk
+            size = len(text.rstrip(b"\\"))  # an escape must not be parted from what it escapes
+            held = text[size:]
+            yield b"".join(self._parts(text[:size]))
+        if self._depth:
+            raise BadText(BadText.WHOLE_FILE, "it ends before its object is closed, so it is truncated or garbled")
+        if self._field not in self._arrays:
+            others = f"Pass field= with one of {listed(self._arrays, 10)}" if self._arrays else "Leave field= out"
+            raise BadText(BadText.WHOLE_FILE, f"it has no list under the key {self._field!r}. {others}")
+
+    def _parts(self, text: bytes) -> Iterator[bytes]:
+        start, (edges, depth) = 0, self._edges(text)
+        for place, before, after in edges:
+            yield self._passed(text[start:place]) + b" "
+            start, self._depth = place + 1, after
+            if before == 0 and (self._is_closed or text[place] != _OPEN):
+                raise self._not_one_object()
+            if (before, after) == (1, 2) and text[place] == _BRACKET:
+                self._arrays.append(key := self._last_key())
+                self._is_inside = key == self._field
+                if self._is_inside and self._arrays.count(key) > 1:
+                    raise BadText(BadText.WHOLE_FILE, f"it has the key {key!r} twice. Join the two lists")
+            else:
+                self._is_inside, self._is_closed = False, after == 0
+            self._outline = []
+        yield self._passed(text[start:])
+        self._depth = depth
+
+    def _edges(self, text: bytes) -> tuple[list[tuple[int, int, int]], int]:
+        """Returns each bracket of the object and of its values, with the depth before and after; and the last depth."""
+        codes = np.frombuffer(_without_escapes(text), np.uint8)
+        as_braces, quotes = codes | 0x20, np.flatnonzero(codes == _QUOTE)  # a bracket and a brace differ in that bit
+        places = np.flatnonzero((as_braces == _OPEN) | (as_braces == _CLOSE))
+        places = places[(self._quotes + np.searchsorted(quotes, places)) & 1 == 0]
+        steps = np.where(as_braces[places] == _OPEN, 1, -1)
+        after = self._depth + np.cumsum(steps)
+        is_edge = np.minimum(after, after - steps) <= 1
+        self._quotes += len(quotes)
+        edges = zip(*(each[is_edge].tolist() for each in (places, after - steps, after)), strict=True)
+        return list(edges), self._depth + int(steps.sum())
+
+    def _passed(self, text: bytes) -> bytes:
+        if self._is_inside:
+            return text
+        if self._depth == 1:
+            self._outline.append(text)
+        elif not self._depth and text.strip():
+            raise self._not_one_object()
+        return text.translate(_AS_BLANKS)
+
+    def _last_key(self) -> str:
+        outline = b"".join(self._outline).strip(_FILLER)
+        try:
+            return str(json.loads(b"{%s 0}" % outline, object_pairs_hook=list)[-1][0])
+        except ValueError:
+            raise BadText(BadText.WHOLE_FILE, f"it is not valid JSON near {excerpt(outline)}. Mend it") from None
+
+    def _not_one_object(self) -> BadText:
+        return BadText(BadText.WHOLE_FILE, "it is not one JSON object, which field= needs. Leave field= out")
+
+
 def detect_json(head: bytes) -> tuple[Syntax, int]:
     """Returns a file's syntax, and where its rows begin."""
     if array := _ARRAY.match(head):
@@ -157,10 +264,14 @@ def detect_json(head: bytes) -> tuple[Syntax, int]:
     return JsonLines(), 0
 
 
+def _without_escapes(text: bytes) -> bytes:
+    """Blanks out escaped quotes, so that a brace is in a string if the quotes before it are odd."""
+    return text.replace(b"\\\\", b"  ").replace(b'\\"', b"  ") if b"\\" in text else text
+
+
 def _outer_braces(text: bytes) -> tuple[Ints, Ints]:
     """Returns where the outermost objects start and stop."""
-    if b"\\" in text:  # blanks out escaped quotes, so that a brace is in a string if the quotes before it are odd
-        text = text.replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
+    text = _without_escapes(text)
     edges, quotes_before, depth = [np.empty(0, np.int64)], 0, 0
     for first in range(0, len(text), _SLAB):  # a long row can have many millions of braces
         codes = np.frombuffer(text, np.uint8)[first : first + _SLAB]
@@ -190,7 +301,8 @@ def parse_object(row: bytes) -> dict[str, Any]:
     cause.
     """
     try:
-        value = msgspec.json.decode(row)
+        is_long_list = len(row) > _LONG_ROW and row.lstrip().startswith(b"[")  # not worth building only to refuse it
+        value = None if is_long_list else msgspec.json.decode(row)
     except UNDECODABLE:
         value = _parse_leniently(row)
     if not isinstance(value, dict):
@@ -243,9 +355,10 @@ def field_of(structs: Sequence[Any], number: int) -> list[Any]:
 def decode_rows(text: Bytes, bounds: Ints, types: Mapping[str, str]) -> Table:
     data = text.data if len(text) > _WORTH_A_VIEW * len(bounds) else text.tobytes()
     rows = [data[start:stop] for start, stop in pairwise(bounds.tolist())]
-    fields = tuple((name, _TYPES[kind]) for name, kind in types.items())
+    are_long = len(text) > _LONG_ROW and bool(np.diff(bounds).max() > _LONG_ROW)
+    fields = tuple((name, msgspec.Raw if are_long and "list" in kind else _TYPES[kind]) for name, kind in types.items())
     pairs = zip(types.items(), _values(rows, fields), strict=True)
-    return {name: _column(name, kind, values) for (name, kind), values in pairs}
+    return {name: _column(name, kind, values, are_long) for (name, kind), values in pairs}
 
 
 def _values(rows: Sequence[bytes | memoryview], fields: Fields) -> list[list[Any]]:
@@ -274,21 +387,22 @@ def _one_row(row: bytes | memoryview, fields: Fields, decode: Callable[[Any], An
             pass
     found = parse_object(bytes(row))
     return [
-        msgspec.json.encode(found.get(name)) if kind is msgspec.Raw else msgspec.convert(found.get(name), kind)
+        json.dumps(found.get(name)).encode() if kind is msgspec.Raw else msgspec.convert(found.get(name), kind)
         for name, kind in fields
     ]
 
 
-def _column(name: str, kind: str, values: list[Any]) -> Column:
+def _column(name: str, kind: str, values: list[Any], are_long: bool) -> Column:
     if kind in ("str", "object"):
         return Values(values, stackable=False)
     if not kind.startswith("list"):
         return number_column(values, kind)
-    if kind == "list<int64>":
+    dtype = kind.removeprefix("list<").removesuffix(">")
+    if are_long or dtype == "int64":
         values = [None if is_null(raw) else raw for raw in values]
-        flat, lengths = _parsed_ints(name, values)
+        flat, lengths = _parsed_in_pieces(name, values, dtype) if are_long else _parsed_ints(name, values)
     else:
-        flat, lengths = _flattened(values, dtype=kind.removeprefix("list<").removesuffix(">"))
+        flat, lengths = _flattened(values, dtype)
     if len(lengths) == len(values):
         return Vectors(flat, lengths, python_numbers=True)
     arrays = iter(np.split(flat, cumulative(lengths)[1:-1]))
@@ -309,6 +423,32 @@ def _parsed_ints(name: str, raws: list[Any]) -> tuple[np.ndarray, Ints]:
     raise BadTextRow(row, f"its {name!r} is {excerpt(bytes(raws[row]))}, and not a list of integers")
 
 
+def _parsed_in_pieces(name: str, raws: list[Any], dtype: str) -> tuple[np.ndarray, Ints]:
+    """Returns the items and the lengths of lists of numbers that are still JSON text, a piece at a time."""
+    lists = {row: raw for row, raw in enumerate(raws) if raw is not None}
+    most = sum(piece.count(b",") + 1 for raw in lists.values() for piece in _pieces(raw))
+    flat, filled, bounds = new_array((most,), np.dtype(dtype)), 0, [0]
+    for row, raw in lists.items():
+        try:
+            for piece in _pieces(raw):
+                items = json.loads(piece)
+                flat[filled : filled + len(items)] = to_array(items, dtype)
+                filled += len(items)
+        except (*UNDECODABLE, TypeError, struct.error):
+            raise BadTextRow(row, f"its {name!r} is not a list of {dtype}") from None
+        bounds.append(filled)
+    return flat[:filled], np.diff(bounds)
+
+
+def _pieces(raw: Any) -> Iterator[bytes]:
+    """Cuts the text of a list of numbers into shorter lists."""
+    text, start, opening = memoryview(raw), 0, b""
+    while comma := _COMMA.search(text, start + _SLAB):
+        yield b"%s%s]" % (opening, text[start : comma.start()])
+        start, opening = comma.end(), b"["
+    yield opening + text[start:]
+
+
 def is_null(raw: Any) -> bool:
     return len(raw) == len(_NULL) and bytes(raw) == b"null"
 
@@ -316,19 +456,26 @@ def is_null(raw: Any) -> bool:
 # Inferring the types
 
 
-class JsonInference:
+class JsonInference(TypeInference):
     """Learns which keys the objects of a file have, and what they hold.
 
     Rows are first decoded as the types seen so far, which is quick, and fails only on a new key or kind.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, may_hold_rows: bool) -> None:
+        """With `may_hold_rows`, a file's only object is marked, since the real rows may lie within it."""
         self._kinds: dict[str, int] = {}
+        self._may_hold_rows, self._rows, self._only_row = may_hold_rows, 0, b""
         self._has_objects = False
         self._bad_rows, self._first_fault = 0, ""
 
     def add(self, found: FoundRows) -> None:
         rows = slices(found.text, found.starts, found.stops)
+        if rows:
+            self._rows += len(rows)
+            self._only_row = rows[0] if self._rows == 1 and self._may_hold_rows else b""
+        if len(found.text) > _LONG_ROW:
+            rows = [row for row in rows if len(row) <= _LONG_ROW or not self._learn_long(row)]
         for first in range(0, len(rows), _GROUP):
             group = rows[first : first + _GROUP]
             # A few rows usually show what is new, which spares the rest the slow way.
@@ -340,7 +487,24 @@ class JsonInference:
     def finish(self) -> dict[str, int]:
         if self._bad_rows and not self._has_objects:
             raise self._not_json()
+        for key, raw in _raw_values(self._only_row).items() if self._only_row else ():
+            has_records = _LIST_OF_OBJECTS.match(raw) and not _LIST_OF_MESSAGES.match(raw)
+            self._kinds[key] |= ONLY_ROW | (RECORDS if has_records else 0)
         return self._kinds
+
+    def _learn_long(self, row: bytes) -> bool:
+        """Learns from a long row without building its values, and returns whether that could be done."""
+        try:
+            raws = _RAW_VALUES.decode(row)
+            kinds = {key: _kinds_of_raw(raw) for key, raw in raws.items()}
+        except UNDECODABLE:
+            return False
+        if len(kinds.keys() | self._kinds.keys()) > MOST_KEYS:  # the usual way refuses it
+            return False
+        self._has_objects = True
+        for key, flags in kinds.items():
+            self._kinds[key] = self._kinds.get(key, 0) | flags
+        return True
 
     def _are_known(self, rows: list[bytes]) -> bool:
         if not 0 < len(self._kinds) <= _MOST_TYPED_KEYS:
@@ -376,6 +540,24 @@ class JsonInference:
     def _not_json(self) -> BadText:
         reason = f"{self._first_fault}. No row that was looked at is a JSON object. If it is plain text, pass"
         return BadText(BadText.FIRST_ROW, f"{reason} format='text'")
+
+
+def _raw_values(row: bytes) -> Mapping[str, Any]:
+    """Returns each value of a valid row as JSON text."""
+    try:
+        return _RAW_VALUES.decode(row)
+    except UNDECODABLE:
+        return {key: json.dumps(value).encode() for key, value in parse_object(row).items()}
+
+
+def _kinds_of_raw(raw: Any) -> int:
+    """Returns the kinds of a value that is still JSON text. Only in a list of numbers do the items' kinds matter."""
+    text = memoryview(raw)
+    if text[0] != _BRACKET:
+        return {_OPEN: OBJECT, _QUOTE: TEXT}.get(text[0]) or _kinds_of([msgspec.json.decode(raw)])
+    if nested := _NOT_FLAT.search(text, 1):
+        return LIST | (TEXT if nested[0] == b'"' else OBJECT) << ITEM_SHIFT
+    return functools.reduce(operator.or_, (_kinds_of([json.loads(piece)]) for piece in _pieces(raw)))
 
 
 def _kinds_of(values: list[Any]) -> int:

@@ -1,39 +1,29 @@
-"""Text files as a source: the openers of the four formats, the read, and the types that all files decide together."""
+"""Text files as a source: the openers of the four formats, and the read."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from feedline._checks import check_int, columns_among, listed, one_of
+from feedline._checks import check_int, listed, one_of
 from feedline.errors import ConfigError, DataError, RowError
 from feedline.formats.columns import Table, merge
 from feedline.formats.source import Shape, Source, common_path, spread
 from feedline.formats.text.blocks import TextBlocks
-from feedline.formats.text.csv import TableOptions
+from feedline.formats.text.csv import COMMA_FLOAT, TableOptions
 from feedline.formats.text.index import TextIndex, TextOptions, indexes_of
-from feedline.formats.text.json import detect_json
+from feedline.formats.text.json import JsonField, detect_json
 from feedline.formats.text.stream import known_encoding
 from feedline.formats.text.syntax import (
-    BOOL,
-    FLOAT,
-    INT,
-    ITEM_SHIFT,
-    LIST,
-    NAN_WORD,
-    NULL_WORD,
-    NUMBERS,
-    OBJECT,
-    TEXT,
-    WIDE_INT,
     BadTextRow,
     Lines,
     MovedRow,
     Syntax,
 )
+from feedline.formats.text.types import Columns, Indexes, json_types, table_types
 from feedline.native import Ints
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
@@ -45,17 +35,22 @@ from feedline.storage.listing import StoredFile
 
 _PROBED_BLOCKS = 6
 
-Columns = str | Iterable[str] | None
-KindsByFile = Sequence[tuple[str, Mapping[str, int]]]
-"""Each file's URL, and the kinds of value in each of its columns."""
-
-_REMEDY = "Open the files separately, or choose other columns with columns="
-
 
 def open_jsonl(
-    files: Sequence[StoredFile], columns: Columns, cache: Cache | None, *, encoding: str = "utf-8"
+    files: Sequence[StoredFile],
+    columns: Columns,
+    cache: Cache | None,
+    *,
+    encoding: str = "utf-8",
+    field: str | bool | None = None,
 ) -> TextSource:
-    return _opened(files, columns, cache, TextOptions("jsonl", known_encoding(encoding), detect_json), json_types)
+    settings = TextOptions("jsonl", known_encoding(encoding), detect_json)
+    if isinstance(field, str):
+        syntax = JsonField(in_array=False, field=field)
+        settings = settings._replace(detect=lambda head: (syntax, 0), options=ascii(field))
+    elif field is not None and field is not False:
+        raise ConfigError(f"field must be the key that holds the rows, such as 'data', or False, not {field!r}.")
+    return _opened(files, columns, cache, settings, partial(json_types, may_need_field=field is None))
 
 
 def open_lines(
@@ -83,12 +78,14 @@ def _table_opener(format: str, default_delimiter: str) -> Callable[..., TextSour
         skip_lines: int = 0,
         names: Sequence[str] | None = None,
         dtypes: Mapping[str, Any] | None = None,
+        decimal: str | None = None,
     ) -> TextSource:
         is_quoted = bool(one_of("quoted", quoted, (True, False)))
         skipped = check_int("skip_lines", skip_lines)
         options = TableOptions(ord(default_delimiter), _delimiter(delimiter), _names(names), skipped, is_quoted)
         settings = TextOptions(format, known_encoding(encoding), options.detect, str(tuple(options)))
-        return _opened(files, columns, cache, settings, partial(table_types, dtypes=_dtypes(dtypes)))
+        one_of("decimal", decimal, (None, ","))
+        return _opened(files, columns, cache, settings, partial(table_types, dtypes=_dtypes(dtypes), decimal=decimal))
 
     return open_table
 
@@ -102,13 +99,13 @@ def _opened(
     columns: Columns,
     cache: Cache | None,
     settings: TextOptions,
-    types_of: Callable[[KindsByFile, Columns], dict[str, str]],
+    types_of: Callable[[Indexes, Columns], dict[str, str]],
 ) -> TextSource:
     indexes = indexes_of(files, settings, cache)
     if not any(index.kinds for index in indexes):
         others = f", nor have the other {len(files) - 1:,} files" if len(files) > 1 else ""
         raise DataError(f"{files[0].url} has no columns{others}. If it is empty, check that the writer finished.")
-    types = types_of([(file.url, index.kinds) for file, index in zip(files, indexes, strict=True)], columns)
+    types = types_of({file.url: index for file, index in zip(files, indexes, strict=True) if index.kinds}, columns)
     return TextSource(files, indexes, types, settings, cache)
 
 
@@ -211,7 +208,8 @@ class TextSource(Source):
         return {(name, None if kind.startswith("list") else ()) for name, kind in arrays.items()}
 
     def schema(self) -> list[str]:
-        return sorted(f"{name}: {kind}" for name, kind in self._types.items())
+        """A column with decimal commas counts as strings here, since a state holds however those are read."""
+        return sorted(f"{name}: {'str' if kind == COMMA_FLOAT else kind}" for name, kind in self._types.items())
 
     def cache_key(self) -> str:
         return self._identity
@@ -222,87 +220,3 @@ class TextSource(Source):
     def largest_rows(self) -> int:
         """Returns the mean row of the block with the largest."""
         return int((self._blocks.sizes // self._blocks.rows).max(initial=0))
-
-
-# The types of the columns
-
-
-def json_types(files: KindsByFile, columns: Columns) -> dict[str, str]:
-    """Returns the type of each column of JSON files.
-
-    Keys may come and go. Files conflict if they share no key, or no kind of value under one.
-    """
-    files = [(url, kinds) for url, kinds in files if kinds]
-    for url, kinds in files[1:]:
-        if not kinds.keys() & files[0][1].keys():
-            raise DataError(
-                f"{url} has the keys {listed(kinds)}, and {files[0][0]} has {listed(files[0][1])}, so they are not "
-                "parts of one dataset. Name the files that you want, with a pattern or a list."
-            )
-    merged = _merged(files, columns)
-    for name in merged:
-        _refuse_conflict(name, [(url, _families(kinds.get(name, 0))) for url, kinds in files])
-    return {name: _json_type(kinds) for name, kinds in merged.items()}
-
-
-def table_types(files: KindsByFile, columns: Columns, dtypes: Mapping[str, str]) -> dict[str, str]:
-    """Returns the type of each column of CSV or TSV files.
-
-    Every file must have every column that is read, in any order.
-    """
-    files = [(url, kinds) for url, kinds in files if kinds]
-    merged = _merged(files, columns)
-    for url, kinds in files:
-        if missing := [name for name in merged if name not in kinds]:
-            other = next(other for other, held in files if missing[0] in held)
-            raise DataError(
-                f"{url} has no column {missing[0]!r}, which {other} has. It has {listed(kinds)}. {_REMEDY}."
-            )
-    if dtypes:
-        columns_among(dtypes, list(_merged(files, None)))
-    return {name: dtypes.get(name) or _table_type(kinds) for name, kinds in merged.items()}
-
-
-def _merged(files: KindsByFile, columns: Columns) -> dict[str, int]:
-    merged: dict[str, int] = {}
-    for _, kinds in files:
-        for name, flags in kinds.items():
-            merged[name] = merged.get(name, 0) | flags
-    return merged if columns is None else {name: merged[name] for name in columns_among(columns, list(merged))}
-
-
-def _refuse_conflict(name: str, held: list[tuple[str, set[str]]]) -> None:
-    distinct = {frozenset(found): url for url, found in reversed(held) if found}
-    for one, url in distinct.items():
-        for other, other_url in distinct.items():
-            if not one & other:
-                raise DataError(
-                    f"Column {name!r} holds {' and '.join(sorted(one))} in {url}, but {' and '.join(sorted(other))} "
-                    f"in {other_url}. {_REMEDY}."
-                )
-
-
-def _json_type(kinds: int) -> str:
-    items, own = divmod(kinds, 1 << ITEM_SHIFT)
-    if own == LIST and (item := _number_type(items or INT)):
-        return f"list<{item}>"
-    return _number_type(kinds) or ("str" if kinds == TEXT else "object")
-
-
-def _table_type(kinds: int) -> str:
-    if kinds & NAN_WORD and kinds & NUMBERS:
-        kinds = kinds & ~NAN_WORD | FLOAT
-    return _number_type(kinds & ~NULL_WORD) or "str"
-
-
-def _number_type(kinds: int) -> str | None:
-    """Returns the dtype that holds every value exactly, if there is one."""
-    for name, held in (("bool", BOOL), ("int64", INT | WIDE_INT), ("float64", INT | FLOAT)):
-        if kinds and not kinds & ~held:
-            return name
-    return None
-
-
-def _families(kinds: int) -> set[str]:
-    names = {BOOL: "booleans", NUMBERS: "numbers", TEXT: "strings", OBJECT: "objects", LIST: "lists"}
-    return {name for flags, name in names.items() if kinds & flags}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
-from typing import Annotated, Any, NamedTuple, Protocol
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -32,6 +33,18 @@ ITEM_SHIFT = 8  # the kinds of a list's items are shifted by this many bits
 # Words in a table, which mean something only among numbers.
 NULL_WORD = 1 << 16
 NAN_WORD = 1 << 17
+ERROR_WORD = 1 << 18  # a spreadsheet's #DIV/0!, or a dash in place of a number
+ODD_WORD = 1 << 19  # any other text, as long as it is rare enough to be a mistake
+
+# Other ways in which a table may write a number.
+POWER = 1 << 20  # 1e5, which shows no decimal mark
+DECIMAL_COMMA = 1 << 21  # 0,91
+DOUBTFUL_COMMA = 1 << 22  # 1,234, whose comma may also mark thousands
+GROUPED = 1 << 23  # 1,234.5 or 1.234,5
+
+# A key of the only object in a JSON file has this, beside its kinds.
+ONLY_ROW = 1 << 24
+RECORDS = 1 << 25  # and this if it holds a list of objects that are no chat's messages
 
 NUMBERS = INT | WIDE_INT | HUGE_INT | FLOAT
 
@@ -46,6 +59,10 @@ class Syntax(msgspec.Struct, frozen=True, tag=True):
     def split(self, text: bytes) -> FoundRows:
         """Returns the whole rows in text that begins between two rows. Raises BadText."""
         raise NotImplementedError
+
+    def rows_only(self, chunks: Iterable[bytes]) -> Iterable[bytes]:
+        """Returns a whole file's text, with spaces in place of anything around the rows. Raises BadText."""
+        return chunks
 
     def check_end(self, rest: bytes) -> None:
         """Raises BadText unless a file may end with this, after its last row."""
@@ -66,15 +83,30 @@ class FoundRows(NamedTuple):
     stops: Ints
     used: int
     field_ends: Ints | None = None  # by row and column, if finding the rows has told that
+    line: int = 0  # on which the text starts, if that is known
 
 
-class TypeInference(Protocol):
+class Cells(msgspec.Struct, array_like=True):
+    """What a column of one table holds, from which to tell whether text among its numbers is a mistake."""
+
+    numbers: int = 0
+    odd_words: int = 0
+    examples: dict[int, tuple[int, str]] = {}  # by kind, the line and the start of the first such cell
+
+
+class TypeInference(ABC):
     """Learns what one file's columns hold, from all of its rows."""
 
+    @abstractmethod
     def add(self, found: FoundRows) -> None: ...
 
+    @abstractmethod
     def finish(self) -> dict[str, int]:
         """Returns, for each column, the flags of the kinds of value in it."""
+
+    def cells(self) -> dict[str, Cells]:
+        """Returns more about those columns of a table that may be numbers."""
+        return {}
 
 
 class Splitter:
@@ -106,7 +138,8 @@ class Splitter:
             raise BadText(
                 too_long[0] if len(too_long) else found.used,
                 f"the row that starts here is longer than the limit of {LONGEST_ROW >> 20} MiB. "
-                "Look for an unclosed quote or bracket, and check the file's format",
+                "Look for an unclosed quote or bracket, and check the file's format. If a JSON file has its rows under "
+                "a key, name that with field=",
             )
         yield found
         self.rest = self.rest[found.used :]
@@ -116,6 +149,7 @@ class BadText(Exception):
     """A file cannot be used, because of what stands at `offset` in the text at hand."""
 
     FIRST_ROW = -1  # an offset that stands for the file's first row, wherever that was
+    WHOLE_FILE = -2  # and one for a fault that is on no line
 
     def __init__(self, offset: int, reason: str) -> None:
         super().__init__(reason)
@@ -177,7 +211,7 @@ class Lines(Syntax, frozen=True):
         return {"text": Values(decoded(lines), stackable=False)}
 
 
-class _LinesInference:
+class _LinesInference(TypeInference):
     """Checks that the lines are UTF-8. Their one column is always text."""
 
     def add(self, found: FoundRows) -> None:
