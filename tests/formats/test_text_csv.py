@@ -187,8 +187,12 @@ MANY = "x;2.5\n" * 300
         ('a,b\nx,"0,5"\n', "2 .*decimal=','", {"decimal": ","}, 0.5),
         ("a;b\n0,5;1.234\n", "2 .*'1.234' has a point", {"dtypes": {"b": float}}, 1.234),
         ("a;b\nx;0,5\nx;0.25\n", "3 .*'0.25' has a point", {"dtypes": {"b": float}}, 0.25),
+        ("a;b\nx;1\nx;1.000.000\n", "3 .*thousands", {}, "1.000.000"),
+        ("a;b\nx;1\nx;\u22122\n", "3 .*is not a number", {}, "\u22122"),
+        ("a;b\nx;1\nx;(2.5)\n", "3 .*is not a number", {}, "(2.5)"),
+        ("a;b\nx;1\nx;Total\n", "3 .*'Total' is not a number", {}, "Total"),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 @pytest.mark.parametrize("chunk", [16, 1 << 20])
 def test_a_cell_that_spoils_a_column_of_numbers_is_named(table, tune, text, message, remedy, last, chunk):

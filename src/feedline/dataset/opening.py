@@ -34,7 +34,7 @@ def open(
     `columns` are never decoded. `cache` is the node's folder for what is fetched or derived from the data, or
     False for none, and `cache_limit` its size, such as "200GB". `storage_options` holds a store's endpoint and
     credentials. The other options are the format's own, such as `seq_len` and `dtype` for token files, `version`
-    for Lance, and `dtypes` and `allow_pickle` for MDS: see docs/formats.md.
+    for Lance and Delta, and `dtypes` and `allow_pickle` for MDS: see docs/formats.md.
     """
     from feedline.formats.detect import open_source
 

@@ -473,7 +473,17 @@ def _digits_up_to(limit: int) -> bytes:
 
 
 _WHOLE, _EXPONENT = rb"(?:0|[1-9]\d*+)", rb"[eE](?:-\d++|\+?0*\d{1,3})"
-_GAP = " |'|\u2019|\u00a0|\u202f".encode()  # between thousands
+_THOUSANDS = (  # what follows the first group of digits
+    rb"(?:,\d{3})++(?:\.\d++)?",
+    rb"\.\d{3}(?:(?:\.\d{3})*+,\d++|(?:\.\d{3})++)",
+    rb"(?:(?:%s)\d{3})++(?:[.,]\d++)?" % " |'|\u2019|\u00a0|\u202f".encode(),
+)
+_ERROR_WORDS = (
+    r"#[A-Z][A-Z/0]++[!?]|#NV|#{3,}|Err:\d{3}",  # a spreadsheet's errors
+    "-{1,3}|\u2013|\u2014|[?.]|(?i:n[.]a[.]|n/?a|null|none|missing)",  # in place of a value
+    "\u2212[0-9.,]++|[(][0-9][0-9.,]*+[)]|[0-9][0-9.,]*+-",  # negative numbers in print
+    r"(?i:(?:grand )?total|sum):?",
+)
 
 # A cell is of the first kind that it fits.
 _PATTERNS = {
@@ -486,9 +496,8 @@ _PATTERNS = {
     NULL_WORD: b"|".join(map(re.escape, _NULLS)),
     DOUBTFUL_COMMA: rb"[-+]?+[1-9]\d{0,2},\d{3}",
     DECIMAL_COMMA: rb"[-+]?+%s,\d++(?:%s)?" % (_WHOLE, _EXPONENT),
-    GROUPED: rb"[-+]?+[1-9]\d{0,2}(?:(?:,\d{3})++(?:\.\d++)?|(?:\.\d{3})++,\d++|(?:(?:%s)\d{3})++(?:[.,]\d++)?)" % _GAP,
-    ERROR_WORD: rb"#[A-Z][A-Z/0]++[!?]|#NV|#{3,}|Err:\d{3}|-{1,3}|[?.]|(?i:n\.a\.|n/?a|null|none|missing)|%s"
-    % "\u2013|\u2014".encode(),
+    GROUPED: rb"[-+]?+[1-9]\d{0,2}(?:%s)" % b"|".join(_THOUSANDS),
+    ERROR_WORD: "|".join(_ERROR_WORDS).encode(),
     # Postcodes, phone numbers, long ids and lists such as 1,2,3 show that digits in their column are no amounts.
     TEXT: rb"\+?+\d++|\d++(?:,\d++){2,}",
 }

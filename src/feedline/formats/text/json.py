@@ -246,7 +246,7 @@ class _FieldFinder:
             raise BadText(BadText.WHOLE_FILE, f"it is not valid JSON near {excerpt(outline)}. Mend it") from None
 
     def _not_one_object(self) -> BadText:
-        return BadText(BadText.WHOLE_FILE, "it is not one JSON object, which field= needs. Leave field= out")
+        return BadText(BadText.WHOLE_FILE, "field= needs one JSON object with nothing around it. Leave field= out")
 
 
 def detect_json(head: bytes) -> tuple[Syntax, int]:

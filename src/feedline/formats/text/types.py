@@ -131,7 +131,7 @@ def _has_few_odd_words(name: str, files: Indexes) -> bool:
 def _refuse_doubtful_cells(url: str, name: str, examples: Mapping[int, tuple[int, str]], has_commas: bool) -> None:
     """Raises a DataError for the first cell in a file's column of numbers that is not clearly a number."""
     as_float = f"dtypes={{{name!r}: 'float64'}}"
-    not_a_number = f"is not a number. Mend or empty the cell, or pass {as_float} to make it a bad row"
+    not_a_number = f"is not a number. Mend the cell or remove its row, or pass {as_float} to make it a bad row"
     faults = {ERROR_WORD: not_a_number, ODD_WORD: not_a_number, GROUPED: "has marks between its thousands. Remove them"}
     if not has_commas:
         faults |= dict.fromkeys(_KINDS_WITH_COMMAS, "has a comma. If that is the decimal mark, pass decimal=','")
