@@ -9,7 +9,7 @@ from feedline import native
 from feedline.native import Region
 from feedline.storage.changes import OpenFile, require_version
 from feedline.storage.faults import FileFault, Missing
-from feedline.storage.stores.base import BEFORE_INODE, CHUNK, Listing, Span, Stat, Store, is_hidden
+from feedline.storage.stores.base import BEFORE_INODE, CHUNK, TABLE_LOGS, Listing, Span, Stat, Store, is_hidden
 
 
 @contextmanager
@@ -93,8 +93,11 @@ def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str
     if (real := os.path.realpath(folder)) in above:
         return
     with _as_faults(folder):
-        entries = [entry for entry in os.scandir(folder) if not is_hidden(entry.name)]
+        entries = [entry for entry in os.scandir(folder) if not is_hidden(entry.name) or entry.name in TABLE_LOGS]
     for entry in entries:
+        if entry.name in TABLE_LOGS:
+            yield prefix + entry.name, 0, ""
+            continue
         with _as_faults(entry.path):
             status = entry.stat()
         if stat.S_ISDIR(status.st_mode):
