@@ -1,4 +1,6 @@
 import os
+import signal
+from pathlib import Path
 
 import pytest
 from servers import Bucket, Proxy, moto_server
@@ -32,6 +34,19 @@ DUMMY_KEYS = {
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", RAY_USAGE_STATS_ENABLED="0", DO_NOT_TRACK="1"
 )
+
+# A shell starts background jobs with SIGINT ignored. Children would inherit that, and outlive the tests' Ctrl-C.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    slow = set(Path(__file__).with_name("slow.txt").read_text().splitlines())
+    for item in items:
+        test = item.nodeid.removeprefix("tests/").partition("[")[0]
+        if test in slow or test.partition("::")[0] in slow:
+            item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Helpers that many tests share."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -24,6 +25,14 @@ def streaming():
     """MosaicML Streaming, less the parts that need torchvision and transformers."""
     for name in ("multimodal", "text", "vision", "base.dataloader"):
         sys.modules.setdefault(f"streaming.{name}", mock.Mock())
+    if "streaming" not in sys.modules and not importlib.util.find_spec("torch"):  # its writers never call torch
+        for name in ("dataset", "local"):
+            sys.modules[f"streaming.base.{name}"] = mock.Mock()
+        stand_ins = dict.fromkeys(("torch", "torch.distributed", "torch.utils.data"), mock.Mock())
+        sys.modules.update(stand_ins)
+        importlib.import_module("streaming")
+        for name in stand_ins:
+            del sys.modules[name]
     import streaming
 
     return streaming
@@ -161,7 +170,7 @@ def finish(process):
         out, err = process.communicate(timeout=180)
     finally:
         process.kill()
-    assert (process.returncode, err) == (0, "")
+    assert (process.returncode, err) == (0, ""), err
     return json.loads(out.splitlines()[-1]) if out else None
 
 

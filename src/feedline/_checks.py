@@ -1,14 +1,17 @@
-"""Checks of the arguments that users pass."""
+"""Checks of the arguments that users pass, and of the libraries that they have installed."""
 
 import importlib
 import numbers
 import os
+import re
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 
+from feedline._versions import LOWEST, PIP_NAMES
 from feedline.errors import URL_AS_PATH, ConfigError, MissingExtraError, PositionError
 from feedline.native import Ints
 
@@ -97,10 +100,38 @@ def refuse_url_as_path(path: str) -> None:
 
 
 def require(module: str, extra: str, needed_for: str) -> None:
-    """Imports an optional dependency, or says how to install it."""
+    """Imports an optional dependency, or says how to install it if it is missing or too old."""
     try:
         importlib.import_module(module)
     except ImportError as error:
         raise MissingExtraError(
             f'{needed_for} needs {module.partition(".")[0]} ({error}). Run: pip install "feedline[{extra}]"'
         ) from error
+    check_version(module, needed_for)
+
+
+def check_version(module: str, needed_for: str) -> None:
+    """Refuses a module, which must be imported already, if its library is older than the lowest version that works."""
+    package = module.partition(".")[0]
+    library = PIP_NAMES.get(package, package.replace("_", "-"))
+    if library not in LOWEST:
+        return
+    lowest, found = LOWEST[library], getattr(sys.modules[package], "__version__", None) or _installed_version(library)
+    # A build from source may have no version, or call itself 0.0.0.
+    if found and any(_release(found)) and _release(found) < _release(lowest):
+        raise MissingExtraError(
+            f"{needed_for} needs {library} {lowest} or later, but {found} is installed. "
+            f'Run: pip install "{library}>={lowest}"'
+        )
+
+
+def _installed_version(library: str) -> str | None:
+    from importlib import metadata  # it is slow to import, and few libraries need it
+
+    return next((found.version for found in metadata.distributions(name=library)), None)
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """Returns the three numbers that a version starts with, so that 2.5, 2.5.0rc1 and 2.5.0+cpu are equal."""
+    parts = re.split(r"[^\d.]", version)[0].split(".")
+    return tuple(int(part or 0) for part in [*parts, "", ""][:3])

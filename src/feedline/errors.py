@@ -43,7 +43,7 @@ class PositionError(ConfigError, IndexError):
 
 
 class MissingExtraError(ConfigError, ImportError):
-    """An optional dependency is not installed."""
+    """An optional dependency is not installed, or is too old."""
 
 
 class SplitNeededError(ConfigError):

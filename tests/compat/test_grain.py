@@ -47,6 +47,7 @@ def test_in_grains_worker_processes(folder):
     assert all(np.array_equal(row["input_ids"], tokens_of(row["id"])) for row in rows)
 
 
+@pytest.mark.skipif(not hasattr(grain.MapDataset, "_getitems"), reason="this Grain asks for one row at a time")
 def test_a_map_dataset_can_read_many_rows_at_once(folder):
     source = grain.MapDataset.source(DataSource(fl.open(folder))).shuffle(seed=0)
     with mock.patch.object(MdsSource, "read", autospec=True, side_effect=MdsSource.read) as read:

@@ -84,6 +84,7 @@ def test_batches_and_fingerprints_are_the_same_without_datasets():
     assert imported == []
 
 
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this version of datasets cannot write the feature")
 def test_images_and_json_anywhere_in_a_row(tmp_path):
     features = {
         "turned": datasets.Image(),

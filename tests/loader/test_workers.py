@@ -9,7 +9,6 @@ import time
 import numpy as np
 import psutil
 import pytest
-import torch
 from support import checked_ids, even_corpus, finish, flat, ids, order, run_python, start_python
 
 import feedline as fl
@@ -84,6 +83,8 @@ class Augmenting:
 
 
 def test_global_generators_are_seeded_by_position(tune):
+    torch = pytest.importorskip("torch")
+
     def augment(row):
         return {"drawn": [row["own"], random.random(), np.random.random(), torch.rand(1, dtype=torch.float64).item()]}
 
@@ -99,6 +100,7 @@ def test_global_generators_are_seeded_by_position(tune):
 
 
 def test_a_collator_of_transformers_runs_in_workers(tune):
+    torch = pytest.importorskip("torch")
     from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
     tune(not_fork_safe=())

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from grain.python import NoSharding, RecordMetadata, ShardOptions
 
-from feedline._checks import check_int, positions_in
+from feedline._checks import check_int, check_version, positions_in
 from feedline._lazy import cached_property
 from feedline._locks import ProcessLock
 from feedline.dataset.dataset import Dataset, stage_of
@@ -26,6 +26,8 @@ from feedline.order import ORDER_VERSION
 from feedline.order.keys import digest
 from feedline.order.layout import Layout
 from feedline.order.shuffles import Shuffle
+
+check_version("grain", __name__)
 
 _KEYS_AT_A_TIME = 1 << 12
 

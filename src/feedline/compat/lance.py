@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from lance.sampler import Sampler
 
-from feedline._checks import check_int, seed_of
+from feedline._checks import check_int, check_version, seed_of
 from feedline._lazy import cached_property
 from feedline.compat.states import KEY, decode_fields, encode_fields, malformed, number_in
 from feedline.compat.workers import PassStart, PassTracker, WorkerShare, refuse_second_sharding, this_worker
@@ -18,6 +18,8 @@ from feedline.native import Ints
 from feedline.order.keys import digest
 from feedline.order.layout import Layout
 from feedline.order.shuffles import BlockShuffle, RunShuffle, along_lanes
+
+check_version("lance", __name__)
 
 _BYTES_PER_READ = 8 << 20
 _ROWS_PER_READ = 1 << 15

@@ -7,6 +7,7 @@ epoch, which is the last moment before it takes a batch.
 from typing import Any
 
 from feedline._callers import caller
+from feedline._checks import check_version
 from feedline.errors import ConfigError, StateError
 from feedline.loader.loader import FIRST_EPOCH_HOOKS, Internals, Loader
 
@@ -16,7 +17,7 @@ def load_overlooked_states() -> None:
 
     It loads none between epochs, nor if `estimated_stepping_batches` made it set the loaders up early.
     """
-    if (loop := _fit_loop()) is None:
+    if (loop := _fit_loop()) is None or not _resumes(loop):
         return
     states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
     # With reloading, an unbroken run would have new loaders here too, perhaps over other data.
@@ -47,7 +48,7 @@ def _check_fresh_start(detected_ranks: int | None) -> None:
             f"The loader splits the data among {detected_ranks} ranks, but {type(strategy).__name__} has {ranks} "
             "data-parallel ranks. Give the loader mesh=self.device_mesh, or rank and world_size."
         )
-    if loop.restarted_mid_epoch and batches.current.processed and not batches.is_last_batch:
+    if _resumes(loop) and loop.restarted_mid_epoch and batches.current.processed and not batches.is_last_batch:
         raise StateError(
             f"The checkpoint is {batches.current.processed:,} batches into an epoch, but has no state for this "
             "loader, so that epoch's data would start again. Switch loaders at the end of an epoch, or accept that "
@@ -58,6 +59,14 @@ def _check_fresh_start(detected_ranks: int | None) -> None:
 def _fit_loop() -> Any:
     loop = caller("_FitLoop")
     return loop if loop is not None and loop.trainer.training else None
+
+
+def _resumes(loop: Any) -> bool:
+    """Returns whether the run began from a checkpoint. An old Lightning can train, but miscounts when it resumes."""
+    if loop.trainer.ckpt_path is None:
+        return False
+    check_version(type(loop).__module__, "Resuming a loader under Lightning")
+    return True
 
 
 FIRST_EPOCH_HOOKS.append(_on_first_epoch)

@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from accelerate.utils import send_to_device
-
+from feedline._checks import require
 from feedline.errors import ConfigError
 from feedline.integrations._resuming import OnNewData, batches_done, checked_policy, resume
 from feedline.loader.loader import EvalLoader, Internals, Loader
+
+require("accelerate", "accelerate", __name__)
+
+from accelerate.utils import send_to_device
 
 __all__ = ["PreparedLoader", "prepare"]
 

@@ -1,6 +1,5 @@
 """For Lightning, under either of its package names."""
 
-import importlib
 import importlib.util
 import sys
 from collections.abc import Mapping
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 
+from feedline._checks import require
 from feedline.dataset.stage import VALID
 from feedline.errors import ConfigError, StateError
 from feedline.integrations._resuming import OnNewData, batches_done, checked_policy, resume
@@ -22,8 +22,10 @@ _COUNTERS = ("ready", "started", "processed", "completed")
 def _package() -> Any:
     """Imports Lightning under the name that the user has, since a Trainer takes only its own package's callbacks."""
     old_name = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
-    missing = importlib.util.find_spec("lightning") is None
-    return importlib.import_module("pytorch_lightning" if old_name or missing else "lightning.pytorch")
+    has_only_old = not importlib.util.find_spec("lightning") and importlib.util.find_spec("pytorch_lightning")
+    name = "pytorch_lightning" if old_name or has_only_old else "lightning.pytorch"
+    require(name, "lightning", __name__)
+    return sys.modules[name]
 
 
 class ExactResume(_package().Callback):  # type: ignore[misc]

@@ -8,11 +8,16 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeGuard
 
+from feedline._checks import listed, require
+
+# The imports below would fail obscurely with an old version.
+require("transformers", "transformers", __name__)
+require("accelerate", "transformers", __name__)
+
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from feedline._checks import listed
 from feedline.dataset.dataset import Dataset, stage_of
 from feedline.dataset.labels import CausalLM
 from feedline.dataset.pack.documents import BOUNDS, SEGMENTS
@@ -63,7 +68,10 @@ class TrainerMixin:
         **options: Any,
     ) -> None:
         if missing := [hook for hook in _HOOKS if not hasattr(transformers.Trainer, hook)]:
-            raise ConfigError(f"The Trainer of transformers {transformers.__version__} lacks {missing[0]}. Upgrade it.")
+            raise ConfigError(
+                f"The Trainer of transformers {transformers.__version__} no longer has {missing[0]}, which an exact "
+                "resume needs. Upgrade feedline, or install an earlier transformers."
+            )
         self._loader_options, self._on_new_data = dict(loader_options or {}), checked_policy(on_new_data)
         if unknown := [name for name in self._loader_options if name not in _OPTIONS]:
             raise ConfigError(f"loader_options takes {listed(_OPTIONS)}, not {listed(unknown)}.")

@@ -1,6 +1,5 @@
 /* The Python face of the kernels. __init__.py passes contiguous arrays of the right types;
  * their lengths, and every index into another array, are checked here. */
-#define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <errno.h>
 

@@ -260,7 +260,7 @@ def test_real_nulls_stay(tokenizer, tmp_path):
 
 
 def test_real_nulls_stay_in_the_json_feature_of_datasets(tokenizer, tmp_path):
-    datasets = pytest.importorskip("datasets")
+    datasets = pytest.importorskip("datasets", minversion="4.7", reason="it has no Json feature")
     with_null = json.loads(json.dumps(ROWS[0]).replace('"Hull"', "null"))
     features = datasets.Features({name: datasets.List(datasets.Json()) for name in with_null})
     ds = fl.open(datasets.Dataset.from_list([with_null], features)).tokenize(tokenizer, chat=WITH_TOOLS)

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from feedline._checks import check_version
 from feedline.dataset.tokenizers.definition import Definition, numbered, post_processor, steps_of, templates
 from feedline.errors import ConfigError
 from feedline.formats.columns import Vectors
@@ -31,6 +32,7 @@ class Engine(ABC):
     def __init__(self, definition: Definition, splits_special: bool) -> None:
         import tokenizers
 
+        check_version("tokenizers", "tokenize")
         self._splits_special = splits_special
         self._extra_id: int | None = None  # of a token that only the engine has, if others come after it
         if definition["model"]["type"] == "Unigram":

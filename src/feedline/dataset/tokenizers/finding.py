@@ -7,6 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from feedline._checks import require
 from feedline.errors import ConfigError
 from feedline.storage.cache import Cache, CacheFull, find_cache
 
@@ -76,6 +77,7 @@ def _chat_template(name: str, contents: dict[str, Any], config: dict[str, Any]) 
 
 def _from_hub(name: str) -> dict[str, Path]:
     """The Hub is asked only for what no cache knows of, and by one process of a node."""
+    require("huggingface_hub", "text", f"Fetching the tokenizer {name!r}, which is not a local folder,")
     cache = find_cache(None)
     try:
         with cache.locked(f"tokenizer {name}") if cache else contextlib.nullcontext():

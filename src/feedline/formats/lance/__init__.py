@@ -25,6 +25,7 @@ def open_lance(
 ) -> Source:
     if not importlib.util.find_spec("lance"):  # it is imported only where it will be called
         require("lance", "lance", "Reading Lance")
+    require("pyarrow", "lance", "Reading Lance")
     from feedline.formats.lance.source import LanceSource
 
     if where is not None and not (isinstance(where, str) and where.strip()):

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from feedline._checks import require
 from feedline._progress import progress_bar
 from feedline.errors import ConfigError, DataError
 from feedline.formats.arrow.rows import to_numpy
@@ -279,6 +280,7 @@ def _table(address: TableAddress) -> Any:
 def _lance() -> Any:
     if "lance" not in sys.modules:  # then only we use it, and its warning at every fork would be a false alarm
         warnings.filterwarnings("ignore", "lance is not fork-safe", UserWarning)
+    require("lance", "lance", "Reading Lance")
     import lance
 
     return lance
