@@ -1,3 +1,6 @@
+# Without bytecode, each process that a test starts would compile all that it imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin

@@ -17,7 +17,7 @@ from feedline.transforms import CausalLM
 def test_sharded_batches():
     """In a process of its own: the device count is fixed at start, and JAX's threads make later forks unsafe."""
     code = f"import runpy; [check() for name, check in runpy.run_path({__file__!r}).items() if name[:6] == 'check_']"
-    variables = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
+    variables = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=8"}
     run_python(f"import sys; sys.path.insert(0, {str(ROOT / 'tests')!r}); {code}", env=variables)
 
 

@@ -6,6 +6,7 @@ import pickle
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.json
 import pyarrow.parquet as pq
 import pytest
 from chats import ChatTokenizer, assistant, call, chats, result, tool, user
@@ -223,7 +224,8 @@ def json_lines(path, rows):
 
 
 def stored_as(form, rows, folder):
-    table = pa.Table.from_pylist(rows)
+    # from_pylist would sort the keys in older versions of pyarrow.
+    table = pyarrow.json.read_json(pa.BufferReader("\n".join(map(json.dumps, rows)).encode()))
     if form == "jsonl":
         return json_lines(folder / "chats.jsonl", rows)
     if form == "arrow":

@@ -200,7 +200,9 @@ def test_bad_arguments_are_refused(small, tmp_path):
 def test_a_child_can_tokenize_after_its_parent_has(small, tmp_path, parallelism):
     small.save(str(tmp_path / "tokenizer.json"))
     code = """
-        import json, multiprocessing, sys, feedline as fl
+        import json, multiprocessing, os, sys, tokenizers, feedline as fl
+        if tokenizers.__version__ < "0.23":  # these print a notice of their own at a fork
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         ds = fl.from_arrays({"text": ["a b"] * 500}).tokenize(sys.argv[1])
         sums = [int(ds.take(range(500))["input_ids"].sum())]
         for method in ("fork", "spawn"):
