@@ -258,8 +258,8 @@ def test_a_write_is_noticed_when_there_is_no_time_to_ask_about_every_file(make_d
 
 def test_a_forked_process_and_its_parent_both_notice_a_write(make_data):
     code = """
-        import os, sys, feedline as fl, feedline.storage.changes
-        feedline.storage.changes._Allowance.is_left = lambda allowance: False
+        import os, sys, feedline as fl, feedline.storage.stores.changes
+        feedline.storage.stores.changes._Allowance.is_left = lambda allowance: False
         def notices():
             try:
                 ds[6]

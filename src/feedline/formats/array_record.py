@@ -26,7 +26,6 @@ from feedline.order.keys import digest
 from feedline.order.layout import cumulative
 from feedline.storage.blocks import Budget, FetchedBlocks, Fetcher, FileBlocks, Loaded, memory_budget
 from feedline.storage.cache import TRAILER_SIZE, Cache
-from feedline.storage.changes import OpenFile, require_version
 from feedline.storage.derived import derived_arrays
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.fetching import FileContents
@@ -34,6 +33,7 @@ from feedline.storage.listing import StoredFile, identity_of
 from feedline.storage.processes import ARRAY_RECORD, fork_safe, suspect_earlier_fork, was_forked_with
 from feedline.storage.recycling import new_array
 from feedline.storage.stores.base import CHUNK
+from feedline.storage.stores.changes import OpenFile, require_version
 from feedline.storage.stores.local import opened, stat_of
 from feedline.storage.threads import count_fetched, in_parallel
 

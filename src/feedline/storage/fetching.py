@@ -16,10 +16,10 @@ import numpy as np
 
 from feedline.native import Ints
 from feedline.storage.cache import Cache, CacheFull, Entry, version_of
-from feedline.storage.changes import require_version
 from feedline.storage.codecs import BadCompression, decompress
 from feedline.storage.faults import FileFault, Garbled, Missing, NoRanges, file_changed, wrong_size
 from feedline.storage.stores.base import Location, Span, Stat
+from feedline.storage.stores.changes import require_version
 from feedline.storage.threads import count_fetched, one_deadline, pause
 
 T = TypeVar("T")

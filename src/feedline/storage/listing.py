@@ -13,10 +13,10 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from feedline.order.keys import digest
 from feedline.storage.cache import Cache
-from feedline.storage.changes import require_version
 from feedline.storage.faults import FileFault, Missing, explained
 from feedline.storage.fetching import FileContents, StoredForm, fetch_once, fresh_since
 from feedline.storage.stores.base import CHUNK, TABLE_LOGS, Listing, Location, Span, Stat, is_hidden, with_folders
+from feedline.storage.stores.changes import require_version
 from feedline.storage.threads import in_parallel
 
 R = TypeVar("R")

@@ -11,8 +11,8 @@ from feedline._lazy import cached_property
 from feedline.errors import DataError
 from feedline.native import Ints
 from feedline.order.keys import as_bytes
-from feedline.storage.changes import OpenFile
 from feedline.storage.faults import Changed, FileFault, explained
+from feedline.storage.stores.changes import OpenFile
 from feedline.storage.stores.local import map_file, opened, stat_of
 
 

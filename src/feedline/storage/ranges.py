@@ -13,11 +13,11 @@ from feedline.order.grouping import distinct, groups
 from feedline.order.layout import cumulative
 from feedline.storage.blocks import Fetcher, FileBlocks, Loaded, file_budget
 from feedline.storage.cache import Cache
-from feedline.storage.changes import OpenFiles
 from feedline.storage.faults import FileFault, blaming, explained
 from feedline.storage.fetching import FileContents, joined_spans
 from feedline.storage.listing import StoredFile
 from feedline.storage.recycling import new_array
+from feedline.storage.stores.changes import OpenFiles
 from feedline.storage.stores.local import map_file
 from feedline.storage.threads import count_fetched, in_parallel
 

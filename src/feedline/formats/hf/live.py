@@ -21,9 +21,9 @@ from feedline.formats.columns import Column, Dense, Table
 from feedline.native import Bytes, Ints, ReadFault, locate
 from feedline.order.layout import Layout, cumulative
 from feedline.storage.cache import Cache
-from feedline.storage.changes import OpenFile, OpenFiles
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.recycling import new_array
+from feedline.storage.stores.changes import OpenFile, OpenFiles
 
 BLOCK_ROWS = 1 << 16  # shapes the order, so it may never change
 

@@ -20,11 +20,11 @@ from feedline.formats.source import checksum_of
 from feedline.native import Bytes, Ints
 from feedline.order.layout import cumulative
 from feedline.storage.cache import Cache
-from feedline.storage.changes import require_version
 from feedline.storage.codecs import CODECS
 from feedline.storage.derived import derived_arrays
 from feedline.storage.fetching import FileContents, StoredForm, fetch_once
 from feedline.storage.stores.base import Location, Stat
+from feedline.storage.stores.changes import require_version
 
 INDEX_NAME = "index.json"
 DATA, META = 0, 1  # a shard's parts; only text shards have the second

@@ -17,11 +17,11 @@ from feedline.native import Ints, Region
 from feedline.order.grouping import groups
 from feedline.storage.blocks import BlockCache, Fetcher, FileBlocks, Loaded, file_budget, memory_budget
 from feedline.storage.cache import Cache
-from feedline.storage.changes import OpenFile, OpenFiles
 from feedline.storage.derived import derived_arrays
 from feedline.storage.faults import Changed, FileFault, Garbled, Missing, Unreachable, blaming, wrong_size
 from feedline.storage.fetching import FileContents, StoredForm, blank_copy, joined_spans, new_hasher, read_span
 from feedline.storage.stores.base import Span, Stat
+from feedline.storage.stores.changes import OpenFile, OpenFiles
 from feedline.storage.stores.local import map_file
 from feedline.storage.threads import count_fetched, in_parallel
 

@@ -37,10 +37,10 @@ from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative
 from feedline.storage.blocks import FetchedBlocks, file_budget
 from feedline.storage.cache import Cache
-from feedline.storage.changes import OpenFile, OpenFiles
 from feedline.storage.faults import Changed, Denied, FileFault, Missing, Unreachable, explained
 from feedline.storage.fetching import fresh_since
 from feedline.storage.stores.base import Location, Stat, with_folders
+from feedline.storage.stores.changes import OpenFile, OpenFiles
 from feedline.storage.threads import count_fetched, in_parallel
 
 T = TypeVar("T")

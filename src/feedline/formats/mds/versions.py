@@ -16,10 +16,10 @@ import numpy as np
 
 from feedline.order.keys import digest
 from feedline.storage.cache import Cache
-from feedline.storage.changes import require_version
 from feedline.storage.faults import Denied, Missing, file_changed
 from feedline.storage.listing import ask_store
 from feedline.storage.stores.base import Listing, Location, Stat
+from feedline.storage.stores.changes import require_version
 from feedline.storage.stores.local import stat_of
 from feedline.storage.threads import in_parallel
 

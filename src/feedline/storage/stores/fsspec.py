@@ -10,9 +10,9 @@ from feedline._checks import require
 from feedline._locks import ProcessLock
 from feedline.errors import ConfigError
 from feedline.order.keys import digest, digest_of_value
-from feedline.storage.changes import require_version
 from feedline.storage.faults import Denied, FileFault, Missing, Unreachable
 from feedline.storage.stores.base import Listing, Location, Span, Stat, unversioned, without_hidden
+from feedline.storage.stores.changes import require_version
 from feedline.storage.stores.remote import RemoteStore, scrubbed
 
 T = TypeVar("T")

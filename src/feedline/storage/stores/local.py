@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 from feedline import native
 from feedline.native import Region
-from feedline.storage.changes import OpenFile, require_version
 from feedline.storage.faults import FileFault, Missing
 from feedline.storage.stores.base import BEFORE_INODE, CHUNK, TABLE_LOGS, Listing, Span, Stat, Store, is_hidden
+from feedline.storage.stores.changes import OpenFile, require_version
 
 
 @contextmanager
