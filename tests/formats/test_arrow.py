@@ -333,5 +333,5 @@ def test_a_file_that_shrinks_while_open(tmp_path):
     ds = fl.open(path := write(tmp_path / "a.arrow", tokens(0, 100, 512), 10))
     assert ds[0]["id"] == 0
     os.truncate(path, 5000)
-    with pytest.raises(fl.DataError, match="row 99 of .*a.arrow.*shrank"):
+    with pytest.raises(fl.DataError, match="row 99 of .*a.arrow.*has changed"):
         ds[99]

@@ -218,7 +218,7 @@ def test_a_large_file_of_ids_is_checked_as_it_is_read_and_may_shrink(tmp_path):
     with pytest.raises(fl.ConfigError, match="row -1 for position 1,000"):
         ds[1000]
     np.save(path, exported[:10])
-    with pytest.raises(fl.DataError, match="ids.npy.*shrank"):
+    with pytest.raises(fl.DataError, match="ids.npy.*has changed"):
         ds[4_000_000]
     for contents in (b"", b"0,1,2\n", path.read_bytes()[:-1]):
         path.write_bytes(contents)

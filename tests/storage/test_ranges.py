@@ -98,8 +98,8 @@ def test_damage_met_in_a_later_round_names_its_own_row(folder, budgets):
     numbers, starts, lengths = np.array([0, 4, 8]), np.zeros(3, np.int64), np.full(3, 10)
     ranges.gather(numbers, starts, lengths)
     os.truncate(folder / "b/d.bin", 0)
-    for problem in ("shrank", "has changed"):  # while it is mapped, and then when it is opened again
-        with pytest.raises(fl.DataError, match=rf"row 30 of .*d\.bin.*{problem}"):
+    for _ in range(2):  # while it is mapped, and then when it is opened again
+        with pytest.raises(fl.DataError, match=r"row 30 of .*d\.bin.*has changed"):
             ranges.gather(numbers, starts, lengths, np.array([10, 20, 30]))
 
 

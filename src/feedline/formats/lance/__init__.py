@@ -29,6 +29,8 @@ def open_lance(
 
     if where is not None and not (isinstance(where, str) and where.strip()):
         raise ConfigError(f'where must be an SQL condition such as "score > 3", not {where!r}.')
+    if remote := [path.url for path in paths if path.store.is_offline and not path.store.is_local]:
+        raise ConfigError(f"Lance reads {remote[0]} by itself, and not from the cache. Leave out offline=True.")
     folders = [_table_in(path, split) for path in paths]
     if twice := [url for url, count in Counter(folder.url for folder in folders).items() if count > 1]:
         raise ConfigError(f"The paths overlap: {twice[0]} is named twice. To repeat data, use ds.repeat.")

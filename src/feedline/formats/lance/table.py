@@ -49,8 +49,6 @@ class Snapshot:
     """One version of one table. It holds no object of Lance's, so it pickles, and a forked child has none to touch."""
 
     def __init__(self, location: Location, version: int | str | None) -> None:
-        if location.store.is_offline and not location.store.is_local:
-            raise ConfigError(f"Lance reads {location.url} by itself, and not from the cache. Leave out offline=True.")
         self.location = location
         self.version = version  # a number, once the manifest has been read
         self._table_id: str | None = None
