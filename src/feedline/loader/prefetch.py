@@ -33,6 +33,7 @@ from feedline.storage.threads import Cancelled
 _THREADS = 2  # most of a read runs without the GIL
 _READS_AHEAD = 3
 _BUSY_CALLER = 0.05  # seconds that it spends on the batches of one read
+_BETWEEN_LOOKS = 0.001  # seconds; looking for signal handlers would slow the quickest reads
 
 # The limits of one read.
 _BYTES = 8 << 20
@@ -177,7 +178,7 @@ class _ReadQueue:
         self._planned = start  # where the last of them ends
         self._size = _ReadSize(setup)
         self._error: BaseException | None = None
-        self._is_described = False
+        self._look_for_handlers_at = 0.0
         self._refilled_at, self._caller_is_busy = math.inf, False
         self._threads: Threads | None = None
         self._read_ahead: ReadAhead | None = None
@@ -188,7 +189,7 @@ class _ReadQueue:
         """Waits until `ready` holds a batch, or raises the error that the next batch met."""
         if self._threads and self._threads.pid != os.getpid():
             self._forget_parents_reads()
-        if not self._is_described and (self._depth == 0 or self._threads):  # threads' first batch need not wait
+        if self._depth == 0 or self._threads:  # the threads' first batch need not wait for this
             self._describe_for_handlers()
         self._caller_is_busy = time.perf_counter() - self._refilled_at > _BUSY_CALLER and not self._setup.workers
         while not self.ready:
@@ -213,9 +214,11 @@ class _ReadQueue:
 
     def _describe_for_handlers(self) -> None:
         """Reads the rows that a state needs, if a signal handler may ask for one where it could not read them."""
-        if signal_handlers():
-            self._is_described = True
-            self._setup.stage.describe()
+        if (now := time.perf_counter()) >= self._look_for_handlers_at:
+            self._look_for_handlers_at = now + _BETWEEN_LOOKS
+            if signal_handlers():
+                self._look_for_handlers_at = math.inf
+                self._setup.stage.describe()
 
     def _forget_parents_reads(self) -> None:
         """Starts afresh in a forked child, which has the reads but not the threads that would finish them."""
