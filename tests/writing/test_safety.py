@@ -204,7 +204,7 @@ def test_a_source_that_changed_in_one_row_is_refused(tmp_path, out, monkeypatch)
         return fl.open(tmp_path / "a.jsonl").map_batches(fails_at(700))
 
     leave_unfinished(source(100), out, monkeypatch)
-    with pytest.raises(fl.ConfigError, match="the source is another, or has changed|gives other rows"):
+    with pytest.raises(fl.ConfigError, match="gives other rows"):
         fl.write(source(101), out, shard_size=2000)
 
 
@@ -215,7 +215,7 @@ def test_so_is_data_in_memory(kind, out, monkeypatch):
         return fl.from_arrays({"id": ids}).map_batches(fails_at(700))
 
     leave_unfinished(source(100), out, monkeypatch)
-    with pytest.raises(fl.ConfigError, match="the source is another, or has changed|gives other rows"):
+    with pytest.raises(fl.ConfigError, match="gives other rows"):
         fl.write(source(101), out, shard_size=2000)
     assert fl.write(source(100), out, shard_size=2000)["rows_resumed"]
 
