@@ -29,7 +29,7 @@ from feedline.formats.arrow.rows import (
     validity,
 )
 from feedline.formats.arrow.source import ArrowTypedSource
-from feedline.formats.arrow.types import Decoder, cast, has_text_views, numbers_in, text_type
+from feedline.formats.arrow.types import LIST_TYPES, Decoder, cast, has_text_views, numbers_in, text_type
 from feedline.formats.columns import Column, Dense, Table, Vectors, merge
 from feedline.formats.source import common_path
 from feedline.native import Bytes, Ints
@@ -53,6 +53,7 @@ from feedline.storage.threads import in_parallel, one_deadline
 
 _HEADERS = 1 << 12  # about how many bytes a stream adds to its table
 
+_SHORT_TEXT = 64  # bytes; shorter values are expanded once, as that makes picking rows quicker
 _NULL = -1  # in place of a length
 
 
@@ -342,7 +343,7 @@ def block_column(array: pa.Array, kind: pa.DataType) -> BlockColumn:
     if text := text_type(kind):
         return _text_column(array.storage if isinstance(array, pa.ExtensionArray) else array, text)
     numeric = numbers_in(kind)
-    if not numeric and "dictionary<" in str(array.type) and not has_text_views(array.type):
+    if not numeric and not has_text_views(array.type) and _repeats_long_text(array):
         return BlockColumn(array)  # a long value that many rows share is repeated only in the rows that are picked
     array = cast(array, kind)
     if not numeric:
@@ -374,6 +375,16 @@ def pick_rows(
         data, lengths = _gather_spans(parts, which, rows)
         return Vectors(data.view(dtype), lengths // dtype.itemsize, python_numbers=True)
     return Dense(_gather_equal([part.data for part in parts], which, rows, shape, dtype), python_numbers=True)
+
+
+def _repeats_long_text(array: pa.Array) -> bool:
+    """Returns whether lists or structs hold a dictionary that would take far more room if it were expanded."""
+    if isinstance(array, pa.DictionaryArray) and (text := text_type(array.type)):
+        spans = _text_column(array, text).spans
+        return spans is not None and int(spans.view(np.int64)[1::2].sum()) > _SHORT_TEXT * len(array)
+    if isinstance(array, pa.StructArray):
+        return any(_repeats_long_text(array.field(number)) for number in range(array.type.num_fields))
+    return isinstance(array.type, (*LIST_TYPES, pa.MapType)) and _repeats_long_text(array.values)
 
 
 def _text_column(array: pa.Array, text: pa.DataType) -> BlockColumn:

@@ -26,7 +26,7 @@ from feedline.formats.registry import (
 )
 from feedline.formats.tables import TableFolder, tables_at
 from feedline.storage.cache import Cache
-from feedline.storage.listing import StoredFile, file_at, files_by_path, is_note, look_up_each, unlistable
+from feedline.storage.listing import StoredFile, file_at, files_by_path, is_note, look_up_each, paths_under, unlistable
 from feedline.storage.stores.base import Location
 
 _MDS_SHARD = re.compile(r"\.mds(\.\w+)?$")
@@ -65,7 +65,7 @@ def folder_format(location: Location, split: str | None, cache: Cache | None) ->
         return None
     if chosen_tables(location, split, cache):
         return "delta"
-    paths = files_by_path(location, cache).keys()
+    paths = paths_under(location, cache)
     format, folders = _marked_folders(paths)
     if format and format != "mds" and split is None:
         _refuse_files_beside(paths, folders, location)
@@ -83,7 +83,7 @@ def chosen_tables(folder: Location, split: str | None, cache: Cache | None) -> l
         tables[""].require_delta()
         return [(tables[""], split)]
     inside = tuple(tables)
-    beside = [path for path in files_by_path(folder, cache) if not path.startswith(inside) and _may_be_data(path)]
+    beside = [path for path in paths_under(folder, cache) if not path.startswith(inside) and _may_be_data(path)]
     chosen = paths_of_split([*tables, *beside], split, folder.url)
     found = [tables[path] for path in chosen if path in tables]
     for table in found:
@@ -138,16 +138,18 @@ def data_files(
     chosen = format or _only_format(named, inside, locations[0], cache)
     wanted = set(named if split is None else _named_of_split(named, split))
     files: list[StoredFile] = []
+    in_folders: list[StoredFile] = []
     for location, there in zip(locations, found, strict=True):
         if isinstance(there, dict):
             in_folder = _chosen_in(location, there, chosen, bool(format), split)
             if chosen == "parquet":
                 _refuse_tables(location, in_folder, cache)
             files += in_folder
+            in_folders += in_folder
         elif there in wanted:
             files.append(there)
     refuse_duplicates(files)
-    _refuse_gaps(file for file in files if file not in wanted)
+    _refuse_gaps(in_folders)
     if not format_named(chosen).may_be_compressed:
         for file in files:
             if without_codec(file.name) != file.name:

@@ -76,7 +76,7 @@ WRITTEN_NUMBERS = NUMBERS | POWER | DECIMAL_COMMA | DOUBTFUL_COMMA | GROUPED
 _MAY_BE_QUOTED = FLOAT | DECIMAL_COMMA | DOUBTFUL_COMMA | GROUPED | ERROR_WORD | ODD_WORD  # in an error
 _ODD_WORDS_AT_FIRST, _ROWS_PER_ODD_WORD = 8, 50  # a column with more than these allow is text, and is looked at no more
 
-QUOTE, _SPACE, _ZERO = b'" 0'
+QUOTE, _SPACE = b'" '
 # Neither of these bytes is ever part of UTF-8.
 CELL_END = b"\xfe"  # follows each cell, where cells are joined
 ESCAPE = b"\xff"  # replaces the first of two quotes that stand for one, and is dropped when the cell is decoded
@@ -294,10 +294,10 @@ class _CsvInference(TypeInference):
         self._refuse_second_header(found)
         if undecided := [column for column, kinds in enumerate(self._kinds) if kinds != TEXT]:
             cells, bounds = joined(text, *self._syntax.dialect.spans(text, starts, field_ends, undecided), CELL_END)
-            codes = np.frombuffer(cells, np.uint8)
-            numbers = np.count_nonzero((codes[bounds[1:] - 2] - np.uint8(_ZERO) < 10).reshape(-1, rows), axis=1)
+            # Counting the cells that begin like a number is near enough: digits sort after signs, and before letters.
+            are_numbers = (np.frombuffer(cells, np.uint8).take(bounds[:-1]) <= ord("9")).reshape(-1, rows)
             for number, column in enumerate(undecided):
-                self._cells[column].numbers += int(numbers[number])  # those that end in a digit, which is near enough
+                self._cells[column].numbers += int(np.count_nonzero(are_numbers[number]))
                 self._learn(column, cells, bounds[number * rows : (number + 1) * rows + 1], found)
                 if column and self._kinds[column] and not self._syntax.names[column]:
                     reason = f"column {column + 1} has values, but no name in {excerpt(self._syntax.header)}"
