@@ -35,7 +35,7 @@ from feedline.formats.parquet.footers import (
     repeated,
     type_of,
 )
-from feedline.formats.source import spread
+from feedline.formats.source import checksum_of, spread
 from feedline.native import Bytes, Ints, locate
 from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative
@@ -105,7 +105,12 @@ class ParquetSource(RowGroupSource):
         partitions = {name: values for name, values in partitions.items() if name in names}
         joint = joint_schema(schemas, [name for name in names if name not in partitions])
         fields = [(name, type_of(partitions[name]) if name in partitions else joint.field(name).type) for name in names]
+        writers, checksums = set(footers.writers.tolist()), footers.checksums.astype("<u4")
+        self._checksum = checksum_of(writers, checksums, ascii(sorted(partitions.items())))
         super().__init__(RowGroupReader(files, footers, pa.schema(fields, joint.metadata), partitions, cache), cache)
+
+    def checksum(self) -> str:
+        return self._checksum
 
 
 def _schemas_in_use(files: Sequence[StoredFile], footers: Footers) -> Schemas:
@@ -295,8 +300,9 @@ def _copied(file: StoredFile, starts: Ints, lengths: Ints) -> Bytes:
     """
     data = new_array((int(lengths.sum()),), np.uint8)
     try:
-        region = map_file(file.location.path, file.size, file.tag)
+        region, mapped = map_file(file.location.path, file.version)
         native.gather((region,), np.zeros_like(starts), starts, lengths, data)
+        mapped.require_unwritten()
     except FileFault as fault:
         raise explained(fault) from fault
     except native.ReadFault as fault:
