@@ -161,3 +161,12 @@ def test_a_forked_child_opens_a_table(tmp_path):
     child.start()
     child.join(60)
     assert child.exitcode == 6
+
+
+def test_a_table_in_a_store_is_not_opened_offline(tmp_path, bucket):
+    url = bucket.upload(table_with_deletion(tmp_path))
+    fl.open(url, storage_options=bucket.options)
+    bucket.proxy.requests.clear()
+    with pytest.raises(fl.ConfigError, match="deltalake.*offline=True"):
+        fl.open(url, storage_options=bucket.options, offline=True)
+    assert not bucket.proxy.requests

@@ -15,7 +15,7 @@ from feedline.formats.arrow.types import joint_schema, names_in
 from feedline.formats.finding import paths_of_split, refuse_duplicates
 from feedline.formats.lance.table import library_fault, uri_and_settings
 from feedline.formats.parquet.footers import read_footers
-from feedline.formats.parquet.source import RowGroupReader, RowGroupSource
+from feedline.formats.parquet.source import RowGroupSource
 from feedline.formats.source import Versioned, common_path
 from feedline.formats.tables import TableFolder
 from feedline.order.keys import digest
@@ -60,7 +60,7 @@ class DeltaSource(RowGroupSource, Versioned):
             raise ConfigError(f"{listed(schemas)} are partitioned in different ways. Join them with fl.concat.")
         keys = [key for key in live[0][1].partition if key in schema.names]
         partitions = {key: [entry.partition[key] for _, entry in live] for key in keys}
-        super().__init__(RowGroupReader(files, read_footers(files, cache), schema, partitions, cache), cache)
+        super().__init__(files, read_footers(files, cache), schema, partitions, cache)
 
         self.name, self.is_latest = common_path(schemas), version is None
         self.version = logs[0].version if len(logs) == 1 else [log.version for log in logs]
@@ -123,6 +123,8 @@ class DeltaLog(NamedTuple):
 
 def read_log(root: Location, version: int | None) -> DeltaLog:
     """Returns a version of a table, by default its latest, or refuses one that its files alone would misrepresent."""
+    if root.store.is_offline and not root.store.is_local:
+        raise ConfigError(f"deltalake reads the log of {root.url}, and not from the cache. Leave out offline=True.")
 
     def attempt() -> DeltaLog:
         uri, settings = uri_and_settings(root, "deltalake", retries_option="max_retries")

@@ -73,9 +73,21 @@ class RowGroupSource(DecodedSource):
 
     format = "parquet"
 
-    def __init__(self, groups: RowGroupReader, cache: Cache | None) -> None:
-        self.files, self._groups = groups.files, groups
-        super().__init__(groups, [file.url for file in groups.files], cache)
+    def __init__(
+        self,
+        files: Sequence[StoredFile],
+        footers: Footers,
+        schema: pa.Schema,
+        partitions: dict[str, list[PartitionValue]],
+        cache: Cache | None,
+    ) -> None:
+        self.files, self._groups = files, RowGroupReader(files, footers, schema, partitions, cache)
+        writers, checksums = set(footers.writers.tolist()), footers.checksums.astype("<u4")
+        self._checksum = checksum_of(writers, checksums, ascii(sorted(partitions.items())))
+        super().__init__(self._groups, [file.url for file in files], cache)
+
+    def checksum(self) -> str:
+        return self._checksum
 
     def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
         files, offsets = locate(self._groups.file_starts, rows)
@@ -105,12 +117,7 @@ class ParquetSource(RowGroupSource):
         partitions = {name: values for name, values in partitions.items() if name in names}
         joint = joint_schema(schemas, [name for name in names if name not in partitions])
         fields = [(name, type_of(partitions[name]) if name in partitions else joint.field(name).type) for name in names]
-        writers, checksums = set(footers.writers.tolist()), footers.checksums.astype("<u4")
-        self._checksum = checksum_of(writers, checksums, ascii(sorted(partitions.items())))
-        super().__init__(RowGroupReader(files, footers, pa.schema(fields, joint.metadata), partitions, cache), cache)
-
-    def checksum(self) -> str:
-        return self._checksum
+        super().__init__(files, footers, pa.schema(fields, joint.metadata), partitions, cache)
 
 
 def _schemas_in_use(files: Sequence[StoredFile], footers: Footers) -> Schemas:
