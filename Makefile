@@ -21,7 +21,7 @@ LITDATA := litdata==0.2.76
 BENCHMARKS := cold startup mixing memory samplers stores hub tokenizing packing images trainer training
 
 # What the tests import beside the extras and Streaming.
-TEST_TOOLS := pytest pytest-xdist scipy polars catalogue psutil python-snappy zstd
+TEST_TOOLS := pytest pytest-xdist 'moto[server]' omegaconf polars scipy catalogue psutil python-snappy zstd
 # These need later versions of the other libraries than the lowest, so they are laid over $(VENV) instead.
 FRAMEWORKS := accelerate lightning ray transformers
 
@@ -49,7 +49,8 @@ test-lowest: $(LOWEST)/.ready $(VENV)/.frameworks
 
 test-3.14: $(NEWEST)/.ready
 	$(NEWEST)/standard/bin/python $(PYTEST) -m 'not slow' @tests/python-3.14.txt
-	$(NEWEST)/free-threaded/bin/python -m pytest tests/free_threaded.py tests/native tests/order/test_golden.py
+	$(NEWEST)/free-threaded/bin/python -m pytest -W 'ignore:The global interpreter lock' \
+		tests/free_threaded.py tests/native tests/order/test_golden.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -106,7 +107,7 @@ $(LOWEST)/.ready: $(METADATA) $(NATIVE)
 	$(LOWEST)/bin/pip install --quiet --no-compile $(TORCH) uv
 	$(PYTHON) -c 'import runpy; print(*map("==".join, runpy.run_path("src/feedline/_versions.py")["LOWEST"].items()), sep="\n")' \
 		>$(LOWEST)/pins.txt
-	$(UV) $(TEST_TOOLS) 'moto[server]' --editable '.[array-record,delta,fsspec,grain,hub,images,jax,lance,plot,s3,text]'
+	$(UV) $(TEST_TOOLS) --editable '.[array-record,delta,fsspec,grain,hub,images,jax,lance,plot,s3,text]'
 	$(UV) --no-deps $(STREAMING)
 	$(UV) --no-deps --target $(LOWEST)/frameworks $(FRAMEWORKS)
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --no-deps --target $(LOWEST)/lightning-2.4 lightning==2.4.0
@@ -119,7 +120,7 @@ $(NEWEST)/.ready: $(SOURCE)
 	rm -rf $(NEWEST) build
 	micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(NEWEST)/standard python-gil=3.14 uv
 	micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(NEWEST)/free-threaded python-freethreading=3.14
-	$(UV) --python $(NEWEST)/standard --reinstall-package feedline $(TEST_TOOLS) '.[images,lance,text]'
+	$(UV) --python $(NEWEST)/standard --reinstall-package feedline $(TEST_TOOLS) '.[array-record,images,lance,s3,text]'
 	$(UV) --python $(NEWEST)/standard --no-deps $(STREAMING)
 	CFLAGS=-O0 $(UV) --python $(NEWEST)/free-threaded --reinstall-package feedline pytest .
 	touch $@

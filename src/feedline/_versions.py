@@ -18,7 +18,7 @@ LOWEST = {
     "xxhash": "3.1",
     # Stores
     "botocore": "1.36",
-    "fsspec": "2024.2",
+    "fsspec": "2024.6.1",
     "obstore": "0.12",
     # Formats
     "array-record": "0.7.1",
@@ -27,7 +27,7 @@ LOWEST = {
     "filelock": "3.30",
     "pillow": "10.0",
     "pyarrow": "21.0",
-    "pylance": "4.0",
+    "pylance": "7.0",
     # Text
     "huggingface-hub": "0.25",
     "jinja2": "3.1",

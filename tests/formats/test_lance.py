@@ -54,7 +54,8 @@ def test_the_same_rows_give_the_same_batches_in_each_format(tmp_path):
 
 
 def test_blobs_are_bytes(tmp_path):
-    lance.write_dataset(pa.table({"blob": lance.blob_array([b"ab", None, b"c"])}), tmp_path / "a.lance")
+    table = pa.table({"blob": lance.blob_array([b"ab", None, b"c"])})
+    lance.write_dataset(table, tmp_path / "a.lance", data_storage_version="2.2")
     assert fl.open(tmp_path / "a.lance").take([2, 0])["blob"] == [b"c", b"ab"]
     assert one_epoch(fl.open(tmp_path / "a.lance"))[0]["blob"] == [b"ab", None, b"c"]
 
@@ -151,7 +152,7 @@ def test_several_tables_and_splits(tmp_path):
         ({"version": "v2"}, fl.DataError, "no tag 'v2'"),
         ({"version": 0}, fl.ConfigError, "at least 1"),
         ({"version": [1, 1]}, fl.ConfigError, "2 versions"),
-        ({"where": "idx > 3"}, fl.ConfigError, "No field named idx.*input_ids"),
+        ({"where": "idx > 3"}, fl.ConfigError, "No field named idx"),
         ({"where": "id >>>"}, fl.ConfigError, "where='id >>>' cannot be used"),
         ({"where": len}, fl.ConfigError, "SQL condition"),
         ({"columns": ["text"]}, fl.ConfigError, "'id', 'input_ids'"),

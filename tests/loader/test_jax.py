@@ -113,7 +113,7 @@ def check_large_integers_never_wrap():
     ds = fl.from_arrays({"hash": np.array([1, 2**40])})
     with pytest.raises(fl.ConfigError, match=f"'hash' holds {2**40}.*jax_enable_x64"):
         next(iter(fl.Loader(ds, 2, output="jax")))
-    with jax.enable_x64(True):
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
         assert next(iter(fl.Loader(ds, 2, output="jax")))["hash"].tolist() == [1, 2**40]
 
 

@@ -130,6 +130,7 @@ def test_pad_and_pack_use_the_tokenizers_pad_id(small):
 
 
 def test_text_and_stored_tokens_give_the_same_batches(tmp_path):
+    pytest.importorskip("torch")
     values = [" ".join(TEXTS)[row % 17 : row % 101] for row in range(300)]
     text = stored(tmp_path / "text", {"text": "str"}, text=values)
     rows = [np.array(ids, np.uint16) for ids in listed(texts(values).tokenize(BERT))]

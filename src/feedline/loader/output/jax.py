@@ -86,7 +86,8 @@ class ShardedOutput(JaxOutput):
     def _sharding(self, ndim: int) -> Any:
         """Returns the sharding for a column. One with fewer axes than are named, such as `_valid`, takes the first."""
         if ndim not in self._by_ndim:
-            self._by_ndim[ndim] = self._target.update(spec=PartitionSpec(*tuple(self._target.spec)[:ndim]))
+            spec = PartitionSpec(*tuple(self._target.spec)[:ndim])
+            self._by_ndim[ndim] = NamedSharding(self._target.mesh, spec, memory_kind=self._target.memory_kind)
         return self._by_ndim[ndim]
 
 
