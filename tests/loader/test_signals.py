@@ -63,6 +63,8 @@ def test_a_signal_during_a_restore_saves_the_restored_position(on_signal):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_streaming_loader_that_awaits_an_epochs_first_batch_is_at_its_start(tmp_path, on_signal, workers):
+    pytest.importorskip("torch")
+
     class Rows(compat.StreamingDataset):
         def __getitem__(self, at):
             if at == 0:
