@@ -9,7 +9,7 @@ from typing import Any
 from feedline._callers import caller
 from feedline._checks import check_version
 from feedline.errors import ConfigError, StateError
-from feedline.loader.loader import FIRST_EPOCH_HOOKS, Internals, Loader
+from feedline.loader.loader import EPOCH_HOOKS, Internals, Loader
 
 
 def load_overlooked_states() -> None:
@@ -17,7 +17,7 @@ def load_overlooked_states() -> None:
 
     It loads none between epochs, nor if `estimated_stepping_batches` made it set the loaders up early.
     """
-    if (loop := _fit_loop()) is None or not _resumes(loop):
+    if (loop := _resuming_loop()) is None:
         return
     states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
     # With reloading, an unbroken run would have new loaders here too, perhaps over other data.
@@ -31,9 +31,11 @@ def load_overlooked_states() -> None:
     iter(loop._data_fetcher)  # torchdata's loaders apply a state only to a new iterator
 
 
-def _on_first_epoch(loader: Loader) -> None:
-    load_overlooked_states()
-    if (internals := Internals(loader)).is_fresh:
+def _on_epoch(loader: Loader) -> None:
+    internals = Internals(loader)
+    if _resuming_loop() and internals.is_fresh:
+        load_overlooked_states()
+    if internals.is_fresh:
         _check_fresh_start(loader.world_size if internals.rank_is_detected else None)
 
 
@@ -48,7 +50,7 @@ def _check_fresh_start(detected_ranks: int | None) -> None:
             f"The loader splits the data among {detected_ranks} ranks, but {type(strategy).__name__} has {ranks} "
             "data-parallel ranks. Give the loader mesh=self.device_mesh, or rank and world_size."
         )
-    if _resumes(loop) and loop.restarted_mid_epoch and batches.current.processed and not batches.is_last_batch:
+    if _resuming_loop() and loop.restarted_mid_epoch and batches.current.processed and not batches.is_last_batch:
         raise StateError(
             f"The checkpoint is {batches.current.processed:,} batches into an epoch, but has no state for this "
             "loader, so that epoch's data would start again. Switch loaders at the end of an epoch, or accept that "
@@ -61,12 +63,12 @@ def _fit_loop() -> Any:
     return loop if loop is not None and loop.trainer.training else None
 
 
-def _resumes(loop: Any) -> bool:
-    """Returns whether the run began from a checkpoint. An old Lightning can train, but miscounts when it resumes."""
-    if loop.trainer.ckpt_path is None:
-        return False
+def _resuming_loop() -> Any:
+    """Returns the fit loop if it began from a checkpoint. An old Lightning can train, but miscounts when it resumes."""
+    if (loop := _fit_loop()) is None or loop.trainer.ckpt_path is None:
+        return None
     check_version(type(loop).__module__, "Resuming a loader under Lightning")
-    return True
+    return loop
 
 
-FIRST_EPOCH_HOOKS.append(_on_first_epoch)
+EPOCH_HOOKS.append(_on_epoch)

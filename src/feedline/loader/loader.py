@@ -44,8 +44,8 @@ OutputKind = Literal["numpy", "torch", "jax"]
 
 T = TypeVar("T")
 
-FIRST_EPOCH_HOOKS: list[Callable[["Loader"], None]] = []
-"""These run when a trainer announces an epoch to a loader that has not moved yet. One may load a state into it."""
+EPOCH_HOOKS: list[Callable[["Loader"], None]] = []
+"""These run when a trainer announces an epoch to a loader. One may load a state into it if it has not moved yet."""
 
 _MOST_WORKERS = 1024
 
@@ -339,9 +339,7 @@ class Loader(BaseLoader):
 
     def _join_at(self, epoch: int) -> None:
         """Starts a fresh loader in the trainer's epoch. A loader that has a position keeps it."""
-        if not self._is_fresh:
-            return
-        for hook in FIRST_EPOCH_HOOKS:
+        for hook in EPOCH_HOOKS:
             hook(self)
         if self._is_fresh:
             self.set_epoch(epoch)
