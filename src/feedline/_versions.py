@@ -27,7 +27,7 @@ LOWEST = {
     "filelock": "3.30",
     "pillow": "10.0",
     "pyarrow": "21.0",
-    "pylance": "7.0",
+    "pylance": "9.0",
     # Text
     "huggingface-hub": "0.25",
     "jinja2": "3.1",
