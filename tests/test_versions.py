@@ -31,7 +31,7 @@ USES = [
     ("lance", "pylance", lambda: fl.open(FIXTURES / "lance_versions/data.lance")[0]),
     ("lance", "pylance", lambda: import_again("feedline.compat.lance")),
     ("grain", "grain", lambda: import_again("feedline.compat.grain")),
-    ("PIL", "pillow", lambda: fl.open(FIXTURES / "mds_encodings/data")[0]),
+    ("PIL.Image", "pillow", lambda: fl.open(FIXTURES / "mds_encodings/data")[0]),
     ("fsspec", "fsspec", lambda: fl.open("memory://data")),
     ("jax", "jax", lambda: fl.Loader(fl.range(4), 2, output="jax")),
     ("tokenizers", "tokenizers", tokenize_with_an_object),
@@ -39,9 +39,10 @@ USES = [
 ]
 
 
-@pytest.mark.parametrize(("package", "library", "use"), USES)
-def test_an_old_library_is_refused(monkeypatch, package, library, use):
-    monkeypatch.setattr(importlib.import_module(package), "__version__", "0.0.1", raising=False)
+@pytest.mark.parametrize(("module", "library", "use"), USES)
+def test_an_old_library_is_refused(monkeypatch, module, library, use):
+    importlib.import_module(module)
+    monkeypatch.setattr(sys.modules[module.partition(".")[0]], "__version__", "0.0.1", raising=False)
     with pytest.raises(fl.ConfigError, match=f'0.0.1 is installed. Run: pip install "{library}>={LOWEST[library]}"'):
         use()
 

@@ -130,8 +130,8 @@ def test_what_cannot_be_pickled_is_explained(how):
 
 
 def test_a_dead_worker_is_an_error_and_the_batch_can_be_tried_again(how, tmp_path):
-    def die_once(row):
-        if row["id"] == 9 and not (tmp_path / "died").exists():
+    def die_until_mended(row):  # a read of several batches is tried again singly, so one death might pass unseen
+        if row["id"] == 9 and not (tmp_path / "mended").exists():
             (tmp_path / "died").touch()
             if not os.fork():  # a child of its own keeps the socket open
                 while (tmp_path / "died").exists():
@@ -142,9 +142,10 @@ def test_a_dead_worker_is_an_error_and_the_batch_can_be_tried_again(how, tmp_pat
 
     seen = []
     try:
-        with fl.Loader(fl.range(20).map(die_once), 4, workers=2) as loader:
+        with fl.Loader(fl.range(20).map(die_until_mended), 4, workers=2) as loader:
             with pytest.raises(fl.FeedlineError, match=r"Worker process \d+ was killed"):
                 seen.extend(batch["id"].tolist() for batch in loader)
+            (tmp_path / "mended").touch()
             assert flat(seen + ids(loader)) == list(range(20))
     finally:
         (tmp_path / "died").unlink()
