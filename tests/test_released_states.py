@@ -107,6 +107,25 @@ def through_streaming(**options):
     return case
 
 
+def through_batching(method, weights, **options):
+    """Its epochs are short, so that the batches after the state reach into the next."""
+
+    def case(folder, state):
+        streams = [compat.Stream(local=folder / name, choose=rows) for name, rows in zip(("web", "code"), weights)]  # noqa: B905
+        ds = compat.StreamingDataset(streams=streams, batch_size=8, batching_method=method, **options)
+        loader = compat.StreamingDataLoader(ds, 8)
+
+        def batches():
+            yield from islice(loader, 1)  # the state that is saved here must keep the order too
+            loader.load_state_dict(loader.state_dict())
+            while True:
+                yield from loader
+
+        return resumed(state, batches, loader.state_dict, loader.load_state_dict)
+
+    return case
+
+
 def through_composer(loader, state):
     return resumed(state, loader.__iter__, lambda: loader.dataset.state_dict(12, True), loader.dataset.load_state_dict)
 
@@ -161,6 +180,11 @@ CASES = {
     "streaming, not shuffled": through_streaming(),
     "streaming, stratified": through_streaming(shuffle=True, batching_method="stratified"),
     "streaming, per stream": through_streaming(shuffle=True, batching_method="device_per_stream"),
+    "batching, stratified": through_batching("stratified", [27, 14]),
+    "batching, per stream": through_batching("per_stream", [27, 14], shuffle=True),
+    "batching, fixed": through_batching("device_per_stream", [27, 14], shuffle=True, sampling_method="fixed"),
+    "batching, a stream below a batch": through_batching("per_stream", [36, 5]),
+    "batching, one stream": through_batching("per_stream", [40], shuffle=True),
     "composer": composer,
     "modernbert": through_modernbert(),
     "modernbert, packed": through_modernbert(
@@ -179,7 +203,11 @@ def test_a_released_state_resumes_on_the_same_batches(name, folder):
     assert len(saved["next"]) == 4 and CASES[name](folder, saved["state"]) == saved
 
 
-@pytest.mark.parametrize("name", CASES)
+# A new run with a batching method has another order, in which no row is repeated.
+REORDERED = ("streaming, stratified", "streaming, per stream", "batching")
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(REORDERED)])
 def test_a_fresh_run_saves_the_released_state(name, folder):
     def but_for_digests(case):
         """Checksums are new, and tokenizers' digests are of a form that both engines share."""

@@ -47,6 +47,18 @@ def epoch(ds):
     return [row["id"] for row in ds]
 
 
+def beside_streaming(code, data, tmp_path, *arguments):
+    """Runs code on a copy of the data, in a process whose names in shared memory are not another test's."""
+    preamble = """
+        import itertools, json, logging, os, sys
+        sys.path.insert(0, sys.argv[2])
+        from support import streaming
+        logging.disable(logging.WARNING)
+        streaming().base.shared.prefix._each_prefix_int = lambda: itertools.count(10 * os.getpid())
+    """
+    return run_python(preamble + code, shutil.copytree(data, tmp_path / "copy"), ROOT / "tests", *arguments)
+
+
 def by_stream(ids):
     return [sum(i < 1000 for i in ids), sum(i >= 1000 for i in ids)]
 
@@ -55,7 +67,7 @@ def by_stream(ids):
 def test_every_argument_is_taken_and_documented(name):
     theirs, ours = (inspect.signature(getattr(home, name)).parameters for home in (streaming(), compat))
     assert [(p.name, p.default, p.kind) for p in theirs.values()] == [
-        (p.name, p.default, p.kind) for p in ours.values() if p.name not in ("window", "storage_options")
+        (p.name, p.default, p.kind) for p in ours.values() if p.name not in ("window", "storage_options", "offline")
     ]
     rows = re.findall(r"^\| (`.*?) \| (Honoured|No longer needed|Refused) \|", PAGE.read_text(), re.MULTILINE)
     fates = {argument: fate for cell, fate in rows for argument in re.findall(r"`(\w+)`", cell)}
@@ -109,11 +121,7 @@ def test_an_unshuffled_subset_comes_from_all_over(data):
 
 
 def test_the_same_rows_as_streamings_reader(data, tmp_path):
-    copy = shutil.copytree(data, tmp_path / "copy")
     code = """
-        import json, sys
-        sys.path.insert(0, sys.argv[2])
-        from support import streaming
         streams = [streaming().Stream(local=f"{sys.argv[1]}/{name}") for name in "ab"]
         ds = streaming().StreamingDataset(streams=streams, batch_size=4)
         asked = [*ds, ds[201], ds[-1], *ds[198:203], *ds[[7, 3]]]
@@ -122,7 +130,7 @@ def test_the_same_rows_as_streamings_reader(data, tmp_path):
     ds = StreamingDataset(streams=pair(data), batch_size=4)
     asked = [*ds, ds[201], ds[-1], *ds[198:203], *ds[[7, 3]]]
     ours = [len(ds), ds.size, [[row["id"], row["input_ids"].tolist()] for row in asked]]
-    assert ours == run_python(code, copy, ROOT / "tests")
+    assert ours == beside_streaming(code, data, tmp_path)
     with pytest.raises(IndexError, match="no sample 260"):
         ds[260]
 
@@ -165,10 +173,97 @@ def test_batching_methods(data, monkeypatch, method):
         monkeypatch.setenv("RANK", str(rank))
         monkeypatch.setenv("WORLD_SIZE", "2")
         ranks.append(epoch(StreamingDataset(streams=streams, batching_method=method, shuffle=True, batch_size=8)))
-    from_b = (np.array(ranks).reshape(2, 460 // 16, 8) >= 1000).sum(axis=2)
+    from_b = (np.array(ranks).reshape(2, -1, 8) >= 1000).sum(axis=2)
     assert abs(from_b.sum() - 112) <= 16
     expected = {"stratified": {4}, "per_stream": {0, 16}, "device_per_stream": {0, 8}}[method]
     assert set((from_b if method == "device_per_stream" else from_b.sum(axis=0)).ravel().tolist()) == expected
+
+
+METHODS = ["stratified", "per_stream", "device_per_stream"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("sampling", ["balanced", "fixed"])
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(
+    "weights", [[{}, {}], [{"choose": 130}, {"repeat": 2.5}], [{"choose": 0}, {"choose": 45}], [{"choose": 130}]]
+)
+@pytest.mark.filterwarnings("ignore:With window=")
+def test_batching_repeats_no_row_beyond_its_weight(data, monkeypatch, method, sampling, shuffle, weights):
+    streams, ranks = pair(data, *weights)[: len(weights)], []
+    options = {"batching_method": method, "sampling_method": sampling, "shuffle": shuffle, "batch_size": 7}
+    for rank in range(2):
+        monkeypatch.setenv("RANK", str(rank))
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        ranks.append(StreamingDataset(streams=streams, **options))
+    epochs = [flat(map(epoch, ranks)) for _ in range(4)]
+    for ids in epochs:
+        assert len(ids) == 2 * len(ranks[0]) > 0.85 * sum(stream.choose for stream in streams)
+        assert all(times <= np.ceil(streams[i >= 1000].repeat) for i, times in Counter(ids).items())
+    assert all(ids == epochs[0] for ids in epochs) == (not shuffle)
+    assert all(Counter(ids) == Counter(epochs[0]) for ids in epochs) == (not shuffle or sampling == "fixed")
+
+
+@pytest.mark.parametrize("method", METHODS[:2])
+def test_batching_keeps_as_many_rows_as_streaming(data, tmp_path, method):
+    code = """
+        streams = [streaming().Stream(local=f"{sys.argv[1]}/{name}") for name in "ab"]
+        ds = streaming().StreamingDataset(streams=streams, batch_size=7, batching_method=sys.argv[3])
+        print(json.dumps(sorted(row["id"] for row in ds)))
+    """
+    theirs = beside_streaming(code, data, tmp_path, method)
+    assert sorted(epoch(StreamingDataset(streams=pair(data), batch_size=7, batching_method=method))) == theirs
+
+
+@pytest.mark.parametrize("method", METHODS[1:])
+def test_a_stream_that_fills_no_batch_is_refused(data, method):
+    with pytest.raises(fl.ConfigError, match="Stream 1 has 5 rows.*Raise its weight"):
+        epoch(StreamingDataset(streams=pair(data, {}, {"choose": 5}), batch_size=8, batching_method=method))
+
+
+def test_public_attributes_have_streamings_values(data, tmp_path):
+    code = """
+        from feedline import compat
+
+        def public(item, skip):
+            names = (name for name in dir(item) if not name.startswith("_") and name not in skip)
+            return {name: getattr(item, name) for name in names if not callable(getattr(item, name))}
+
+        def attributes(home, weights, options):
+            streams = [home.Stream(local=f"{sys.argv[1]}/{name}", **weight) for name, weight in zip("ab", weights)]
+            ds = home.StreamingDataset(streams=streams, **options)
+            found = public(ds, ("streams", "shards", "spanner", "cache_usage"))
+            found["spanner"] = [ds.spanner[i] for i in (0, 19, 20, 259)]
+            for name in ("samples", "size", "column_names", "column_encodings", "column_sizes"):
+                found[f"shards.{name}"] = [getattr(shard, name) for shard in ds.shards]
+            for number, stream in enumerate([*streams, *ds.streams]):
+                found |= {f"{number}.{name}": value for name, value in public(stream, ()).items()}
+            return found
+
+        cases = [
+            ([{}, {}], {}),
+            ([{"proportion": 3}, {"proportion": 1}], {"epoch_size": "1k", "num_canonical_nodes": 2, "shuffle": True}),
+            ([{"repeat": 0.5, "download_retry": 0}, {"choose": 90}], {"batch_size": 4, "keep_zip": True}),
+        ]
+        found = [[attributes(home, *case) for home in (streaming(), compat)] for case in cases]
+        print(json.dumps(found, default=lambda value: value.tolist()))
+    """
+    for theirs, ours in beside_streaming(code, data, tmp_path):
+        assert {"num_canonical_nodes", "0.proportion"} <= theirs.keys()
+        assert {name: ours.get(name, "missing") for name in theirs} == theirs
+
+
+def test_a_stream_that_is_used_again_keeps_what_was_given(data):
+    streams = [Stream(local=data, split="a", proportion=3), Stream(local=data, proportion=1)]
+    first = StreamingDataset(streams=streams, split="b", batch_size=4)
+    assert [(stream.split, stream.proportion, stream.choose) for stream in streams] == [
+        ("a", 0.75, 195),
+        ("b", 0.25, 65),
+    ]
+    streams[1].proportion = 2
+    second = StreamingDataset(streams=streams, split="many", batch_size=4)
+    assert [(stream.split, stream.choose) for stream in second.streams] == [("a", 360), ("many", 240)]
+    assert first.streams[1].choose == 65
 
 
 def test_the_order_is_pinned(data):
@@ -182,7 +277,7 @@ def test_the_order_is_pinned(data):
         {"streams": pair(data), "shuffle": True, "batching_method": "stratified"},
     ]
     datasets = [StreamingDataset(batch_size=8, **case) for case in cases]
-    golden = "37340909 e0b06713 7777c56c 0758f3a5 029ad551 d7f1898d"
+    golden = "37340909 e0b06713 7777c56c 0758f3a5 029ad551 c307355e"
     assert " ".join(digest(np.array(epoch(ds) + epoch(ds)), size=4) for ds in datasets) == golden
 
 
@@ -199,7 +294,7 @@ def test_local_data_is_left_alone_and_split_is_inherited(tmp_path):
     before = snapshot(copy)
     streams = [Stream(local=copy), Stream(remote=copy, local=copy, split="zstd_raw_only")]
     assert len(epoch(StreamingDataset(streams=streams, split="zstd", batch_size=2))) == 28
-    assert snapshot(copy) == before and streams[0].split is None
+    assert snapshot(copy) == before
 
 
 def test_a_remote_is_cached_in_local_within_the_limit(data, bucket, tmp_path, monkeypatch):
@@ -216,6 +311,9 @@ def test_a_remote_is_cached_in_local_within_the_limit(data, bucket, tmp_path, mo
 
 def test_a_remote_that_is_a_folder_is_copied_to_local(data, tmp_path):
     assert epoch(StreamingDataset(remote=data / "b", local=tmp_path, batch_size=4)) == list(range(1000, 1060))
+    fetched = sum(path.stat().st_size for path in (data / "b").glob("*.mds"))
+    assert StreamingDataset(remote=data / "b", local=tmp_path).cache_usage >= fetched
+    assert StreamingDataset(local=data / "b").cache_usage == 0
     assert sum(path.is_file() for path in tmp_path.rglob("*")) >= 6
 
 

@@ -152,7 +152,7 @@ def test_composers_calls(folder):
         with pytest.warns(UserWarning, match="will be refused"):
             miscounted = loader.dataset.state_dict(count, True)
         with pytest.raises(fl.StateError, match="not the end of a step"):
-            resumed(miscounted)
+            ids(resumed(miscounted))
 
 
 def test_replication(folder):
@@ -206,10 +206,32 @@ def test_states_that_are_refused(folder):
         ({**ours, "feedline": ours["feedline"].replace('"state_version":1', '"state_version":2')}, "release"),
     ]:
         with pytest.raises(fl.StateError, match=message):
-            ds.load_state_dict(state)
+            StreamingDataLoader(ds, 10).load_state_dict(state)
         assert ds.state_dict(20, True) == ours
     ds.load_state_dict({**theirs, "sample_in_epoch": 0})
     assert ds.next_epoch == 3 and len(list(ds)) == ROWS
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_a_state_for_other_data_is_refused_until_another_replaces_it(folder, workers):
+    ds = dataset(folder, 10)
+    loader, fresh = DataLoader(ds, 10, **workers), ds.state_dict(0, False)
+    first = ids(loader)
+    ds.load_state_dict(dataset(folder, 10, shuffle_seed=1).state_dict(20, True))
+    for use in (lambda: ids(loader), lambda: ids(loader), lambda: ds.state_dict(0, True), lambda: ds.next_epoch):
+        with pytest.raises(fl.StateError, match="seed=1"):
+            use()
+    ds.load_state_dict(fresh)
+    assert ids(loader) == first
+
+
+@pytest.mark.filterwarnings("error")
+def test_rows_estimated_from_packs_are_whole_steps(folder):
+    ds = dataset(folder, 23)
+    ds.packing_ratio, rows = 23 / 5, [row["id"] for row in ds]
+    counts = [int(ds.packing_ratio * packs) for packs in (*range(5, 10 * 5, 5), 9 * 5 + 3)]  # the last step has 3 rows
+    assert any(count % 23 for count in counts[:-1])
+    assert [ds.state_dict(count, True)["sample_in_epoch"] for count in counts] == [*range(23, ROWS, 23), len(rows)]
 
 
 def test_loaders_that_could_not_resume_are_refused(folder):

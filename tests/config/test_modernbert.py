@@ -289,7 +289,7 @@ def test_composers_calls_resume_a_warm_up_on_other_ranks(data):
 
     longer = build_text_dataloader(config(data / "arrays", {"max_seq_len": 64}).train_loader, tokenizer(), 8, 2)
     for foreign in (state, None, {"epoch": 0, "sample_in_epoch": 5, "num_canonical_nodes": 128}):
-        with pytest.raises(fl.StateError, match="load_ignore_keys"):
+        with pytest.raises(fl.StateError, match="reset_time"):
             longer.dataset.load_state_dict(foreign)
 
 

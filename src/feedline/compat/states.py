@@ -5,11 +5,17 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+from feedline._callers import caller
 from feedline.errors import StateError
 from feedline.order import ORDER_VERSION
 
 KEY = "feedline"
 _VERSIONS = {"state_version": 1, "order_version": ORDER_VERSION}
+
+NEW_PHASE = (
+    "To begin a new phase of training on this data under Composer, call fit(reset_time=True), which is "
+    "reset_time: true in ModernBERT's config."
+)
 
 
 def encode_fields(**fields: Any) -> str:
@@ -39,6 +45,20 @@ def number_in(state: Mapping[str, Any], key: str, low: int = 0) -> int:
     if not low <= number < 2**62:
         raise malformed(f"{key} is not a whole number of {low} or more")
     return number
+
+
+def composer_state() -> Any:
+    """Returns Composer's `State` if that is what is loading a checkpoint, or else None.
+
+    Composer hands a dataset its state before `fit` is told whether to reset the time, and never tells the dataset.
+    """
+    state = caller("State")
+    return state if hasattr(state, "dataset_resumption") else None
+
+
+def is_at_time_zero(composer: Any) -> bool:
+    """Tells whether Composer has trained on no batch, as after `fit(reset_time=True)`, and so is resuming nothing."""
+    return composer is not None and not int(composer.timestamp.batch)
 
 
 def malformed(reason: str) -> StateError:

@@ -4,12 +4,13 @@
 order of the data, and are frozen with it.
 """
 
+import copy
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from feedline._checks import check_int
 from feedline.dataset import opening
@@ -17,10 +18,12 @@ from feedline.dataset.dataset import Dataset, stage_of
 from feedline.dataset.opening import concat, mix
 from feedline.dataset.pipeline import (
     name_of,
+    sources_of,
 )
 from feedline.dataset.stage import Epochs, Reordered, Request, Stage, Transformed
 from feedline.errors import ConfigError, DataError
 from feedline.formats.columns import Table, absent
+from feedline.formats.mds.source import MdsSource
 from feedline.native import Ints
 from feedline.order import splitting
 from feedline.order.keys import derive_key
@@ -42,6 +45,8 @@ _WINDOW_UNIT = 64
 @dataclass(kw_only=True, eq=False)
 class Stream:
     """A stream is one MDS dataset of a mixture, with at most one weight.
+
+    A `StreamingDataset` fills in the other weights and its own defaults. A later one still goes by what you gave.
 
     Args:
         remote, local: Where the data is. With both, `local` is the folder of the node cache.
@@ -75,6 +80,25 @@ class Stream:
             (check_int if name == "choose" else as_fraction)(name, weights[name])
         if self.download_timeout is not None and not as_fraction("download_timeout", self.download_timeout):
             raise ConfigError("download_timeout must be above 0.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self).update({name: value, "_given": {**vars(self).get("_given", {}), name: value}})
+
+    def as_given(self) -> "Stream":
+        """Returns a copy without the values that a dataset has filled in."""
+        stream = copy.copy(self)
+        stream.fill_in(**vars(self)["_given"])
+        stream.__post_init__()
+        return stream
+
+    def fill_in(self, **derived: Any) -> None:
+        """Sets attributes for client code to read, which `as_given` leaves out."""
+        vars(self).update(derived)
+
+    @property
+    def safe_keep_zip(self) -> bool:
+        """Tells whether Streaming would keep the compressed shards."""
+        return bool(self.keep_zip) or not self.is_fetched
 
     @property
     def is_fetched(self) -> bool:
@@ -167,22 +191,55 @@ class StreamOrder(NamedTuple):
             return self._shuffled(stored[0], self.seed).resize(self.epoch_size, self.redraw)
         return mix(self._sources(), self.weights, epoch_size=self.epoch_size, seed=self.seed, redraw=self.redraw)
 
-    def by_batch(self, method: str, batch_size: int | None, world_size: int) -> Dataset:
-        """Returns the dataset for any other batching method, whose epochs are whole global batches."""
-        if batch_size is None:
-            raise ConfigError(f"batching_method={method!r} needs batch_size.")
+    def by_batch(self, method: str, batch_size: int, world_size: int) -> Dataset:
+        """Returns the dataset for any other batching method. An epoch leaves out the rows that fill no batch."""
+        step_size, counts = batch_size * world_size, apportion(self.epoch_size, self.weights)
+        if method == "stratified":
+            each_step = self._rows_per_step(step_size)
+            steps = min(count // rows for count, rows in zip(counts, each_step, strict=True) if rows)
+            kept = [steps * rows for rows in each_step]
+        else:
+            kept = self._in_whole_batches(counts, _group_size(method, batch_size, world_size), step_size)
+        sources = list(map(self._one_epoch, range(len(counts)), counts, kept))
+        if method == "stratified":
+            sources = list(map(_without_lanes, sources))
+        mixed = mix(sources, kept, seed=self.seed, group_size=_group_size(method, batch_size, world_size))
+        return mixed if self.shuffle else Dataset(_FirstEpoch(stage_of(mixed)))
+
+    def by_batch_alone(self) -> Dataset:
+        """Returns what `by_batch` gives for a lone stream, every batch of which is pure, however short."""
+        return self._one_epoch(0, self.epoch_size, self.epoch_size)
+
+    def by_batch_reading_on(self, method: str, batch_size: int, world_size: int) -> Dataset:
+        """Returns the order in which feedline 0.1's states resume. Its streams read on across the ends of epochs."""
         step_size = batch_size * world_size
         if self.epoch_size < step_size:
             raise ConfigError(f"batching_method={method!r} needs an epoch of at least a global batch, {step_size:,}.")
         sources, weights = self._sources(), self.weights
         if method == "stratified":
-            sources, weights = (
-                [Dataset(_WithoutLanes(stage_of(source))) for source in sources],
-                self._rows_per_step(step_size),
-            )
-        group_size = {"stratified": 1, "per_stream": step_size, "device_per_stream": batch_size}[method]
-        rows = self.epoch_size - self.epoch_size % step_size
+            sources, weights = list(map(_without_lanes, sources)), self._rows_per_step(step_size)
+        rows, group_size = self.epoch_size - self.epoch_size % step_size, _group_size(method, batch_size, world_size)
         return mix(sources, weights, epoch_size=rows, seed=self.seed, redraw=self.redraw, group_size=group_size)
+
+    def _in_whole_batches(self, counts: list[int], batch_size: int, step_size: int) -> list[int]:
+        """Rounds each stream's rows down to whole batches, and then takes from the largest to leave whole steps."""
+        kept = [count - count % batch_size for count in counts]
+        for _ in range(sum(kept) % step_size // batch_size):
+            kept[kept.index(max(kept))] -= batch_size
+        if starved := [number for number, rows in enumerate(kept) if self.weights[number] and not rows]:
+            raise ConfigError(
+                f"Stream {starved[0]} has {counts[starved[0]]:,} rows in an epoch, too few for a batch of its own, of "
+                f"{batch_size:,} rows in a step of {step_size:,}. Raise its weight, lower the batch size, or use "
+                "batching_method='random'."
+            )
+        return kept
+
+    def _one_epoch(self, number: int, count: int, kept: int) -> Dataset:
+        """Returns the rows that an epoch keeps of the `count` that are one stream's share."""
+        if not self.shuffle:
+            return self._replace(redraw=False)._unshuffled(number, count).resize(kept, redraw=False)
+        ds = self._shuffled(self.stored[number], self._seed_of(number))
+        return Dataset(_WithinPasses(stage_of(ds), kept)) if self.redraw and kept else ds.resize(kept, redraw=False)
 
     def _rows_per_step(self, step_size: int) -> list[int]:
         counts = apportion(step_size, self.weights)
@@ -226,6 +283,30 @@ class Subset(Sampler):
         key = derive_key("subset", self.seed, epoch if self.varies_by_epoch else 0)
         chosen, _ = splitting.split(layout, [self.size, layout.rows - self.size], key)
         return chosen.rows(layout, positions)
+
+
+class Shard(NamedTuple):
+    """This tells what an index says of one shard, under the names of Streaming's readers."""
+
+    samples: int
+    column_names: list[str]
+    column_encodings: list[str]
+    column_sizes: list[int | None]
+
+    @property
+    def size(self) -> int:
+        return self.samples
+
+
+def source_of(stream: Dataset) -> MdsSource:
+    return cast(MdsSource, sources_of(stage_of(stream))[0])
+
+
+def shards_of(stream: Dataset) -> list[Shard]:
+    catalog = source_of(stream).catalog
+    schemas = [(list(each.names), list(each.encodings), list(each.sizes)) for each in catalog.schemas]
+    pairs = zip(catalog.rows.tolist(), catalog.schema_ids.tolist(), strict=True)
+    return [Shard(rows, *schemas[number]) for rows, number in pairs]
 
 
 def inherited(keys: Mapping[str, Any], **defaults: Any) -> dict[str, Any]:
@@ -305,6 +386,60 @@ def _in_units(name: str, size: int | float | str, units: Mapping[str, int], exam
 def _joined(parts: list[Dataset]) -> Dataset:
     parts = [part for part in parts if len(part)] or parts[:1]
     return concat(parts) if len(parts) > 1 else parts[0]
+
+
+def _group_size(method: str, batch_size: int, world_size: int) -> int:
+    """Returns how many rows in a run come from one stream."""
+    return {"stratified": 1, "per_stream": batch_size * world_size, "device_per_stream": batch_size}[method]
+
+
+def _without_lanes(ds: Dataset) -> Dataset:
+    return Dataset(_WithoutLanes(stage_of(ds)))
+
+
+class _WithinPasses(Reordered):
+    """This stage resizes a shuffled stream so that no row comes more often in an epoch than it must.
+
+    Short epochs read on through a pass, and skip its end if that would not fill one. A long epoch begins a new pass.
+    """
+
+    op = "within passes"
+
+    def __init__(self, input: Stage, rows: int) -> None:
+        repeats_rows = input.traits.repeats_rows or rows > input.length
+        super().__init__(input, rows, varies_by_epoch=True, lanes=input.traits.lanes, repeats_rows=repeats_rows)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.even(self.length)
+
+    def locate(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
+        if epochs_per_pass := self.input.length // self.length:
+            return positions + epochs % epochs_per_pass * self.length, epochs // epochs_per_pass
+        passes_per_epoch = -(-self.length // self.input.length)
+        return positions % self.input.length, positions // self.input.length + epochs * passes_per_epoch
+
+    def settings(self) -> dict[str, Any]:
+        return {"rows": self.length}
+
+
+class _FirstEpoch(Reordered):
+    """This stage gives its input's first epoch every time, since a mixture interleaves each epoch in another way."""
+
+    op = "first epoch"
+
+    def __init__(self, input: Stage) -> None:
+        super().__init__(input, input.length, varies_by_epoch=False)
+
+    @property
+    def layout(self) -> Layout:
+        return self.input.layout
+
+    def locate(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
+        return positions, 0
+
+    def settings(self) -> dict[str, Any]:
+        return {}
 
 
 class _WithoutLanes(Reordered):

@@ -66,6 +66,12 @@ class PassTracker:
         with self._record() as record:
             record.update(upcoming=upcoming, current=None)
 
+    def amend(self, change: Callable[[PassStart], PassStart]) -> None:
+        """Changes where the next pass starts, unless one has begun since the last `move`."""
+        with self._record() as record:
+            if record["current"] is None:
+                record["upcoming"] = change(record["upcoming"])
+
     def begin(self, plan: Callable[[PassStart], tuple[PassStart, PassStart]]) -> PassStart:
         """Returns the start of this worker's pass.
 

@@ -9,7 +9,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from feedline._checks import check_int, positions_in
-from feedline.compat.composer import CheckpointedBatches, ComposerDataLoader
+from feedline.compat.composer import ComposerDataLoader
 from feedline.compat.modernbert.pipeline import ModelColumns, is_for_evaluation, key_of, parse_modernbert, token_column
 from feedline.config.document import load
 from feedline.dataset import opening
@@ -19,13 +19,8 @@ from feedline.dataset.pipeline import (
     read_rows,
 )
 from feedline.dataset.stage import Request
-from feedline.errors import ConfigError, StateError
+from feedline.errors import ConfigError
 from feedline.loader.loader import EvalLoader
-
-_NEW_DATA = (
-    "To keep the model and start the data afresh, as for a new phase of training, pass Composer's Trainer "
-    "load_ignore_keys=['state/dataset_state'] and spin_dataloaders=False."
-)
 
 
 def build_text_dataloader(
@@ -46,23 +41,7 @@ def build_text_dataloader(
     is_eval = is_for_evaluation(name) if name else device_microbatch_size is None and not data.get("shuffle")
     sizes = {"device_batch_size": device_batch_size, "device_microbatch_size": device_microbatch_size}
     loader = parse_modernbert(*load(cfg), {"tokenizer": tokenizer, **sizes, "eval": is_eval, **keywords}, name).open()
-    if isinstance(loader, EvalLoader):
-        return loader
-    dataloader = ComposerDataLoader(loader)
-    vars(dataloader)["dataset"] = _AdvisingBatches(loader)  # torch allows no assignment
-    return dataloader
-
-
-class _AdvisingBatches(CheckpointedBatches):
-    """This adds to a state's errors how to go on with other data, as ModernBERT's phases of training do."""
-
-    def load_state_dict(self, obj: Mapping[str, Any] | None) -> None:
-        if obj is None or (isinstance(obj, Mapping) and "num_canonical_nodes" in obj):
-            raise StateError(f"The checkpoint is from another loader, whose order is not feedline's. {_NEW_DATA}")
-        try:
-            super().load_state_dict(obj)
-        except StateError as error:
-            raise StateError(f"{error} {_NEW_DATA}") from None
+    return loader if isinstance(loader, EvalLoader) else ComposerDataLoader(loader)
 
 
 class NoStreamingDataset(Dataset[Any]):
