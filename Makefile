@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 # These pin an older torch or NumPy, or bring in torchvision, so they are installed without their dependencies.
 STREAMING := mosaicml-streaming==0.13.0
 MEGATRON := megatron-core==0.16.1
-COMPOSER := composer==0.32.1 torch_optimizer==0.3.0 pytorch_ranger==0.1.1
+COMPOSER := composer==0.32.1 torch_optimizer==0.3.0 pytorch_ranger==0.1.1 llm-foundry==0.22.0
 LITDATA := litdata==0.2.76
 BENCHMARKS := cold startup mixing memory samplers stores hub tokenizing packing images trainer training
 

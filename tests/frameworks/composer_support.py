@@ -11,10 +11,12 @@ STAND_INS = """
     from unittest import mock
     import torch, torchmetrics, transformers
 
+    # Composer imports these for its vision algorithms and its cloud, which are not used here.
+    UNUSED = {"torchvision", "mcli"}
+
     class StandIn(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-        # Composer imports these for its vision algorithms and its cloud, which are not used here.
         def find_spec(self, name, path, target=None):
-            if name.partition(".")[0] in ("torchvision", "mcli"):
+            if name.partition(".")[0] in UNUSED:
                 return importlib.machinery.ModuleSpec(name, self, is_package=True)
 
         def create_module(self, spec):

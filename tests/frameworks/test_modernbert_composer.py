@@ -21,6 +21,7 @@ TRAIN = (
     from composer.models import ComposerModel
     from composer.utils import dist
     from omegaconf import OmegaConf
+    from feedline import StateError
     from feedline.compat import build_text_dataloader
 
     def documents(batch):
@@ -55,8 +56,8 @@ TRAIN = (
         def after_dataloader(self, state, logger):
             self.steps.append({"documents": documents(state.batch), "tokens": state.batch["input_ids"].tolist()})
 
-    def train(local, micro, **options):
-        data = {"local": local, "max_seq_len": 16, "mlm_probability": 0.3, "streaming": False}
+    def train(local, micro, max_seq_len=16, reset_time=False, **options):
+        data = {"local": local, "max_seq_len": max_seq_len, "mlm_probability": 0.3, "streaming": False}
         warm_up = {"batch_size_warmup_min_size": "${micro}", "batch_size_warmup_tokens": "600tok"}
         cfg = OmegaConf.create({
             "micro": micro,
@@ -83,11 +84,15 @@ TRAIN = (
         )
         batches, iterate = [], type(loader).__iter__
         with mock.patch.object(type(loader), "__iter__", lambda self: (batches.append(b) or b for b in iterate(self))):
-            trainer.fit()
-        trainer.close()
+            try:
+                trainer.fit(reset_time=reset_time)
+            except StateError as error:
+                return {"steps": notes.steps, "error": str(error)}
+            finally:
+                trainer.close()
         return {"steps": notes.steps, "fetched": len(batches), "evaluated": model.evaluated}
 
-    print(json.dumps([train(sys.argv[1], **run) for run in json.loads(sys.argv[2])]))
+    print(json.dumps([train(**{"local": sys.argv[1], **run}) for run in json.loads(sys.argv[2])]))
 """
 )
 
@@ -101,10 +106,31 @@ def masked_tokens(ranks):
     return [[token for token in flat(step) if token] for step in rows]
 
 
+def write_documents(folder, ids):
+    rows = ({"input_ids": np.full(2 + id * 7 % 15, id, np.uint16)} for id in ids)
+    return write_mds(folder, {"input_ids": "ndarray:uint16"}, rows, size_limit=1000)
+
+
+def test_context_extension_needs_only_reset_time(tmp_path):
+    short, ids = write_documents(tmp_path / "short", range(2000, 2060)), list(range(3000, 3100))
+    saving = {"save_interval": "1ba", "save_filename": "{batch}"}
+    extending = {"micro": 2, "local": str(write_documents(tmp_path / "long", ids)), "max_seq_len": 32}
+    from_first = {**extending, "load_path": str(tmp_path / "first/2")}
+    runs = [
+        {"micro": 2, "save_folder": str(tmp_path / "first"), **saving},
+        from_first,
+        {**from_first, "reset_time": True, "save_folder": str(tmp_path / "second"), **saving},
+        {**extending, "load_path": str(tmp_path / "second/2")},
+    ]
+    _, (refused,), extended, resumed = launch(TRAIN, 1, short, runs)
+    assert not refused["steps"] and "reset_time: true" in refused["error"]
+    assert sorted(flat(steps(extended))) == sorted(2 * ids)
+    assert steps(resumed) == steps(extended)[2:]
+
+
 def test_a_packed_warm_up_on_two_ranks_resumes_on_one_with_no_replay(tmp_path):
     ids = list(range(FIRST_ID, FIRST_ID + DOCUMENTS))
-    rows = ({"input_ids": np.full(2 + id * 7 % 15, id, np.uint16)} for id in ids)
-    data = write_mds(tmp_path / "data", {"input_ids": "ndarray:uint16"}, rows, size_limit=1000)
+    data = write_documents(tmp_path / "data", ids)
     saving = {"micro": 2, "save_folder": str(tmp_path / "saved"), "save_interval": "1ba", "save_filename": "{batch}"}
     (unbroken,) = launch(TRAIN, 2, data, [saving])
     seen = steps(unbroken)
