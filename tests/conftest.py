@@ -21,6 +21,7 @@ OUTSIDE_VARIABLES = (
     "AWS_",
     "AZURE_",
     "GOOGLE_",
+    "STORAGE_EMULATOR_",
 )
 DUMMY_KEYS = {
     "AWS_ACCESS_KEY_ID": "dummy-key",

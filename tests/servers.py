@@ -6,13 +6,16 @@ import functools
 import http.client
 import http.server
 import os
+import ssl
 import subprocess
 import sys
 import threading
 import time
 import urllib.parse
+import zlib
 from pathlib import Path
 from typing import NamedTuple
+from xml.sax.saxutils import escape
 
 KEYS = {"access_key_id": "dummy-key", "secret_access_key": "dummy-secret"}
 
@@ -145,6 +148,132 @@ def folder_as_store(folder):
     server = Server(_Objects)
     server.folder = folder
     return server
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: dict
+    body: bytes = b""
+
+    def with_headers(self, changes):
+        """None removes a header."""
+        return self._replace(headers={k: v for k, v in {**self.headers, **changes}.items() if v is not None})
+
+
+def reply_of(status, body=b"", headers=None):
+    return Reply(status, {"Content-Length": len(body), **(headers or {})}, body)
+
+
+def s3_error(status, code, headers=None):
+    return reply_of(status, f"<Error><Code>{code}</Code></Error>".encode(), headers)
+
+
+class _Edited(_Recording, http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        request = self.record()
+        self.rfile.read(int(request.headers.get("content-length", 0)))
+        reply = self.server.edit(request, self.server.reply_to(request))
+        self.send_response_only(reply.status)
+        for name, value in reply.headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            is_chunked = "Transfer-Encoding" in reply.headers
+            self.wfile.write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(reply.body), reply.body) if is_chunked else reply.body)
+            self.close_connection = reply.headers.get("Content-Length") != len(reply.body)
+
+    do_HEAD = do_POST = do_GET
+
+
+class ObjectServer(Server):
+    """Serves a dict as any bucket, whatever its keys. `edit(request, reply)` returns the reply to send instead."""
+
+    def __init__(self, objects, edit=lambda request, reply: reply, tls=None):
+        self.objects, self.edit, self.tls, self.has_ranges = objects, edit, tls, True
+        super().__init__(_Edited)
+        self.url = self.url.replace("http", "https") if tls else self.url
+        self.options = {"endpoint": self.url, "deadline": 20, **KEYS}
+
+    def get_request(self):
+        connection, address = super().get_request()
+        if self.tls:
+            connection = self.tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
+        return connection, address
+
+    def reply_to(self, request):
+        path, _, query = request.path.partition("?")
+        key, query = urllib.parse.unquote(path)[1:].partition("/")[2], dict(urllib.parse.parse_qsl(query))
+        if "list-type" in query:
+            return reply_of(200, self.listing(query.get("prefix", ""), "delimiter" in query))
+        if (body := self.objects.get(key)) is None:
+            return s3_error(404, "NoSuchKey")
+        headers = {"ETag": f'"{zlib.crc32(body)}"', "Last-Modified": "Mon, 02 Jun 2025 00:00:00 GMT"}
+        if "range" not in request.headers or not self.has_ranges:
+            return reply_of(200, body, headers)
+        first, last = map(int, request.headers["range"].removeprefix("bytes=").split("-"))
+        headers["Content-Range"] = f"bytes {first}-{min(last, len(body) - 1)}/{len(body)}"
+        return reply_of(206, body[first : last + 1], headers) if first < len(body) else reply_of(416)
+
+    def listing(self, prefix, one_level):
+        items = {}
+        for key in sorted(key for key in self.objects if key.startswith(prefix)):
+            name, is_deeper, _ = key.removeprefix(prefix).partition("/")
+            if one_level and is_deeper:
+                items[f"{name}/"] = f"<CommonPrefixes><Prefix>{escape(prefix + name)}/</Prefix></CommonPrefixes>"
+            else:
+                body = self.objects[key]
+                fields = f'<Key>{escape(key)}</Key><Size>{len(body)}</Size><ETag>"{zlib.crc32(body)}"</ETag>'
+                items[key] = f"<Contents>{fields}<LastModified>2025-06-02T00:00:00Z</LastModified></Contents>"
+        return f"<ListBucketResult>{''.join(items.values())}</ListBucketResult>".encode()
+
+
+class Authority(NamedTuple):
+    bundle: str
+    tls: ssl.SSLContext
+
+
+def private_authority(folder):
+    """Makes a certificate for 127.0.0.1. The one that signed it comes second in the bundle."""
+
+    def certificate(name, *options):
+        command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
+        command += ["-subj", f"/CN={name}", "-keyout", f"{name}.key", "-out", f"{name}.pem", *options]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        return (folder / f"{name}.pem").read_text()
+
+    (folder / "bundle.pem").write_text(certificate("other") + certificate("root"))
+    leaf = "-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"
+    certificate("server", "-CA", "root.pem", "-CAkey", "root.key", *leaf)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(folder / "server.pem", folder / "server.key")
+    return Authority(str(folder / "bundle.pem"), tls)
+
+
+def jsonl(ids):
+    return b"".join(b'{"id": %d}\n' % each for each in ids)
+
+
+def objects_of(kind, folder, rows=30):
+    """Writes a dataset with an `id` column, and returns its files by their keys under "data"."""
+    import pyarrow as pa
+
+    table = pa.table({"id": range(rows)})
+    if kind == "lance":
+        import lance
+
+        lance.write_dataset(table, folder)
+    elif kind == "delta":
+        import deltalake
+
+        deltalake.write_deltalake(folder, table)
+    else:
+        import pyarrow.parquet as pq
+
+        folder.mkdir(exist_ok=True)
+        pq.write_table(table, folder / "a.parquet", row_group_size=rows // 3)
+    return {f"data/{path.relative_to(folder)}": path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 class _Forwarding(_Recording, http.server.BaseHTTPRequestHandler):

@@ -23,7 +23,15 @@ from feedline.formats.source import Source
 from feedline.order.layout import Layout
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault
-from feedline.storage.listing import StoredFile, file_at, listing_once, paths_under, was_listed
+from feedline.storage.listing import (
+    StoredFile,
+    file_at,
+    is_refusal,
+    listing_once,
+    names_a_file,
+    paths_under,
+    was_listed,
+)
 from feedline.storage.paths import locate
 from feedline.storage.stores.base import Location
 
@@ -70,6 +78,9 @@ def open_source(
                 return opened_mds(locations)
             except NoIndexError as no_index:
                 _require_files(locations[0], cache, no_index)
+            except DataError as error:  # to those who may not list, a missing index is denied
+                if not (is_refusal(error) and names_a_file(locations[0])):
+                    raise
         format = format or folder_format(locations[0], split, cache)
         if format == "parquet" and _is_table(locations[0], split, cache):
             format = "delta"

@@ -26,7 +26,7 @@ from feedline.formats.registry import (
 )
 from feedline.formats.tables import TableFolder, tables_at
 from feedline.storage.cache import Cache
-from feedline.storage.listing import StoredFile, file_at, files_by_path, is_note, look_up_each, unlistable
+from feedline.storage.listing import StoredFile, file_at, file_if_any, files_by_path, is_note, look_up_each, unlistable
 from feedline.storage.stores.base import Location
 
 _MDS_SHARD = re.compile(r"\.mds(\.\w+)?$")
@@ -166,8 +166,9 @@ def file_or_folder(location: Location, cache: Cache | None) -> StoredFile | dict
     if files := files_by_path(location, cache):
         return {path: file for path, file in files.items() if not is_note(path)}
     megatron = location._replace(path=f"{location.path}.idx")  # its files go by their common prefix
-    if file := (None if looks_like_a_file else file_at(location, cache)) or file_at(megatron, cache):
+    if file := (None if looks_like_a_file else file_if_any(location, cache)) or file_if_any(megatron, cache):
         return file
+    file_at(location, cache)  # if it is denied, that is the error
     raise DataError(f"There are no files at {location.url}. Check the path.{unlistable(location)}")
 
 

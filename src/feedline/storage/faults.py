@@ -32,6 +32,22 @@ class Denied(FileFault):
     remedy = "Check the credentials and storage_options."
 
 
+class WrongRegion(Denied):
+    """The store refuses the request in a way that may mean that the bucket is in another region."""
+
+
+class Untrusted(Denied):
+    """The server's certificate is not one that this machine trusts."""
+
+    remedy = "If a private authority signed it, pass that one's PEM file as storage_options={'verify': path}."
+
+
+class Unsupported(Denied):
+    """The store has a key, or sends a header, that its client cannot parse."""
+
+    remedy = "Give that object a plain name and ASCII metadata, or name other files to read."
+
+
 class NoRanges(FileFault):
     """The server gives only whole files."""
 
@@ -46,6 +62,14 @@ class Unreachable(FileFault):
     """The store did not answer, or asked us to come back later."""
 
     remedy = "Check the network and the store, or allow more time with storage_options={'deadline': seconds}."
+
+
+class NoToken(Unreachable):
+    """The service that gives credentials did not answer."""
+
+
+class OutOfTime(Unreachable):
+    """The retries have reached their deadline."""
 
 
 class NotCached(Unreachable):

@@ -277,6 +277,8 @@ def read_span(form: StoredForm, span: Span, version: str | None = None) -> tuple
 
     def read() -> tuple[bytes, str]:
         found, chunks = form.chunks(span)
+        if not form.location.store.serves_ranges:  # each row would cost a whole file
+            raise NoRanges(form.location.url, "the server does not serve byte ranges")
         if version not in (None, found) and "unversioned" not in found:
             raise file_changed(form.location.url)
         return b"".join(chunks), found

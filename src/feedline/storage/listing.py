@@ -7,14 +7,15 @@ import posixpath
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
+from feedline.errors import DataError
 from feedline.order.keys import digest
 from feedline.storage.cache import Cache
 from feedline.storage.changes import require_version
-from feedline.storage.faults import FileFault, Missing, explained
+from feedline.storage.faults import Denied, FileFault, Missing, explained
 from feedline.storage.fetching import FileContents, StoredForm, fetch_once, fresh_since
 from feedline.storage.stores.base import CHUNK, TABLE_LOGS, Listing, Location, Span, Stat, is_hidden, with_folders
 from feedline.storage.threads import in_parallel
@@ -179,7 +180,24 @@ def _listing_of(folder: Location, cache: Cache | None) -> Listing:
         listing, path = above
         first, end = _place_in(listing, f"{path}/"), _place_in(listing, f"{path}0")  # "0" follows "/"
         return [(name[len(path) + 1 :], size, tag) for name, size, tag in listing[first:end]]
-    return ask_store("files", folder, cache, lambda: _without_markers(folder.store.files(folder.path)))
+
+    def listed() -> Listing:
+        try:
+            return _without_markers(folder.store.files(folder.path))
+        except Denied:
+            if names_a_file(folder):  # then nothing lies under it, and the user need not be allowed to list
+                return []
+            raise
+
+    return ask_store("files", folder, cache, listed)
+
+
+def names_a_file(location: Location) -> bool:
+    """Returns whether a remote path is that of a file which may be read, or the prefix of Megatron's pair."""
+    for each in (location, location._replace(path=f"{location.path}.idx")):
+        with suppress(Denied, Missing):
+            return bool(location.path and location.store.with_retries(each.stat))
+    return False
 
 
 def unlistable(location: Location) -> str:
@@ -214,6 +232,39 @@ def file_at(location: Location, cache: Cache | None) -> StoredFile | None:
     listing, path = _listing_above(location) or (ask_store("file", location, cache, alone), "")
     place = _place_in(listing, path)
     return StoredFile(location, *listing[place][1:]) if place < len(listing) and listing[place][0] == path else None
+
+
+def file_if_any(location: Location, cache: Cache | None) -> StoredFile | None:
+    """Does what `file_at` does, for a file that need not exist, such as an index beside the one that was named.
+
+    To a user who may not list, a store denies a missing file just as it does a forbidden one.
+    """
+    if location.store.is_offline and cache and cache.has(f"denied {location.key}"):
+        with suppress(DataError):
+            return file_at(location, cache)
+        return None
+    try:
+        return file_at(location, cache)
+    except DataError as error:
+        if not is_refusal(error) or _may_list(location, cache):
+            raise
+    ask_store("denied", location, cache, lambda: [location.url])  # for a start that is offline
+    return None
+
+
+def is_refusal(error: DataError) -> bool:
+    """Returns whether an error says that a store denied access."""
+    return isinstance(error.__cause__, Denied) and error.__cause__.reason.startswith("the store answered 40")
+
+
+def _may_list(location: Location, cache: Cache | None) -> bool:
+    try:
+        ask_store("children", location, cache, lambda: location.store.children(location.path))
+    except DataError as error:
+        if not is_refusal(error):
+            raise
+        return False
+    return not unlistable(location)
 
 
 def look_up_each(locations: Sequence[Location], look: Callable[[Location], R]) -> list[R]:

@@ -5,14 +5,24 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, partial
+from itertools import takewhile
 from typing import Any
 from urllib.parse import unquote
 
 from feedline._checks import refuse_url_as_path
 from feedline.errors import ConfigError, DataError
 from feedline.storage.cache import Cache
-from feedline.storage.listing import HADOOP_MARKER, ask_store, file_at, files_by_path, is_note, look_up_each
-from feedline.storage.stores.base import Location, is_hidden, with_folders
+from feedline.storage.listing import (
+    HADOOP_MARKER,
+    ask_store,
+    file_at,
+    file_if_any,
+    files_by_path,
+    is_note,
+    is_refusal,
+    look_up_each,
+)
+from feedline.storage.stores.base import EMPTY_NAME, Location, is_hidden, with_folders
 from feedline.storage.stores.local import LocalStore
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -36,6 +46,8 @@ def locate(path: Paths, options: Mapping[str, Any] | None, cache: Cache | None) 
         raise ConfigError("fl.open was given an empty list of paths.")
     pattern = _location(os.fsdecode(path), options or {})
     pattern.store.is_offline = cache is not None and cache.is_offline
+    pattern.store.cache = cache
+    pattern = _without_stray_slashes(pattern, cache)
     locations = []
     for each in _expand_braces(pattern, cache):
         if not (found := matches(each, cache)):
@@ -53,7 +65,7 @@ def matches(pattern: Location, cache: Cache | None) -> list[Location]:
     if store.is_local:
         if os.path.exists(path) or os.path.exists(f"{path}.idx"):  # Megatron's files go by their prefix
             return [pattern]
-    elif not _WILDCARD.search(path) or ("*" not in path and file_at(pattern, cache)):
+    elif not _WILDCARD.search(path) or ("*" not in path and file_if_any(pattern, cache)):
         return [pattern]
     folder, parts = _split(pattern, cache)
     if not parts:
@@ -62,6 +74,20 @@ def matches(pattern: Location, cache: Cache | None) -> list[Location]:
     visible = _outermost({path for path in found if _is_visible(path, parts)})
     data = [path for path in visible if not is_note(path)]
     return [folder / path for path in data or visible]
+
+
+def _without_stray_slashes(pattern: Location, cache: Cache | None) -> Location:
+    """Reads `a//b` as `a/b`, as a disk does, unless the store has something under the name as it is written."""
+    if EMPTY_NAME not in pattern.path:
+        return pattern
+    plain = "/".join(takewhile(lambda name: not re.search(r"[*?[{]", name), pattern.path.split("/")))
+    try:
+        if EMPTY_NAME in plain and (file_if_any(pattern, cache) or _children(pattern._replace(path=plain), cache)):
+            return pattern
+    except DataError as error:
+        if not is_refusal(error):
+            raise
+    return pattern._replace(path=pattern.path.replace(f"{EMPTY_NAME}/", ""))
 
 
 def _expand_braces(pattern: Location, cache: Cache | None) -> list[Location]:
@@ -85,7 +111,12 @@ def _exists_as_written(pattern: Location, cache: Cache | None) -> bool:
     named = pattern._replace(path=pattern.path.removesuffix(rest) + rest.partition("/")[0])
     if named.store.is_local:
         return os.path.exists(named.path) or os.path.exists(f"{named.path}.idx")
-    return bool(file_at(named, cache) or _children(named, cache))
+    try:
+        return bool(file_at(named, cache) or _children(named, cache))
+    except DataError as error:
+        if not is_refusal(error):  # those who may not list can still name their files with braces
+            raise
+        return False
 
 
 def _may_hold_paths(value: Any) -> bool:

@@ -3,6 +3,9 @@
 A forked child inherits the locks of obstore, Lance and ArrayRecord, but not their threads, so their calls may hang or
 crash there. Such a child starts a fresh interpreter as its helper, and has the calls made there. The helper ends when
 the child does.
+
+These libraries also put some environment variables before their settings. Where those disagree, the calls go to a
+helper that has another environment, since changing this process's would affect the user's other threads.
 """
 
 import atexit
@@ -20,28 +23,35 @@ from feedline._locks import ProcessLock
 from feedline.storage.faults import Unreachable
 from feedline.storage.threads import Cancelled
 
+Environment = tuple[tuple[str, str | None], ...]  # changes to variables, of which None removes one
+
 ARRAY_RECORD = "array_record.python.array_record_module"
 
 _LIBRARIES_WITH_THREADS = ("obstore", "lance", "deltalake", ARRAY_RECORD)
 _LONGEST_WAIT_AT_EXIT = 10.0  # seconds; a call that is stuck on a store is then left behind
 
 _inherited: set[str] = set()  # the libraries that were loaded in a process that this one was forked from
-_helper: "Helper | None" = None
+_helpers: dict[Environment, "Helper"] = {}
 _helper_lock = ProcessLock()
 _calls_under_way: set[object] = set()
 _exiting_thread: int | None = None  # it runs the exit handlers, which may still read
 
 
 def fork_safe(
-    library: str, url: str, call: Callable[..., Iterator[Any]], *args: Any, fd: int | None = None
+    library: str,
+    url: str,
+    call: Callable[..., Iterator[Any]],
+    *args: Any,
+    fd: int | None = None,
+    environment: Environment = (),
 ) -> Iterator[Any]:
     """Yields the items of `call(*args)`, which runs in the helper process if `library` came through a fork.
 
     The function, its arguments and its items must pickle. With `fd`, the function also gets a descriptor of that open
-    file, as its last argument. Errors name `url`.
+    file, as its last argument. With an `environment`, it always runs in a helper. Errors name `url`.
     """
-    if was_forked_with(library):
-        return _call_in_helper(url, call, args, fd)
+    if environment or was_forked_with(library):
+        return _call_in_helper(url, call, args, fd, environment)
     return call(*args) if fd is None else call(*args, fd)
 
 
@@ -78,22 +88,24 @@ def library_call() -> Iterator[None]:
 class Helper:
     """A fresh interpreter that makes calls for this process, until its control socket closes."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Environment) -> None:
         import subprocess  # few processes need a helper
 
         self.control, theirs = socket.socketpair()
         code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from {__name__} import serve; serve()"
+        variables = {name: value for name, value in {**os.environ, **dict(environment)}.items() if value is not None}
         with theirs:  # in its own session, so that Ctrl-C is for the trainer alone
-            self.process = subprocess.Popen([sys.executable, "-c", code], stdin=theirs.fileno(), start_new_session=True)
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", code], stdin=theirs.fileno(), env=variables, start_new_session=True
+            )
 
 
-def running_helper() -> Helper:
+def running_helper(environment: Environment = ()) -> Helper:
     """Returns this process's helper, and starts one if there is none or if it has died."""
-    global _helper
     with _helper_lock:
-        if _helper is None or _helper.process.poll() is not None:
-            _helper = Helper()
-        return _helper
+        if environment not in _helpers or _helpers[environment].process.poll() is not None:
+            _helpers[environment] = Helper(environment)
+        return _helpers[environment]
 
 
 def serve() -> None:
@@ -105,19 +117,19 @@ def serve() -> None:
 
 
 def _call_in_helper(
-    url: str, call: Callable[..., Iterator[Any]], args: tuple[Any, ...], fd: int | None
+    url: str, call: Callable[..., Iterator[Any]], args: tuple[Any, ...], fd: int | None, environment: Environment
 ) -> Iterator[Any]:
     ours, theirs = socket.socketpair()
     with ours, ours.makefile("rb") as replies:
         try:
             with theirs:
                 fds = [theirs.fileno()] if fd is None else [theirs.fileno(), fd]
-                socket.send_fds(running_helper().control, [b"c"], fds)
+                socket.send_fds(running_helper(environment).control, [b"c"], fds)
             ours.sendall(pickle.dumps((call, args)))
             while isinstance(reply := pickle.load(replies), list):
                 yield reply[0]
         except (OSError, EOFError, pickle.UnpicklingError):
-            raise Unreachable(url, "the helper process that reads for this forked one ended") from None
+            raise Unreachable(url, "the helper process that reads for this one ended") from None
     if reply:
         raise reply
 
@@ -139,12 +151,10 @@ def _answer(socket_fd: int, *fds: int) -> None:
 
 
 def _note_fork() -> None:
-    global _helper
     _inherited.update(name for name in _LIBRARIES_WITH_THREADS if name in sys.modules)
     _calls_under_way.clear()
-    if _helper is not None:  # it is the parent's
-        _helper.control.close()
-        _helper = None
+    while _helpers:  # they are the parent's
+        _helpers.popitem()[1].control.close()
 
 
 def _wait_for_calls() -> None:

@@ -13,7 +13,7 @@ from feedline._checks import check_int, columns_among, listed
 from feedline.errors import ConfigError, DataError
 from feedline.formats.arrow.types import joint_schema, names_in
 from feedline.formats.finding import paths_of_split, refuse_duplicates
-from feedline.formats.lance.table import library_fault, uri_and_settings
+from feedline.formats.lance.table import library_environment, library_fault, uri_and_settings
 from feedline.formats.parquet.footers import read_footers
 from feedline.formats.parquet.source import RowGroupReader, RowGroupSource
 from feedline.formats.source import Versioned, common_path
@@ -126,7 +126,16 @@ def read_log(root: Location, version: int | None) -> DeltaLog:
 
     def attempt() -> DeltaLog:
         uri, settings = uri_and_settings(root, "deltalake", retries_option="max_retries")
-        (log,) = fork_safe("deltalake", root.url, _call_deltalake, uri, settings, root.url, version)
+        (log,) = fork_safe(
+            "deltalake",
+            root.url,
+            _call_deltalake,
+            uri,
+            settings,
+            root.url,
+            version,
+            environment=library_environment(root),
+        )
         return DeltaLog(*log)
 
     try:

@@ -26,7 +26,7 @@ from feedline.storage.cache import Cache
 from feedline.storage.derived import derived_arrays
 from feedline.storage.faults import FileFault, Missing, explained, file_changed
 from feedline.storage.listing import StoredFile, files_by_path, identity_of
-from feedline.storage.processes import fork_safe, library_call, was_forked_with
+from feedline.storage.processes import Environment, fork_safe, library_call, was_forked_with
 from feedline.storage.stores.base import Location
 from feedline.storage.stores.cloud import CloudStore, fault_of
 from feedline.storage.stores.remote import scrubbed
@@ -36,6 +36,8 @@ _FRAGMENTS_PER_SCAN = 16
 
 _METADATA_CACHE = 256 << 20  # Lance's default is a gigabyte for each table
 _SOURCE_LINES = re.compile(r",? (location: )?/\S+\.rs:\d+:\d+")
+
+_FROM_THE_STORE = ("status code: ", "HTTP error: ", "redirect without LOCATION")
 
 _open_tables: dict[str, tuple["TableAddress", Any]] = {}
 """By `TableAddress.handle`."""
@@ -150,7 +152,15 @@ class Snapshot:
             pause()
             uri, settings = uri_and_settings(self.location)
             address = TableAddress(uri, self.location.url, settings, self.version, self._table_id, self._handle)
-            (result,) = fork_safe("lance", address.url, _call_lance, function, address, *args)
+            (result,) = fork_safe(
+                "lance",
+                address.url,
+                _call_lance,
+                function,
+                address,
+                *args,
+                environment=library_environment(self.location),
+            )
             return result
 
         return self.location.store.with_retries(attempt)
@@ -302,7 +312,7 @@ def library_fault(error: BaseException, url: str, settings: str) -> FileFault:
     """Turns an error of Lance's into a fault that holds no secret. deltalake has the same client for stores."""
     secrets = [value for name, value in json.loads(settings).items() if _may_be_secret(name, value)]
     text = scrubbed(_tidy(error), secrets)
-    if isinstance(error, Exception) and ("status code: " in text or "HTTP error: " in text):
+    if isinstance(error, Exception) and any(sign in text for sign in _FROM_THE_STORE):
         return fault_of(error, url, json.dumps([None, None, secrets]))
     return (Missing if "not found" in text.lower() else FileFault)(url, text)
 
@@ -335,17 +345,18 @@ def uri_and_settings(
     return f"{_SCHEMES.get(scheme, scheme)}://{bucket}/{location.path}", json.dumps(texts)
 
 
+def library_environment(location: Location) -> Environment:
+    """Returns the changes to the environment without which a library's own client would not follow its settings."""
+    return location.store.library_environment() if isinstance(location.store, CloudStore) else ()
+
+
 def _for_s3(config: dict[str, Any]) -> dict[str, Any]:
     """Returns S3 settings under Lance's names.
 
-    Only full names override the environment. Without a region or keys, Lance would ask the instance for them.
+    Only full names override the environment. Without keys, Lance would ask the instance for them.
     """
     options = {f"aws_{name}": value for name, value in config.items()}
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    if region or "endpoint" in config:
-        options.setdefault("aws_region", region or "us-east-1")
-    is_unsigned = str(config.get("skip_signature", os.environ.get("AWS_SKIP_SIGNATURE"))).lower() in ("1", "true")
-    return {**_NO_KEYS, **options, "aws_skip_signature": True} if is_unsigned else options
+    return {**_NO_KEYS, **options} if config["skip_signature"] else options
 
 
 def _for_google(config: dict[str, Any]) -> dict[str, Any]:

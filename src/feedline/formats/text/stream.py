@@ -111,7 +111,7 @@ def _stored(file: StoredFile, progress: Progress) -> Iterator[bytes]:
     store, form, start = file.location.store, file.contents().forms[0], 0
 
     def read(start: int, stop: int) -> list[bytes]:
-        return list(form.chunks(None if stop - start == file.size else (start, stop))[1])
+        return list(form.chunks((start, stop))[1])
 
     while start < file.size:
         stop = min(start + (_LOCAL_READ if store.is_local else _REMOTE_READ), file.size)

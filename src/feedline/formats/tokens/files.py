@@ -23,7 +23,7 @@ from feedline.native import Ints
 from feedline.storage.cache import Cache
 from feedline.storage.derived import derived_arrays
 from feedline.storage.faults import FileFault, explained
-from feedline.storage.listing import StoredFile, file_at, identity_of, look_up_each
+from feedline.storage.listing import StoredFile, file_if_any, identity_of, look_up_each
 from feedline.storage.npy import npy_header
 from feedline.storage.paths import locate, matches
 from feedline.storage.stores.base import Location
@@ -262,7 +262,7 @@ def _beside(file: StoredFile, suffix: str) -> Location:
 
 
 def _files_at(locations: Sequence[Location], cache: Cache | None) -> list[StoredFile | None]:
-    return look_up_each(locations, lambda location: file_at(location, cache))
+    return look_up_each(locations, lambda location: file_if_any(location, cache))
 
 
 # Parsing headers

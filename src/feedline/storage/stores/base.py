@@ -6,13 +6,17 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    from feedline.storage.cache import Cache
 
 T = TypeVar("T")
 
 Span = tuple[int, int]
 Listing = list[tuple[str, int, str]]  # each file's relative path, size and tag
 BEFORE_INODE = "\0"  # in the tag of a local file, which is its mtime, its ctime and its inode number
+EMPTY_NAME = "\0"  # stands in a path for what lies between the slashes of a key such as a//b
 CHUNK = 8 << 20  # each one is a return to the GIL
 
 DELTA_LOG = "_delta_log"
@@ -30,6 +34,10 @@ class Stat(NamedTuple):
     def lasting_tag(self) -> str:
         """The tag for cache keys, which leaves out the inode number of a local file."""
         return self.tag.partition(BEFORE_INODE)[0]
+
+    @property
+    def is_versioned(self) -> bool:
+        return not self.tag.startswith("unversioned ")
 
     def has_tag(self, tag: str) -> bool:
         """Returns whether a tag is of this version of the file.
@@ -68,6 +76,8 @@ class Store(ABC):
 
     is_local = False
     is_offline = False  # if so, it is never asked, and the cache's copies count as current
+    serves_ranges = True  # until it has shown otherwise
+    cache: "Cache | None" = None  # for whole copies of files, if it does not
 
     @abstractmethod
     def url(self, path: str) -> str:
@@ -109,6 +119,15 @@ class Store(ABC):
     def with_retries(self, attempt: Callable[[], T], url: str = "") -> T:
         """Tries again after faults that may pass. `url` is what is wanted, for the error of a store that is offline."""
         return attempt()
+
+
+def path_of_key(key: str) -> str:
+    """Returns the path of an object's key, or of a folder's prefix. Unlike the key, it survives being normalised."""
+    return "/".join(name or EMPTY_NAME for name in key.removesuffix("/").split("/")) if key else ""
+
+
+def key_of_path(path: str) -> str:
+    return path.replace(EMPTY_NAME, "")
 
 
 def is_hidden(relative_path: str) -> bool:

@@ -1,149 +1,109 @@
-"""S3, Google Cloud Storage, Azure and HTTP, through obstore.
+"""What S3, Google Cloud Storage, Azure and HTTP share: their options, and the requests that obstore makes for them.
 
-Credentials that expire are renewed here, and given to obstore as plain settings. The calls into obstore take and yield
-plain data, so that a forked child can have its helper process make them.
+The calls into obstore take and yield plain data, so that a helper process can make them.
 """
 
 from __future__ import annotations
 
-import base64
 import functools
 import json
 import os
 import posixpath
 import re
-import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
-from datetime import datetime, timedelta
-from typing import Any
-from urllib.parse import unquote, urlsplit
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, ClassVar
 
-from feedline._checks import require
-from feedline._locks import ProcessLock
 from feedline.errors import ConfigError
 from feedline.order.keys import digest
-from feedline.storage.faults import Denied, FileFault, Missing, NoRanges, Unreachable
-from feedline.storage.processes import fork_safe
-from feedline.storage.stores.base import CHUNK, Listing, Location, Span, Stat, unversioned, without_hidden
+from feedline.storage.faults import (
+    Denied,
+    FileFault,
+    Garbled,
+    Missing,
+    NoRanges,
+    NoToken,
+    Unreachable,
+    Unsupported,
+    Untrusted,
+    WrongRegion,
+)
+from feedline.storage.processes import Environment, fork_safe
+from feedline.storage.stores.base import CHUNK, Listing, Span, Stat, key_of_path, unversioned, without_hidden
+from feedline.storage.stores.credentials import Credentials, Provider
 from feedline.storage.stores.remote import RemoteStore, pop_seconds, scrubbed
 
-_KINDS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "http": "http", "https": "http"}
-_ALIASES = {  # the names that users know from s3fs and boto3
-    "anon": "skip_signature",
-    "anonymous": "skip_signature",
-    "endpoint_url": "endpoint",
-    "key": "access_key_id",
-    "secret": "secret_access_key",
-    "region_name": "region",
-}
+_ALIASES = {"anon": "skip_signature", "anonymous": "skip_signature", "endpoint_url": "endpoint"}
 _PREFIX = re.compile("^(aws|azure_storage|azure|google)_")  # obstore takes its settings with or without
-_ENDPOINT_VARIABLES = {
-    "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
-    "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
-}
+_CHUNKS_AFTER_CUTS = (128 << 10, 0)  # obstore drops the chunk that it was filling, so large ones may never arrive
 
-Provider = Callable[[], Mapping[str, Any]]
-
-_SETTING_NAMES = {  # obstore's credential fields, where its settings have other names
-    "s3": {"token": "session_token"},
-    "gs": {"token": "bearer_token"},
-    "az": {"access_key": "account_key", "sas_token": "sas_key"},
-}
-_LONGEST_MARGIN = 300.0
-_ASK_BOTOCORE_EVERY = 30.0  # it renews them itself, well before they expire
-
-_STATUS = re.compile(r"status code: ((\d{3})[ \w]*)")
+_STATUS = re.compile(r"status code: (\d{3})([ \w]*)")
 _CODE = re.compile(r"<Code>(\w{1,60})</Code>")
+_BAD_CERTIFICATE = re.compile(r"InvalidCertificate\(\s*(\w+)|invalid peer certificate: (\w+)")
+_CONNECTION_FAILED = re.compile(r"(?<!Generic )HTTP error: ")  # "Generic HTTP error" begins any of a web server's
 _TRANSIENT = ("RequestTimeout", "InternalError", "SlowDown")
 _BAD_CREDENTIALS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
-
-
-def connect_cloud(url: str, options: dict[str, Any]) -> Location:
-    scheme, _, rest = url.partition("://")
-    kind = _KINDS.get(scheme := scheme.lower(), "az")
-    require("obstore", "s3" if kind == "s3" else "cloud", f"Reading {scheme}:// URLs")
-    if kind == "http":
-        return _connect_http(url, scheme, options)
-    bucket, _, path = rest.partition("/")
-    if ":" in bucket or (kind != "az" and "@" in bucket) or re.search(r"\?[\w-]+=", rest):
-        raise ConfigError(f"A {scheme}:// URL cannot hold credentials. Pass them in storage_options.")
-    root = f"{'gs' if kind == 'gs' else scheme}://{bucket}"
-    return Location(CloudStore(kind, root, f"{scheme}://{bucket}", options), path.strip("/"))
-
-
-def _connect_http(url: str, scheme: str, options: dict[str, Any]) -> Location:
-    """Returns the location of an HTTP URL.
-
-    A login or a query in the URL is sent with every request, and shown in no message.
-    """
-    try:
-        parts = urlsplit(url)
-        _ = parts.port  # reading it checks it
-    except ValueError:
-        raise ConfigError(f"The {scheme}:// URL is not valid. Percent-encode any / in a password.") from None
-    shown, headers = f"{scheme}://{parts.netloc.rpartition('@')[2]}", _pop_section(options, "headers")
-    if parts.username:
-        login = unquote(f"{parts.username}:{parts.password or ''}").encode()
-        headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
-    options["client_options"] = {"default_headers": headers, **_pop_section(options, "client_options")}
-    root = f"{shown}/?{parts.query}" if parts.query else shown
-    return Location(CloudStore("http", root, shown, options), unquote(parts.path).strip("/"))
+_OTHER_REGION = ("", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException")  # HEAD gets no code
 
 
 class CloudStore(RemoteStore):
-    """A bucket, a container or an HTTP server.
+    """A bucket, a container or an HTTP server. `root` is its URL for obstore, and `shown` the one for messages."""
 
-    `kind` is "s3", "gs", "az" or "http". `root` is the URL for obstore, and `shown` the one for messages.
-    """
+    kind: ClassVar[str]
+    aliases: ClassVar[Mapping[str, str]] = {}  # for the names that users know from other libraries
+    refused: ClassVar[Mapping[str, str]] = {}  # such names with no equal here, and what to use instead
+    credential_names: ClassVar[Mapping[str, str]] = {}  # for a provider's fields, where the settings' names differ
 
-    def __init__(self, kind: str, root: str, shown: str, options: dict[str, Any]) -> None:
+    def __init__(self, root: str, shown: str, options: dict[str, Any]) -> None:
         super().__init__(options)
-        self.kind, self._root, self._shown = kind, root, shown
-        stall = f"{round(pop_seconds(options, 'timeout', 30) * 1000) or 1}ms"
-        given = {name: _plain(value) for name, value in _pop_section(options, "client_options").items()}
-        options = {**_pop_section(options, "client_kwargs"), **options}
-        self._config = {_canonical(name): _plain(value) for name, value in options.items() if value is not None}
-        if kind == "s3" and "token" in self._config:
-            self._config["session_token"] = self._config.pop("token")
-        variables = (os.environ.get(name) for name in _ENDPOINT_VARIABLES.get(kind, ()))
-        if default_endpoint := next(filter(None, variables), None):
-            self._config.setdefault("endpoint", default_endpoint)
-        self._credentials = self._find_credentials()
-        if kind == "gs" and "endpoint" in self._config:
-            self._config["base_url"] = self._config.pop("endpoint")
-        elif kind == "http" and self._config:
-            raise ConfigError(f"An HTTP URL has no storage option {next(iter(self._config))!r}.")
-        endpoint = str(self._config.get("endpoint") or self._config.get("base_url") or "")
-        if endpoint and not re.fullmatch(r"https?://[^\s/]+\S*", endpoint):
-            raise ConfigError("The endpoint must be a URL that begins with https:// or http://.")
+        self._root, self._shown = root, shown
+        self._timeout = pop_seconds(options, "timeout", 30)
+        given = {name: _plain(value) for name, value in pop_section(options, "client_options").items()}
+        options = {**pop_section(options, "client_kwargs"), **options}
+        self._config = {self._canonical(name): _plain(value) for name, value in options.items() if value is not None}
         # A stall is a pause between bytes. The whole request may take as long as a large shard needs.
-        self._client = {"read_timeout": stall, "connect_timeout": stall, "timeout": "24h", **given}
+        stall = in_milliseconds(self._timeout)
+        self._client: dict[str, Any] = {"read_timeout": stall, "connect_timeout": stall, "timeout": "24h"}
+        if not re.fullmatch(r"https?://[^\s/]+\S*", str(self._config.get("endpoint", "https://default"))):
+            raise ConfigError("The endpoint must be a URL that begins with https:// or http://.")
+        if not callable(provider := self._config.pop("credential_provider", None)) and provider is not None:
+            raise ConfigError("credential_provider must be a function that returns credentials for an object store.")
+        provider = self._resolve(provider)
+        self._credentials = Credentials(provider, self.credential_names, shown) if provider else None
+        self._ca_bundle = self._apply_verify(self._config.pop("verify", True))
+        self._client |= given
+        endpoint = str(self._config.get("endpoint") or self._config.get("base_url") or "")
         if root.startswith("http://") or endpoint.startswith("http://"):
             self._client["allow_http"] = True
-        account = self._config.get("account_name") or (kind == "az" and os.environ.get("AZURE_STORAGE_ACCOUNT_NAME"))
+        account = self._config.get("account_name", False)
         self._identity = digest(json.dumps([root, endpoint, account, given.get("default_headers")]))
         self._check()
 
-    def _find_credentials(self) -> Credentials | None:
-        """Returns the credentials if they have to be renewed, and otherwise None. A provider's own settings become
-        defaults for ours.
+    def _canonical(self, given: str) -> str:
+        """Returns the one name by which we know a setting, so that none that tells two stores apart escapes the cache's
+        keys.
         """
-        config = self._config
-        provider, profile = config.pop("credential_provider", None), config.pop("profile", None)
-        unsigned = config.get("skip_signature") or os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true")
-        needs_aws_keys = self.kind == "s3" and not (provider or unsigned or "access_key_id" in config)
-        if needs_aws_keys and (profile or AwsProfile.is_configured()):
-            provider = AwsProfile(profile)
-        if provider is None:
+        name = _PREFIX.sub("", str(given).lower())
+        if name in self.refused:
+            raise ConfigError(f"feedline has no storage option {given!r}. Use {self.refused[name]}.")
+        return self.aliases.get(name) or _ALIASES.get(name, name)
+
+    def _resolve(self, provider: Provider | None) -> Provider | None:
+        """Completes the settings from the environment, and returns the provider of credentials, if one is needed."""
+        return provider
+
+    def _apply_verify(self, verify: Any) -> str | None:
+        """Sets which certificates are trusted, and returns the path of their bundle if there is one."""
+        if isinstance(verify, bool):
+            self._client |= {} if verify else {"allow_invalid_certificates": True}
             return None
-        if not callable(provider) or self.kind == "http":
-            raise ConfigError("credential_provider must be a function that returns credentials for an object store.")
-        defaults = dict(getattr(provider, "config", {}))
-        if os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"):
-            defaults.pop("region", None)
-        self._config = {**defaults, **config}
-        return Credentials(self.kind, provider, self._shown)
+        try:
+            path = Path(verify).expanduser().absolute()
+            self._client["root_certificate"] = path.read_text(errors="replace")
+        except (OSError, TypeError) as error:
+            raise ConfigError(f"The CA bundle cannot be read: {error}. Pass a PEM file's path as 'verify'.") from None
+        return str(path)
 
     def _check(self) -> None:
         """Raises a ConfigError if obstore refuses the settings.
@@ -158,39 +118,69 @@ class CloudStore(RemoteStore):
         raise ConfigError(f"The storage_options for {self._shown} cannot be used: {reason}")
 
     def url(self, path: str) -> str:
-        return f"{self._shown}/{path}".rstrip("/")
+        return f"{self._shown}/{key_of_path(path)}".rstrip("/")
 
     def key(self, path: str) -> str:
         return f"{self.url(path)} at {self._identity}"
 
     def stat(self, path: str) -> Stat:
-        (found,) = self._call(_head, path)
+        (found,) = self._call("head", path)
         return Stat(*found)
 
     def get(self, path: str, span: Span | None = None) -> tuple[Stat, Iterator[bytes]]:
-        replies = self._call(_get, path, span)
-        return next(replies), replies
+        replies = self._call("get", path, span, CHUNK)
+        found = next(replies)
+        return found, self._resuming(path, found, span or (0, found.size), replies)
+
+    def _resuming(self, path: str, found: Stat, span: Span, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        """Yields a download's chunks. When it is cut off, the rest of the same version is requested."""
+        start, stop = span[0], min(span[1], found.size)
+        chunk_sizes = list(_CHUNKS_AFTER_CUTS)
+
+        def request_rest() -> tuple[bytes, Iterator[bytes]]:
+            replies = self._call("get", path, (start, stop), chunk_sizes[0])
+            if (now := next(replies)).size != found.size or not now.has_tag(found.tag):
+                raise Garbled(self.url(path), "it was replaced during the download")
+            try:
+                return next(replies, b""), replies
+            except Unreachable:
+                del chunk_sizes[:-1]
+                raise
+
+        while True:
+            try:
+                for chunk in chunks:
+                    start += len(chunk)
+                    yield chunk
+                return
+            except Unreachable:
+                if start == stop:
+                    return
+                if not (found.is_versioned and self.serves_ranges):  # the rest could be of another version
+                    raise
+            first, chunks = self.with_retries(request_rest)
+            start += len(first)
+            yield first
 
     def modified_at(self, found: Stat) -> float:
         words = found.tag.rsplit(" ", 2)
         return float(words[1]) if len(words) == 3 else 0.0
 
     def children(self, path: str) -> list[str]:
-        if self.kind == "http":
-            return []
-        (names,) = self._call(_children, path)
-        return list(names)
+        ((folders, files),) = self._call("children", path)
+        names = [f"{posixpath.basename(folder)}/" for folder in folders]
+        return names + [posixpath.basename(file) for file in files if file != path]  # less a console's marker
 
     def files(self, path: str) -> Listing:
-        if self.kind == "http":
-            return []
-        (found,) = self._call(_files, path)
+        (found,) = self._call("files", path)
         relative = ((name[len(path) :].lstrip("/"), size, tag) for name, size, tag in found)
         return without_hidden(file for file in relative if file[0])
 
-    def _call(self, request: Callable[..., Iterator[Any]], path: str, *args: Any) -> Iterator[Any]:
-        url = self.url(path)
-        return fork_safe("obstore", url, _call_obstore, self.current_settings(), url, request, path, *args)
+    def _call(self, request: str, path: str, *args: Any) -> Iterator[Any]:
+        """Makes one of the `_REQUESTS`, and yields its replies."""
+        url, settings = self.url(path), self.current_settings()
+        changes = self._overruled(json.loads(settings)[2])
+        return fork_safe("obstore", url, call_obstore, settings, url, request, path, *args, environment=changes)
 
     def current_settings(self) -> str:
         """Returns all that a client needs, with the credentials of the moment: [kind, root, config, client options] as
@@ -198,128 +188,57 @@ class CloudStore(RemoteStore):
         """
         return self._settings(self._credentials.current() if self._credentials else {})
 
+    def library_environment(self) -> Environment:
+        """Returns the changes to the environment that Lance and deltalake need, to do just as the settings say."""
+        trusted = (("SSL_CERT_FILE", self._ca_bundle),) if self._ca_bundle else ()  # they have no setting for it
+        return (*self._overruled(json.loads(self.current_settings())[2]), *trusted)
+
+    def _overruled(self, config: Mapping[str, Any]) -> Environment:
+        """Returns the variables that a client must not see, since it would put them before the settings."""
+        return ()
+
     def _settings(self, credentials: dict[str, str]) -> str:
         return json.dumps([self.kind, self._root, {**self._config, **credentials}, self._client])
 
-    def _has_new_credentials(self) -> bool:
+    def _mend(self, refusal: Denied) -> bool:
         return self._credentials is not None and self._credentials.replace_refused()
 
 
-def _pop_section(options: dict[str, Any], name: str) -> dict[str, Any]:
+def pop_section(options: dict[str, Any], name: str) -> dict[str, Any]:
     if not isinstance(section := options.pop(name, None), Mapping | None):
         raise ConfigError(f"storage_options[{name!r}] must be a dict.")
     return dict(section or {})
 
 
-def _canonical(name: str) -> str:
-    """Returns the one name by which we know a setting, so that none that tells two stores apart escapes the cache's
-    keys.
-    """
-    name = _PREFIX.sub("", str(name).lower())
-    return _ALIASES.get(name, name)
+def is_on(setting: Any) -> bool:
+    """Returns whether a setting is true, as a bool or as text."""
+    return str(setting).lower() in ("1", "true", "on", "yes", "y")
+
+
+def in_milliseconds(seconds: float) -> str:
+    return f"{round(seconds * 1000) or 1}ms"
+
+
+def unset(*names: str) -> Environment:
+    """Returns the changes that remove those of some variables that are set."""
+    return tuple((name, None) for name in names if name in os.environ)
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, timedelta):
-        return f"{round(value.total_seconds() * 1000)}ms"
+        return in_milliseconds(value.total_seconds())
+    if isinstance(value, os.PathLike | bytes):
+        return os.fsdecode(value)
     return value.strip() if isinstance(value, str) else value  # keys read from files end in a newline
-
-
-# Credentials that expire
-
-
-class Credentials:
-    """The credentials that a provider gives, renewed before they expire."""
-
-    def __init__(self, kind: str, provider: Provider, url: str) -> None:
-        self._kind, self._provider, self._url = kind, provider, url
-        self._settings: dict[str, str] = {}
-        self._renew_at = 0.0
-        self._used = threading.local()
-        self._lock = ProcessLock()
-
-    def current(self) -> dict[str, str]:
-        with self._lock:
-            if time.time() >= self._renew_at:
-                self._renew()
-            self._used.settings = self._settings
-            return self._settings
-
-    def replace_refused(self) -> bool:
-        """Renews the credentials after a refusal, and returns whether they differ from those that this thread used."""
-        with self._lock:
-            refused = getattr(self._used, "settings", None)
-            if refused == self._settings:
-                if isinstance(self._provider, AwsProfile):
-                    self._provider.reload()
-                self._renew()
-            return refused != self._settings
-
-    def _renew(self) -> None:
-        try:
-            found = dict(self._provider())
-        except Exception as error:  # its message may hold a secret
-            raise Denied(self._url, f"getting credentials failed with {type(error).__name__}") from None
-        expiry, now = found.pop("expires_at", None), time.time()
-        if not isinstance(expiry, datetime | None) or not all(isinstance(v, str | None) for v in found.values()):
-            raise ConfigError("credential_provider must return strings, and a datetime or None as 'expires_at'.")
-        if isinstance(self._provider, AwsProfile):
-            self._renew_at = now + _ASK_BOTOCORE_EVERY
-        else:
-            life = expiry.timestamp() - now if expiry else float("inf")
-            self._renew_at = now + life - min(life / 2, _LONGEST_MARGIN)
-        names = _SETTING_NAMES[self._kind]
-        self._settings = {names.get(name, name): value.strip() for name, value in found.items() if value is not None}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Credentials, (self._kind, self._provider, self._url)
-
-
-class AwsProfile:
-    """Provides the credentials of an AWS profile, with its SSO, roles and processes, which obstore does not know."""
-
-    def __init__(self, name: str | None) -> None:
-        require("botocore.session", "s3", "An AWS profile")
-        import botocore.exceptions
-
-        self._name = name
-        try:
-            self.reload()
-            scoped = self._session.get_scoped_config()
-        except botocore.exceptions.BotoCoreError as error:
-            raise ConfigError(f"The AWS profile cannot be used: {error}.") from None
-        found = {"region": scoped.get("region"), "endpoint": scoped.get("endpoint_url")}
-        self.config = {name: value for name, value in found.items() if value}
-
-    @staticmethod
-    def is_configured() -> bool:
-        if os.environ.get("AWS_ACCESS_KEY_ID"):
-            return False
-        files = ("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"), ("AWS_CONFIG_FILE", "~/.aws/config")
-        paths = (os.path.expanduser(os.environ.get(variable, usual)) for variable, usual in files)
-        return bool(os.environ.get("AWS_PROFILE")) or any(map(os.path.isfile, paths))
-
-    def reload(self) -> None:
-        """Reads the files again, in case another program has rotated the keys in them."""
-        import botocore.session
-
-        self._session = botocore.session.Session(profile=self._name)
-
-    def __call__(self) -> dict[str, Any]:
-        found = self._session.get_credentials().get_frozen_credentials()
-        return {"access_key_id": found.access_key, "secret_access_key": found.secret_key, "token": found.token}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return AwsProfile, (self._name,)
 
 
 # The calls into obstore
 
 
-def _call_obstore(settings: str, shown: str, request: Callable[..., Iterator[Any]], *args: Any) -> Iterator[Any]:
-    """Makes one of the four requests below, and yields its replies. Its errors become faults that name `shown`."""
+def call_obstore(settings: str, shown: str, request: str, *args: Any) -> Iterator[Any]:
+    """Makes one of the `_REQUESTS`, and yields its replies. Its errors become faults that name `shown`."""
     try:
-        yield from request(_build_store(settings), *args)
+        yield from _REQUESTS[request](_build_store(settings), *args)
         return
     except Exception as error:
         fault = fault_of(error, shown, settings)
@@ -334,33 +253,43 @@ def _head(store: Any, path: str) -> Iterator[Stat]:
     yield _stat(store.head(path))
 
 
-def _get(store: Any, path: str, span: Span | None) -> Iterator[Stat | bytes]:
+def _get(store: Any, path: str, span: Span | None, chunk_size: int) -> Iterator[Stat | bytes]:
     """Yields the file's Stat, and then its chunks."""
     result = store.get(path, options={"range": span} if span else {})
     yield _stat(result.meta)
-    yield from result.stream(CHUNK)
+    yield from result.stream(chunk_size)
 
 
-def _children(store: Any, path: str) -> Iterator[list[str]]:
+def _children(store: Any, path: str) -> Iterator[tuple[list[str], list[str]]]:
+    """Yields the paths of the folders, and those of the files, that lie directly in a folder."""
     found = store.list_with_delimiter(path or None)
-    folders = [f"{posixpath.basename(prefix.rstrip('/'))}/" for prefix in found["common_prefixes"]]
-    _files = [meta["path"] for meta in found["objects"] if meta["path"] != path]  # a console's marker of the folder
-    yield folders + list(map(posixpath.basename, _files))
+    yield [prefix.rstrip("/") for prefix in found["common_prefixes"]], [meta["path"] for meta in found["objects"]]
 
 
 def _files(store: Any, path: str) -> Iterator[Listing]:
     yield [(meta["path"], *_stat(meta)) for meta in store.list(path or None).collect()]
 
 
-@functools.lru_cache(64)
-def _build_store(settings: str) -> Any:
-    """Returns obstore's client for some settings.
+_REQUESTS: dict[str, Callable[..., Iterator[Any]]] = {
+    "head": _head,
+    "get": _get,
+    "children": _children,
+    "files": _files,
+}
 
-    Retries are ours, since obstore's cannot be cancelled and do not renew credentials.
-    """
+
+def _build_store(settings: str) -> Any:
+    """Returns obstore's client for some settings. It is kept only while the environment is the same."""
+    variables = tuple(map(os.environ.get, ("AWS_SESSION_TOKEN", "AWS_TOKEN", "AWS_ENDPOINT_URL_S3")))
+    return _store_for(settings, variables)
+
+
+@functools.lru_cache(64)
+def _store_for(settings: str, variables: tuple[str | None, ...]) -> Any:
     from obstore import store
 
     kind, root, config, client = json.loads(settings)
+    # Retries are ours, since obstore's cannot be cancelled and do not renew credentials.
     common: Any = {"client_options": client, "retry_config": {"max_retries": 0, "retry_timeout": timedelta(0)}}
     if kind == "http":
         return store.HTTPStore.from_url(root, **common)
@@ -368,26 +297,50 @@ def _build_store(settings: str) -> Any:
 
 
 def _stat(meta: Any) -> Stat:
-    modified = meta["last_modified"].timestamp()
-    if not meta["e_tag"] and not modified:
-        return unversioned(meta["size"])
-    return Stat(meta["size"], f"{meta['e_tag']} {modified} {meta['version']}")
+    return stat_of(meta["size"], meta["e_tag"], meta["last_modified"].timestamp(), meta["version"])
+
+
+def stat_of(size: int, etag: str | None, modified: float, version: str | None = None) -> Stat:
+    return Stat(size, f"{etag} {modified} {version}") if etag or modified else unversioned(size)
+
+
+# Errors
 
 
 def fault_of(error: Exception, shown: str, settings: str) -> FileFault:
-    text = str(error).partition("\n\nDebug source")[0]
+    """Turns an error of obstore's into a fault that holds no secret."""
+    text, _, details = str(error).partition("\n\nDebug source")
+    if certificate := _BAD_CERTIFICATE.search(str(error)):
+        return Untrusted(shown, f"the server's certificate is not valid ({certificate[1] or certificate[2]})")
+    if "redirect without LOCATION" in text:
+        return WrongRegion(shown, "the store answered that the bucket is in another region")
     if status := _STATUS.search(text):
-        number, code = int(status[2]), (found[1] if (found := _CODE.search(text)) else "")
-        reason = f"the store answered {status[1].strip()}" + (f" ({code})" if code else "")
-        if number == 404:
-            return Missing(shown, f"the file is missing: {reason}")
-        if number in (401, 403) or code in _BAD_CREDENTIALS:
-            return Denied(shown, reason)
-        if number in (408, 429) or (number >= 500 and number != 501) or code in _TRANSIENT:
-            return Unreachable(shown, reason)
-        return FileFault(shown, reason) if number == 416 else Denied(shown, reason)
+        return fault_of_status(shown, int(status[1]), status[2], found[1] if (found := _CODE.search(text)) else "")
     if "Range request not supported" in text or "non-partial response" in text:
         return NoRanges(shown, "the server does not serve byte ranges")
-    if "HTTP error: " in text and "builder error" not in text:
-        return Unreachable(shown, "the connection failed, stalled or was cut off")
-    return Denied(shown, scrubbed(text, json.loads(settings)[2:]))
+    if "InvalidContentType" in details:
+        return Denied(shown, "the server does not speak TLS, so its URL must begin with http://")
+    if "TooManyRedirects" in details:
+        return Denied(shown, "the server redirects without end")
+    if _CONNECTION_FAILED.search(text) and "builder error" not in text:
+        if "token request" in text:
+            return NoToken(shown, "the service that gives credentials did not answer")
+        is_unknown = "dns error" in details
+        cause = "the server's name was not found" if is_unknown else "the connection failed, stalled or was cut off"
+        return Unreachable(shown, cause)
+    kind = Unsupported if type(error).__name__ == "InvalidPathError" or "header" in text.lower() else Denied
+    return kind(shown, scrubbed(text, json.loads(settings)[2:]))
+
+
+def fault_of_status(shown: str, status: int, phrase: str, code: str = "") -> FileFault:
+    """Returns the fault that an HTTP status stands for. `code` is the store's own name for the error."""
+    reason = f"the store answered {status} {phrase.strip()}".strip() + (f" ({code})" if code else "")
+    if status == 404:
+        return Missing(shown, f"the file is missing: {reason}")
+    if status in (401, 403) or code in _BAD_CREDENTIALS:
+        return Denied(shown, reason)
+    if status in (408, 429) or (status >= 500 and status not in (501, 505)) or code in _TRANSIENT:
+        return Unreachable(shown, reason)
+    if status == 400 and code in _OTHER_REGION:
+        return WrongRegion(shown, reason)
+    return FileFault(shown, reason) if status == 416 else Denied(shown, reason)

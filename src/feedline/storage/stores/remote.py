@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from feedline.errors import ConfigError
-from feedline.storage.faults import Denied, Garbled, NotCached, Unreachable
+from feedline.storage.faults import Denied, Garbled, NotCached, OutOfTime, Unreachable
 from feedline.storage.stores.base import Store
 from feedline.storage.threads import pause, waiting_since
 
@@ -47,23 +47,25 @@ class RemoteStore(Store):
             tries += 1
             try:
                 return attempt()
-            except Denied:
+            except Denied as refusal:
                 denied += 1
-                if denied == _MOST_TRIES or not self._has_new_credentials():
+                if denied == _MOST_TRIES or not self._mend(refusal):
                     raise
             except Garbled:
                 garbled += 1
                 if garbled == _MOST_TRIES:
                     raise
+            except OutOfTime:  # the rest of a download has retries of its own
+                raise
             except Unreachable as fault:
                 spent = time.monotonic() - began
                 if spent >= self._deadline and tries >= fewest_tries:
-                    raise Unreachable(fault.path, f"{fault}, still after {spent:.0f} s of retries") from None
+                    raise OutOfTime(fault.path, f"{fault}, still after {spent:.0f} s of retries") from None
                 pause(min(wait * _jitter.uniform(0.5, 1), self._deadline - spent))
                 wait, denied = min(2 * wait, _LONGEST_WAIT), 0
 
-    def _has_new_credentials(self) -> bool:
-        """Returns whether there are other credentials to try, after those of this thread were refused."""
+    def _mend(self, refusal: Denied) -> bool:
+        """Returns whether there are other credentials, or another region, to try after this thread was refused."""
         return False
 
 
