@@ -7,6 +7,8 @@ import os
 import pickle
 import urllib.request
 
+import deltalake
+import pyarrow as pa
 import pytest
 from servers import jsonl, objects_of, reply_of
 from support import order
@@ -57,6 +59,18 @@ def test_federated_credentials(serve, objects, federated, given_as, monkeypatch)
     token = {"variable": None, "path": federated, "dict": json.loads(federated.read_text())}[given_as]
     assert read("gs://b/data", {"endpoint": server.url, "token": token}) == ROWS
     assert {request.headers["authorization"] for request in server.requests} == {"Bearer exchanged"}
+
+
+@pytest.mark.parametrize("version", [0, 3, None])
+def test_each_version_of_a_delta_table_is_read_with_a_token(serve, federated, tmp_path, version, monkeypatch):
+    for row in range(6):
+        deltalake.write_deltalake(tmp_path / "data", pa.table({"id": [row]}), mode="append")
+        if row in (1, 2, 4):
+            deltalake.DeltaTable(tmp_path / "data").create_checkpoint()
+    server = serve({str(path.relative_to(tmp_path)): path.read_bytes() for path in tmp_path.glob("data/**/*.*")})
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(federated))
+    ds = fl.open("gs://b/data", version=version, storage_options={"endpoint": server.url})
+    assert sorted(order(ds)) == list(range(6 if version is None else version + 1))
 
 
 def test_the_options_of_gcsfs(serve, federated, monkeypatch):

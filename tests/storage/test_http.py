@@ -1,7 +1,9 @@
 """Web servers as they are: with signatures, redirects and odd headers, and without HEAD, lengths or ranges."""
 
 import pickle
+import urllib.request
 
+import fsspec
 import pytest
 from servers import jsonl, objects_of, reply_of
 from support import order
@@ -113,3 +115,16 @@ def test_errors_that_no_retry_can_cure_name_their_cause(serve, objects, authorit
             assert "of retries" not in str(caught.value)
     for verify in (authority.bundle, False):
         assert read(f"{secure.url}/b/a.parquet", False, verify=verify) == ROWS
+
+
+def test_a_bad_certificate_is_final_for_fsspec_too(serve, authority):
+    server = serve({}, tls=authority.tls)
+
+    class Wrapping(fsspec.AbstractFileSystem):
+        def ls(self, path, **options):
+            return urllib.request.urlopen(server.url)
+
+    fsspec.register_implementation("wrapping", Wrapping, clobber=True)
+    with pytest.raises(fl.DataError, match="CERTIFICATE_VERIFY_FAILED") as caught:
+        read("wrapping://data/a.jsonl")
+    assert "of retries" not in str(caught.value)

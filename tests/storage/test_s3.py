@@ -113,11 +113,13 @@ def test_a_failed_early_renewal_is_no_error_until_the_keys_expire(serve, monkeyp
 
 
 @pytest.mark.usefixtures("no_keys")
-def test_a_credential_process_is_run(serve, tmp_path):
+def test_a_credential_process_is_run_once_for_many_urls(serve, tmp_path):
     server = serve({"data/a.jsonl": jsonl(ROWS)})
     (tmp_path / "keys").write_text(json.dumps({"Version": 1, "AccessKeyId": "made", "SecretAccessKey": "secret"}))
-    configure(f"[default]\ncredential_process=cat {tmp_path / 'keys'}\n")
-    assert read({"endpoint": server.url}) == ROWS
+    configure(f"[default]\ncredential_process=sh -c 'cd {tmp_path}; echo >>runs; cat keys'\n")
+    server.objects["data/b.jsonl"] = jsonl(ROWS)
+    assert read({"endpoint": server.url}, ["s3://b/data/a.jsonl", "s3://b/data/b.jsonl"]) == ROWS * 2
+    assert (tmp_path / "runs").read_text() == "\n"
     assert signatures(server) == {("made", "us-east-1")}
 
 

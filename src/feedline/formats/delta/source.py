@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -15,7 +18,7 @@ from feedline.formats.arrow.types import joint_schema, names_in
 from feedline.formats.finding import paths_of_split, refuse_duplicates
 from feedline.formats.lance.table import library_environment, library_fault, uri_and_settings
 from feedline.formats.parquet.footers import read_footers
-from feedline.formats.parquet.source import RowGroupReader, RowGroupSource
+from feedline.formats.parquet.source import RowGroupSource
 from feedline.formats.source import Versioned, common_path
 from feedline.formats.tables import TableFolder
 from feedline.order.keys import digest
@@ -23,7 +26,7 @@ from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault, explained, wrong_size
 from feedline.storage.listing import StoredFile, files_by_path
 from feedline.storage.processes import fork_safe, library_call
-from feedline.storage.stores.base import Location
+from feedline.storage.stores.base import DELTA_LOG, Location
 from feedline.storage.threads import in_parallel
 
 # With any other feature that readers must know, a file's rows may not be the table's. The second line's are harmless
@@ -60,7 +63,7 @@ class DeltaSource(RowGroupSource, Versioned):
             raise ConfigError(f"{listed(schemas)} are partitioned in different ways. Join them with fl.concat.")
         keys = [key for key in live[0][1].partition if key in schema.names]
         partitions = {key: [entry.partition[key] for _, entry in live] for key in keys}
-        super().__init__(RowGroupReader(files, read_footers(files, cache), schema, partitions, cache), cache)
+        super().__init__(files, read_footers(files, cache), schema, partitions, cache)
 
         self.name, self.is_latest = common_path(schemas), version is None
         self.version = logs[0].version if len(logs) == 1 else [log.version for log in logs]
@@ -123,19 +126,19 @@ class DeltaLog(NamedTuple):
 
 def read_log(root: Location, version: int | None) -> DeltaLog:
     """Returns a version of a table, by default its latest, or refuses one that its files alone would misrepresent."""
+    if root.store.is_offline and not root.store.is_local:
+        raise ConfigError(f"deltalake reads the log of {root.url}, and not from the cache. Leave out offline=True.")
 
     def attempt() -> DeltaLog:
         uri, settings = uri_and_settings(root, "deltalake", retries_option="max_retries")
-        (log,) = fork_safe(
-            "deltalake",
-            root.url,
-            _call_deltalake,
-            uri,
-            settings,
-            root.url,
-            version,
-            environment=library_environment(root),
-        )
+        environment = library_environment(root)
+        with contextlib.ExitStack() as stack:
+            if "google_storage_token" in json.loads(settings):  # deltalake would ignore it, and look for other keys
+                uri, settings, environment = stack.enter_context(tempfile.TemporaryDirectory()), "{}", ()
+                _copy_log(root / DELTA_LOG, version, Path(uri, DELTA_LOG))
+            (log,) = fork_safe(
+                "deltalake", root.url, _call_deltalake, uri, settings, root.url, version, environment=environment
+            )
         return DeltaLog(*log)
 
     try:
@@ -144,6 +147,23 @@ def read_log(root: Location, version: int | None) -> DeltaLog:
         if type(fault) is FileFault and version is not None:
             fault.remedy = f"Check that the table has, and still keeps, version {version}."
         raise explained(fault) from fault
+
+
+def _copy_log(log: Location, version: int | None, folder: Path) -> None:
+    """Downloads what a version needs of a log: all since its last checkpoint but one, as the last may be unfinished."""
+    names = [name for name in log.store.children(log.path) if name[:20].isdigit()]
+    names = [name for name in names if version is None or int(name[:20]) <= version]
+    checkpoints = sorted({name[:20] for name in names if ".checkpoint." in name})
+    names = [name for name in names if len(checkpoints) < 2 or name[:20] >= checkpoints[-2]]
+    if checkpoints:
+        names += [f"_sidecars/{name}" for name, _, _ in log.store.files((log / "_sidecars").path) if "/" not in name]
+
+    def copy(name: str) -> None:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with open(folder / name, "wb") as file:
+            file.writelines((log / name).get()[1])
+
+    in_parallel(copy, names)
 
 
 def _call_deltalake(uri: str, settings: str, url: str, version: int | None) -> Iterator[DeltaLog]:

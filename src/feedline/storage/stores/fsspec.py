@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import ssl
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any, TypeVar
@@ -10,9 +11,9 @@ from feedline._checks import require
 from feedline._locks import ProcessLock
 from feedline.errors import ConfigError
 from feedline.order.keys import digest, digest_of_value
-from feedline.storage.changes import require_version
 from feedline.storage.faults import Denied, FileFault, Missing, Unreachable
 from feedline.storage.stores.base import Listing, Location, Span, Stat, unversioned, without_hidden
+from feedline.storage.stores.changes import require_version
 from feedline.storage.stores.remote import RemoteStore, scrubbed
 
 T = TypeVar("T")
@@ -38,6 +39,15 @@ def _stat(info: dict[str, Any]) -> Stat:
     values = [info[field] for field in _VERSION_FIELDS if info.get(field)]
     tag = " ".join(str(value.timestamp() if isinstance(value, datetime) else value) for value in values)
     return Stat(int(info["size"]), tag) if tag else unversioned(int(info["size"]))
+
+
+def _is_final(error: BaseException | None) -> bool:
+    """Returns whether an error, or one that led to it, is a refusal or a bad certificate, which no retry can cure."""
+    if error is None:
+        return False
+    status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+    is_final = status in (401, 403) or isinstance(error, ssl.SSLCertVerificationError)
+    return is_final or _is_final(error.__cause__ or error.__context__)
 
 
 class FsspecStore(RemoteStore):
@@ -121,7 +131,7 @@ class FsspecStore(RemoteStore):
         except (PermissionError, IsADirectoryError, ValueError, TypeError, NotImplementedError) as error:
             fault = Denied(self.url(path), self._reason(error))
         except Exception as error:
-            kind = Denied if getattr(error, "status", None) in (401, 403) else Unreachable
+            kind = Denied if _is_final(error) else Unreachable
             fault, self._pid = kind(self.url(path), self._reason(error)), 0
         raise fault  # out here it has no context, which might hold a secret
 

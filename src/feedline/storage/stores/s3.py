@@ -14,6 +14,7 @@ import re
 import threading
 from collections.abc import Iterator, Mapping
 from http.client import responses
+from pathlib import Path
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
@@ -113,17 +114,15 @@ class S3Store(CloudStore):
 
     def _locate(self, region: str | None) -> str | None:
         """Has botocore find the region and the endpoint, with what the user passed first. Returns its CA bundle."""
-        import botocore.config
         import botocore.exceptions
 
         config = self._config
         try:
             with _botocore_lock:
                 session = _session(self._profile)
-                unsigned = botocore.config.Config(signature_version=botocore.UNSIGNED, **self._config_kwargs)
-                found = session.create_client("s3", region, endpoint_url=config.get("endpoint"), config=unsigned).meta
+                found = _resolved(session, region, config.get("endpoint"), json.dumps(self._config_kwargs))
                 ca_bundle: str | None = session.get_config_variable("ca_bundle")
-        except (botocore.exceptions.BotoCoreError, ValueError) as error:
+        except (botocore.exceptions.BotoCoreError, ValueError, TypeError) as error:
             raise ConfigError(f"The AWS configuration cannot be used: {scrubbed(str(error))}.") from None
         endpoint = found.endpoint_url.rstrip("/")
         is_amazon = bool(_AMAZON.fullmatch(endpoint))
@@ -184,17 +183,20 @@ class AwsCredentials(LibraryProvider):
     """Provides what the AWS command line would use: keys, SSO, a role, a process, or the machine's own identity."""
 
     def __init__(self, profile: str | None) -> None:
-        self._profile, self._pid = profile, 0
+        self._profile = profile
+        self._found: Any = None
+        self._pid = 0
 
     def reload(self) -> None:
-        self._pid = 0  # another program may have rotated the keys in a file
+        self._found = None
+        _session_for.cache_clear()
 
     def __call__(self) -> dict[str, Any]:
-        if self._pid != os.getpid():  # a connection must not be shared with a parent process
-            self._found = _session(self._profile).get_credentials()
-            if self._found is None:
-                raise NoCredentialsError.of("AWS", "Run `aws configure`, or pass keys or a profile in storage_options.")
-            self._pid = os.getpid()
+        if self._found is None or self._pid != os.getpid():
+            with _botocore_lock:
+                self._found, self._pid = _session(self._profile).get_credentials(), os.getpid()
+        if self._found is None:
+            raise NoCredentialsError.of("AWS", "Run `aws configure`, or pass keys or a profile in storage_options.")
         keys = self._found.get_frozen_credentials()
         return {"access_key_id": keys.access_key, "secret_access_key": keys.secret_key, "token": keys.token}
 
@@ -212,7 +214,17 @@ class AwsCredentials(LibraryProvider):
 
 
 def _session(profile: str | None) -> Any:
-    """Returns a new session, which reads the configuration anew but not botocore's own large files."""
+    """Returns botocore's session for the present configuration. Stores share it, so a thousand URLs need one login."""
+    variables = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+    files = []
+    for variable, usual in (("AWS_CONFIG_FILE", "config"), ("AWS_SHARED_CREDENTIALS_FILE", "credentials")):
+        with contextlib.suppress(OSError):
+            files.append(Path(os.environ.get(variable, f"~/.aws/{usual}")).expanduser().read_bytes())
+    return _session_for(profile, repr([os.getpid(), variables, files]))
+
+
+@functools.lru_cache(16)
+def _session_for(profile: str | None, configuration: str) -> Any:
     import botocore.session
 
     session = botocore.session.Session(profile=profile)
@@ -220,8 +232,18 @@ def _session(profile: str | None) -> Any:
     return session
 
 
+@functools.lru_cache(64)
+def _resolved(session: Any, region: str | None, endpoint: str | None, config_kwargs: str) -> Any:
+    """Returns the region, the endpoint and the settings that a client of botocore's would have."""
+    import botocore.config
+
+    unsigned = botocore.config.Config(signature_version=botocore.UNSIGNED, **json.loads(config_kwargs))
+    return session.create_client("s3", region, endpoint_url=endpoint, config=unsigned).meta
+
+
 @functools.cache
 def _data_loader() -> Any:
+    """Returns the reader of botocore's own large files, which sessions share so that those are parsed once."""
     import botocore.loaders
 
     return botocore.loaders.create_loader()
