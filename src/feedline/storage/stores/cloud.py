@@ -36,6 +36,7 @@ from feedline.storage.stores.remote import RemoteStore, pop_seconds, scrubbed
 
 _ALIASES = {"anon": "skip_signature", "anonymous": "skip_signature", "endpoint_url": "endpoint"}
 _PREFIX = re.compile("^(aws|azure_storage|azure|google)_")  # obstore takes its settings with or without
+_ON, _OFF = ("1", "true", "on", "yes", "y"), ("0", "false", "off", "no", "n")
 _CHUNKS_AFTER_CUTS = (128 << 10, 0)  # obstore drops the chunk that it was filling, so large ones may never arrive
 
 _STATUS = re.compile(r"status code: (\d{3})([ \w]*)")
@@ -67,6 +68,8 @@ class CloudStore(RemoteStore):
         self._client: dict[str, Any] = {"read_timeout": stall, "connect_timeout": stall, "timeout": "24h"}
         if not re.fullmatch(r"https?://[^\s/]+\S*", str(self._config.get("endpoint", "https://default"))):
             raise ConfigError("The endpoint must be a URL that begins with https:// or http://.")
+        if str(self._config.get("skip_signature", False)).lower() not in (*_ON, *_OFF):
+            raise ConfigError("storage_options['anonymous'] must be True or False.")
         if not callable(provider := self._config.pop("credential_provider", None)) and provider is not None:
             raise ConfigError("credential_provider must be a function that returns credentials for an object store.")
         provider = self._resolve(provider)
@@ -212,7 +215,7 @@ def pop_section(options: dict[str, Any], name: str) -> dict[str, Any]:
 
 def is_on(setting: Any) -> bool:
     """Returns whether a setting is true, as a bool or as text."""
-    return str(setting).lower() in ("1", "true", "on", "yes", "y")
+    return str(setting).lower() in _ON
 
 
 def in_milliseconds(seconds: float) -> str:
