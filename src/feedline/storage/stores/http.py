@@ -26,7 +26,6 @@ from feedline._locks import ProcessLock
 from feedline.errors import ConfigError
 from feedline.storage.cache import Cache, CacheFull, version_of
 from feedline.storage.faults import Denied, FileFault, NoRanges, Unreachable, Unsupported, Untrusted
-from feedline.storage.fetching import fresh_since
 from feedline.storage.processes import fork_safe
 from feedline.storage.stores.base import CHUNK, EMPTY_NAME, Listing, Location, Span, Stat, key_of_path
 from feedline.storage.stores.cloud import CloudStore, call_obstore, fault_of_status, is_on, pop_section, stat_of
@@ -88,14 +87,15 @@ class HttpStore(CloudStore):
     def __init__(self, root: str, shown: str, options: dict[str, Any]) -> None:
         super().__init__(root, shown, options)
         self.spellings: dict[str, str] = {}
-        self._opened_at: float | None = None
+        self._opened_at = time.time()
         self._answers_head = self._suits_obstore = True
         self._has_served_range = False
         self._in_memory: dict[str, _Copy] = {}
         self._lock = ProcessLock()
 
     def _resolve(self, provider: Provider | None) -> None:
-        if unknown := [name for name in self._config if name != "verify"] or ["credential_provider"] * bool(provider):
+        given = [*self._config, "credential_provider"] if provider else self._config
+        if unknown := [name for name in given if name != "verify"]:
             raise ConfigError(
                 f"An HTTP URL has no storage option {unknown[0]!r}. Pass a login or a token in 'headers'."
             )
@@ -184,7 +184,6 @@ class HttpStore(CloudStore):
 
     def _cached_copy(self, cache: Cache, path: str) -> _Copy | None:
         """Returns the cache's copy of a file, if it has been found current since the dataset was opened."""
-        self._opened_at = self._opened_at or fresh_since(Location(self, "whole files"))
         if not (entry := cache.open(key := self._copy_key(path))):
             return None
         with entry:
