@@ -73,8 +73,8 @@ def test_each_version_of_a_delta_table_is_read_with_a_token(serve, federated, tm
     assert sorted(order(ds)) == list(range(6 if version is None else version + 1))
 
 
-def test_the_options_of_gcsfs(serve, federated, monkeypatch):
-    server = serve({"data/a.jsonl": jsonl(ROWS)})
+def test_the_options_of_gcsfs(serve, objects, federated, monkeypatch):
+    server = serve(objects)
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(federated))
     options = {"endpoint_url": server.url, "token": "anon", "project": "ours", "requester_pays": True}
     assert read("gs://b/data", options) == ROWS
@@ -139,9 +139,12 @@ def test_azurite_with_patterns_a_variable_and_a_wrong_key(monkeypatch):
 
 def test_no_azure_credentials_are_an_error_that_names_anonymous(serve):
     server, identity = serve({}), serve({})
-    identity.stop()
+    options = {"account_name": ACCOUNT, "endpoint": server.url, "msi_endpoint": identity.url}
+    with pytest.raises(fl.DataError, match="gives credentials answered 404.*'anonymous'"):
+        read("az://b/data", options)
+    (gone := serve({})).stop()
     with pytest.raises(fl.ConfigError, match="No Azure credentials.*'anonymous'"):
-        read("az://b/data", {"account_name": ACCOUNT, "endpoint": server.url, "msi_endpoint": identity.url})
+        read("az://b/data", {**options, "msi_endpoint": gone.url})
 
 
 @pytest.mark.parametrize(

@@ -338,6 +338,7 @@ def uri_and_settings(
     kind, root, config, client = json.loads(store.current_settings())
     scheme, _, bucket = root.partition("://")
     options = {"s3": _for_s3, "gs": _for_google, "az": _for_azure}[kind](config)
+    options |= {f"headers.{name}": value for name, value in client.pop("default_headers", {}).items()}
     options |= {**client, retries_option: 0}  # retries are ours, which can be cancelled and renew credentials
     texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in options.items()}
     return f"{_SCHEMES.get(scheme, scheme)}://{bucket}/{location.path}", json.dumps(texts)

@@ -318,7 +318,11 @@ def fault_of(error: Exception, shown: str, settings: str) -> FileFault:
     if "redirect without LOCATION" in text:
         return WrongRegion(shown, "the store answered that the bucket is in another region")
     if status := _STATUS.search(text):
-        return fault_of_status(shown, int(status[1]), status[2], found[1] if (found := _CODE.search(text)) else "")
+        fault = fault_of_status(shown, int(status[1]), status[2], found[1] if (found := _CODE.search(text)) else "")
+        if "token request" in text and not isinstance(fault, Unreachable):  # so a 404 says nothing of the file
+            fault = Denied(shown, f"the service that gives credentials answered {status[1]}")
+            fault.remedy = "Check the credentials, or for public data pass storage_options={'anonymous': True}."
+        return fault
     if "Range request not supported" in text or "non-partial response" in text:
         return NoRanges(shown, "the server does not serve byte ranges")
     if "InvalidContentType" in details:

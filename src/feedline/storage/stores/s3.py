@@ -120,6 +120,7 @@ class S3Store(CloudStore):
         try:
             with _botocore_lock:
                 session = _session(self._profile)
+                region = region or session.get_config_variable("region") or "us-east-1"
                 found = _resolved(session, region, config.get("endpoint"), json.dumps(self._config_kwargs))
                 ca_bundle: str | None = session.get_config_variable("ca_bundle")
         except (botocore.exceptions.BotoCoreError, ValueError, TypeError) as error:
@@ -133,7 +134,7 @@ class S3Store(CloudStore):
         style = (found.config.s3 or {}).get("addressing_style")
         self._adds_bucket = is_amazon if asked else style == "virtual" or (is_amazon and "fips" in endpoint)
         self._endpoint = endpoint
-        self._region = "us-east-1" if found.region_name in (None, "aws-global") else found.region_name
+        self._region = "us-east-1" if found.region_name == "aws-global" else found.region_name
         return ca_bundle
 
     def _settings(self, credentials: dict[str, str]) -> str:
