@@ -9,7 +9,8 @@ from typing import Any
 from feedline._checks import listed, require
 from feedline.errors import ConfigError, DataError, FeedlineError
 from feedline.formats.hf import chosen_split
-from feedline.formats.hf.hub import HubCopies, HubRequest, default_root, splits_in
+from feedline.formats.hf.hub import ALL, HubCopies, HubRequest, splits_in
+from feedline.storage.stores.hub import default_root
 from feedline.storage.threads import in_parallel
 
 __all__ = ["load_dataset", "prepare", "refresh"]
@@ -37,15 +38,14 @@ def load_dataset(
     if that process dies. `cache` may be read-only if it has the copy, or a `save_to_disk` folder at path/name/split.
     """
     request = HubRequest.parse(path, name, revision, data_dir=data_dir, data_files=data_files)
-    folder = HubCopies(_root(cache), request, token).get(_first_split(split))
+    copies = HubCopies(_root(cache), request, token)
+    folder, *_ = [copies.get(name) for name in _split_names(split)]
     require("datasets", "hub", "feedline.hf.load_dataset")
     import datasets
 
     try:
         stored = splits_in(folder)
-        if split is None:
-            return datasets.DatasetDict({each: datasets.load_from_disk(str(folder / each)) for each in stored})
-        wanted = stored if str(split) == "all" else str(split).split("+")
+        wanted = stored if split is None or str(split) == ALL else str(split).split("+")
         parts = [_part(folder, stored, part.strip(), request) for part in wanted]
     except FeedlineError:
         raise
@@ -53,6 +53,9 @@ def load_dataset(
         raise DataError(
             f"The copy of {request} is damaged ({error}). Delete {folder} to have it made again."
         ) from error
+    parts = [_with_columns_of(parts[0], part) for part in parts]
+    if split is None:
+        return datasets.DatasetDict(zip(stored, parts, strict=True))
     return parts[0] if len(parts) == 1 else datasets.concatenate_datasets(parts)
 
 
@@ -69,12 +72,13 @@ def prepare(
     """
     root = _root(cache)
     entries = [datasets] if isinstance(datasets, str | Mapping) else datasets
-    jobs = [(HubCopies(root, request, token), split) for request, split in map(_request_and_split, entries)]
+    jobs = [(HubCopies(root, request, token), splits) for request, splits in map(_request_and_splits, entries)]
 
-    def attempt(job: tuple[HubCopies, str | None]) -> FeedlineError | None:
-        copies, split = job
+    def attempt(job: tuple[HubCopies, list[str]]) -> FeedlineError | None:
+        copies, splits = job
         try:
-            copies.get(split)
+            for split in splits:
+                copies.get(split)
         except FeedlineError as error:
             return error
         return None
@@ -103,7 +107,7 @@ def _root(cache: _Folder) -> Path:
     return Path(cache).expanduser().absolute()
 
 
-def _request_and_split(entry: Any) -> tuple[HubRequest, str | None]:
+def _request_and_splits(entry: Any) -> tuple[HubRequest, list[str]]:
     if isinstance(entry, str):
         entry = [entry]
     if isinstance(entry, list | tuple) and len(entry) <= 3:
@@ -113,17 +117,29 @@ def _request_and_split(entry: Any) -> tuple[HubRequest, str | None]:
             f"prepare takes paths, tuples (path, name, split), and dicts with keys among {listed(_FIELDS)}."
         )
     options = dict(entry)
-    split = _first_split(options.pop("split", None))
-    return HubRequest.parse(**options), split
+    splits = _split_names(options.pop("split", None))
+    return HubRequest.parse(**options), splits
 
 
-def _first_split(split: Any) -> str | None:
-    """Returns the first name in a text such as "train[:10%]+test", or in a `datasets.Split`."""
-    if split is None or str(split) == "all":
-        return None
-    if not (name := _PLAIN_SPLIT.match(str(split))) or not (isinstance(split, str) or name[0] == str(split)):
+def _split_names(split: Any) -> list[str]:
+    """Returns the names in a text such as "train[:10%]+test", or in a `datasets.Split`."""
+    if split is None:
+        return [ALL]
+    terms = str(split).split("+")
+    names = [name[0] for term in terms if (name := _PLAIN_SPLIT.match(term.strip()))]
+    if len(names) < len(terms) or not (isinstance(split, str) or names == terms):
         raise ConfigError(f"split must be a text such as 'train' or 'train[:10%]', not {split!r}.")
-    return name[0]
+    return names
+
+
+def _with_columns_of(first: Any, part: Any) -> Any:
+    """Gives a split the columns and types of the first, as `datasets` does for splits that it builds together."""
+    if part.features == first.features or not part.features.keys() <= first.features.keys():
+        return part
+    for name in first.features.keys() - part.features.keys():
+        part = part.add_column(name, [None] * len(part))
+    # Without keep_in_memory it would write the result into the copy.
+    return part.select_columns(list(first.features)).cast(first.features, keep_in_memory=True)
 
 
 def _part(folder: Path, stored: Sequence[str], part: str, request: HubRequest) -> Any:

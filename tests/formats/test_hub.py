@@ -72,7 +72,7 @@ def hub(tmp_path, monkeypatch):
     with Hub() as hub:
         hub.push("team/quiz", quiz())
         monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        monkeypatch.setattr("feedline.formats.hf.hub._import_datasets", None)  # this process is always warm
+        monkeypatch.setattr("feedline.formats.hf.building._import_datasets", None)  # this process is always warm
         environment = hub.environment(tmp_path / "home")
         hub.start = lambda code, *args, cold=True, **more: start_python(
             client_code(code, cold), *args, env={**environment, **more}
@@ -103,7 +103,7 @@ def test_eight_processes_download_once_and_then_nobody_asks_again(hub, tmp_path)
     assert [process.stdout.readline() for process in processes] == ["started\n"] * 8
     hub.serving.set()
     assert [finish(process) for process in processes] == [list(range(10))] * 8
-    assert hub.downloads() == ["test.parquet", "train-0.parquet", "train-1.parquet"]
+    assert hub.downloads() == ["train-0.parquet", "train-1.parquet"]
     assert leftovers(tmp_path / "home") == []
     assert not [path for path in (tmp_path / "home" / "feedline").rglob("*") if path.stat().st_mode & 0o077]
 
@@ -111,10 +111,10 @@ def test_eight_processes_download_once_and_then_nobody_asks_again(hub, tmp_path)
     warm = f"""
         import json
         import feedline as fl
-        rows = [row["id"] for row in fl.open("{URL}", split="test")]
+        rows = [row["id"] for row in fl.open("{URL}", split="train")]
         print(json.dumps([rows, sorted({{"datasets", "huggingface_hub"}} & set(sys.modules))]))
     """
-    assert hub.run(warm, cold=False) == [[100, 101, 102], []]
+    assert hub.run(warm, cold=False) == [list(range(10)), []]
     assert hub.requests == []
 
 
@@ -144,13 +144,13 @@ def test_killing_the_downloader_strands_no_one(hub, tmp_path):
     assert leftovers(tmp_path / "home/feedline") == []
 
 
-def test_rivals_that_download_different_commits_read_the_same_rows(hub, tmp_path):
+def test_rivals_that_download_at_once_read_the_same_rows(hub, tmp_path):
     hub.serving.clear()
     first = hub.start(OPEN, 0, HF_HUB_CACHE=str(tmp_path / "hub0"))
     wait_until(hub.downloads)
-    commit = hub.push("team/quiz", quiz(1000))
+    hub.push("team/quiz", quiz(1000))
     others = [hub.start(OPEN, 0, HF_HUB_CACHE=str(tmp_path / f"hub{n}")) for n in (1, 2)]
-    wait_until(lambda: sum(commit in r.path and r.method == "GET" and hub.is_data(r) for r in hub.requests) >= 2)
+    wait_until(lambda: hub.downloads().count("train-0.parquet") == 3)
     hub.serving.set()
     assert [finish(process) for process in (first, *others)] == [ids(split="train")] * 3
     assert leftovers(tmp_path / "home") == []
@@ -204,7 +204,7 @@ def test_the_revision_stays_pinned_until_a_refresh(hub):
         print(json.dumps([[dataset[0]["id"] for dataset in loaded], feedline.hf.refresh("team/quiz")]))
     """
     assert hub.run(code) == [[200, 2200], new]
-    assert [ids(split="test")[0], ids(name="hard")[0], ids(name="hard", revision="refs/pr/1")[0]] == [1100, 1200, 2200]
+    assert [ids(split="train")[0], ids(name="hard")[0], ids(name="hard", revision="refs/pr/1")[0]] == [1000, 1200, 2200]
     assert running[0]["id"] == ids(split="train", revision=old)[0] == ids(f"{URL}@{old}", split="train")[0] == 0
     assert [ids(f"{URL}@{ref}", name="hard")[0] for ref in ("refs/pr/1", "refs%2Fpr%2F1")] == [2200, 2200]
     with pytest.raises(fl.ConfigError, match=f"^{URL} has the splits 'train', 'test'"):
@@ -225,7 +225,7 @@ def test_preparing_many_at_once_into_a_folder_that_is_then_read_only(hub, tmp_pa
     wait_until(lambda: len(hub.downloads()) == 6)  # all in flight together
     hub.serving.set()
     assert finish(process).startswith(
-        "DataError: 2 of 9 datasets could not be prepared:\n- Cannot load hf://datasets/team/gone"
+        "DataError: 2 of 9 datasets could not be prepared:\n- Cannot read hf://datasets/team/gone"
     )
     assert len(hub.downloads()) == 6
     for path in (shelf, *shelf.rglob("*")):
@@ -246,6 +246,57 @@ def test_a_download_leaves_the_environment_alone(hub, tmp_path):
     assert finish(hub.start(TRYING + code, tmp_path / "shelf")) == []
 
 
+def test_only_the_split_that_is_asked_for_is_fetched_and_it_is_kept_once(hub, tmp_path):
+    picture = io.BytesIO()
+    Image.new("RGB", (3, 2), "red").save(picture, "png")
+    pets = ("train/cat/a.png", "train/dog/b.png", "test/dog/c.png")
+    hub.push("team/pets", dict.fromkeys(pets, picture.getvalue()))
+    hub.push("team/notes", {"train.jsonl": b'{"x": 0.5, "y": "a"}', "test.jsonl": b'{"x": 2}'})
+    hub.push("team/quiz", {"default/test/0000.parquet": rows(7, 1)}, "refs/convert/parquet")
+    code = f"""
+    print(json.dumps([
+        attempt(fl.open, "{URL}"),
+        attempt(fl.open, "{URL}", split="test"),
+        attempt(fl.open, "{URL}@~parquet"),
+        [row["label"] for row in fl.open("hf://datasets/team/pets", split="test")],
+        list(feedline.hf.load_dataset("team/notes", split="train+test")),
+    ]))
+    """
+    no_split, *found = hub.run(TRYING + code)
+    assert "has the splits 'train', 'test'" in no_split
+    assert found == [3, 1, [1], [{"x": 0.5, "y": "a"}, {"x": 2.0, "y": None}]]  # a dog is 1, as in train
+    assert hub.downloads() == ["0000.parquet", "c.png", "test.jsonl", "test.parquet", "train.jsonl"]
+    assert not [path for path in (tmp_path / "home").rglob("*") if path.suffix in (".parquet", ".png", ".jsonl")]
+    assert len(list((tmp_path / "home").rglob("*.arrow"))) == 5
+
+    hub.requests.clear()
+    assert ids(split="test") == [100, 101, 102]
+    with pytest.raises(fl.ConfigError, match="The splits are 'train', 'test'"):
+        fl.open(URL, split="dev")
+    assert hub.requests == []
+
+
+def test_a_split_too_large_to_copy_is_refused_with_a_pattern_for_just_its_files(hub):
+    names = ["data/2023/train-000", "data/2024/train-001", "data/2024/test-000"]
+    commit = hub.push("team/web", {f"{name}.parquet": rows(n, 1) for n, name in enumerate(names)})
+    sizes = [hub.entries(commit)[f"{name}.parquet"] for name in names[:2]]
+    code = """
+    import shutil
+    shutil.disk_usage = lambda path, usage=shutil.disk_usage: usage(path)._replace(free=10**12)
+    errors = [attempt(fl.open, "hf://datasets/team/web", split="train")]
+    shutil.disk_usage = lambda path, usage=shutil.disk_usage: usage(path)._replace(free=10**11)
+    errors.append(attempt(feedline.hf.prepare, ["team/web"]))
+    print(json.dumps([*errors, attempt(fl.open, "hf://datasets/team/web", split="test")]))
+    """
+    for entry in sizes:
+        entry["size"] = 15 * 10**9
+    unasked, no_room, small = hub.run(TRYING + code)
+    url = f"hf://datasets/team/web@{commit}/data/*/train-*.parquet"
+    assert "its files hold 30.0 GB" in unasked and f"fl.open({url!r})" in unasked
+    assert "the disk has 100.0 GB free" in no_room and url in no_room
+    assert (small, hub.downloads()) == (1, ["test-000.parquet"])
+
+
 def test_olmos_layout(hub, tmp_path):
     for name in ("none", "big"):
         shutil.copytree(FIXTURES / "hf_dataset/data/three_shards", tmp_path / "olmo/team/quiz" / name / "validation")
@@ -260,7 +311,8 @@ def test_olmos_layout(hub, tmp_path):
 def test_mistakes_are_named_and_leave_nothing_behind(hub, tmp_path):
     hub.push("team/secret", {"train.parquet": rows(0, 2)})
     hub.push("team/broken", {"train.parquet": b"PAR1 nonsense"})
-    hub.tokens["team/secret"] = "dummy-token"
+    hub.push("team/gated", {"train.parquet": rows(0, 2)})
+    hub.tokens["team/secret"] = hub.gates["team/gated"] = "dummy-token"
     code = f"""
     (blocked := __import__("pathlib").Path(sys.argv[1])).write_text("")
     print(json.dumps([
@@ -270,6 +322,7 @@ def test_mistakes_are_named_and_leave_nothing_behind(hub, tmp_path):
         attempt(fl.open, "{URL}", cache=blocked / "below"),
         attempt(fl.open, "hf://datasets/team/secret"),
         attempt(fl.open, "hf://datasets/team/broken"),
+        attempt(fl.open, "hf://datasets/team/gated"),
         attempt(fl.open, "hf://datasets/team/secret", token="dummy-token"),
     ]))
     """
@@ -282,6 +335,7 @@ def test_mistakes_are_named_and_leave_nothing_behind(hub, tmp_path):
         ("DataError", "none can be made there"),
         ("DataError", "needs HF_TOKEN"),
         ("DataError", "Cannot load hf://datasets/team/broken"),
+        ("DataError", "the dataset is gated"),
     ]
     for error, (kind, text) in zip(errors, expected, strict=True):
         assert error.startswith(kind) and text in error, error

@@ -26,6 +26,8 @@ def open_arguments(given: dict[Any, Any], place: Place) -> dict[str, Any]:
 def _openers(given: dict[Any, Any]) -> Iterator[Callable[..., Any]]:
     path, format = given["path"], given.get("format")
     is_hub = detect.is_hub_dataset(path)
+    if not is_hub and detect.is_on_hub(path):
+        yield HUB.load_opener()  # for `token` and `revision`
     for each in [HUB] if is_hub else [format_named(format)] if format else all_formats():
         try:
             yield each.load_opener()

@@ -62,6 +62,10 @@ def open_source(
         if storage_options:
             raise ConfigError("A Hub dataset takes no storage_options. Log in to the Hub, or set HF_TOKEN.")
         return opened(HUB, HUB.title, path, split)
+    if is_on_hub(path) and (for_hub := {name: options[name] for name in ("token", "revision") if name in options}):
+        options = {name: value for name, value in options.items() if name not in for_hub}
+        given = {name: value for name, value in for_hub.items() if value is not None}
+        storage_options = {**(storage_options or {}), **given}
 
     with listing_once():
         locations = locate(path, storage_options, cache)
@@ -108,6 +112,12 @@ def open_files(
 
 def is_hub_dataset(path: Any) -> bool:
     return isinstance(path, str) and bool(HUB_DATASET.fullmatch(path))
+
+
+def is_on_hub(path: Any) -> bool:
+    """Returns whether a path, or each path of a list, lies in a dataset on the Hub."""
+    paths = path if isinstance(path, list | tuple) else [path]
+    return all(isinstance(each, str) and each.startswith("hf://datasets/") for each in paths)
 
 
 def _is_table(location: Location, split: str | None, cache: Cache | None) -> bool:

@@ -14,6 +14,10 @@ def connect(url: str, options: Mapping[str, Any]) -> Location:
         from feedline.storage.stores.cloud import connect_cloud
 
         return connect_cloud(url, dict(options))
+    if url.startswith("hf://datasets/") and "::" not in url:
+        from feedline.storage.stores.hub import connect_hub
+
+        return connect_hub(url, dict(options))
     from feedline.storage.stores.fsspec import connect_fsspec
 
     return connect_fsspec(url, dict(options))
