@@ -158,7 +158,7 @@ class Hub(Server):
 
     def __init__(self, delay=0.0):
         self.delay, self.branches, self.commits, self.tokens, self.gates, self.renamed = delay, {}, {}, {}, {}, {}
-        self.limits, self.window, self.refused = {"api": 1000, "resolvers": 5000}, 300, 0
+        self.limits, self.window, self.refused = {"api": 1000, "resolvers": math.inf}, 300, 0
         self._windows, self._lock = {}, threading.Lock()
         self.entries = functools.cache(lambda commit: _entries(self.commits[commit]))
         self.serving = threading.Event()

@@ -335,7 +335,7 @@ def test_mistakes_are_named_and_leave_nothing_behind(hub, tmp_path):
         ("DataError", "none can be made there"),
         ("DataError", "needs HF_TOKEN"),
         ("DataError", "Cannot load hf://datasets/team/broken"),
-        ("DataError", "the dataset is gated"),
+        ("DataError", "is a gated dataset"),
     ]
     for error, (kind, text) in zip(errors, expected, strict=True):
         assert error.startswith(kind) and text in error, error

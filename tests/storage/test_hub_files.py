@@ -37,21 +37,28 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_ten_thousand_files_take_few_api_calls_and_then_none(hub, tmp_path):
-    # The size of a token file tells its rows, so that the test spends no time on 10,000 footers.
-    hub.push("team/web", {f"data/{n:05}.bin": n.to_bytes(2, "little") * 4 for n in range(10_000)})
+    # MDS opens from its index, so that the test spends no time on 10,000 footers.
+    folder = FIXTURES / "mds_compression/data/none"
+    index, data = json.loads((folder / "index.json").read_text()), (folder / "shard.00000.mds").read_bytes()
+    first, names = index["shards"][0], [f"shard.{n:05}.mds" for n in range(10_000)]
+    index["shards"] = [{**first, "raw_data": {**first["raw_data"], "basename": name}} for name in names]
+    files = {"mds/index.json": json.dumps(index).encode(), **{f"mds/{name}": data for name in names}}
+    hub.push("team/web", {**files, **shards()})
+    expected = [10_000 * first["samples"], True, 4]
     code = f"""
+        import json
         import feedline as fl
-        ds = fl.open("{URL}/data/*.bin", dtype="uint16", seq_len=4, cache=sys.argv[1])
-        print([len(ds), int(next(iter(ds[9_999].values()))[0])])
+        ds, by_pattern = (fl.open(url, cache=sys.argv[1]) for url in ("{URL}/mds", "{PATTERN}"))
+        print(json.dumps([len(ds), repr(ds[0]) == repr(ds[len(ds) - {first["samples"]}]), len(by_pattern)]))
     """
 
     def start(node):
         return start_python(client_code(code, cold=False), tmp_path / node, env=hub.environment(tmp_path / "home"))
 
-    assert [finish(process) for process in (start("a"), start("b"))] == [[10_000, 9_999]] * 2
+    assert [finish(process) for process in (start("a"), start("b"))] == [expected] * 2
     assert len(hub.api_calls()) == 12  # the commit, and 11 pages
     hub.requests.clear()
-    assert finish(start("c")) == [10_000, 9_999]
+    assert finish(start("c")) == expected
     assert hub.api_calls() == []
 
 
@@ -182,7 +189,7 @@ def test_offline_and_a_home_that_cannot_be_written(hub, tmp_path, monkeypatch):
 
 def test_a_config_takes_a_revision_for_files(hub):
     hub.push("team/web", shards(10, 2), "other")
-    loader = fl.from_config({"source": {"path": PATTERN, "revision": "other"}, "loader": {"batch_size": 2}})
+    loader = fl.from_config({"dataset": {"path": PATTERN, "revision": "other"}, "loader": {"batch_size": 2}})
     assert next(iter(loader))["id"].tolist() == [10, 11]
 
 

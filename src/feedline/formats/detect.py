@@ -28,6 +28,7 @@ from feedline.storage.paths import locate
 from feedline.storage.stores.base import Location
 
 HUB_DATASET = re.compile(r"hf://datasets/[^/*]+(/[^/*]+)?(@refs/\w+/\w+)?/?")  # a longer URL names files
+_HUB_OPTIONS: tuple[str, ...] = ("token", "revision")
 _LITDATA_INDEX = re.compile(rb'\s*{\s*"chunks"')
 
 
@@ -62,10 +63,10 @@ def open_source(
         if storage_options:
             raise ConfigError("A Hub dataset takes no storage_options. Log in to the Hub, or set HF_TOKEN.")
         return opened(HUB, HUB.title, path, split)
-    if is_on_hub(path) and (for_hub := {name: options[name] for name in ("token", "revision") if name in options}):
-        options = {name: value for name, value in options.items() if name not in for_hub}
-        given = {name: value for name, value in for_hub.items() if value is not None}
-        storage_options = {**(storage_options or {}), **given}
+    if is_on_hub(path):  # these two are for the store, whatever the format
+        for_hub = {name: value for name in _HUB_OPTIONS if (value := options.get(name)) is not None}
+        options = {name: value for name, value in options.items() if name not in _HUB_OPTIONS}
+        storage_options = {**(storage_options or {}), **for_hub} if for_hub else storage_options
 
     with listing_once():
         locations = locate(path, storage_options, cache)

@@ -75,7 +75,7 @@ class SplitBuilder:
             if hasattr(builder.config, "drop_labels") and len(self.splits) > 1:
                 # Folders of images number their labels over all splits. Streaming finds those from the files' names.
                 builder.as_streaming_dataset()
-                builder.config.drop_labels = "label" not in (info.features or ())
+                builder.config.features, builder.config.drop_labels = info.features, "label" not in info.features
             builder.config.data_files = type(builder.config.data_files)({split: self._files[split]})
             counted = info.splits.get(split) if info.splits else None
             info.splits = datasets.SplitDict({split: counted}) if counted else None  # its rows are checked

@@ -42,6 +42,8 @@ _SECONDS_TO_RESET = re.compile(r"\bt\s*=\s*(\d+)")  # in a RateLimit header, suc
 _MOST_CONNECTIONS = 64
 _MOST_SIGNED_URLS = 4096
 
+_unwritten: dict[Path, tuple[str, dict[str, Stat]]] = {}  # by pin, the commits and listings that no disk would take
+
 
 def connect_hub(url: str, options: dict[str, Any]) -> Location:
     if not (parts := _URL.fullmatch(url.removeprefix(PREFIX))):
@@ -143,7 +145,8 @@ class HubStore(RemoteStore):
         if commit := self.commit or self._pin.read():
             with contextlib.suppress(OSError, ValueError, TypeError):  # a damaged listing is made again
                 return commit, _read_tree(self._tree_file(commit))
-        return None
+        in_memory = _unwritten.get(self._pin.path)
+        return in_memory if in_memory and commit in (None, in_memory[0]) else None
 
     def _list_or_wait(self) -> tuple[str, dict[str, Stat]]:
         """Lets one process of a cluster list the files, while the others wait for its listing."""
@@ -168,13 +171,16 @@ class HubStore(RemoteStore):
             commit = self.latest_commit()
             with contextlib.suppress(OSError):
                 commit = self._pin.write(commit, overwrite=False)
-        tree, url = {}, f"{self._api}/tree/{commit}?recursive=true"
+        tree: dict[str, Stat] = {}
+        url = f"{self._api}/tree/{commit}?recursive=true"
         with self._explaining():
             while url:
                 page, url = self._ask(url)
                 tree |= {each["path"]: Stat(each["size"], each["oid"]) for each in page if each["type"] == "file"}
-        with contextlib.suppress(OSError):
+        try:
             write_atomically(self._tree_file(commit), json.dumps(tree), overwrite=True)
+        except OSError:
+            _unwritten[self._pin.path] = commit, tree
         return commit, tree
 
     def _tree_file(self, commit: str) -> Path:
