@@ -279,6 +279,7 @@ def test_only_the_split_that_is_asked_for_is_fetched_and_it_is_kept_once(hub, tm
 def test_a_split_too_large_to_copy_is_refused_with_a_pattern_for_just_its_files(hub):
     names = ["data/2023/train-000", "data/2024/train-001", "data/2024/test-000"]
     commit = hub.push("team/web", {f"{name}.parquet": rows(n, 1) for n, name in enumerate(names)})
+    hub.push("team/dense", {"train.parquet": parquet(pa.table({"text": ["a" * 1000] * 1000}))})
     sizes = [hub.entries(commit)[f"{name}.parquet"] for name in names[:2]]
     code = """
     import shutil
@@ -286,15 +287,18 @@ def test_a_split_too_large_to_copy_is_refused_with_a_pattern_for_just_its_files(
     errors = [attempt(fl.open, "hf://datasets/team/web", split="train")]
     shutil.disk_usage = lambda path, usage=shutil.disk_usage: usage(path)._replace(free=10**11)
     errors.append(attempt(feedline.hf.prepare, ["team/web"]))
+    shutil.disk_usage = lambda path, usage=shutil.disk_usage: usage(path)._replace(free=10**6)
+    errors.append(attempt(fl.open, "hf://datasets/team/dense"))
     print(json.dumps([*errors, attempt(fl.open, "hf://datasets/team/web", split="test")]))
     """
     for entry in sizes:
         entry["size"] = 15 * 10**9
-    unasked, no_room, small = hub.run(TRYING + code)
+    unasked, no_room, grown, small = hub.run(TRYING + code)
     url = f"hf://datasets/team/web@{commit}/data/*/train-*.parquet"
     assert "its files hold 30.0 GB" in unasked and f"fl.open({url!r})" in unasked
     assert "the disk has 100.0 GB free" in no_room and url in no_room
-    assert (small, hub.downloads()) == (1, ["test-000.parquet"])
+    assert grown.startswith("ConfigError") and "too large to copy" in grown
+    assert (small, hub.downloads()) == (1, ["test-000.parquet", "train.parquet"])
 
 
 def test_olmos_layout(hub, tmp_path):

@@ -7,7 +7,7 @@ import posixpath
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -67,8 +67,20 @@ class SplitBuilder:
 
     def save(self, split: str, target: Path, largest: int | None) -> None:
         """Writes a split as `save_to_disk` does, unless its files exceed `largest` bytes or it would fill the disk."""
-        self._refuse_if_large(split, largest)
         builder, info = self._builder, self._builder.info
+        counted = info.splits.get(split) if info.splits else None
+        stored = sum(self._tree[path].size for path in self._paths_of(split))
+        free = shutil.disk_usage(self._scratch).free
+
+        def require_room(arrow_size: int) -> None:
+            if (needed := stored + 2 * arrow_size) > _SHARE_OF_DISK * free:  # it is built, and then saved
+                problem = f"making a copy takes about {_in_gb(needed)} or more, and the disk has {_in_gb(free)} free"
+                raise self._too_large(split, problem, "name a folder with more room in cache= or HF_HOME")
+
+        require_room((self._card_applies and counted and counted.num_bytes) or _USUAL_GROWTH * stored)
+        if largest is not None and stored > largest:
+            raise self._too_large(split, f"its files hold {_in_gb(stored)}", "run feedline.hf.prepare")
+        _report_growth(builder, require_room)
         with self._explaining():
             import datasets
 
@@ -77,34 +89,24 @@ class SplitBuilder:
                 builder.as_streaming_dataset()
                 builder.config.features, builder.config.drop_labels = info.features, "label" not in info.features
             builder.config.data_files = type(builder.config.data_files)({split: self._files[split]})
-            counted = info.splits.get(split) if info.splits else None
             info.splits = datasets.SplitDict({split: counted}) if counted else None  # its rows are checked
             info.size_in_bytes = None  # that of all splits, for which it would demand room
             builder.download_and_prepare(dl_manager=self._download_manager())
             builder.as_dataset(split).save_to_disk(str(target))
 
-    def _refuse_if_large(self, split: str, largest: int | None) -> None:
-        paths = [path for url in self._files[split] if (path := self._path_of(url))]
-        stored = sum(self._tree[path].size for path in paths)
-        counted = (self._builder.info.splits or {}).get(split) if self._card_applies else None
-        needed = stored + 2 * ((counted and counted.num_bytes) or _USUAL_GROWTH * stored)  # it is built, then saved
-        free = shutil.disk_usage(self._scratch).free
-        if needed > _SHARE_OF_DISK * free:
-            problem = f"making a copy takes about {_in_gb(needed)}, and the disk has {_in_gb(free)} free"
-            other_way = "name a folder with more room in cache= or HF_HOME"
-        elif largest is not None and stored > largest:
-            problem, other_way = f"its files hold {_in_gb(stored)}", "run feedline.hf.prepare"
-        else:
-            return
-        in_place = ""
+    def _too_large(self, split: str, problem: str, other_way: str) -> ConfigError:
+        paths, in_place = self._paths_of(split), ""
         if paths and all(map(format_of, paths)):
             urls = [repr(self._url + pattern) for pattern in _patterns_for(paths, self._tree)]
             shown = ", ".join(urls[:_MOST_PATTERNS_SHOWN] + ["..."] * (len(urls) > _MOST_PATTERNS_SHOWN))
             in_place = f" Read it in place with fl.open({shown if len(urls) == 1 else f'[{shown}]'})."
-        raise ConfigError(
+        return ConfigError(
             f"The split {split!r} of {self._title} is too large to copy: {problem}.{in_place} "
             f"To copy it all the same, {other_way}."
         )
+
+    def _paths_of(self, split: str) -> list[str]:
+        return [path for url in self._files[split] if (path := self._path_of(url))]
 
     def _path_of(self, url: str) -> str | None:
         """Returns the path in the repository of a data file, or None if it lies elsewhere."""
@@ -161,11 +163,27 @@ class SplitBuilder:
         except FileFault as fault:
             raise explained(fault) from fault
         except Exception as error:
+            if isinstance(error.__cause__, FeedlineError):  # `datasets` wraps what is raised while it converts
+                raise error.__cause__ from None
             cause = f"{error}: {error.__cause__}" if type(error).__name__ == "DatasetGenerationError" else error
             raise DataError(
                 f"Cannot load {self._title} from the Hub. {type(error).__name__}: {str(cause).strip().rstrip('.')}. "
                 f"{_remedy(error)}"
             ) from error
+
+
+def _report_growth(builder: Any, report: Callable[[int], None]) -> None:
+    """Has a builder report its bytes so far before it writes each table, since files may unpack to any size."""
+    if not (generate := getattr(builder, "_generate_tables", None)):  # images and the like are copied as they are
+        return
+
+    def reporting(*arguments: Any, **options: Any) -> Iterator[Any]:
+        size = 0
+        for key, table in generate(*arguments, **options):
+            report(size := size + table.nbytes)
+            yield key, table
+
+    builder._generate_tables = reporting
 
 
 def _import_datasets(title: str) -> None:

@@ -314,11 +314,10 @@ class _Client:
 
     def _request_file(self, url: str, headers: dict[str, str], shown: str) -> Any:
         """Goes straight to where the Hub has sent us before, which does not count towards its rate limit."""
-        if signed := self._signed.pop(url, None):
-            with contextlib.suppress(FileFault):  # the signature has expired
-                response = self._request(signed, headers, shown)
-                self._signed[url] = signed
-                return response
+        if signed := self._signed.get(url):
+            with contextlib.suppress(FileFault, OSError):
+                return self._request(signed, headers, shown)
+            self._signed.pop(url, None)  # its signature may have expired
         response = self._request(url, headers, shown)
         if len(self._signed) >= _MOST_SIGNED_URLS:
             self._signed.clear()
