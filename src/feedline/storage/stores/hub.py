@@ -358,9 +358,14 @@ _importing = ProcessLock()  # several threads that import a package at once may 
 @functools.cache
 def _session(pid: int) -> Any:
     """Returns the pool of connections of a process, which must not share them with its parent."""
+    from urllib.request import getproxies
+
     import requests
 
     session = requests.Session()
+    # Searching the environment for proxies takes half of a request's CPU time, so that is done only if it has some.
+    session.trust_env = bool(getproxies().keys() - {"no"})
+    session.verify = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or True
     session.auth = lambda request: request  # else a login in ~/.netrc would replace the token
     for scheme in ("http://", "https://"):
         session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=_MOST_CONNECTIONS))
