@@ -19,7 +19,9 @@ LOWEST = {
     # Stores
     "botocore": "1.36",
     "fsspec": "2024.6.1",
+    "google-auth": "2.23",
     "obstore": "0.12",
+    "requests": "2.32.2",
     # Formats
     "array-record": "0.7.1",
     "datasets": "4.1",

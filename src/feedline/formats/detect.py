@@ -36,6 +36,7 @@ from feedline.storage.paths import locate
 from feedline.storage.stores.base import Location
 
 HUB_DATASET = re.compile(r"hf://datasets/[^/*]+(/[^/*]+)?(@refs/\w+/\w+)?/?")  # a longer URL names files
+_HUB_OPTIONS: tuple[str, ...] = ("token", "revision")
 _LITDATA_INDEX = re.compile(rb'\s*{\s*"chunks"')
 
 
@@ -70,6 +71,10 @@ def open_source(
         if storage_options:
             raise ConfigError("A Hub dataset takes no storage_options. Log in to the Hub, or set HF_TOKEN.")
         return opened(HUB, HUB.title, path, split)
+    if is_on_hub(path):  # these two are for the store, whatever the format
+        for_hub = {name: value for name in _HUB_OPTIONS if (value := options.get(name)) is not None}
+        options = {name: value for name, value in options.items() if name not in _HUB_OPTIONS}
+        storage_options = {**(storage_options or {}), **for_hub} if for_hub else storage_options
 
     with listing_once():
         locations = locate(path, storage_options, cache)
@@ -119,6 +124,12 @@ def open_files(
 
 def is_hub_dataset(path: Any) -> bool:
     return isinstance(path, str) and bool(HUB_DATASET.fullmatch(path))
+
+
+def is_on_hub(path: Any) -> bool:
+    """Returns whether a path, or each path of a list, lies in a dataset on the Hub."""
+    paths = path if isinstance(path, list | tuple) else [path]
+    return all(isinstance(each, str) and each.startswith("hf://datasets/") for each in paths)
 
 
 def _is_table(location: Location, split: str | None, cache: Cache | None) -> bool:

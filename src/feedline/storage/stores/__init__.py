@@ -15,6 +15,10 @@ def connect(url: str, options: Mapping[str, Any]) -> Location:
     """Returns the location that a URL names, without making any request."""
     if url.partition("://")[0].lower() in (*_S3, *_GOOGLE, *_AZURE, *_HTTP):
         return _connect_cloud(url, dict(options))
+    if url.startswith("hf://datasets/") and "::" not in url:
+        from feedline.storage.stores.hub import connect_hub
+
+        return connect_hub(url, dict(options))
     from feedline.storage.stores.fsspec import connect_fsspec
 
     return connect_fsspec(url, dict(options))
