@@ -192,7 +192,7 @@ def test_opening_reads_headers_only_and_only_once(tmp_path, monkeypatch):
     path, sizes, pread = write(tmp_path / "a.arrow", tokens(0, 2000, 512), 20), [], os.pread
     monkeypatch.setattr(os, "pread", lambda fd, size, at: sizes.append(size) or pread(fd, size, at))
     assert len(fl.open(path)) == 2000
-    assert 100 < sum(sizes) < path.stat().st_size / 50
+    assert 100 < sum(sizes) - 2**16 < path.stat().st_size / 50  # the first 64 KiB of rows go into the checksum
     monkeypatch.setattr(index, "_scan_file", None)
     assert fl.open(path)[1999]["id"] == 1999
 

@@ -214,7 +214,8 @@ def test_the_ranks_of_a_node_ask_the_store_once(bucket, tmp_path):
             assert all(process.stdout.readline() for process in job)
             assert sorted(flat(map(finish, job))) == list(range(80))
             counts.append(sorted(request.method for request in bucket.proxy.requests))
-    assert counts[:2] == counts[2:] == [["GET"] * (1 + 3 + 8), ["HEAD"] * (1 + 8)]
+    # Cold: the index, a listing, three probes and the shards. Warm: the listing, and the index's version.
+    assert counts[:2] == counts[2:] == [["GET"] * (1 + 1 + 3 + 8), ["GET", "HEAD"]]
 
 
 def test_a_resume_fetches_only_what_is_still_to_be_read(bucket, tmp_path):

@@ -97,12 +97,12 @@ def test_a_state_notices_other_packs():
     changed = documents(100, 12)
     changed[33] = changed[33][1:]
     for other, difference in (
-        (ds.pack(32), "length=64"),
-        (ds.pack(64, seed=1), "seed=0"),
-        (ds.pack(64, method="concatenate"), "method="),
-        (fl.from_arrays({"input_ids": changed}).pack(64), "document_lengths="),
+        (ds.pack(32), "pack had length=64"),
+        (ds.pack(64, seed=1), "pack had seed=0"),
+        (ds.pack(64, method="concatenate"), "pack had method="),
+        (fl.from_arrays({"input_ids": changed}).pack(64), "gives other rows"),
     ):
-        with pytest.raises(fl.StateError, match=f"pack had {difference}"):
+        with pytest.raises(fl.StateError, match=difference):
             fl.Loader(other, 2).load_state_dict(state)
 
 

@@ -334,7 +334,7 @@ def test_template_arguments(tokenizer, tmp_path):
     for form in ("jsonl", "parquet"):
         ds = stored_as(form, rows, tmp_path).tokenize(tokenizer, chat=template, chat_template_kwargs={"size": 1})
         assert [tokenizer.text(row["input_ids"]).partition("<")[0] for row in ds] == ["flat 1", "warm 1", "flat 2"]
-    other = stored_as("parquet", rows, tmp_path).tokenize(tokenizer, chat=template, chat_template_kwargs={"size": 3})
+    other = fl.open(tmp_path / "chats.parquet").tokenize(tokenizer, chat=template, chat_template_kwargs={"size": 3})
     with pytest.raises(fl.StateError, match="chat_template_kwargs"):
         fl.Loader(other.pad(), 1).load_state_dict(fl.Loader(ds.pad(), 1).state_dict())
     with pytest.raises(fl.ConfigError, match="cannot set 'add_generation_prompt'"):
