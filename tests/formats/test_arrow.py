@@ -190,9 +190,15 @@ def test_the_block_rule(tmp_path, tune):
 
 def test_opening_reads_headers_only_and_only_once(tmp_path, monkeypatch):
     path, sizes, pread = write(tmp_path / "a.arrow", tokens(0, 2000, 512), 20), [], os.pread
-    monkeypatch.setattr(os, "pread", lambda fd, size, at: sizes.append(size) or pread(fd, size, at))
+
+    def counted(fd, size, at):
+        if os.path.samestat(os.fstat(fd), path.stat()):  # the cache reads its own files too
+            sizes.append(size)
+        return pread(fd, size, at)
+
+    monkeypatch.setattr(os, "pread", counted)
     assert len(fl.open(path)) == 2000
-    assert 100 < sum(sizes) - 2**16 < path.stat().st_size / 50  # the first 64 KiB of rows go into the checksum
+    assert 100 < sum(sizes) < path.stat().st_size / 50
     monkeypatch.setattr(index, "_scan_file", None)
     assert fl.open(path)[1999]["id"] == 1999
 
