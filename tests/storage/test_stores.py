@@ -158,12 +158,16 @@ def test_the_endpoint_may_come_from_the_environment(bucket, tmp_path, monkeypatc
 @pytest.mark.parametrize("how", ["fork", "spawn", "forkserver"])
 def test_torchs_workers_read_after_the_parent_has(bucket, tmp_path, how):
     code = """
-        import json, sys, warnings, torch, feedline as fl
+        import json, sys, threading, warnings, torch, feedline as fl
         warnings.simplefilter("ignore")
         ds = fl.open(sys.argv[1], columns=["id"], storage_options=json.loads(sys.argv[2]))
         ds[0]
         loader = torch.utils.data.DataLoader(ds, 5, num_workers=2, multiprocessing_context=sys.argv[3], timeout=100)
         print([i for batch in loader for i in batch["id"].tolist()])
+        # torch does not wait for its queues' threads, and one that is cut off at exit is reported as a leak.
+        for thread in threading.enumerate():
+            if thread.name == "QueueFeederThread":
+                thread.join(10)
     """
     url = bucket.upload(even_corpus(tmp_path, 6, compression="zstd"))
     assert run_python(code, url, json.dumps(bucket.options), how) == list(range(60))
