@@ -219,7 +219,9 @@ def test_the_ranks_of_a_node_ask_the_store_once(bucket, tmp_path):
             assert sorted(flat(map(finish, job))) == list(range(80))
             counts.append(sorted(request.method for request in bucket.proxy.requests))
     # Cold: the index, a listing, three probes and the shards. Warm: the listing, and the index's version.
-    assert counts[:2] == counts[2:] == [["GET"] * (1 + 1 + 3 + 8), ["GET", "HEAD"]]
+    cold, warm = ["GET"] * (1 + 1 + 3 + 8), ["GET", "HEAD"]
+    assert (counts[0], counts[1], counts[3]) == (cold, warm, warm)
+    assert counts[2] in (cold, [*cold, "GET"], [*cold, "GET", "GET"])  # a rank may exit in the middle of a download
 
 
 def test_a_resume_fetches_only_what_is_still_to_be_read(bucket, tmp_path):
