@@ -225,3 +225,11 @@ def test_a_warm_cache_serves_patterns_and_sniffed_files_without_the_store(tmp_pa
     assert order(fl.open(url, storage_options=bucket.options)) == [0, 1]
     bucket.proxy.stop()
     assert order(fl.open(url, storage_options=bucket.options, offline=True)) == [0, 1]
+
+
+def test_the_warning_shows_escapes_in_a_folders_name_as_text(tmp_path):
+    (folder := tmp_path / "a\x1bb").mkdir()
+    (folder / "rows.jsonl").write_text('{"id": 1}\n')
+    (folder / "more.json").write_text('{"id": 2}\n')
+    with pytest.warns(UserWarning, match=r"a\\x1bb, .* passed over"):
+        fl.open(folder)

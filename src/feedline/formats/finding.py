@@ -10,7 +10,7 @@ from statistics import median_low
 from typing import NamedTuple
 
 from feedline._checks import listed
-from feedline.errors import ConfigError, DataError, SplitNeededError
+from feedline.errors import ConfigError, DataError, SplitNeededError, printable
 from feedline.formats.registry import (
     HF_MARKERS,
     MDS_MARKER,
@@ -226,8 +226,8 @@ def _chosen_in(
         _refuse_text_above(files, kept, folder.url)
     if others := _overlooked(files, kept, format, format_is_given):
         warnings.warn(
-            f"In {folder.url}, {format} files such as {kept[0]!r} are read, and {listed(others, 5)} passed over. "
-            "Choose the files with a pattern or a list, which also silences this.",
+            f"In {printable(folder.url)}, {format} files such as {kept[0]!r} are read, and {listed(others, 5)} "
+            "passed over. Choose the files with a pattern or a list, which also silences this.",
             stacklevel=_CALLER_OF_OPEN,
         )
     return chosen
