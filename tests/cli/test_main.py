@@ -101,7 +101,8 @@ def test_a_closed_pipe(corpus):
 def test_ctrl_c_leaves_no_file(tmp_path, config):
     path = config({"range": 30_000_000, "steps": ["shuffle"] * 30})
     with start("order", path, "--out", tmp_path / "ids.npy") as process:
-        while process.poll() is None and not list(tmp_path.glob(".*.part")):
+        # Python can drop an interrupt that comes during an import, and the last import comes before the first ids.
+        while process.poll() is None and not any(part.stat().st_size for part in tmp_path.glob(".*.part")):
             time.sleep(0.01)
         process.send_signal(signal.SIGINT)
         _, err = process.communicate(timeout=60)
