@@ -108,7 +108,7 @@ def test_a_damaged_image_is_its_rows_fault_and_a_missing_one_is_not(tmp_path):
     dataset = datasets.Dataset.from_dict({"image": images}).cast_column("image", datasets.Image())
     dataset.save_to_disk(tmp_path / "saved")
     assert fl.open(dataset)[0]["image"].size == (3, 2)
-    with pytest.raises(RowError, match="row 1 of .*data-00000-of-00001.arrow: column 'image' does not decode"):
+    with pytest.raises(RowError, match="'image' of row 1 of .*data-00000-of-00001.arrow: it does not decode"):
         fl.open(tmp_path / "saved").take([0, 1])
     (tmp_path / "a.png").unlink()
     with pytest.raises(fl.DataError, match="a.png, which the dataset names but does not hold") as caught:

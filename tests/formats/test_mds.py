@@ -90,7 +90,7 @@ def test_text_shards_keep_quotes_and_other_scripts_as_data(tmp_path, newline):
 def test_other_columns_are_not_decoded(tmp_path):
     write_mds(tmp_path, {"id": "int", "image": "png", "obj": "pkl"}, [{"id": 7, "image": b"junk", "obj": b"junk"}])
     assert fl.open(tmp_path, columns="id")[0] == {"id": 7}
-    with pytest.raises(fl.DataError, match="row 0 of .*shard.00000.mds: column 'image' does not decode"):
+    with pytest.raises(fl.DataError, match="'image' of row 0 of .*shard.00000.mds: it does not decode"):
         fl.open(tmp_path, columns=["image"])[0]
 
 
@@ -102,7 +102,7 @@ def test_pickles_need_consent():
 def test_images_without_pillow_name_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
     with pytest.raises(fl.ConfigError, match=r'pip install "feedline\[images\]"'):
-        fl.open(FIXTURES / "mds_encodings/data")
+        fl.open(FIXTURES / "mds_encodings/data")[0]
     assert fl.open(FIXTURES / "mds_encodings/data", columns=["c_int"])[0] == {"c_int": -3000}
 
 

@@ -143,7 +143,7 @@ def test_a_field_that_does_not_decode(tmp_path, encoding, stored):
     ds = fl.open(write_mds(tmp_path, {"x": encoding}, [{"x": stored}]))
 
     def read():
-        with pytest.raises(fl.DataError, match="row 0 of .*shard.00000.mds: column 'x'"):
+        with pytest.raises(fl.DataError, match="row 0 of .*shard.00000.mds: (column 'x'|it) does not decode"):
             ds[0]
 
     assert peak_allocation(read) < 10**7

@@ -6,6 +6,7 @@ straight from the file to its crop, and `fl.write` and `decode=False` never deco
 
 import io
 import struct
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -156,7 +157,9 @@ def undecodable(row: int, subject: str, error: Exception) -> RowProblem:
 
 
 def pillow() -> Any:
-    return require("PIL.Image", "images", "Decoding images")
+    """Returns the module `PIL.Image`."""
+    require("PIL.Image", "images", "Decoding images")
+    return sys.modules["PIL.Image"]
 
 
 def upright(image: Any) -> Any:

@@ -12,8 +12,17 @@ import pyarrow as pa
 
 from feedline.errors import DataError, RowError
 from feedline.formats.arrow.index import LENGTH, TEXT, TEXT_SIZE, VALIDITY, VALUES, ArrayNode
-from feedline.formats.arrow.types import LIST_TYPES, Decoder, cast, describe_type, has_text_views, numbers_in
+from feedline.formats.arrow.types import (
+    LIST_TYPES,
+    Decoder,
+    MediaDecoder,
+    cast,
+    describe_type,
+    has_text_views,
+    numbers_in,
+)
 from feedline.formats.columns import Column, Dense, Table, Values, Vectors, pick
+from feedline.formats.media import Media
 from feedline.native import Bytes, Ints
 from feedline.order.grouping import groups
 from feedline.order.layout import cumulative
@@ -54,8 +63,8 @@ def to_column(array: pa.Array | pa.ChunkedArray, decode: Decoder | None = None) 
     chunks = [plain_array(chunk) for chunk in (array.chunks if isinstance(array, pa.ChunkedArray) else [array])]
     numeric = numbers_in(array.type)
     if decode or not numeric:
-        values = _objects(chunks)
-        return Values(_decode_each(decode, values) if decode else values, stackable=False)
+        values = _decode_each(decode, _objects(chunks)) if decode else _objects(chunks)
+        return Media(values) if isinstance(decode, MediaDecoder) else Values(values, stackable=False)
     dtype, shape = numeric
     if not any(map(has_nulls, chunks)):
         if not shape:

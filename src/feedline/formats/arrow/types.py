@@ -1,6 +1,5 @@
 """Arrow types: how they are described, how those of different files are reconciled, and Hugging Face's features."""
 
-import io
 import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -9,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedline._checks import require
 from feedline.errors import DataError
+from feedline.formats.media import ImageFile, NamedFile
 from feedline.formats.source import Shape
 
 Schemas = Mapping[str, pa.Schema]
@@ -24,6 +23,10 @@ _REMEDY = "Write them with one schema, open them separately, or leave the column
 
 Decoder = Callable[[Any], Any]
 """From a row's value as pyarrow gives it, to its value as `datasets` gives it."""
+
+
+class MediaDecoder(partial[Any]):
+    """This is the decoder of a column with images, audio or video in it. It only wraps each file for `Media`."""
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
@@ -189,7 +192,7 @@ def _joint_struct(a: pa.StructType, b: pa.StructType) -> pa.DataType | None:
 def decoders_of(schema: Any, features: Mapping[str, Any] | None) -> dict[str, Decoder]:
     """Returns picklable decoders for those of a schema's columns that need one. Features default to its metadata's."""
     features = features_of(schema) if features is None else features
-    found = {name: _decoder(features.get(name), name) for name in schema.names}
+    found = {name: _decoder(features.get(name)) for name in schema.names}
     return {name: decoder for name, decoder in found.items() if decoder}
 
 
@@ -212,19 +215,21 @@ def class_names(feature: Any) -> list[str]:
     return class_names(feature.get("feature"))
 
 
-def _decoder(feature: Any, column: str) -> Decoder | None:
+def _decoder(feature: Any) -> Decoder | None:
     if isinstance(feature, list) and len(feature) == 1:  # a list, as written before datasets 4
         feature = {"_type": "List", "feature": feature[0]}
     if not isinstance(feature, dict):
         return None
     if not isinstance(kind := feature.get("_type"), str):
-        fields = {name: decoder for name, inner in feature.items() if (decoder := _decoder(inner, column))}
-        return partial(_nested, partial(_fields, fields)) if fields else None
+        fields = {name: decoder for name, inner in feature.items() if (decoder := _decoder(inner))}
+        has_media = any(isinstance(decoder, MediaDecoder) for decoder in fields.values())
+        return (MediaDecoder if has_media else partial)(_nested, partial(_fields, fields)) if fields else None
     if "feature" in feature:
-        return _decoder(feature["feature"], column)  # every decoder looks into lists
+        return _decoder(feature["feature"])  # every decoder looks into lists
     if kind == "Image" and feature.get("decode", True):
-        require("PIL.Image", "images", f"Reading the image column {column!r}")
-        return partial(_nested, partial(_image, feature.get("mode")))
+        return MediaDecoder(_nested, partial(_image, feature.get("mode")))
+    if kind in ("Image", "Audio", "Video", "Pdf"):
+        return MediaDecoder(_nested, NamedFile)
     return partial(_nested, json.loads) if kind == "Json" and feature.get("decode", True) else None
 
 
@@ -242,25 +247,5 @@ def _fields(decoders: Mapping[str, Decoder], value: dict[str, Any]) -> dict[str,
     return {name: decoders[name](item) if name in decoders else item for name, item in value.items()}
 
 
-def _image(mode: str | None, value: dict[str, Any]) -> Any:
-    from PIL import ExifTags, Image, ImageOps
-
-    data = value["bytes"]
-    image: Image.Image = Image.open(io.BytesIO(_image_file(value["path"]) if data is None else data))
-    image.load()  # now, while damage can still be traced to its file and row
-    if image.getexif().get(ExifTags.Base.Orientation) is not None:
-        image = ImageOps.exif_transpose(image)
-    return image.convert(mode) if mode and mode != image.mode else image
-
-
-def _image_file(path: str | None) -> bytes:
-    if path is None:
-        raise ValueError("the image has neither bytes nor a path")
-    try:
-        with open(path, "rb") as file:
-            return file.read()
-    except OSError as error:
-        raise DataError(
-            f"Cannot read the image {path}, which the dataset names but does not hold: {error.strerror}. "
-            "Saving the dataset with save_to_disk where that file exists embeds its images."
-        ) from error
+def _image(mode: str | None, value: dict[str, Any]) -> ImageFile:
+    return ImageFile(NamedFile(value).stored(), mode)

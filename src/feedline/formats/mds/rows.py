@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import math
 import struct
@@ -18,6 +17,7 @@ from feedline import native
 from feedline.formats.columns import Column, Dense, Table, Values, Vectors
 from feedline.formats.mds.index import DATA, META, ShardSchema
 from feedline.formats.mds.shards import ShardBytes, ShardRegions
+from feedline.formats.media import ImageFile, Media, RawImage
 from feedline.native import DTYPE_IN_ROW, Bytes, Ints, ReadFault, Region
 from feedline.order.layout import cumulative
 from feedline.storage.recycling import new_array
@@ -83,8 +83,9 @@ class BinaryReader:
                     reason = f"column {name!r} has {size:,} bytes, no whole number of {dtype} as dtypes= has it"
                     raise BadShardRow(int(uneven[0]), reason)
                 return _vectors(spans, dtype)
-            case Decoded(decode, stackable):
-                return Values(decode_each(decode, spans.each(), f"column {name!r}"), stackable)
+            case Decoded(decode, stackable, is_image):
+                values = decode_each(decode, spans.each(), f"column {name!r}")
+                return Media(values) if is_image else Values(values, stackable)
 
 
 def _vectors(spans: ShardSpans, dtype: np.dtype) -> Column:
@@ -198,7 +199,7 @@ def decode_each(decode: Callable[[Any], Any], fields: list[Any], what: str) -> l
     try:
         for field in fields:
             values.append(decode(field))
-    except Exception as error:  # pickles and images can raise anything
+    except Exception as error:  # a pickle can raise anything
         raise BadShardRow(len(values), f"{what} does not decode ({type(error).__name__}: {error})") from error
     return values
 
@@ -286,25 +287,6 @@ def _unpickle(field: bytes) -> Any:
     return pickle.loads(field)
 
 
-def _image_file(field: bytes) -> Any:
-    from PIL import Image
-
-    image = Image.open(io.BytesIO(field))
-    image.load()  # now, while damage can still be traced to its file and row
-    return image
-
-
-def _raw_image(field: bytes) -> Any:
-    from PIL import Image
-
-    width, height, mode_length = struct.unpack_from("<III", field)
-    mode, pixels = field[12 : 12 + mode_length].decode(), field[12 + mode_length :]
-    line = -(-width // 8) if mode == "1" else width * len(Image.new(mode, (1, 1)).tobytes())
-    if line * height != len(pixels) or (not pixels and max(width, height) > len(field) << 10):
-        raise ValueError(f"a {mode} image of {width} x {height} does not take {len(pixels):,} bytes")
-    return Image.frombytes(mode, (width, height), pixels)
-
-
 def _items(decode: Callable[[bytes], Any], count_at: int, field: bytes) -> list[Any]:
     (count,) = struct.unpack_from("<I", field, count_at)
     first = count_at + 4 + 4 * count
@@ -325,12 +307,12 @@ _BY_NAME: dict[str, Encoding] = {
     "str_decimal": Decoded(_decimal),
     "json": Decoded(json.loads),
     "pkl": Decoded(_unpickle),
-    "pil": Decoded(_raw_image, is_image=True),
-    "jpeg": Decoded(_image_file, is_image=True),
-    "png": Decoded(_image_file, is_image=True),
-    "jpeg_array": Decoded(partial(_items, _image_file, 0), is_image=True),
-    "jpegarray": Decoded(partial(_items, _image_file, 0), is_image=True),
-    "list[pil]": Decoded(partial(_items, _raw_image, 4), is_image=True),
-    "list[jpeg]": Decoded(partial(_items, _image_file, 4), is_image=True),
-    "list[png]": Decoded(partial(_items, _image_file, 4), is_image=True),
+    "pil": Decoded(RawImage, is_image=True),
+    "jpeg": Decoded(ImageFile, is_image=True),
+    "png": Decoded(ImageFile, is_image=True),
+    "jpeg_array": Decoded(partial(_items, ImageFile, 0), is_image=True),
+    "jpegarray": Decoded(partial(_items, ImageFile, 0), is_image=True),
+    "list[pil]": Decoded(partial(_items, RawImage, 4), is_image=True),
+    "list[jpeg]": Decoded(partial(_items, ImageFile, 4), is_image=True),
+    "list[png]": Decoded(partial(_items, ImageFile, 4), is_image=True),
 }

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from feedline._checks import columns_among, listed, one_of, require
+from feedline._checks import columns_among, listed, one_of
 from feedline.errors import ConfigError, DataError, NoIndexError, RowError, printable
 from feedline.formats.columns import Table, absent, merge
 from feedline.formats.mds.index import DATA, INDEX_NAME, ZIPPED, MdsIndex, ShardCatalog, ShardSchema, read_index
@@ -340,8 +340,6 @@ class MdsSource(Source):
             raise self._bad_column(schema, column, "is unknown")
         if isinstance(encoding, Fixed) and encoding.size != schema.sizes[column]:
             raise self._bad_column(schema, column, f"takes {encoding.size} bytes, not {schema.sizes[column]}")
-        if isinstance(encoding, Decoded) and encoding.is_image:
-            require("PIL.Image", "images", f"Reading the image column {name!r}")
         if text == "pkl" and not self._allow_pickle:
             raise ConfigError(
                 f"Column {name!r} of {self.name} holds pickles, which can run any code when they are read. "
