@@ -22,7 +22,7 @@ else:
             return self if owner is None else vars(owner).setdefault(self._compute.__name__, self._compute(owner))
 
 
-__all__ = ["Recent", "cached_property"]
+__all__ = ["Once", "Recent", "cached_property"]
 
 T = TypeVar("T")
 
@@ -46,3 +46,18 @@ class Recent(Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recent, ()
+
+
+class Once(Generic[T]):
+    """This holds a value that takes a pass over data. One thread computes it, and a pickled copy takes it along."""
+
+    def __init__(self) -> None:
+        self.value: T | None = None
+        self._lock = ProcessLock()
+
+    def get(self, compute: Callable[[], T]) -> T:
+        if self.value is None:
+            with self._lock:
+                if self.value is None:
+                    self.value = compute()
+        return self.value

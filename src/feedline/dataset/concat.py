@@ -91,6 +91,7 @@ def _remedy(first: Sequence[str], second: Sequence[str]) -> str:
 
 class Concatenated(Combined):
     op = "concat"
+    joins_inputs = True
 
     def __init__(self, inputs: Sequence[Stage]) -> None:
         super().__init__({str(number): stage for number, stage in enumerate(inputs)})

@@ -93,7 +93,7 @@ class Origin(NamedTuple):
     source: str
     file: str | None
     row: int  # in the file
-    row_in_source: int
+    row_in_source: int  # or -1 where the files were never counted
 
 
 class PackOrigin(Origin):
@@ -167,6 +167,9 @@ def explained(stage: Stage, problem: RowProblem, column: str, request: Request) 
 def where(stage: Stage, request: Request, item: int) -> str:
     """Says in words in which row and file an item of a request is stored."""
     one = request.part(np.array([item]))
+    first = next(trace(stage, one.positions, one.epochs))
+    if place := first.source.place(int(first.rows[0])):
+        return place
     (origin,) = origins_of(stage, one.positions, one.epochs)
     place = f"row {origin.row} of {origin.file or origin.source}"
     is_named_by_mix = origin.file and not origin.file.startswith(origin.source)

@@ -1,12 +1,14 @@
 """`ds.select` and `ds.filter`: the stages that keep some rows, the same in every epoch."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
 from feedline._checks import array_of, columns_among, positions_in
-from feedline._lazy import cached_property
+from feedline._lazy import Once, cached_property
 from feedline.dataset.descriptions import InputLengths
 from feedline.dataset.scan import Scanner
 from feedline.dataset.stage import (
@@ -14,6 +16,7 @@ from feedline.dataset.stage import (
     Batch,
     Epochs,
     Reordered,
+    RowFilter,
     Settings,
     Stage,
     View,
@@ -103,10 +106,10 @@ def is_sparse(view: View) -> bool:
     return least < input.length and least < view.by_block().layout.blocks * input.length / input.layout.blocks
 
 
-def _sorted_selection(view: Sliced | Selected) -> Stage:
+def _sorted_selection(view: "Sliced | Selected | Filtered") -> Stage:
     """Returns a chain of selections as one rising list of rows."""
     rows, input = np.arange(view.length), view
-    while isinstance(input, Sliced | Selected):
+    while isinstance(input, Sliced | Selected | Filtered):
         rows, input = input.locate(rows, 0)[0], input.input  # type: ignore[assignment]
     return Selected(input, np.sort(rows), "select", "", rising=True)
 
@@ -128,6 +131,66 @@ def select(input: Stage, rows: slice | range | Sequence[int] | np.ndarray) -> St
     return Selected(input, listed, "select", digest(listed), rising=bool((listed[1:] >= listed[:-1]).all()))
 
 
+class Filtered(Reordered):
+    """This stage keeps the rows that a function chooses. It scans them when their numbers are first needed."""
+
+    op = "filter"
+
+    def __init__(self, input: Stage, keep: RowFilter) -> None:
+        super().__init__(input, None)
+        self._keep = keep
+        self._scanned: Once[Selected] = Once()
+
+    @property
+    def _selected(self) -> Selected:
+        return self._scanned.get(self._scan)
+
+    def _scan(self) -> Selected:
+        scanner, keep = Scanner(self.input), self._keep
+
+        def kept_among(rows: range, batch: Batch) -> Ints:
+            mask = keep.mask(batch, len(rows), lambda: f"of rows {rows[0]:,} to {rows[-1]:,}")
+            return np.flatnonzero(mask) + rows.start
+
+        def scan() -> list[np.ndarray]:
+            found = starmap(kept_among, scanner.batches(keep.columns, "Filtering"))
+            kept = np.concatenate([np.empty(0, np.int64), *found])
+            return [kept, np.array(digest(kept))]
+
+        key = f"filter {keep.columns} {keep.cache_key}"
+        kept, fingerprint = scan() if keep.cache_key is None else scanner.kept(key, scan, trust_key=True)
+        return Selected(self.input, kept, self.op, str(fingerprint), rising=True)
+
+    @cached_property
+    def length(self) -> int:  # type: ignore[override]
+        return self._selected.length
+
+    @property
+    def layout(self) -> Layout:
+        return self._selected.layout
+
+    def row_filter(self) -> RowFilter:
+        return self._keep
+
+    def by_block(self) -> Stage:
+        return self if self.input.by_block() is self.input else _sorted_selection(self)
+
+    def locate(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
+        return self._selected.locate(positions, epochs)
+
+    def settings(self) -> dict[str, Any]:
+        return self._selected.settings()
+
+    def with_inputs(self, inputs: Sequence[Stage], saved: Settings) -> Stage:
+        return self._selected.with_inputs(inputs, saved)
+
+    def access(self) -> Access:
+        return self._selected.access()
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return copy.copy, (self._selected,)
+
+
 def filter_rows(
     input: Stage, keep: Callable[[Batch], Any], columns: Iterable[str] | None, cache_key: str | None
 ) -> Stage:
@@ -135,29 +198,6 @@ def filter_rows(
     if not callable(keep) or not isinstance(cache_key, str | None):
         raise ConfigError("filter takes a function from a batch to a mask, and a string or None as cache_key.")
     names = input.columns if columns is None else columns_among(columns, input.columns)
-    scanner = Scanner(input)
-
-    def scan() -> list[np.ndarray]:
-        found = (
-            np.flatnonzero(_mask(keep, batch, rows)) + rows.start for rows, batch in scanner.batches(names, "Filtering")
-        )
-        kept = np.concatenate([np.empty(0, np.int64), *found])
-        return [kept, np.array(digest(kept))]
-
-    key = f"filter {names} {cache_key}"
-    kept, fingerprint = scan() if cache_key is None else scanner.kept(key, scan, trust_key=True)
-    return Selected(input, kept, "filter", str(fingerprint), rising=True)
-
-
-def _mask(keep: Callable[[Batch], Any], batch: Batch, rows: range) -> np.ndarray:
-    try:
-        mask = np.asarray(keep(batch))
-    except Exception as error:
-        error.add_note(f"It was raised by the filter, on the batch of rows {rows[0]:,} to {rows[-1]:,}.")
-        raise
-    if mask.dtype != bool or mask.shape != (len(rows),):
-        raise ConfigError(
-            f"A filter takes a batch and must return one boolean for each row. For {len(rows):,} rows it "
-            f"returned {mask.dtype} values of shape {mask.shape}."
-        )
-    return mask
+    stage = Filtered(input, RowFilter(keep, names, cache_key))
+    stage.length  # noqa: B018
+    return stage

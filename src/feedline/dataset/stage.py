@@ -112,6 +112,28 @@ class MapFunction(NamedTuple):
     takes_keys: bool
 
 
+class RowFilter(NamedTuple):
+    """This is the function of a `filter`, which is given a batch of `columns` and returns a mask."""
+
+    call: Callable[[Batch], Any]
+    columns: Sequence[str]
+    cache_key: str | None
+
+    def mask(self, batch: Batch, rows: int, place: Callable[[], str]) -> NDArray[np.bool_]:
+        """Returns which of a batch's rows to keep. `place` says where they are, for an error."""
+        try:
+            mask = np.asarray(self.call(batch))
+        except Exception as error:
+            error.add_note(f"It was raised by the filter, on the batch {place()}.")
+            raise
+        if mask.dtype != bool or mask.shape != (rows,):
+            raise ConfigError(
+                f"A filter takes a batch and must return one boolean for each row. For {rows:,} rows it "
+                f"returned {mask.dtype} values of shape {mask.shape}."
+            )
+        return mask
+
+
 class Packs(NamedTuple):
     """This sums up the result of one `pack`."""
 
@@ -133,6 +155,7 @@ class Traits(NamedTuple):
     is_ragged: bool = False  # whether arrays of unequal shapes are batched as lists
     is_padded: bool = False  # whether the rows of a batch are padded to one length
     stays_padded: bool = False  # whether that also holds when they share the batch with another source's rows
+    packs_online: bool = False  # whether rows come from lanes that can be read only front to back
     # The pipeline has one of these for each stage of the kind, the last stage first.
     functions: tuple[MapFunction, ...] = ()
     tokenizers: tuple["Tokenizer", ...] = ()
@@ -180,7 +203,7 @@ class Stage(ABC):
 
     op: str  # its name in a description
     inputs: Sequence["Stage"]
-    length: int  # the rows in an epoch
+    length: int  # the rows in an epoch; where they take counting, that happens on first use
     traits: Traits
 
     source: Source | None = None  # only the first stage of a pipeline has one
@@ -188,6 +211,7 @@ class Stage(ABC):
     names_rows = False  # whether users know those inputs by their names
     is_described = True  # a function cannot be fingerprinted reliably, so a state leaves its stage out
     keeps_positions = False  # whether each row stays where its input has it
+    joins_inputs = False  # whether its rows are those of each input in turn
     makes_rows = False  # whether its rows are its own, as stored rows and packs are, and not picked from an input's
 
     @property
@@ -253,6 +277,10 @@ class Stage(ABC):
         """
         return self
 
+    def row_filter(self) -> "RowFilter | None":
+        """Returns how this stage chooses among its input's rows, if it can do so without their numbers."""
+        return None
+
     def warning(self, world_size: int, step_sizes: Sequence[int]) -> str | None:
         """Returns what a user should know about this stage under a loader of this shape, if anything."""
         return None
@@ -285,8 +313,15 @@ class _AllColumns(Container[str]):
 class View(Stage):
     """A view is a stage with one input."""
 
-    def __init__(self, input: Stage, length: int, traits: Traits) -> None:
-        self.input, self.inputs, self.length, self.traits = input, [input], length, traits
+    def __init__(self, input: Stage, length: int | None, traits: Traits) -> None:
+        """Without a `length`, it has its input's, or else the subclass works it out."""
+        self.input, self.inputs, self.traits = input, [input], traits
+        if length is not None:
+            self.length = length
+
+    @cached_property
+    def length(self) -> int:  # type: ignore[override]
+        return self.input.length
 
     @property
     def columns(self) -> list[str]:
@@ -300,7 +335,7 @@ class Transformed(View):
 
     def __init__(self, input: Stage, **traits: Any) -> None:
         """`traits` are those in which its rows differ from the input's."""
-        super().__init__(input, input.length, input.traits._replace(changes_rows=True)._replace(**traits))
+        super().__init__(input, None, input.traits._replace(changes_rows=True)._replace(**traits))
 
     @property
     def layout(self) -> Layout:
@@ -314,7 +349,8 @@ class Transformed(View):
             return self
         stage = copy.copy(self)
         traits = self.traits._replace(varies_by_epoch=input.traits.varies_by_epoch, lanes=input.traits.lanes)
-        View.__init__(stage, input, input.length, traits)
+        vars(stage).pop("length", None)
+        View.__init__(stage, input, None, traits)
         return stage
 
     def by_block(self) -> Stage:
@@ -324,7 +360,7 @@ class Transformed(View):
 class Reordered(View):
     """Such a stage maps its positions to its input's, and leaves the rows unchanged."""
 
-    def __init__(self, input: Stage, length: int, **traits: Any) -> None:
+    def __init__(self, input: Stage, length: int | None, **traits: Any) -> None:
         """`traits` are those in which its rows differ from the input's. Unless they say so, it has no lanes."""
         super().__init__(input, length, input.traits._replace(lanes=None)._replace(**traits))
         self._read_from = input  # or else `input.by_block()`

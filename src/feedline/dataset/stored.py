@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline._lazy import cached_property
 from feedline._signals import is_inside_a_read, signals_deferred
 from feedline.dataset.map import global_seeds, seed_globals
 from feedline.dataset.stage import Description, Epochs, Request, Route, Stage, Traits
@@ -26,10 +27,14 @@ class Stored(Stage):
     makes_rows = True
 
     def __init__(self, source: Source) -> None:
-        self.source, self.op, self.length = source, source.format, source.layout.rows
+        self.source, self.op = source, source.format
         lends_values = source.format in ("arrays", "source")
         self.traits = Traits(reads_in_order=source.reads_in_order, lends_values=lends_values)
         self._settings: dict[str, Any] | None = None
+
+    @cached_property
+    def length(self) -> int:  # type: ignore[override]
+        return self.layout.rows
 
     @property
     def columns(self) -> list[str]:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import takewhile
 from typing import Any, Protocol
 
 import numpy as np
 
-from feedline.errors import DataError, StoreDownError, printable
+from feedline._lazy import cached_property
+from feedline.errors import DataError, RowError, StoreDownError, printable
 from feedline.formats.columns import Table
+from feedline.formats.groups import Group, Part, mean_size
 from feedline.native import Ints
 from feedline.order.keys import digest, digest_of_value, is_plain
 from feedline.order.layout import Layout, cumulative
@@ -33,6 +35,7 @@ CHANGED = "changed"
 
 _PROBED_BLOCKS = 3
 _PROBED_ROWS = 4
+_MEASURED_ROWS = 32  # of each probed block; it shapes the order of online packs
 
 
 class Source(ABC):
@@ -109,6 +112,10 @@ class Source(ABC):
         """Returns each row's file, and its number in that file."""
         return [None] * len(rows), rows
 
+    def place(self, row: int) -> str | None:
+        """Says in words where a row is, if `origins` would take too long for a message."""
+        return None
+
     def lengths(self, rows: Ints, column: str) -> Ints | None:
         """Returns how many values each row has in a column of arrays, if that can be told without reading them."""
         return None
@@ -133,6 +140,37 @@ class Source(ABC):
             self.layout.starts[block] + np.arange(min(_PROBED_ROWS, self.layout.sizes[block]))
             for block in spread(self.layout.blocks, _PROBED_BLOCKS)
         ]
+
+    # Reading with no index. By default a block stands for a file, so these need `layout`. A source that counts its
+    # rows only on demand overrides them all.
+
+    def file_sizes(self) -> Ints:
+        """Returns about how many bytes each file has, by which they are dealt to lanes."""
+        return self.layout.sizes * self._row_size
+
+    def groups(self, part: Part, size: int, start: int = 0) -> Iterator[Group]:
+        """Yields the groups of about `size` bytes in a part of a file, from number `start` on. None is empty."""
+        first, stop = self.layout.starts[part.file : part.file + 2].tolist()
+        return even_groups(self, range(first, stop), (stop - first) * self._row_size, part, size, start)
+
+    def listing(self) -> dict[str, Any] | None:
+        """Says which data this is, for the state of a run that never counts its rows. None if they are counted."""
+        return None
+
+    def listing_key(self) -> str | None:
+        """Returns a `cache_key` that takes no counting."""
+        return self.cache_key()
+
+    @cached_property
+    def _row_size(self) -> int:
+        sizes = []
+        for block in spread(self.layout.blocks, _PROBED_BLOCKS):
+            rows = self.layout.starts[block] + np.arange(min(_MEASURED_ROWS, self.layout.sizes[block]))
+            try:
+                sizes.append(mean_size(self.read(rows, self.columns), len(rows)))
+            except RowError:  # whoever reads these rows gets the error
+                continue
+        return sum(sizes) // len(sizes) if sizes else 1 << 10
 
     def set_defaults(
         self, format: str, files: Sequence[StoredFile], cache: Cache | None, options: Mapping[str, Any]
@@ -174,6 +212,24 @@ class ConcatReader:
             return self._whole.read(self._first_rows[sources] + rows, columns)
         except DataError:
             return None
+
+
+class _RowRange(Group):
+    def __init__(self, number: int, source: Source, rows: range) -> None:
+        self.number, self.rows, self._source, self._first = number, len(rows), source, rows.start
+
+    def read(self, rows: Ints, columns: Sequence[str]) -> Table:
+        return self._source.read(self._first + rows, columns)
+
+    def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
+        return self._source.origins(self._first + rows)
+
+
+def even_groups(source: Source, rows: range, bytes: int, part: Part, size: int, start: int) -> Iterator[Group]:
+    """Yields a part of some rows that take so many `bytes`, in groups of equally many rows."""
+    count = min(-(-bytes // size), len(rows))
+    for number in part.among(count, start):
+        yield _RowRange(number, source, rows[len(rows) * number // count : len(rows) * (number + 1) // count])
 
 
 def portable_key(source: Source) -> str | None:

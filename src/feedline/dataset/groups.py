@@ -1,0 +1,218 @@
+"""Reading a pipeline group by group, with no row numbers, as online packing does.
+
+Each group of stored rows is put under the pipeline's own stages, in place of their source. So `tokenize` and `map` run
+as they always do, and name the same files and rows in their errors.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.dataset.pad import as_lists
+from feedline.dataset.pipeline import Origin, cut, stages_of, where
+from feedline.dataset.stage import Batch, Description, Request, RowFilter, Stage
+from feedline.dataset.stored import Stored
+from feedline.errors import ConfigError, RowError
+from feedline.formats.columns import RowProblem, Table, merge, pick
+from feedline.formats.groups import WHOLE, Group, Part
+from feedline.formats.source import Shape, Source
+from feedline.native import Ints, mix
+from feedline.order import ORDER_VERSION
+from feedline.order.keys import derive_key, subkeys
+from feedline.order.layout import Layout, cumulative
+
+__all__ = ["WHOLE", "Group", "GroupReader", "GroupRows", "Part"]
+
+
+class GroupRows(NamedTuple):
+    """These are the rows that a pipeline makes of one group."""
+
+    table: Table  # empty if no row is left
+    rows: Ints  # which of the group's stored rows each one is
+    skipped: dict[int, str]  # why each bad row was left out, by its number in the group
+
+
+class _Branch(NamedTuple):
+    """This is one source, with the stages between it and the end of the pipeline."""
+
+    stored: Stage
+    source: Source
+    stages: list[Stage]
+
+
+class GroupReader:
+    """This reads a pipeline of stored data, `tokenize`, maps, `filter` and `concat`, and counts nothing.
+
+    It pickles, and threads may share it. `who` is what the error for any other stage calls the reader.
+    """
+
+    def __init__(self, stage: Stage, who: str) -> None:
+        self._stage, self._branches = stage, list(_branches(stage, [], who))
+        each = [branch.source.file_sizes() for branch in self._branches]
+        self._first_files = cumulative(np.array(list(map(len, each))))
+        self.file_sizes: Ints = np.concatenate(each)  # in bytes as stored; `Part.file` counts along them
+
+    def _locate(self, file: int) -> tuple[_Branch, int]:
+        number = int(np.searchsorted(self._first_files, file, side="right")) - 1
+        return self._branches[number], file - int(self._first_files[number])
+
+    def groups(self, part: Part, size: int, start: int = 0) -> Iterator[Group]:
+        """Fetches a part's groups of about `size` bytes, one by one, from number `start` on. It decodes nothing."""
+        branch, file = self._locate(part.file)
+        return branch.source.groups(part._replace(file=file), size, start)
+
+    def read(self, file: int, group: Group, epoch: int, columns: Sequence[str] | None, skips: bool) -> GroupRows:
+        """Runs the pipeline on a group. A bad row raises RowError, unless it `skips` those.
+
+        A `map` draws its random numbers by the `epoch`, the file, the group and the row.
+        """
+        branch, _ = self._locate(file)
+        reading = _Reading(branch, group, derive_key("group", file, group.number), epoch, skips)
+        for stage in branch.stages:
+            if keep := stage.row_filter():
+                reading.filter(keep)
+            else:
+                reading.stage = stage.with_inputs([reading.stage], {})
+        table = reading.read(columns)
+        return GroupRows(table, reading.rows, dict(sorted(reading.skipped.items())))
+
+    def origins(self, file: int, group: Group, rows: Ints) -> list[Origin]:
+        """Returns where some of a group's stored rows are. Far into a plain text file, it counts the lines before."""
+        name = self._locate(file)[0].source.name
+        files, numbers = group.origins(rows)
+        return [Origin(name, url, number, -1) for url, number in zip(files, numbers.tolist(), strict=True)]
+
+    def describe(self) -> Description:
+        """Returns what `Stage.describe` does, from the listing and the first file."""
+        return _described(self._stage)
+
+    def cache_key(self, trust_key: bool) -> str | None:
+        """Names the stored bytes and the pipeline, or returns None if nothing would tell that its rows have changed.
+
+        That is so after a `map`, a `filter` with no key, or for data in memory, unless the caller has a key to trust.
+        """
+        sources = [branch.source for branch in self._branches]
+        filters = [keep.cache_key for stage in stages_of(self._stage) if (keep := stage.row_filter())]
+        is_opaque = self._stage.traits.runs_users_code or None in filters or any(each.in_memory for each in sources)
+        if is_opaque and not trust_key:
+            return None
+        keys = [source.listing_key() for source in sources]
+        if None in keys and not trust_key:
+            return None
+        return json.dumps([ORDER_VERSION, keys, filters, self.describe()], sort_keys=True)
+
+
+def _branches(stage: Stage, later: list[Stage], who: str) -> Iterator[_Branch]:
+    if stage.source:
+        yield _Branch(stage, stage.source, later)
+    elif stage.joins_inputs:
+        for each in stage.inputs:
+            yield from _branches(each, later, who)
+    elif stage.keeps_positions or stage.row_filter():
+        yield from _branches(stage.inputs[0], [stage, *later], who)
+    else:
+        raise ConfigError(
+            f"{who} reads files from front to back, so only tokenize, map, map_batches, filter and concat can come "
+            f"before it. {stage.op} needs row numbers: leave it out, or apply it to the packs."
+        )
+
+
+def _described(stage: Stage) -> Description:
+    if stage.source:
+        listing = stage.source.listing()
+        return stage.describe() if listing is None else [{"op": stage.op, **listing}]
+    if stage.joins_inputs:
+        return [{"op": stage.op, "sources": dict(zip(stage.input_names, map(_described, stage.inputs), strict=True))}]
+    below = _described(stage.inputs[0])
+    if keep := stage.row_filter():
+        return [*below, {"op": stage.op, "columns": ",".join(keep.columns)}]
+    return [*below, {"op": stage.op, **stage.settings()}] if stage.is_described else below
+
+
+class _Reading:
+    """This is one group on its way up a pipeline. `stage` has a position for each of the `rows` that are left."""
+
+    def __init__(self, branch: _Branch, group: Group, key: int, epoch: int, skips: bool) -> None:
+        self._branch, self._group, self._epoch, self._skips = branch, group, epoch, skips
+        self.rows = np.arange(group.rows)
+        self._keys = (mix(subkeys(key, self.rows)) >> np.uint64(1)).astype(np.int64)
+        self.skipped: dict[int, str] = {}
+        self.stage: Stage = type(branch.stored)(_GroupSource(branch.source, group, self.rows, None))  # type: ignore[call-arg]
+
+    def _request(self, positions: Ints, columns: Sequence[str] | None) -> Request:
+        return Request.of(positions, self._epoch, columns)._replace(final_positions=self._keys[self.rows[positions]])
+
+    def read(self, columns: Sequence[str] | None) -> Table:
+        """Returns the stage's rows, and takes the bad ones out of `rows`."""
+        good = list(self._good_runs(np.arange(len(self.rows)), columns)) if len(self.rows) else []
+        self.rows = self.rows[np.concatenate([np.empty(0, np.int64), *(positions for positions, _ in good)])]
+        ends = cumulative(np.array([len(positions) for positions, _ in good]))
+        return merge([table for _, table in good], np.split(np.arange(ends[-1]), ends[1:-1])) if good else {}
+
+    def _good_runs(self, positions: Ints, columns: Sequence[str] | None) -> Iterator[tuple[Ints, Table]]:
+        """Reads some positions, and after an error each half of them."""
+        try:
+            yield positions, self.stage.read(self._request(positions, columns))
+            return
+        except RowError as error:
+            if not self._skips:
+                raise
+            if len(positions) == 1:
+                self.skipped[int(self.rows[positions[0]])] = str(error)
+                return
+        for half in np.array_split(positions, 2):
+            yield from self._good_runs(half, columns)
+
+    def filter(self, keep: RowFilter) -> None:
+        """Reads all the columns, so that the stages so far run only once, and goes on with the rows that are kept."""
+        table = self.read(None)
+        self._hold(table)
+        if not len(self.rows):
+            return
+        request = self._request(np.arange(len(self.rows)), keep.columns)
+        batch = {name: self._batch_of(name, table, request) for name in keep.columns}
+        mask = keep.mask(batch, len(self.rows), lambda: f"that begins with {where(self.stage, request, 0)}")
+        self.rows = self.rows[mask]
+        self._hold(_picked(table, np.flatnonzero(mask)) if mask.any() else {})
+
+    def _batch_of(self, name: str, table: Table, request: Request) -> Batch:
+        try:
+            return table[name].batches(request.bounds)[0]  # type: ignore[no-any-return]
+        except RowProblem:
+            return cut(self.stage, as_lists({name: table[name]}, [name]), request)[0][name]  # type: ignore[no-any-return]
+
+    def _hold(self, table: Table) -> None:
+        self.stage = Stored(_GroupSource(self._branch.source, self._group, self.rows, table))
+
+
+class _GroupSource(Source):
+    """This holds some of a group's rows, either as they are stored or as a `table` that earlier stages have made."""
+
+    def __init__(self, source: Source, group: Group, rows: Ints, table: Table | None) -> None:
+        self._source, self._group, self._rows, self._table = source, group, rows, table
+        self.format, self.name, self.layout = source.format, source.name, Layout.even(len(rows))
+        self.columns = source.columns if table is None else tuple(table)
+
+    def read(self, rows: Ints, columns: Sequence[str]) -> Table:
+        if self._table is None:
+            return self._group.read(self._rows[rows], columns)
+        table = {name: self._table[name] for name in columns}
+        return table if len(rows) == len(self._rows) else _picked(table, rows)
+
+    def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
+        return self._group.origins(self._rows[rows])
+
+    def place(self, row: int) -> str | None:
+        return self._group.place(int(self._rows[row]))
+
+    def shapes(self) -> set[Shape]:
+        return self._source.shapes()
+
+    def arrow_types(self) -> Sequence[Any]:
+        return self._source.arrow_types()
+
+
+def _picked(table: Table, rows: Ints) -> Table:
+    return {name: pick([column], np.zeros_like(rows), rows) for name, column in table.items()}
