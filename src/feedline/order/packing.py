@@ -19,6 +19,7 @@ class Packer(NamedTuple):
     longest: int  # of segments
     overlong: str | None  # None splits, as "split" does, but the user has not asked for it
     group_size: int
+    multiple: int | None = None  # each segment is padded to one; it divides `length` and `longest`
 
     def pack(self, lengths: Ints, group: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns a group's segments, and the bounds of its packs among them, as `pack_group` gives them."""
@@ -26,7 +27,15 @@ class Packer(NamedTuple):
         if self.overlong == "drop":
             lengths = np.where(lengths > self.longest, 0, lengths)
         truncates, concatenates = self.overlong == "truncate", self.method == "concatenate"
-        return pack_group(lengths, self.length, self.longest, truncates, concatenates, keys)
+        if (unit := self.multiple or 1) == 1:
+            return pack_group(lengths, self.length, self.longest, truncates, concatenates, keys)
+        # Packing whole units leaves each segment room for its padding.
+        records, bounds = pack_group(
+            -(-lengths // unit), self.length // unit, self.longest // unit, truncates, concatenates, keys
+        )
+        documents, starts, sizes, _ = records.T.astype(np.int64)
+        sizes = np.minimum(sizes * unit, lengths[documents] - starts * unit)
+        return np.stack([documents, starts * unit, sizes, lengths[documents]], axis=1).astype(records.dtype), bounds
 
 
 def usual_group_size(length: int) -> int:

@@ -160,7 +160,7 @@ def test_per_token_columns_are_carried_along(tmp_path):
     ("columns", "options", "error", "message"),
     [
         ({"embedding": np.ones((2, 5))}, {}, fl.ConfigError, "'embedding' does not have one number for each token"),
-        ({"id": [1, 2]}, {"columns": ["id"]}, fl.ConfigError, "'id' does not have one number for each token"),
+        ({"ids": [[1, 2, 3]] * 2}, {"columns": ["ids"]}, fl.ConfigError, "'ids' does not have one number for each"),
         ({"segment_ids": [[0, 0], [0]]}, {}, fl.ConfigError, "pack makes 'segment_ids' itself"),
         ({"labels": [[1, 2], [3, 4]]}, {}, RowError, "'labels' of row 1 of arrays has 2 values, for 1 tokens"),
         ({"labels": [[1, 2], None]}, {}, RowError, "'labels' of row 1 of arrays: it is null"),

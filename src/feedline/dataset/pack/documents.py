@@ -6,18 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import listed
 from feedline._locks import ProcessLock
-from feedline.dataset.pad import MASK
 from feedline.dataset.pipeline import explained, where
-from feedline.dataset.stage import (
-    Request,
-    Stage,
+from feedline.dataset.stage import Request, Stage
+from feedline.errors import DataError, RowError
+from feedline.formats.columns import (
+    ABSENT,
+    Column,
+    Dense,
+    RowProblem,
+    Table,
+    Vectors,
+    as_array,
+    as_arrays,
+    with_numpy_rows,
 )
-from feedline.errors import ConfigError, DataError, RowError
-from feedline.formats.columns import ABSENT, Column, Dense, RowProblem, Vectors, as_array, as_arrays, with_numpy_rows
 from feedline.native import Ints
 from feedline.order.layout import cumulative
+
+TOKENS = "input_ids"
+POSITIONS, SEGMENTS = "position_ids", "segment_ids"
+BOUNDS, LONGEST = "cu_seqlens", "max_seqlen"
 
 HELD_BYTES = 1 << 27
 
@@ -31,37 +40,43 @@ _Key = tuple[int, tuple[str, ...]]  # a document, and its columns
 class Documents:
     """This reads documents, and holds the long ones that were used last, since many packs need each of them."""
 
-    def __init__(self, stage: Stage, column: str, longest_segment: int) -> None:
-        self.stage, self.column = stage, column
+    def __init__(self, stage: Stage, column: str, longest_segment: int, remedy: str) -> None:
+        """`remedy` says what to do about a document whose length is not the planned one."""
+        self.stage, self.column, self._remedy = stage, column, remedy
         self._long = max(_SHORTEST_HELD, _FEWEST_SEGMENTS * longest_segment)
         self._held: dict[_Key, _Read] = {}
         self._bytes, self._lock = 0, ProcessLock()
 
-    def read(self, documents: Ints, lengths: Ints, others: Sequence[str], remedy: str) -> Iterator[tuple[Ints, _Read]]:
-        """Yields some of the documents at a time, as their indices and their columns, of the planned lengths."""
-        columns, is_missing = tuple(dict.fromkeys([self.column, *others])), np.ones(len(documents), bool)
+    def read(self, documents: Ints, lengths: Ints, columns: Sequence[str]) -> Iterator[tuple[Ints, Ints, _Read]]:
+        columns, is_missing = tuple(dict.fromkeys([self.column, *columns])), np.ones(len(documents), bool)
         for index in np.flatnonzero(lengths >= self._long):
             if table := self._recall((int(documents[index]), columns)):
                 is_missing[index] = False
-                yield np.array([index]), table
+                yield np.array([index]), np.array([0]), table
         missing = np.flatnonzero(is_missing)
         cuts = np.flatnonzero(np.diff(cumulative(lengths[missing])[:-1] // _TOKENS_PER_READ, prepend=-1)).tolist()
         for start, stop in pairwise([*cuts, len(missing)]):
             some = missing[start:stop]
             table = read_documents(self.stage, documents[some], columns)
-            self._check(table, documents[some], lengths[some], remedy)
+            self._check(table, documents[some], lengths[some])
             for row in np.flatnonzero(lengths[some] >= self._long).tolist():
                 self._hold((int(documents[some[row]]), columns), {name: _row(table[name], row) for name in columns})
-            yield some, table
+            yield some, np.arange(len(some)), table
 
-    def _check(self, table: _Read, documents: Ints, lengths: Ints, remedy: str) -> None:
+    def others(self, documents: Ints, columns: Sequence[str]) -> Table:
+        return self.stage.read(Request.of(documents, 0, columns))
+
+    def where(self, document: int) -> str:
+        return where_is(self.stage, document)
+
+    def _check(self, table: _Read, documents: Ints, lengths: Ints) -> None:
         for name, vectors in table.items():
             if len(odd := np.flatnonzero(vectors.lengths != lengths)):
                 place = f"Column {name!r} of {where_is(self.stage, documents[odd[0]])}"
                 found = f"{place} has {vectors.lengths[odd[0]]:,} values"
                 if name != self.column:
                     raise RowError(f"{found}, for {lengths[odd[0]]:,} tokens. pack needs one for each token.")
-                raise DataError(f"{found}, but had {lengths[odd[0]]:,} when the packs were planned. {remedy}")
+                raise DataError(f"{found}, but had {lengths[odd[0]]:,} when the packs were planned. {self._remedy}")
 
     def _recall(self, key: _Key) -> _Read | None:
         with self._lock:
@@ -90,6 +105,30 @@ def read_documents(stage: Stage, positions: Ints, columns: Sequence[str]) -> dic
         except RowProblem as problem:
             raise explained(stage, problem, name, request) from None
     return vectors
+
+
+def read_good(stage: Stage, positions: Ints, columns: Sequence[str], skips: bool) -> tuple[Ints, _Read, list[str]]:
+    """Returns the positions of the documents that can be read, their columns, and what is wrong with each other one.
+
+    Without `skips`, a bad document is an error. With it, bad ones are found by halving.
+    """
+    try:
+        return positions, read_documents(stage, positions, columns), []
+    except RowError as error:
+        if not skips:
+            raise
+        if len(positions) == 1:
+            return positions[:0], {name: Vectors(positions[:0], positions[:0]) for name in columns}, [str(error)]
+    good, tables, reasons = zip(
+        *(read_good(stage, half, columns, skips) for half in np.array_split(positions, 2)), strict=True
+    )
+    table = {name: _joined([each[name] for each in tables]) for name in columns}
+    return np.concatenate(good), table, [*reasons[0], *reasons[1]]
+
+
+def _joined(parts: Sequence[Vectors]) -> Vectors:
+    values = [part.values for part in parts if len(part.values)] or [parts[0].values]
+    return Vectors(np.concatenate(values), np.concatenate([part.lengths for part in parts]))
 
 
 def where_is(stage: Stage, position: int) -> str:
@@ -127,59 +166,3 @@ def _hint(value: object) -> str:
     if isinstance(value, bytes):
         return ". For tokens stored as bytes, give their type: fl.open(path, dtypes={'tokens': 'int64'})"
     return ". Call ds.tokenize(...) first" if isinstance(value, str) else ""
-
-
-# The columns of packs
-
-
-TOKENS = "input_ids"
-POSITIONS, SEGMENTS = "position_ids", "segment_ids"
-BOUNDS, LONGEST = "cu_seqlens", "max_seqlen"
-
-_PROBED = 16
-_MOST_PROBED = 1 << 16
-
-
-def per_token_columns(stage: Stage, column: str, named: Sequence[str] | None) -> dict[str, str]:
-    """Returns the columns to carry along with `column` and their dtypes, judging by the first documents."""
-    others = [name for name in (stage.columns if named is None else named) if name != column]
-    if made := [name for name in others if name in (TOKENS, POSITIONS, SEGMENTS, BOUNDS, LONGEST)]:
-        raise ConfigError(f"pack makes {listed(made)} itself. Name the other columns to carry along with columns=.")
-    carried = {}
-    if others and len(positions := _first_documents(stage, column)):
-        table = stage.read(Request.of(positions, 0, [column, *others]))
-        lengths = as_vectors(table[column]).lengths.tolist()
-        for name in others:
-            arrays = [as_array(value) for value in with_numpy_rows(table[name]).rows()]
-            shaped = [(a, n) for a, n in zip(arrays, lengths, strict=True) if a is not None and a.ndim and a.size]
-            per_token = sum(array.shape == (length,) for array, length in shaped)
-            if name == MASK and named is None:  # a model would take it to allow attention across documents
-                _check_unpadded(stage, positions, arrays)
-            elif shaped and 2 * per_token >= len(shaped):  # the others will fail as bad rows
-                dtype = np.result_type(*{array.dtype for array, _ in shaped})
-                carried[name] = "int64" if dtype.kind in "iu" else dtype.name
-            elif shaped or named is not None:
-                raise ConfigError(
-                    f"Column {name!r} does not have one number for each token of {column!r}, so it cannot be packed. "
-                    "Name only the per-token columns with columns=, which may be []."
-                )
-    return carried
-
-
-def _check_unpadded(stage: Stage, positions: Ints, masks: list[np.ndarray | None]) -> None:
-    for position, mask in zip(positions.tolist(), masks, strict=True):
-        if mask is not None and not mask.all():
-            raise ConfigError(
-                f"The {MASK} of {where_is(stage, position)} shows padding, which pack would take for tokens. "
-                "Cut it off first, with ds.map."
-            )
-
-
-def _first_documents(stage: Stage, column: str) -> Ints:
-    """Returns the positions of the first few documents that are not empty."""
-    start, found = 0, np.empty(0, np.int64)
-    while start < stage.length and not len(found):
-        positions = np.arange(start, min(start + min(start + _PROBED, _MOST_PROBED), stage.length))
-        found = positions[read_documents(stage, positions, [column])[column].lengths > 0]
-        start += len(positions)
-    return found[:_PROBED]

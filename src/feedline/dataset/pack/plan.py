@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 
 from feedline import native
+from feedline.dataset.pack.columns import Carried
 from feedline.errors import DataError
 from feedline.native import Ints, Segments, locate
 from feedline.order.keys import as_bytes
@@ -25,7 +26,7 @@ _ENDING = struct.Struct("<QQ")
 
 
 class Summary(msgspec.Struct, frozen=True):
-    carried: dict[str, str]  # columns, and their dtypes
+    carried: Carried
     digest: str  # of the lengths
     group_size: int
     tokens: int = 0  # in packs
@@ -46,7 +47,7 @@ class Members(NamedTuple):
     counts: Ints  # by pack
 
 
-def write_plan(file: BinaryIO, packer: Packer, groups: Iterable[Ints], carried: dict[str, str]) -> None:
+def write_plan(file: BinaryIO, packer: Packer, groups: Iterable[Ints], carried: Carried) -> None:
     offsets, packs, hasher = [0], [0], hashlib.sha256()
     totals: Counter[str] = Counter()
     for group, lengths in enumerate(groups):

@@ -3,75 +3,52 @@
 import contextlib
 import io
 import json
-import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
 
 from feedline import native
 from feedline._progress import progress_bar
-from feedline.dataset.pack.documents import per_token_columns, read_documents, where_is
+from feedline.dataset.pack.columns import Carried, carried_columns
+from feedline.dataset.pack.documents import read_documents, where_is
+from feedline.dataset.pack.lengths import cache_for, key_of, measured
+from feedline.dataset.pack.options import PackOptions
 from feedline.dataset.pack.plan import BYTES_PER_SEGMENT, Plan, write_plan
-from feedline.dataset.pad import IGNORED_LABEL, label_column
-from feedline.dataset.pipeline import (
-    sources_of,
-    trace,
-)
-from feedline.dataset.scan import cache_of, in_growing_reads, tells_its_changes
+from feedline.dataset.pad import IGNORED_LABEL
 from feedline.dataset.stage import (
     Stage,
 )
 from feedline.errors import ConfigError, DataError, RowError
-from feedline.formats.source import Source, portable_key
 from feedline.native import Ints
 from feedline.order import ORDER_VERSION
-from feedline.order.keys import digest
-from feedline.order.packing import Packer
-from feedline.storage.cache import Cache, CacheFull, CacheOption, Entry, find_cache
-from feedline.storage.derived import Bar, Derived, Progress, derived, derived_arrays
+from feedline.storage.cache import Cache, CacheFull, Entry
+from feedline.storage.derived import Derived
 
 _WITHOUT_BAD_ROWS = """pack must measure every document. To leave out all that cannot be read:
     batches = fl.EvalLoader(ds.pad(1, truncate=True), 1024, rank=0, world_size=1, on_error="mask")
     ds = ds.select(np.concatenate([batch["_valid"] for batch in batches])[: len(ds)])"""
 
 
-_PARTS, _SMALLEST_PART, _LARGEST_PART = 1024, 1 << 12, 1 << 20
-_LONGEST_DOCUMENT = 2**32 - 1
 _CHATS_PER_READ = 64
 
 
 class Planner:
     """This finds or makes the plan for one `pack`. It is small, so a pickled stage carries it in place of the plan."""
 
-    def __init__(
-        self,
-        stage: Stage,
-        packer: Packer,
-        column: str,
-        carried: Sequence[str] | None,
-        cache: CacheOption,
-        cache_key: str | None,
-    ) -> None:
-        self._stage, self._packer, self._column, self._carried = stage, packer, column, carried
-        self._cache = _cache_for(stage, cache, cache_key)
-        self._lengths_key = _key_of(stage, [column, cache_key], self._cache) if self._cache else ""
-        self._key = json.dumps(["plan", ORDER_VERSION, self._lengths_key, packer, carried])
+    def __init__(self, stage: Stage, options: PackOptions) -> None:
+        self._stage, self._options, self._packer = stage, options, options.packer
+        self._cache = cache_for(stage, options.cache, options.cache_key)
+        self._lengths_key = key_of(stage, [options.column, options.cache_key], self._cache) if self._cache else ""
+        self._key = json.dumps(["packs", ORDER_VERSION, self._lengths_key, options.packer, options.columns])
 
     def plan(self) -> Plan:
         if plan := self._kept():
             return plan
         try:
-            carried = per_token_columns(self._stage, self._column, self._carried)
-            labels = label_column(carried) if self._packer.overlong is None else None
-            if labels and self._packer.method == "concatenate":
-                raise ConfigError(
-                    f"method='concatenate' cuts documents at each row's end, and these have {labels!r}, so an answer "
-                    "would be trained without its question. Use method='best_fit', or pass overlong='split'."
-                )
-            lengths = _measured(self._stage, self._column, self._cache, self._lengths_key)
+            carried = carried_columns(self._stage, self._options)
+            lengths = measured(self._stage, self._options.column, self._cache, self._lengths_key)
         except RowError as error:
             error.add_note(_WITHOUT_BAD_ROWS)
             raise
@@ -98,13 +75,14 @@ class Planner:
                 return _mapped(self._cache, entry)
         return None
 
-    def _checked(self, lengths: Derived, carried: dict[str, str]) -> Iterator[Ints]:
+    def _checked(self, lengths: Derived, carried: Carried) -> Iterator[Ints]:
         """Yields the groups' lengths, and refuses the documents that may not be cut."""
-        labels = label_column(carried) if self._packer.overlong is None else None
-        cuts_chats = self._packer.overlong == "truncate" and self._stage.traits.has_chats and "labels" in carried
+        reason = carried.why_not_to_cut(self._packer)
+        has_chats = self._stage.traits.has_chats and "labels" in carried.per_token
+        cuts_chats = self._packer.overlong == "truncate" and has_chats
         size, longest = self._packer.group_size, self._packer.longest
-        refuses = labels or self._packer.overlong == "error"
-        reason = f"It has {labels!r}, so a cut would train an answer without its question. " if labels else ""
+        refuses = reason or self._packer.overlong == "error"
+        reason = f"{reason} " if reason else ""
         with progress_bar("Packing", self._stage.length) as progress:
             for number, group in enumerate(_in_groups(lengths, size)):
                 if refuses and len(overlong := np.flatnonzero(group > longest)):
@@ -133,42 +111,6 @@ class Planner:
                     )
 
 
-def _measured(stage: Stage, column: str, cache: Cache | None, key: str) -> Derived:
-    """Returns the documents' lengths, in parts of consecutive rows."""
-    size = min(max(stage.length // _PARTS, _SMALLEST_PART), _LARGEST_PART)
-    parts = [range(start, min(start + size, stage.length)) for start in range(0, stage.length, size)]
-
-    def measure(part: int, advance: Progress) -> list[np.ndarray]:
-        rows = parts[part]
-        if (lengths := _stored_lengths(stage, column, rows)) is None:
-            read = partial(read_documents, stage, columns=[column])
-            reads = in_growing_reads(rows, read, lambda table: table[column].values.nbytes, advance)
-            lengths = np.concatenate([table[column].lengths for _, table in reads])
-        else:
-            advance(len(rows))
-        if lengths.max() > _LONGEST_DOCUMENT:
-            raise ConfigError(
-                f"pack takes documents of up to {_LONGEST_DOCUMENT:,} tokens, and "
-                f"{where_is(stage, rows[lengths.argmax()])} has {lengths.max():,}. Store it as several."
-            )
-        return [lengths.astype(np.uint32)]
-
-    bar = Bar("Measuring documents", list(map(len, parts)))
-    return derived(f"lengths {key}", list(map(str, parts)), measure, cache=cache, bar=bar)
-
-
-def _stored_lengths(stage: Stage, column: str, rows: range) -> Ints | None:
-    """Returns the lengths by the formats' own indexes, if they have them and no stage changes rows."""
-    if stage.traits.changes_rows:
-        return None
-    lengths = np.empty(len(rows), np.int64)
-    for traced in trace(stage, np.arange(rows.start, rows.stop), 0):
-        if (known := traced.source.lengths(traced.rows, column)) is None:
-            return None
-        lengths[traced.items] = known
-    return lengths
-
-
 def _in_groups(lengths: Derived, size: int) -> Iterator[Ints]:
     """Yields the lengths in order, `size` at a time."""
     waiting, count = [], 0
@@ -186,37 +128,3 @@ def _in_groups(lengths: Derived, size: int) -> Iterator[Ints]:
 def _mapped(cache: Cache, entry: Entry) -> Plan:
     with entry:
         return Plan(native.map_file(entry.file.fileno(), entry.size), entry.size, cache.folder)
-
-
-def _cache_for(stage: Stage, option: CacheOption, cache_key: str | None) -> Cache | None:
-    """Returns the cache for a scan, or None if nothing would tell a later run that the lengths have changed."""
-    cache = cache_of(stage) if option is None else find_cache(option)
-    if cache and (cache_key is not None or tells_its_changes(stage)):
-        return cache.scans
-    if option:
-        raise ConfigError(
-            "pack cannot tell when data in memory, or a function given to map, has changed. To keep the scan in "
-            "cache=, pass a cache_key= too, and change it whenever they do."
-        )
-    return None
-
-
-def _key_of(stage: Stage, settings: object, cache: Cache) -> str:
-    """Returns a key for a scan that is equal on every node, wherever the data is mounted."""
-    sources = sources_of(stage)
-    key = digest(json.dumps([[_edition(source, cache) for source in sources], stage.describe(), settings]), size=16)
-    # An edition misses a change to a file that holds no rows, such as an index. A node that saw it before does not.
-    place = json.dumps([socket.gethostname(), [source.name for source in sources], key])
-    identities = digest(json.dumps([source.cache_key() for source in sources]), size=16)
-    return key if _remembered(cache, place, lambda: identities) == identities else f"{key} {identities}"
-
-
-def _edition(source: Source, cache: Cache) -> str | None:
-    if (identity := source.cache_key()) is None or source.in_memory:
-        return identity
-    return _remembered(cache, f"edition {identity}", lambda: portable_key(source) or digest(identity, size=16))
-
-
-def _remembered(cache: Cache, key: str, first: Callable[[], str]) -> str:
-    """Returns the text kept under `key`, which is what `first` gave the first time."""
-    return str(derived_arrays(key, lambda: [np.array(first())], cache=cache)[0])
