@@ -141,6 +141,9 @@ class Dataset:
         columns: Iterable[str] | None = None,
         value: float | Mapping[str, float] | None = None,
         cu_seqlens: bool = False,
+        pad_to_multiple_of: int | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_bad_rows: float = 0.01,
         group_size: int | None = None,
         block_size: int | None = None,
         cache: CacheOption = None,
@@ -153,18 +156,23 @@ class Dataset:
             max_document_length: The longest segment, by default `length`.
             overlong: What happens to a longer document. By default it is split, or refused if it has labels.
             column: The one with the tokens.
-            columns: The other per-token columns to carry along. By default, all. Per-row ones are dropped.
+            columns: The other columns to carry along. By default, the per-token ones, and media as a list a pack.
             value: What fills the gaps, as in `pad`.
             cu_seqlens: Whether each batch gets `cu_seqlens` and `max_seqlen`.
+            pad_to_multiple_of: Pads each segment to such a multiple. Positions then count on through all padding.
+            on_error: Whether a row that cannot be read or tokenized is an error, or is left out and logged.
+            max_bad_rows: How many may be left out, as a count or a share. A share always allows 100.
             group_size: How many consecutive documents are packed together.
             block_size: About how many packs make a block, for `shuffle(window=...)`.
             cache: Where to keep the scan, such as a folder that all nodes share. By default, the data's cache.
             cache_key: Needed to keep a scan of a `map`, or of data in memory. Change it whenever they change.
         """
-        from feedline.dataset.pack.stage import Packed, packer_for  # it costs import time only when it is used
+        from feedline.dataset.pack.options import PackOptions, packer_for  # it costs import time only when it is used
+        from feedline.dataset.pack.stage import Packed
 
-        packer = packer_for(length, seed, method, max_document_length, overlong, group_size)
-        return Dataset(Packed(self._stage, packer, column, columns, value, cu_seqlens, block_size, cache, cache_key))
+        packer = packer_for(length, seed, method, max_document_length, overlong, group_size, pad_to_multiple_of)
+        options = PackOptions(packer, column, columns, value, cu_seqlens, on_error, max_bad_rows, cache, cache_key)
+        return Dataset(Packed(self._stage, options, block_size))
 
     def pad(
         self,
