@@ -19,10 +19,10 @@ ROWS, PART = 200, 10
 SCAN = """
     import json, os, pathlib, signal, sys, time
     import feedline as fl
-    from feedline.dataset.pack import planning
+    from feedline.dataset.pack import lengths
 
     folder, dies_after, peers = pathlib.Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    planning._SMALLEST_PART, measure, parts = 10, planning._stored_lengths, []
+    lengths._SMALLEST_PART, measure, parts = 10, lengths._stored_lengths, []
 
     def counted(stage, column, rows):
         if len(parts) == dies_after:
@@ -34,7 +34,7 @@ SCAN = """
             time.sleep(0.01)
         return measure(stage, column, rows)
 
-    planning._stored_lengths, sys.stderr = counted, open(os.devnull, "w")
+    lengths._stored_lengths, sys.stderr = counted, open(os.devnull, "w")
     ds = fl.open(folder / "data").pack(16, cache=folder / "shared")
     print(json.dumps([parts, ds.take(range(len(ds)))["input_ids"].tolist()]))
 """
@@ -67,7 +67,7 @@ def reads(monkeypatch, tune):
 def test_a_warm_start_neither_reads_nor_plans(data, reads, monkeypatch):
     before, expected = snapshot(data), packs(fl.open(data).pack(16))
     reads.clear()
-    monkeypatch.setattr(planning, "_measured", None)
+    monkeypatch.setattr(planning, "measured", None)
     ds = pickle.loads(pickle.dumps(fl.open(data).pack(16)))
     assert (list(reads), packs(ds), snapshot(data)) == ([], expected, before)
 
