@@ -13,6 +13,7 @@ from feedline.cli.common.output import Report, add_full, counted, indented, rows
 from feedline.config.pipeline import Pipeline
 from feedline.dataset.pipeline import (
     Origin,
+    by_row,
     origins_of,
 )
 from feedline.dataset.stage import Stage
@@ -52,8 +53,8 @@ def run(args: argparse.Namespace) -> Report:
     decode, rows = _decoder(args.tokenizer or pipeline.tokenizer, stage), []
     for rank in range(loader.world_size) if args.rank is None else [args.rank]:
         request, _ = schedule._replace(sharding=replace(schedule.sharding, rank=rank)).next(cursor)
-        read = rows_of(stage, request)
-        for item, origin in enumerate(origins_of(stage, request.positions, cursor.epoch)):
+        read = rows_of(stage, request := by_row(stage, request))
+        for item, origin in enumerate(origins_of(stage, request.positions, cursor.epoch, request.members)):
             filler = request.valid is not None and not request.valid[item]
             values = shown({**read[item], **_decoded(read[item], decode)}, args)
             rows.append({"rank": rank, "filler": filler, "origins": _documents(origin), "values": values})

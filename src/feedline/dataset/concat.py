@@ -36,6 +36,13 @@ class Combined(Stage):
                     f"{listed(self._columns)} and {name!r} has {listed(stage.columns)}. "
                     f"{_remedy(self._columns, stage.columns)}"
                 )
+        if len({stage.traits.is_bucketed for stage in inputs.values()}) > 1:
+            raise ConfigError(
+                f"Some sources of {self.op} are bucketed, so that each position is a whole batch, and others are not. "
+                "Call bucket on each of them."
+            )
+        if any(stage.traits.has_source_ids for stage in self.inputs):
+            raise ConfigError(f"Each source would number its own. Call with_source_ids after {self.op}, not before.")
         # Where the inputs' lanes differ, a common divisor still keeps each of them on one rank.
         self.traits = Traits.of_all(self.inputs)._replace(lanes=math.gcd(*self._input_lanes()) or None)
 

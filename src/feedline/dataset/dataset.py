@@ -10,10 +10,12 @@ import numpy as np
 from feedline._checks import check_int, positions_in
 from feedline.dataset.map import MappedBatches, MappedRows
 from feedline.dataset.pad import Padded, Ragged
-from feedline.dataset.pipeline import cut, read_rows, tree_lines
+from feedline.dataset.pipeline import by_row, cut, read_rows, tree_lines
 from feedline.dataset.resize import Resized
 from feedline.dataset.sample import Buffered, Sampled
+from feedline.dataset.scan import loose_batch
 from feedline.dataset.select import filter_rows, select
+from feedline.dataset.source_ids import WithSourceIds, source_names
 from feedline.dataset.split import split
 from feedline.dataset.stage import Batch, Request, Stage
 from feedline.errors import ConfigError, PositionError, printable
@@ -36,12 +38,17 @@ class Dataset:
         """These are the names of the columns."""
         return self._stage.columns
 
+    @property
+    def source_names(self) -> list[str]:
+        """These are the names of the sources that `with_source_ids` numbers, such as "web/en" in nested mixtures."""
+        return source_names(self._stage)
+
     def __len__(self) -> int:
         """Counts the rows in an epoch."""
         return self._stage.length
 
     def __getitem__(self, position: int) -> dict[str, Any]:
-        """Returns one row of epoch 0, with values as the format's own reader gives them."""
+        """Returns one row of epoch 0, with values as the format's own reader gives them. After `bucket`, a batch."""
         try:
             index = operator.index(position)
         except TypeError:
@@ -50,10 +57,14 @@ class Dataset:
             ) from None
         if not -len(self) <= index < len(self):
             raise PositionError(f"There is no row {index:,} in a dataset of {len(self):,} rows.")
-        return read_rows(self._stage, Request.of(np.array([index % len(self)]), 0))[0]
+        request = by_row(self._stage, Request.of(np.array([index % len(self)]), 0))
+        return read_rows(self._stage, request)[0] if request.members is None else loose_batch(self._stage, request)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Yields the rows of epoch 0."""
+        if self._stage.traits.is_bucketed:
+            yield from map(self.__getitem__, range(len(self)))
+            return
         for start in range(0, len(self), _ROWS_PER_READ):
             yield from read_rows(self._stage, Request.of(np.arange(start, min(start + _ROWS_PER_READ, len(self))), 0))
 
@@ -62,7 +73,7 @@ class Dataset:
         wanted, epoch = positions_in(positions, len(self)), check_int("epoch", epoch)
         if not len(wanted):
             return {name: [] for name in self.columns}
-        request = Request.of(wanted, epoch)
+        request = by_row(self._stage, Request.of(wanted, epoch))
         return cut(self._stage, self._stage.read(request), request)[0]
 
     def shuffle(self, seed: int = 0, window: int | None = None) -> "Dataset":
@@ -173,6 +184,45 @@ class Dataset:
         packer = packer_for(length, seed, method, max_document_length, overlong, group_size, pad_to_multiple_of)
         options = PackOptions(packer, column, columns, value, cu_seqlens, on_error, max_bad_rows, cache, cache_key)
         return Dataset(Packed(self._stage, options, block_size))
+
+    def bucket(
+        self,
+        by: str,
+        *,
+        rows: int | None = None,
+        budget: float | None = None,
+        classes: bool | None = None,
+        seed: int = 0,
+        group_size: int | None = None,
+        cache: CacheOption = None,
+        cache_key: str | None = None,
+    ) -> "Dataset":
+        """Makes each position a whole batch of like rows, with new members in each epoch. It scans one column once.
+
+            fl.Loader(ds.bucket("input_ids", budget=8192).shuffle(seed=0).pad(), 1, global_batch_size=4)
+
+        Args:
+            by: A column of sequences, which count by their lengths, or of numbers, or of classes.
+            rows: How many rows make a batch, or with `budget` how many at most.
+            budget: The most that a batch's number of rows times its largest length or number may come to.
+            classes: Whether only equal values may share a batch. By default that holds for text and booleans, and
+                with `rows` alone for numbers that take few values. With False, text counts by its length.
+            group_size: At most about how many consecutive rows are sorted together. They make one block.
+            cache, cache_key: Where and whether to keep the scan, as in `pack`.
+        """
+        from feedline.dataset.bucket import Bucketed, options_for  # it costs import time only when it is used
+
+        options = options_for(by, rows, budget, classes, seed, group_size, cache, cache_key)
+        return Dataset(Bucketed(self._stage, options))
+
+    def with_source_ids(self) -> "Dataset":
+        """Adds `source_ids`: the index in `source_names` of each row's source. A state ignores this stage.
+
+            ds = fl.mix({"code": code, "web": web}).with_source_ids()
+
+        Packs get one for each token, which is -1 in padding.
+        """
+        return Dataset(WithSourceIds(self._stage))
 
     def pad(
         self,

@@ -15,7 +15,7 @@ from feedline._checks import listed, seed_of
 from feedline._lazy import cached_property
 from feedline._locks import ProcessLock
 from feedline.dataset.pad import Listed, as_lists
-from feedline.dataset.pipeline import cut, values_of, where
+from feedline.dataset.pipeline import by_row, cut, values_of, where
 from feedline.dataset.stage import VALID, Batch, MapFunction, Request, Stage, Transformed
 from feedline.errors import ConfigError, RowError, error_for_row
 from feedline.formats.columns import ABSENT, Batched, Column, Dense, RowProblem, Table, Values, has_nulls
@@ -62,7 +62,7 @@ class Mapped(Transformed):
         tried = np.arange(min(self.length, _ROWS_TRIED))
         for position in tried:
             try:
-                return list(self._apply(Request.of(np.array([position]), 0)))
+                return list(self._apply(by_row(self, Request.of(np.array([position]), 0)).part(np.arange(1))))
             except RowError:
                 if position == tried[-1]:
                     raise
@@ -213,7 +213,8 @@ _owns_globals = False
 def row_keys(request: Request, role: str, *numbers: int) -> Words:
     """Returns a key for each item, from the epoch and the position that it has in the last stage."""
     by_epoch = mix(subkeys(derive_key(role, *numbers), np.atleast_1d(request.final_epochs)))
-    return mix(subkeys(by_epoch, request.final_positions))
+    keys = mix(subkeys(by_epoch, request.final_positions))
+    return keys if request.members is None else mix(subkeys(keys, request.members))
 
 
 def take_over_globals() -> None:

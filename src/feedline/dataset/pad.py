@@ -11,6 +11,7 @@ import numpy as np
 
 from feedline import native
 from feedline._checks import check_int, columns_among, listed
+from feedline.dataset.pipeline import by_row
 from feedline.dataset.stage import (
     Correction,
     Request,
@@ -164,7 +165,7 @@ class _FirstRows:
         for start in range(0, stop, _ROWS_PER_SEARCH):
             request = Request.of(np.arange(start, min(start + _ROWS_PER_SEARCH, stop)), 0, [name])
             with suppress(RowError):  # a bad row is reported by the read that needs it
-                column = self._stage.read(request)[name]
+                column = self._stage.read(by_row(self._stage, request))[name]
                 if not (_is_null(column) or _has_only_empty_lists(column)):
                     return _may_hold_vectors(column)
         return False
@@ -289,6 +290,7 @@ def _end_to_end(rows: list[Any], first_row: int) -> tuple[np.ndarray, Ints]:
 # What fills the gaps, in packs too
 
 IGNORED_LABEL = -100
+SOURCE_IDS, NO_SOURCE = "source_ids", -1
 
 LOSS_MASKS = ("loss_mask", "label_mask", "completion_mask", "assistant_masks")
 """These are the usual names of columns that are 0 for the tokens that are not to be learnt."""
@@ -304,7 +306,7 @@ class Fills:
             value = None
         self._default = _checked(0 if value is None else value)
         self._named = {name: _checked(fill) for name, fill in named.items()}
-        self._given, self._tokens = dict(self._named), tokens
+        self._given, self._tokens, self._has_source_ids = dict(self._named), tokens, stage.traits.has_source_ids
         self._tokenizers = stage.traits.tokenizers if value is None and tokens not in named else ()
         if pad_id := _pad_id(self._tokenizers):
             self._named[tokens] = pad_id
@@ -312,6 +314,8 @@ class Fills:
     def of(self, column: str) -> float:
         if column in self._named:
             return self._named[column]
+        if column == SOURCE_IDS and self._has_source_ids:
+            return NO_SOURCE
         if column == "labels":
             return IGNORED_LABEL
         return 0 if column.endswith(("mask", "masks", "type_ids", "position_ids", "segment_ids")) else self._default

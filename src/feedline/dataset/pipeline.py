@@ -10,6 +10,7 @@ from feedline.dataset.stage import Batch, Epochs, Request, Stage
 from feedline.formats.columns import ABSENT, Column, RowProblem, Table
 from feedline.formats.source import Source
 from feedline.native import LONGEST_PACK, Ints
+from feedline.order.layout import cumulative
 
 _MOST_INPUTS_SHOWN = 20
 
@@ -65,17 +66,23 @@ class Traced(NamedTuple):
         return self.stage.source
 
 
-def trace(stage: Stage, positions: Ints, epochs: Epochs, into_packs: bool = True) -> Iterator[Traced]:
-    """Follows positions down a pipeline, to its sources or else to its packs. It reads no data."""
-    return _traced(Traced(stage, positions, epochs, np.arange(len(positions))), into_packs)
+def trace(
+    stage: Stage, positions: Ints, epochs: Epochs, into_packs: bool = True, members: Ints | None = None
+) -> Iterator[Traced]:
+    """Follows positions down a pipeline, to its sources or else to its packs and buckets. It reads no data.
+
+    A position that is a whole batch leads to all its rows, or with a request's `members` to one.
+    """
+    return _traced(Traced(stage, positions, epochs, np.arange(len(positions))), into_packs, members)
 
 
-def _traced(at: Traced, into_packs: bool) -> Iterator[Traced]:
+def _traced(at: Traced, into_packs: bool, members: Ints | None) -> Iterator[Traced]:
     stage = at.stage
     if stage.source or (stage.makes_rows and not into_packs):
         yield at
         return
-    for route in stage.route(at.rows, at.epochs):
+    place = at.rows, at.epochs
+    for route in stage.route(*place) if members is None else stage.route_members(*place, members[at.items]):
         items, path, name, order = at[3:]
         if route.items is not None:
             items, order = items[route.items], None if order is None else order[route.items]
@@ -84,7 +91,23 @@ def _traced(at: Traced, into_packs: bool) -> Iterator[Traced]:
         if stage.input_names:
             path = (*path, route.number)
             name = name or (stage.input_names[route.number] if stage.names_rows else "")
-        yield from _traced(Traced(route.input, route.positions, route.epochs, items, path, name, order), into_packs)
+        below = Traced(route.input, route.positions, route.epochs, items, path, name, order)
+        yield from _traced(below, into_packs, members)
+
+
+def by_row(stage: Stage, request: Request) -> Request:
+    """Returns a request with one item for each row, which a bucketed pipeline needs. Any other stays as it is.
+
+    A position that is a whole batch comes once for each of its rows, and `members` tells those apart. So the stages
+    after `bucket` see ordinary rows and batches.
+    """
+    if not stage.traits.is_bucketed or request.members is not None:
+        return request
+    sizes = np.empty_like(request.positions)
+    for traced in trace(stage, request.positions, request.epochs, into_packs=False):
+        sizes[traced.items] = traced.stage.batch_sizes(traced.rows)
+    items, starts = np.repeat(np.arange(len(sizes)), sizes), cumulative(sizes)
+    return request.part(items)._replace(members=np.arange(len(items)) - starts[items])
 
 
 class Origin(NamedTuple):
@@ -113,10 +136,11 @@ class PackOrigin(Origin):
         return f"PackOrigin(documents={self.documents})"
 
 
-def origins_of(stage: Stage, positions: Ints, epochs: Epochs) -> list[Origin]:
-    """Returns each position's source, file and row."""
-    found: list[dict[int, Origin]] = [{} for _ in positions]
-    for traced in trace(stage, positions, epochs):
+def origins_of(stage: Stage, positions: Ints, epochs: Epochs, members: Ints | None = None) -> list[Origin]:
+    """Returns the source, file and row of each row at some positions."""
+    request = by_row(stage, Request.of(positions, epochs, members=members))
+    found: list[dict[int, Origin]] = [{} for _ in request.positions]
+    for traced in trace(stage, request.positions, request.epochs, members=request.members):
         files, rows = traced.source.origins(traced.rows)
         origins = map(Origin, repeat(traced.name or traced.source.name), files, rows.tolist(), traced.rows.tolist())
         places = repeat(0) if traced.order is None else traced.order.tolist()
@@ -167,10 +191,10 @@ def explained(stage: Stage, problem: RowProblem, column: str, request: Request) 
 def where(stage: Stage, request: Request, item: int) -> str:
     """Says in words in which row and file an item of a request is stored."""
     one = request.part(np.array([item]))
-    first = next(trace(stage, one.positions, one.epochs))
+    first = next(trace(stage, one.positions, one.epochs, members=one.members))
     if place := first.source.place(int(first.rows[0])):
         return place
-    (origin,) = origins_of(stage, one.positions, one.epochs)
+    (origin,) = origins_of(stage, one.positions, one.epochs, one.members)
     place = f"row {origin.row} of {origin.file or origin.source}"
     is_named_by_mix = origin.file and not origin.file.startswith(origin.source)
     return f"{place} (source {origin.source!r})" if is_named_by_mix else place

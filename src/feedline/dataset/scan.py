@@ -20,7 +20,7 @@ from feedline.dataset.stage import (
     require_fixed,
 )
 from feedline.errors import ConfigError
-from feedline.formats.columns import Column, RowProblem, size_of
+from feedline.formats.columns import RowProblem, size_of
 from feedline.native import Ints
 from feedline.order import ORDER_VERSION
 from feedline.order.grouping import factorize
@@ -61,6 +61,17 @@ def cache_of(stage: Stage) -> Cache | None:
     return next(filter(None, (source.cache() for source in sources_of(stage))), None)
 
 
+def loose_batch(stage: Stage, request: Request) -> Batch:
+    """Reads a request for one batch. Arrays that cannot be stacked come as a list."""
+    batch = {}
+    for name, column in stage.read(request).items():
+        try:
+            batch[name] = column.batches(request.bounds)[0]
+        except RowProblem:
+            batch |= cut(stage, as_lists({name: column}, [name]), request)[0]
+    return batch
+
+
 class Scanner:
     """This makes passes over a stage, for filters and for the built-in samplers, which know it as `Data`."""
 
@@ -74,17 +85,9 @@ class Scanner:
 
     def _batches(self, columns: Sequence[str], wanted: range, advance: Progress) -> Iterator[tuple[range, Batch]]:
         def read(positions: Ints) -> Batch:
-            table = self._stage.read(Request.of(positions, 0, columns))
-            return {name: self._batch_of(name, column, positions) for name, column in table.items()}
+            return loose_batch(self._stage, Request.of(positions, 0, columns))
 
         return in_growing_reads(wanted, read, size_of, advance)
-
-    def _batch_of(self, name: str, column: Column, positions: np.ndarray) -> object:
-        bounds = [0, len(positions)]
-        try:
-            return column.batches(bounds)[0]
-        except RowProblem:
-            return cut(self._stage, as_lists({name: column}, [name]), Request.of(positions, 0))[0][name]
 
     def require_fixed(self, who: str) -> None:
         require_fixed(self._stage, who, f"sample({who}(...))")

@@ -57,6 +57,7 @@ class Request(NamedTuple):
     final_epochs: Epochs
     bounds: Sequence[int]  # batch i is the items from bounds[i] up to bounds[i + 1]
     valid: NDArray[np.bool_] | None  # False for filler
+    members: Ints | None = None  # where a position is a whole batch, which of its rows each item is; see `by_row`
 
     @classmethod
     def of(
@@ -66,9 +67,10 @@ class Request(NamedTuple):
         columns: Sequence[str] | None = None,
         bounds: Sequence[int] | None = None,
         valid: NDArray[np.bool_] | None = None,
+        members: Ints | None = None,
     ) -> "Request":
         """Returns a caller's own request, by default for one batch."""
-        return cls(positions, epochs, columns, positions, epochs, bounds or [0, len(positions)], valid)
+        return cls(positions, epochs, columns, positions, epochs, bounds or [0, len(positions)], valid, members)
 
     def at(self, positions: Ints, epochs: Epochs) -> "Request":
         """Returns the request for the same items, where an input has them."""
@@ -83,9 +85,9 @@ class Request(NamedTuple):
         epochs, final_epochs = (e if isinstance(e, int) else e[items] for e in (self.epochs, self.final_epochs))
         bounds = np.searchsorted(items, self.bounds).tolist()
         valid = None if self.valid is None else self.valid[items]
-        return Request(
-            self.positions[items], epochs, self.columns, self.final_positions[items], final_epochs, bounds, valid
-        )
+        members = None if self.members is None else self.members[items]
+        positions, final_positions = self.positions[items], self.final_positions[items]
+        return Request(positions, epochs, self.columns, final_positions, final_epochs, bounds, valid, members)
 
 
 def by_epoch(epochs: Epochs) -> Iterator[tuple[int, Ints | slice]]:
@@ -152,6 +154,8 @@ class Traits(NamedTuple):
     repeats_rows: bool = False  # whether an epoch has been made longer than its data
     lends_values: bool = False  # whether rows hold objects that a later read gives again
     has_chats: bool = False  # whether some rows are conversations, each with a response to learn
+    is_bucketed: bool = False  # whether each position is a whole batch
+    has_source_ids: bool = False  # whether rows say which of the pipeline's sources they came from
     is_ragged: bool = False  # whether arrays of unequal shapes are batched as lists
     is_padded: bool = False  # whether the rows of a batch are padded to one length
     stays_padded: bool = False  # whether that also holds when they share the batch with another source's rows
@@ -230,10 +234,7 @@ class Stage(ABC):
 
     @abstractmethod
     def read(self, request: Request) -> Table:
-        """Returns the columns that are asked for, with a row for each item.
-
-        Each column decides how it is cut into batches, so one may have its own number of entries for a position.
-        """
+        """Returns the columns that are asked for, with a row for each item."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
@@ -252,6 +253,14 @@ class Stage(ABC):
         raise ConfigError(f"{self.op} cannot be made again.")
 
     # A stage overrides the rest only where the default is wrong for it.
+
+    def batch_sizes(self, positions: Ints) -> Ints:
+        """Returns the number of rows at each position of a stage that makes its own. Only `bucket` has several."""
+        return np.ones_like(positions)
+
+    def route_members(self, positions: Ints, epochs: Epochs, members: Ints) -> Iterator[Route]:
+        """Does what `route` does for one row of each position, where a position is a whole batch."""
+        return self.route(positions, epochs)
 
     def label(self) -> str:
         """Returns this stage's line in the printed tree."""
@@ -381,5 +390,5 @@ def require_fixed(stage: Stage, who: str, call: str) -> None:
     if stage.traits.varies_by_epoch:
         raise ConfigError(
             f"{who} needs an input whose rows are the same in every epoch, or its choice would change from "
-            f"epoch to epoch. Call it before any shuffle, mix or redrawn resize, as in ds.{call}.shuffle()."
+            f"epoch to epoch. Call it before any shuffle, mix, bucket or redrawn resize, as in ds.{call}.shuffle()."
         )

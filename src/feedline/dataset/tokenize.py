@@ -285,7 +285,7 @@ class TokenizedChats(Tokenized):
     def _structs_of(self, request: Request) -> list[Structs]:
         """Returns, for each row, the kinds of dict that its source fills up with nulls."""
         structs: list[Structs] = [()] * len(request.positions)
-        for traced in trace(self.input, request.positions, request.epochs):
+        for traced in trace(self.input, request.positions, request.epochs, members=request.members):
             keys = _struct_keys_of(traced.source)
             for item in traced.items.tolist():
                 structs[item] = keys

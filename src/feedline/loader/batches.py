@@ -17,17 +17,17 @@ from feedline._checks import check_int
 from feedline._locks import ProcessLock
 from feedline.dataset.map import copied, global_seeds, seed_globals
 from feedline.dataset.pipeline import (
+    by_row,
     cut,
     read_rows,
     where,
 )
-from feedline.dataset.stage import VALID, Epochs, Request, Stage
+from feedline.dataset.stage import VALID, Request, Stage
 from feedline.errors import ConfigError, DataError, RowError, StoreDownError, printable
 from feedline.formats.columns import Table
 from feedline.loader.output import Output
 from feedline.loader.schedule import Schedule, some_batches
 from feedline.loader.working_set import Choice, choose_uses, placements_for, working_set
-from feedline.native import Ints
 from feedline.storage.blocks import Placements, placed
 from feedline.storage.threads import Meter, count_fetched, metered
 
@@ -216,24 +216,25 @@ class BadRowLimit:
 
 def _one_batch(stage: Stage, request: Request, options: BatchOptions) -> tuple[Any, list[str]]:
     """Returns a batch, in which a good row stands in for any masked one, and what was wrong with each of those."""
-    read = partial(_row_error, stage, request.epochs, options.collate is not None)
+    read = partial(_row_error, stage, options.collate is not None)
     try:
         return _read_and_cut(stage, request, options)[0], []
     except RowError as error:
         if not options.masks or request.valid is None:
             raise
-        bad = _bad_items(read, request.positions, error)
-    positions, valid = request.positions.copy(), request.valid.copy()
-    good = np.delete(positions, list(bad))
-    positions[list(bad)] = good[0] if len(good) else _stand_in(read, int(positions[0]), stage.length)
-    valid[list(bad)] = False
-    (batch,) = _read_and_cut(stage, Request.of(positions, request.epochs, None, request.bounds, valid), options)
+        bad = _bad_items(read, request._replace(valid=None), error)
+    is_good = np.ones(len(request.positions), bool)
+    is_good[list(bad)] = False
+    good = request.part(np.flatnonzero(is_good)[:1]) if is_good.any() else _stand_in(read, stage, request)
+    positions = np.where(is_good, request.positions, good.positions)
+    members = None if request.members is None else np.where(is_good, request.members, good.members)
+    mended = Request.of(positions, request.epochs, None, request.bounds, request.valid & is_good, members)
+    (batch,) = _read_and_cut(stage, mended, options)
     return batch, [reason for item, reason in bad.items() if request.valid[item]]
 
 
-def _row_error(stage: Stage, epoch: Epochs, as_rows: bool, positions: Ints) -> RowError | None:
-    """Reads some positions only to learn whether any of their rows is bad."""
-    request = Request.of(positions, epoch)
+def _row_error(stage: Stage, as_rows: bool, request: Request) -> RowError | None:
+    """Reads some rows only to learn whether any of them is bad."""
     try:
         _ = read_rows(stage, request) if as_rows else cut(stage, stage.read(request), request)
     except RowError as error:
@@ -241,21 +242,21 @@ def _row_error(stage: Stage, epoch: Epochs, as_rows: bool, positions: Ints) -> R
     return None
 
 
-def _bad_items(read: Callable[[Ints], RowError | None], positions: Ints, error: RowError) -> dict[int, str]:
-    """Finds by halving which of the positions that failed with `error` are bad, and why."""
-    if len(positions) == 1:
+def _bad_items(read: Callable[[Request], RowError | None], request: Request, error: RowError) -> dict[int, str]:
+    """Finds by halving which items of a request that failed with `error` are bad, and why."""
+    if (count := len(request.positions)) == 1:
         return {0: str(error)}
     bad: dict[int, str] = {}
-    for start, stop in pairwise([0, len(positions) // 2, len(positions)]):
-        if found := read(half := positions[start:stop]):
+    for start, stop in pairwise([0, count // 2, count]):
+        if found := read(half := request.part(np.arange(start, stop))):
             bad |= {start + item: why for item, why in _bad_items(read, half, found).items()}
     return bad
 
 
-def _stand_in(read: Callable[[Ints], RowError | None], position: int, length: int) -> int:
-    """Finds a readable position elsewhere in the epoch, so that a batch with no good row keeps its usual shape."""
+def _stand_in(read: Callable[[Request], RowError | None], stage: Stage, request: Request) -> Request:
+    """Finds a readable row elsewhere in the epoch, so that a batch with no good row keeps its usual shape."""
     for step in range(1, _STAND_INS_TRIED + 1):
-        candidate = (position + step * max(length // _STAND_INS_TRIED, 1)) % length
-        if not (error := read(np.array([candidate]))):
+        position = (request.positions[:1] + step * max(stage.length // _STAND_INS_TRIED, 1)) % stage.length
+        if not (error := read(candidate := by_row(stage, Request.of(position, request.epochs)).part(np.arange(1)))):
             return candidate
     raise DataError(f"No row of this batch can be read, nor any of {_STAND_INS_TRIED} others. {error}") from error

@@ -18,6 +18,7 @@ from feedline.dataset.dataset import Dataset, stage_of
 from feedline.dataset.mix import rows_before
 from feedline.dataset.pipeline import (
     Origin,
+    by_row,
     name_of,
     origins_of,
 )
@@ -91,7 +92,7 @@ class BaseLoader(ABC):
         self._detected = not placed and not given
         self._depth = None if prefetch is None else check_int("prefetch", prefetch)
 
-        batch_size = None if batch_size is None else check_int("batch_size", batch_size, 1)
+        batch_size = _checked_batch_size(batch_size, stage)
         timeline = Timeline(len(ds), step_sizes(batch_size, global_batch_size, self.world_size), drop=last == "drop")
         if timeline.drop and max(timeline.sizes) > len(ds):
             raise ConfigError(
@@ -151,7 +152,8 @@ class BaseLoader(ABC):
         self._setup.start()
         if signal_handlers():  # one that asks for a state could not read its rows during this read
             self._setup.stage.describe()
-        batches, _, error = self._setup.read(request._replace(bounds=[0, len(request.positions)]))
+        request = by_row(self._setup.stage, request._replace(bounds=[0, len(request.positions)]))
+        batches, _, error = self._setup.read(request)
         if error:
             raise error
         return self._setup.output.deliver(batches[0])
@@ -540,6 +542,18 @@ def _checked_stage(ds: object) -> Stage:
     if not len(ds):
         raise ConfigError("The dataset has no rows, so a loader over it would never yield a batch.")
     return stage_of(ds)
+
+
+def _checked_batch_size(given: int | None, stage: Stage) -> int | None:
+    size = None if given is None else check_int("batch_size", given, 1)
+    if not stage.traits.is_bucketed:
+        return size
+    if size not in (None, 1):
+        raise ConfigError(
+            f"Each position of a bucketed dataset is a whole batch, so the batch size must be 1, not {size}. Size the "
+            "batches in bucket, with rows= or budget=. The global batch size counts the batches in a step."
+        )
+    return 1
 
 
 def _workers(count: int) -> "Workers | None":

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from feedline._signals import signal_handlers
 from feedline.dataset.pipeline import (
+    by_row,
     sources_of,
 )
 from feedline.errors import FeedlineError
@@ -133,6 +134,7 @@ class Prefetcher:
 def _read_steps(setup: LoaderSetup, start: Cursor, steps: int) -> tuple[list[_Ready], BaseException | None]:
     """Returns the batches of some steps as far as the first error, and that error."""
     request, cursors = setup.schedule.next(start, steps)
+    request = by_row(setup.stage, request)
     batches, bad_rows, error = setup.read(request)
     sizes = map(operator.sub, request.bounds[1:], request.bounds)
     return list(zip(batches, cursors, sizes, bad_rows, strict=False)), error

@@ -108,7 +108,8 @@ def some_batches(request: Request, first: int, stop: int) -> Request:
     items = slice(request.bounds[first], request.bounds[stop])
     bounds = [bound - items.start for bound in request.bounds[first : stop + 1]]
     valid = None if request.valid is None else request.valid[items]
-    return Request.of(request.positions[items], request.epochs, None, bounds, valid)
+    members = None if request.members is None else request.members[items]
+    return Request.of(request.positions[items], request.epochs, None, bounds, valid, members)
 
 
 def _short_step(steps: StepRange, reason: str) -> ShortStepError:

@@ -51,6 +51,11 @@ class ShardedOutput(JaxOutput):
     def check(self, stage: Stage) -> None:
         if any(packs.has_bounds for packs in stage.traits.packs):
             raise ConfigError("cu_seqlens has no entry for each row, so it cannot be sharded. Pack without it.")
+        if stage.traits.is_bucketed and self.pieces > 1:
+            raise ConfigError(
+                "Bucketed batches differ in their number of rows, so a sharding cannot cut them into equal pieces. "
+                "Use pack, or pad to a fixed length."
+            )
         if None in stage.traits.pad_lengths and len(self._slots) < self.pieces:
             raise ConfigError(
                 "pad() makes a batch as wide as its longest row, which differs between processes, but a global "
