@@ -12,6 +12,7 @@ from feedline.cli.common.splits import splits_of
 from feedline.dataset import opening
 from feedline.dataset.dataset import Dataset, stage_of
 from feedline.dataset.pipeline import (
+    by_row,
     sources_of,
     tree_lines,
 )
@@ -54,13 +55,14 @@ def _each_split(source: dict[str, Any], splits: list[str], args: argparse.Namesp
 
 
 def _summary(ds: Dataset, args: argparse.Namespace) -> Report:
-    positions = np.arange(min(args.rows, len(ds)))
-    rows = rows_of(stage_of(ds), Request.of(positions, 0)) if len(positions) else []
+    stage, positions = stage_of(ds), np.arange(min(args.rows, len(ds)))
+    first = by_row(stage, Request.of(positions, 0)) if len(positions) else None
+    rows = rows_of(stage, first.part(positions)) if first else []
     return {
         "rows": len(ds),
         "columns": list(map(str, ds.columns)),
-        "pipeline": list(tree_lines(stage_of(ds))),
-        "sources": list(map(_source, sources_of(stage_of(ds)))),
+        "pipeline": list(tree_lines(stage)),
+        "sources": list(map(_source, sources_of(stage))),
         "first_rows": [shown(row, args) for row in rows],
     }
 

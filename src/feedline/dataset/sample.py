@@ -124,6 +124,10 @@ class Buffered(Sampled):
     sampler: ReservoirShuffle
 
     def __init__(self, input: Stage, sampler: ReservoirShuffle) -> None:
+        if input.traits.is_bucketed:
+            raise ConfigError(
+                "ReservoirShuffle holds single rows, so it cannot follow bucket. Use shuffle(window=...)."
+            )
         super().__init__(input, sampler)
         self.traits = self.traits._replace(reads_in_order=True, lends_values=True)
         self._held: dict[_Key, Table | None] = {}  # None for a run with a bad row

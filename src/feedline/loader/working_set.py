@@ -74,8 +74,9 @@ def _blocks_at_once(order: Stage | None, source: FetchedBlocks, sharding: Shardi
         blocks = input.by_block().layout.blocks + 1
     else:
         return 2.0**62
-    # A block of packs draws on several of the source's.
-    return blocks * (len(source.fetched_sizes) / max(input.layout.blocks, 1) + 1) if order.traits.packs else blocks
+    if order.traits.packs or order.traits.is_bucketed:  # a block of those draws on several of the source's
+        return blocks * (len(source.fetched_sizes) / max(input.layout.blocks, 1) + 1)
+    return blocks
 
 
 # Where decoded blocks are kept
