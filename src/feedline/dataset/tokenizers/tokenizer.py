@@ -7,7 +7,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -15,7 +15,8 @@ from feedline._checks import require
 from feedline._lazy import cached_property
 from feedline.dataset.tokenizers.auto import NeedsTransformers, as_auto_tokenizer
 from feedline.dataset.tokenizers.definition import Definition, fingerprint_of, ids_by_token, parsed, standard
-from feedline.dataset.tokenizers.engines import Engine, Rows, Texts, start_engine, with_scores_as_read
+from feedline.dataset.tokenizers.engines import Rows, Texts, start_engine, with_scores_as_read
+from feedline.dataset.tokenizers.fast import FastEngine, library_of
 from feedline.dataset.tokenizers.finding import Saved, SavedTemplates, find_saved
 from feedline.errors import ConfigError
 from feedline.formats.columns import Vectors
@@ -131,7 +132,13 @@ class Released:
 class RustTokenizer(Tokenizer):
     """A tokenizer that the tokenizers library runs, from a definition in the standard form."""
 
-    def __init__(self, definition: Definition, special: dict[str, str], settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        definition: Definition,
+        special: dict[str, str],
+        settings: Mapping[str, Any],
+        fast_library: str | None = None,
+    ) -> None:
         if definition["model"].get("dropout"):
             raise ConfigError("This tokenizer has BPE dropout, so no run could be repeated. Set its dropout to None.")
         self.special, self.chat_template = special, settings.get("chat_template")
@@ -145,13 +152,15 @@ class RustTokenizer(Tokenizer):
         self._splits_special = bool(settings.get("split_special_tokens"))
         self._max_length: int | None = None
         self._json = msgspec.json.encode(definition)  # far smaller than the objects
-        self._engine = self._started(definition)
+        self._fast_library = fast_library
+        self._start(definition)
 
-    def _started(self, definition: Definition) -> Engine:
-        engine = start_engine(definition, self._splits_special)
+    def _start(self, definition: Definition) -> None:
+        self._engine = start_engine(definition, self._splits_special)
+        library = self._fast_library
+        self._fast = FastEngine(library, definition, self._splits_special, self._engine) if library else None
         if self._max_length is not None:
-            engine.truncate_to(self._max_length, self.truncation_side)
-        return engine
+            self._engine.truncate_to(self._max_length, self.truncation_side)
 
     def id_of(self, token: str) -> int | None:
         return self.added_tokens[token] if token in self.added_tokens else self._engine.id_of(token)
@@ -165,6 +174,9 @@ class RustTokenizer(Tokenizer):
         return self._size, self._special_ids
 
     def encode(self, texts: Texts, special_tokens: bool, with_types: bool = False) -> list[Vectors]:
+        if self._fast and not with_types and texts and isinstance(texts[0], str):
+            singles = cast(Sequence[str], texts)
+            return [self._fast.encode(singles, special_tokens, self._max_length, self.truncation_side)]
         return self._engine.encode(texts, special_tokens, with_types)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -179,11 +191,11 @@ class RustTokenizer(Tokenizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """An engine's own pickle loses settings, and the other engine cannot read it."""
-        return {name: value for name, value in vars(self).items() if name != "_engine"}
+        return {name: value for name, value in vars(self).items() if name not in ("_engine", "_fast")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._engine = self._started(msgspec.json.decode(self._json))
+        self._start(msgspec.json.decode(self._json))
 
 
 class PythonTokenizer(Tokenizer):
@@ -231,12 +243,14 @@ class PythonTokenizer(Tokenizer):
 
 
 def own_copy(tokenizer: Any) -> Tokenizer:
-    """Makes a `Tokenizer` of a name, a path, or an object of tokenizers or transformers."""
+    """Makes a `Tokenizer` of a name, a path, or an object of tokenizers, transformers or a fast library."""
     if isinstance(tokenizer, str | os.PathLike):
         require("tokenizers", "text", "tokenize")
         if saved := find_saved(name := os.fspath(tokenizer)):
             return _from_files(name, saved)
         return own_copy(_through_transformers(name, "it has no tokenizer.json", has_definition=False))
+    if library_of(tokenizer) == "gigatoken":
+        return _from_gigatoken(tokenizer)
     if hasattr(tokenizer, "backend_tokenizer"):
         names = "chat_template", "truncation_side", "split_special_tokens"
         settings = {**tokenizer.special_tokens_map, **{name: copy.copy(getattr(tokenizer, name)) for name in names}}
@@ -246,6 +260,11 @@ def own_copy(tokenizer: Any) -> Tokenizer:
         return _from_object(tokenizer, settings, guesses_roles=True)
     if hasattr(tokenizer, "special_tokens_map") and callable(tokenizer):
         return PythonTokenizer(tokenizer)
+    if hasattr(tokenizer, "encode_batch_flat"):
+        raise ConfigError(
+            "A fastokens.Tokenizer does not give its rules, so its ids cannot be checked. Call "
+            "fastokens.patch_transformers(), and pass what AutoTokenizer.from_pretrained then returns."
+        )
     if type(tokenizer).__name__ == "CompiledTokenizer":
         raise ConfigError("A compiled tokenizer does not give its rules. Pass the Tokenizer that it was compiled from.")
     raise ConfigError(
@@ -284,9 +303,20 @@ def _from_object(backend: Any, settings: Mapping[str, Any], guesses_roles: bool)
         # An object of 0.x has just the scores that it writes. One of 1.x reads them anew when it is compiled.
         definition = standard(with_scores_as_read(given) if hasattr(backend, "compile") else given)
     special = _guessed_roles(given) if guesses_roles else _special_tokens(settings)
-    own = RustTokenizer(definition, special, {"truncation_side": _saved_side(given), **settings})
+    own = RustTokenizer(definition, special, {"truncation_side": _saved_side(given), **settings}, library_of(backend))
     own.released = Released(text, settings, guesses_roles)
     return own
+
+
+def _from_gigatoken(tokenizer: Any) -> Tokenizer:
+    """gigatoken has no public call that returns a tokenizer's definition."""
+    require("tokenizers", "text", "tokenize")
+    tokenizer = getattr(tokenizer, "_tokenizer", tokenizer)  # inside what as_hf() returns
+    if not getattr(tokenizer, "_hf_json", None):
+        raise ConfigError("This gigatoken tokenizer was not made from a tokenizer.json, so its ids cannot be checked.")
+    given = parsed(tokenizer._hf_json)
+    special = _special_tokens(tokenizer._named_specials) or _guessed_roles(given)
+    return RustTokenizer(standard(given), special, {"truncation_side": _saved_side(given)}, "gigatoken")
 
 
 @contextlib.contextmanager
