@@ -1,5 +1,6 @@
 """The errors that feedline raises, and what keeps their messages safe to show."""
 
+import errno
 import re
 from collections.abc import Iterable
 
@@ -77,7 +78,7 @@ class RowError(DataError):
 def error_for_row(context: str, error: Exception) -> DataError:
     """Wraps what users' code raised on a row, as a RowError unless the fault lies in I/O or in the code itself.
 
-    Pillow raises OSError for a bad image too, but with no errno.
+    Pillow raises OSError for a bad image too, but with no errno. PyAV gives every error an errno.
     """
     is_bad_row = not isinstance(error, ImportError | NameError) and not _is_io(error)
     return (RowError if is_bad_row else DataError)(f"{context}: {type(error).__name__}: {error}")
@@ -85,14 +86,21 @@ def error_for_row(context: str, error: Exception) -> DataError:
 
 # Packages whose errors are about reaching data, and not about its contents.
 _CLIENTS = ("aiohttp", "azure", "botocore", "feedline", "http", "httpx", "obstore", "requests", "urllib", "urllib3")
+_ABOUT_CONTENTS = (None, 0, errno.EINVAL, errno.EILSEQ, errno.ERANGE)  # a damaged offset makes a seek invalid
+_NO_FILE = re.compile(r"None|<none>|\w+\(\)")  # what PyAV names in place of a file, for bytes in memory
 
 
 def _is_io(error: BaseException, depth: int = 0) -> bool:
     """Tells whether an error is a failure to reach data, or was raised from one."""
     if isinstance(error, RowError):
         return False
+    packages = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
+    # FFmpeg reports a clip that is cut short as EIO, and many a damaged frame as EPERM.
+    is_ffmpegs_own = "av" in packages and getattr(error, "errno", None) in (errno.EIO, errno.EPERM)
+    if is_ffmpegs_own and _NO_FILE.fullmatch(str(getattr(error, "filename", None))):
+        return False
     if isinstance(error, ConnectionError | TimeoutError | MemoryError | FileNotFoundError | PermissionError):
         return True
-    if getattr(error, "errno", None) or any(k.__module__.partition(".")[0] in _CLIENTS for k in type(error).__mro__):
+    if (isinstance(error, OSError) and error.errno not in _ABOUT_CONTENTS) or not packages.isdisjoint(_CLIENTS):
         return True
     return error.__cause__ is not None and depth < 16 and _is_io(error.__cause__, depth + 1)

@@ -1,4 +1,5 @@
 import errno
+import io
 
 import numpy as np
 import pytest
@@ -115,3 +116,28 @@ def test_one_bad_row_never_becomes_too_many_over_many_passes(most):
 def test_a_failing_collate_names_its_batch():
     with pytest.raises(KeyError, match="begins with row 0 of range"):
         list(fl.Loader(fl.range(4), 2, collate=lambda rows: rows[0]["absent"]))
+
+
+@pytest.mark.parametrize(("container", "codec"), [("mp4", "mpeg4"), ("matroska", "mpeg4")])
+def test_damaged_clips_are_masked_but_a_missing_one_raises(container, codec, tmp_path):
+    av = pytest.importorskip("av")
+    with av.open(whole := io.BytesIO(), "w", format=container) as box:
+        stream = box.add_stream(codec, rate=10, width=64, height=48)
+        box.mux(stream.encode(av.VideoFrame.from_ndarray(np.zeros((48, 64, 3), "u1"), format="rgb24")))
+        box.mux(stream.encode())
+
+    def decode(row):
+        with av.open(row["clip"] if isinstance(row["clip"], str) else io.BytesIO(row["clip"])) as box:
+            return {"id": row["id"], "frame": next(box.decode(video=0)).to_ndarray()}
+
+    clips = [whole.getvalue(), *(whole.getvalue()[:size] for size in range(10, 400, 20))]
+    ds = fl.from_arrays({"id": range(len(clips)), "clip": clips}).map(decode)
+    assert valid_ids(fl.Loader(ds, 7, on_error="mask")) == [0]
+    missing = fl.from_arrays({"id": [0, 1], "clip": [clips[0], str(tmp_path / "gone.mp4")]}).map(decode)
+    with pytest.raises(fl.DataError, match="FileNotFoundError"):
+        list(fl.Loader(missing, 2, on_error="mask"))
+
+
+def test_a_seek_to_a_damaged_offset_is_a_bad_row():
+    ds = failing(fl.range(4), {2}, OSError(errno.EINVAL, "Invalid argument"))
+    assert valid_ids(fl.Loader(ds, 4, on_error="mask")) == [0, 1, 3]
