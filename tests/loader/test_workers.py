@@ -9,7 +9,7 @@ import time
 import numpy as np
 import psutil
 import pytest
-from support import checked_ids, even_corpus, finish, flat, ids, order, run_python, start_python
+from support import checked_ids, even_corpus, finish, flat, ids, order, run_python, start_python, wait_for
 
 import feedline as fl
 
@@ -264,3 +264,14 @@ def test_ctrl_c_during_batch_at_leaves_the_workers_to_the_iteration(tmp_path):
             assert flat(ids(next(batches) for _ in range(20))) == list(range(1, 21))
     finally:
         signal.signal(signal.SIGUSR2, before)
+
+
+def test_a_small_prefetch_leaves_no_worker_idle(tmp_path):
+    def meet(row):
+        """Waits until each of four steps in a row is being read, which takes four workers."""
+        (tmp_path / str(row["id"])).touch()
+        wait_for(lambda: all((tmp_path / str(row["id"] // 4 * 4 + other)).exists() for other in range(4)))
+        return row
+
+    with fl.Loader(fl.range(12).map(meet), 1, workers=4, prefetch=2) as loader:
+        assert [int(batch["id"][0]) for batch in loader] == list(range(12))

@@ -5,11 +5,10 @@ import json
 import os
 import re
 import signal
-import time
 
 import numpy as np
 import pytest
-from support import run_python, snapshot, start_python, token_corpus, write_mds
+from support import run_python, snapshot, start_python, token_corpus, wait_for, write_mds
 
 import feedline as fl
 
@@ -44,13 +43,6 @@ def firsts(folder):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def is_running(pid):

@@ -53,7 +53,8 @@ class Prefetcher:
     """A prefetcher hands over one rank's batches in order. Its cursor moves only when a batch is handed over.
 
     Args:
-        depth: The most batches to read ahead. With 0 there are no threads, and with None it goes by bytes.
+        depth: The most batches to read ahead, though each worker may always have a step. With 0 there are no threads,
+            and with None it goes by bytes.
         detected: The rank, if the user did not give it. A process group that starts later may contradict it.
     """
 
@@ -185,6 +186,7 @@ class _ReadQueue:
         self._threads: Threads | None = None
         self._read_ahead: ReadAhead | None = None
         self._thread_count = setup.workers.count if setup.workers else 1 if setup.reads_in_order else _THREADS
+        self._fewest_reads = setup.workers.count if setup.workers else 1
         self._most_reads = self._thread_count + 2 if setup.workers else _READS_AHEAD
 
     def refill(self) -> None:
@@ -237,7 +239,7 @@ class _ReadQueue:
     def _next_from_threads(self) -> tuple[list[_Ready], BaseException | None]:
         if not self._reads:
             self._submit()
-            while self._setup.workers and len(self._reads) < self._thread_count and self._has_steps_left():
+            while len(self._reads) < self._fewest_reads and self._has_steps_left():
                 self._submit()
         while not self._reads[0].done.wait(1):
             if self._threads and self._threads.stopping.is_set():
@@ -259,7 +261,8 @@ class _ReadQueue:
         if self._depth is None:
             return len(self._reads) < self._most_reads - self._caller_is_busy
         waiting = len(finished.ready) - 1 + sum(self._most_batches(read.steps) for read in self._reads)
-        return not self._reads or waiting + self._most_batches(self._next_steps()) <= self._depth
+        has_idle_reader = len(self._reads) < self._fewest_reads
+        return has_idle_reader or waiting + self._most_batches(self._next_steps()) <= self._depth
 
     def _most_batches(self, steps: StepRange) -> int:
         return steps.steps * self._schedule.sharding.batches_in(steps.size, steps.size)
@@ -271,7 +274,7 @@ class _ReadQueue:
         if self._read_ahead and (reach := self._read_ahead.reach) is not None:
             count = min(count, reach // (self._most_reads + 1))  # or the reads would evict each other's blocks
         if self._depth is not None:
-            count = min(count, self._depth // 2 // self._most_batches(following.first(1)))
+            count = min(count, self._depth // max(self._fewest_reads, 2) // self._most_batches(following.first(1)))
         return following.first(max(count, 1))
 
     def _submit(self) -> None:
