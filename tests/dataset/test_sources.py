@@ -1,6 +1,7 @@
 import collections
 import pickle
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -122,3 +123,24 @@ def test_a_state_tells_sources_apart_but_tolerates_random_augmentation():
     fl.Loader(fl.from_source(Augmented(0)), 2).load_state_dict(state)
     with pytest.raises(fl.StateError, match="other rows"):
         fl.Loader(fl.from_source(Augmented(1)), 2).load_state_dict(state)
+
+
+def test_a_large_h5py_dataset_is_read_in_place(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    values = np.arange(40, dtype="u1")[:, None] * np.ones(1 << 19, "u1")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"], file["label"] = values, np.arange(40)
+    with h5py.File(tmp_path / "a.h5") as file:
+        tracemalloc.start()
+        ds = fl.from_arrays(dict(file))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < values.nbytes / 10
+        rows = [7, 3, 4, 5, 3, 39]
+        assert np.array_equal(ds.take(rows)["x"], values[rows])
+        in_memory = fl.from_arrays({"label": np.arange(40), "x": values})
+        assert fl.Loader(ds, 4).state_dict() == fl.Loader(in_memory, 4).state_dict()
+        pickled = pickle.dumps(ds)
+    with pytest.raises(fl.DataError, match="row 2 of 'x'. Is its file open"):
+        ds[2]
+    assert len(pickled) < 10_000 and pickle.loads(pickled)[2]["x"][0] == 2

@@ -131,3 +131,34 @@ def test_lists_that_are_empty_in_a_whole_read_are_padded_only_if_they_hold_numbe
 
 def test_a_column_of_only_empty_lists_is_padded_if_there_is_no_other():
     assert fl.from_arrays({"tokens": [[], []]}).pad(2).take([0, 1])["tokens"].tolist() == [[0, 0], [0, 0]]
+
+
+def speech(waveform):
+    return fl.range(3).map(lambda row: {"labels": [7] * (1 + row["id"]), waveform: np.ones(5 - row["id"], "f4")})
+
+
+@pytest.mark.parametrize("waveform", ["input_values", "audio", "sound"])
+def test_the_mask_follows_the_waveform_and_not_the_labels(waveform):
+    ds = speech(waveform)
+    for padded, width, label_width in [
+        (ds.pad(), 5, 3),
+        (ds.pad(8, columns=[waveform]).pad(4, columns=["labels"]), 8, 4),
+        (ds.pad(4, columns=["labels"]).pad(8, columns=[waveform]), 8, 4),
+        (ds.pad(8, columns=[waveform]).map(lambda row: row).pad(4, columns=["labels"]), 8, 4),
+    ]:
+        batch = padded.take([0, 1, 2])
+        assert list(batch) == padded.columns and batch["labels"].shape == (3, label_width)
+        assert batch["attention_mask"].tolist() == batch[waveform].tolist() and batch[waveform].shape == (3, width)
+
+
+@pytest.mark.parametrize("inputs", [{"input_features": np.ones((2, 4, 6))}, {"input_ids": np.ones((2, 6), int)}, {}])
+def test_there_is_no_mask_if_the_input_is_not_padded(inputs):
+    ds = fl.from_arrays({**inputs, "labels": [[1], [2, 3]]}).pad()
+    batch = ds.take([0, 1])
+    assert list(batch) == ds.columns == [*inputs, "labels"] and batch["labels"].tolist() == [[1, -100], [2, 3]]
+
+
+def test_a_second_pad_leaves_the_first_ones_mask_alone():
+    ds = fl.from_arrays({"source": [[1, 2, 3], [4]], "target": [[5], [6]]})
+    batch = ds.pad(4, columns=["source"]).pad(2, columns=["target"]).take([0, 1])
+    assert batch["attention_mask"].tolist() == [[1, 1, 1, 0], [1, 0, 0, 0]] and batch["target"].shape == (2, 2)

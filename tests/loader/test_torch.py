@@ -184,3 +184,23 @@ def test_a_named_tuple_from_collate_reaches_the_device():
     pair = collections.namedtuple("Pair", "x y")
     (batch,) = fl.Loader(fl.range(2), 2, output="torch", device="meta", collate=lambda _: pair(np.ones(2), "text"))
     assert (batch.x.device.type, batch.y) == ("meta", "text")
+
+
+@pytest.mark.parametrize(("dtype", "workers"), [(torch.bfloat16, 0), (torch.bfloat16, 1), (torch.float8_e4m3fn, 0)])
+def test_floats_that_numpy_lacks_are_stacked_and_padded(dtype, workers):
+    values = torch.arange(24).reshape(4, 3, 2).to(dtype)
+    ds = fl.from_arrays({"z": values, "n": [1, 2, 3, 1]}).map(lambda row: {**row, "v": row["z"][: row["n"], 0]}).pad()
+    with fl.Loader(ds, 4, output="torch", workers=workers) as loader:
+        (batch,) = loader
+    assert batch["z"].dtype == batch["v"].dtype == dtype and batch["z"].tolist() == values.tolist()
+    assert batch["v"].tolist() == (values[:, :, 0].float() * batch["attention_mask"]).tolist()
+    assert batch["attention_mask"].sum(1).tolist() == [1, 2, 3, 1]
+
+
+def test_bfloat16_moves_between_torch_and_jax():
+    jnp = pytest.importorskip("jax.numpy")
+    values = [[0.5, -2.0], [3.0, 2.0**100]]
+    for given in torch.tensor(values, dtype=torch.bfloat16), np.array(values, jnp.bfloat16):
+        for output, dtype in ("torch", torch.bfloat16), ("jax", jnp.bfloat16):
+            (batch,) = fl.Loader(fl.from_arrays({"z": given}), 2, output=output)
+            assert batch["z"].dtype == dtype and batch["z"].tolist() == values

@@ -11,6 +11,7 @@ import numpy as np
 
 from feedline import native
 from feedline._checks import check_int, columns_among, listed
+from feedline._lazy import cached_property
 from feedline.dataset.pipeline import by_row
 from feedline.dataset.stage import (
     Correction,
@@ -29,8 +30,10 @@ from feedline.formats.columns import (
     Table,
     Values,
     Vectors,
+    are_foreign_floats,
     as_array,
     as_arrays,
+    is_tensor,
 )
 from feedline.native import Ints
 from feedline.order.keys import as_bytes
@@ -44,6 +47,8 @@ FillValue = float | Mapping[str, float] | None
 
 MASK, _TOKENS = "attention_mask", "input_ids"
 _POSITIONS, _SEGMENTS, _BOUNDS = "position_ids", "segment_ids", "cu_seqlens"
+_MODEL_INPUTS = (_TOKENS, "input_values", "input_features")  # as transformers names them
+_WAVEFORMS = ("audio", "waveform")
 _LONGEST = 2**28
 _ROWS_SEARCHED, _ROWS_PER_SEARCH = 1024, 32  # for a list that is not empty
 
@@ -76,7 +81,17 @@ class Padded(Transformed):
     @property
     def columns(self) -> list[str]:
         columns = self.input.columns
-        return columns if MASK in columns or self._holds_packs(columns) else [*columns, MASK]
+        return columns if MASK in columns or self._holds_packs(columns) or not self._adds_mask else [*columns, MASK]
+
+    @cached_property
+    def _adds_mask(self) -> bool:
+        columns = self.input.columns
+        if self._named:
+            return _masked_column(self._named, columns) is not None
+        if _TOKENS in columns and _TOKENS in self.variable_columns:
+            return True
+        is_certain = not any(name in _MODEL_INPUTS or _is_target(name) for name in columns)
+        return is_certain or not self.length or MASK in self.read(by_row(self, Request.of(np.array([0]), 0)))
 
     def _holds_packs(self, columns: Container[str]) -> bool:
         """Packs get no mask, since a model would take it to allow attention across their documents."""
@@ -95,10 +110,12 @@ class Padded(Transformed):
             self._check_no_wider(table)
             return {name: table[name] for name in request.columns or table}
         names = self._sequences(table)
-        if MASK not in table and not holds_packs:
-            table[MASK] = _Mask(table[_TOKENS if _TOKENS in names else names[0]], self._width, self._truncate, 0)
-        elif MASK in table and MASK not in names and _may_hold_vectors(table[MASK]):
-            names.append(MASK)
+        masked, mask = _masked_column(names, table), table.get(MASK)
+        if masked and mask is None and not holds_packs:
+            table[MASK] = _Mask(table[masked], self._width, self._truncate, 0, masked)
+        elif masked and mask is not None and MASK not in names and _may_hold_vectors(mask):
+            # A mask that an earlier pad made for another column must keep that column's width.
+            names += [] if isinstance(mask, _Mask) and mask.follows != masked else [MASK]
         for name in names:
             padding = _Responses if name == "labels" and self.traits.has_chats and self._truncate else _Padding
             table[name] = padding(table[name], self._width, self._truncate, self._fills.of(name))
@@ -146,6 +163,17 @@ class Padded(Transformed):
         if saved.get("value") != own and saved.get("value") == self._fills.as_released():
             saved = {**saved, "value": own}
         return saved, below
+
+
+def _masked_column(padded: Sequence[str], columns: Container[str]) -> str | None:
+    """Returns the padded column that the attention mask describes, or None if the model's input is not among them."""
+    inputs = [name for name in _MODEL_INPUTS if name in columns]
+    others = sorted((name for name in padded if not _is_target(name)), key=lambda name: name not in _WAVEFORMS)
+    return next((name for name in inputs or others if name in padded), None)
+
+
+def _is_target(name: str) -> bool:
+    return name.endswith(("label", "labels")) or name.startswith("decoder_") or name in LOSS_MASKS
 
 
 class _FirstRows:
@@ -196,7 +224,8 @@ def _may_hold_vectors(column: Column) -> bool:
     if isinstance(column, Dense):
         return column.values.ndim == 2
     if isinstance(column, Values) and not _has_only_empty_lists(column):
-        array = as_array(next(filterfalse(_is_blank, column.values), None))
+        value = next(filterfalse(_is_blank, column.values), None)
+        array = value if are_foreign_floats([value]) else as_array(value)
         return array is not None and array.ndim == 1
     return True
 
@@ -220,7 +249,17 @@ class _Padding(Batched):
                 return Dense(self._padded(inner.values, inner.starts, 0)).batches(bounds)
             return [self._padded(inner.values, inner.starts[a : b + 1], a) for a, b in pairwise(bounds)]
         rows = inner.rows()
-        return [self._padded(*_end_to_end(rows[a:b], a), a) for a, b in pairwise(bounds)]
+        return [self._padded_rows(rows[a:b], a) for a, b in pairwise(bounds)]
+
+    def _padded_rows(self, rows: list[Any], first_row: int) -> Any:
+        if not (rows and are_foreign_floats(rows)):
+            return self._padded(*_end_to_end(rows, first_row), first_row)
+        # float32 holds each of their values exactly.
+        first, wide = rows[0], [row.float() if is_tensor(row) else np.asarray(row, np.float32) for row in rows]
+        padded = self._padded(*_end_to_end(wide, first_row), first_row)
+        if padded.dtype.kind != "f":  # a mask
+            return padded
+        return first.new_tensor(padded) if is_tensor(first) else padded.astype(first.dtype)
 
     def _padded(self, values: np.ndarray, starts: Ints, first_row: int) -> np.ndarray:
         lengths, width = self._fitted(np.diff(starts), first_row)
@@ -261,8 +300,11 @@ class _Responses(_Padding):
         return labels
 
 
+@dataclass(eq=False)
 class _Mask(_Padding):
     """This column is 1 where the inner column has a value, and 0 where it is padded."""
+
+    follows: str  # the inner column's name
 
     def _padded(self, values: np.ndarray, starts: Ints, first_row: int) -> np.ndarray:
         lengths, width = self._fitted(np.diff(starts), first_row)

@@ -4,6 +4,7 @@ One read serves many batches, which spreads its fixed costs. A batch must come o
 others were read with it, so whatever depends on the values (dtype, padding) is decided per batch.
 """
 
+import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
@@ -29,6 +30,7 @@ ABSENT: Any = object()
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _EXACT_IN_A_FLOAT = 2**53
+_FOREIGN_FLOAT = re.compile(r"bfloat16|float8_")
 
 
 class Column(ABC):
@@ -263,20 +265,33 @@ def unequal_shapes(row: int, shape: tuple[int, ...], expected: tuple[int, ...]) 
     )
 
 
-def stack(values: list[Any]) -> np.ndarray | list[Any]:
+def stack(values: list[Any]) -> Any:
     """Returns an array if all values are numbers, or all are arrays; otherwise the list as it is."""
     if not values:
         return values
     if isinstance(values[0], _NUMBERS):
         numbers = _numbers(values)
         return values if numbers is None else numbers
-    arrays = as_arrays(values)
+    is_foreign = are_foreign_floats(values)
+    arrays = values if is_foreign else as_arrays(values)
     if arrays is None:
         return values
     for row, array in enumerate(arrays):
         if array.shape != arrays[0].shape:
-            raise unequal_shapes(row, array.shape, arrays[0].shape)
-    return np.stack(arrays)
+            raise unequal_shapes(row, tuple(array.shape), tuple(arrays[0].shape))
+    return sys.modules["torch"].stack(arrays) if is_foreign and is_tensor(values[0]) else np.stack(arrays)
+
+
+def is_tensor(value: Any) -> bool:
+    return hasattr(value, "__torch_function__")
+
+
+def are_foreign_floats(values: list[Any]) -> bool:
+    """Tells whether the values are arrays or tensors of one float type that NumPy lacks, such as bfloat16."""
+    dtype = getattr(values[0], "dtype", None)
+    if dtype is None or getattr(dtype, "isbuiltin", 0) == 1 or not _FOREIGN_FLOAT.search(str(dtype)):
+        return False
+    return all(type(getattr(value, "dtype", None)) is type(dtype) and value.dtype == dtype for value in values)
 
 
 def as_arrays(values: list[Any]) -> list[np.ndarray] | None:

@@ -1,7 +1,10 @@
 """Sources with no files: counted ids, arrays, and objects that can be indexed."""
 
 import contextlib
+import math
+import os
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -10,7 +13,17 @@ import numpy as np
 from feedline._lazy import cached_property
 from feedline._locks import ProcessLock
 from feedline.errors import ConfigError, DataError, error_for_row
-from feedline.formats.columns import ABSENT, Column, Dense, Table, Values, has_nulls, size_of
+from feedline.formats.columns import (
+    ABSENT,
+    Column,
+    Dense,
+    Table,
+    Values,
+    are_foreign_floats,
+    has_nulls,
+    is_tensor,
+    size_of,
+)
 from feedline.formats.source import Shape, Source, checksum_of, spread
 from feedline.native import Ints
 from feedline.order.keys import digest, digest_of_value
@@ -19,6 +32,7 @@ from feedline.order.layout import Layout
 _MOST_BLOCKS = _SMALLEST_BLOCK = 2**16  # of a range, by default
 _PROBES, _PROBED_COLUMNS = 4, 8
 _CHECKED_BYTES, _CHECKED_ROWS = 16 << 20, 1024  # of each column
+_LARGEST_LOADED = 16 << 20  # bytes of an array on disk
 _SCALARS = {type(None), bool, int, float, str, bytes}
 
 
@@ -77,13 +91,58 @@ class ArraySource(Source):
 
     @cached_property
     def _digest(self) -> str:
-        return digest_of_value(self.arrays, size=16)
+        held = {name: _digests(each) if isinstance(each, _OnDisk) else each for name, each in self.arrays.items()}
+        return digest_of_value(held, size=16)
 
     def largest_rows(self) -> int:
         return sum(size_of(values[:1]) for values in self.arrays.values())
 
 
-def _as_column(name: str, values: Any) -> np.ndarray | list[Any]:
+class _OnDisk:
+    """An array of h5py, zarr or the like, of which only the rows that are asked for are read."""
+
+    def __init__(self, name: str, array: Any) -> None:
+        self._name, self._array, self.shape, self.dtype = name, array, tuple(array.shape), np.dtype(array.dtype)
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __getitem__(self, rows: Ints | slice) -> np.ndarray:
+        wanted = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
+        out = np.empty((len(wanted), *self.shape[1:]), self.dtype)
+        # Slices are the one kind of index that all such arrays take, in any order.
+        runs = [*np.flatnonzero(np.diff(wanted, prepend=-2) != 1).tolist(), len(wanted)]
+        for start, stop in pairwise(runs):
+            first = int(wanted[start])
+            try:
+                out[start:stop] = self._array[first : first + stop - start]
+            except Exception as error:
+                problem = f"{type(error).__name__}: {error}"
+                raise DataError(f"Cannot read row {first} of {self._name!r}. Is its file open? {problem}") from error
+        return out
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if type(self._array).__module__.startswith("h5py"):  # its objects do not pickle
+            return _reopened, (self._name, os.path.abspath(self._array.file.filename), self._array.name)
+        return _OnDisk, (self._name, self._array)
+
+
+def _reopened(name: str, path: str, key: str) -> _OnDisk:
+    import h5py
+
+    return _OnDisk(name, h5py.File(path, "r")[key])
+
+
+_Held = np.ndarray | list[Any] | _OnDisk
+
+
+def _as_column(name: str, values: Any) -> _Held:
+    is_chunked = hasattr(values, "chunks") and getattr(getattr(values, "dtype", None), "kind", "O") in "biufcmM"
+    if is_chunked and (on_disk := _OnDisk(name, values)).nbytes > _LARGEST_LOADED:
+        return on_disk
+    if is_tensor(values) and values.ndim and are_foreign_floats([values]):
+        return list(values)
     if hasattr(values, "to_pylist"):  # Arrow
         values = values.to_pylist()
     elif hasattr(values, "tolist") and (has_nulls(values) or _is_nullable(values)):
@@ -94,20 +153,27 @@ def _as_column(name: str, values: Any) -> np.ndarray | list[Any]:
         except (TypeError, RuntimeError) as error:
             raise ConfigError(f"Column {name!r} cannot be held as a NumPy array: {error}") from error
         if array.ndim:
-            return array if array.dtype.kind in "biufcmM" else list(array.tolist())
+            is_numeric = array.dtype.kind in "biufcmM"
+            return array if is_numeric else list(array if are_foreign_floats([array]) else array.tolist())
     if not isinstance(values, Sequence) or isinstance(values, str | bytes):
         raise ConfigError(f"Column {name!r} must be an array or a list, not {type(values).__name__}.")
     return list(values)
 
 
-def _digest_of_column(column: np.ndarray | list[Any]) -> str:
+def _digest_of_column(column: _Held) -> str:
     """Returns a digest of a column, or of evenly spread rows if it is large. A large array may be a mapped file."""
     step = size_of(column) // _CHECKED_BYTES + 1
-    rows = column if step == 1 else column[:: max(step, len(column) // _CHECKED_ROWS)]
+    rows = column[:: 1 if step == 1 else max(step, len(column) // _CHECKED_ROWS)]
     if isinstance(rows, list):
         with contextlib.suppress(TypeError, ValueError, OverflowError):  # it is far quicker, but takes only plain data
             return digest(msgspec.msgpack.encode(rows, order="deterministic"))
     return digest_of_value(rows)
+
+
+def _digests(column: _OnDisk) -> list[str]:
+    """Returns digests that cover all of a column, which is read a part at a time."""
+    size = len(column) * _LARGEST_LOADED // column.nbytes + 1
+    return [digest_of_value(column[start : start + size]) for start in range(0, len(column), size)]
 
 
 def _is_nullable(values: Any) -> bool:
@@ -115,7 +181,7 @@ def _is_nullable(values: Any) -> bool:
     return hasattr(getattr(values, "dtype", None), "na_value")
 
 
-def _rows_of(column: np.ndarray | list[Any], rows: Ints) -> Column:
+def _rows_of(column: _Held, rows: Ints) -> Column:
     if isinstance(column, list):
         values = [column[row] for row in rows.tolist()]
         return Values(values if _SCALARS.issuperset(map(type, values)) else list(map(_copied, values)))

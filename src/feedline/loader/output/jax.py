@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from feedline.dataset.stage import Stage
 from feedline.errors import ConfigError
+from feedline.formats.columns import are_foreign_floats, is_tensor
 from feedline.loader.output.base import Output, is_sequence, like
 from feedline.loader.ranks import Coordinates
 
@@ -140,6 +141,8 @@ def _on_arrays(value: Any, change: Callable[[np.ndarray, str], Any], name: str =
         return {key: _on_arrays(item, change, key) for key, item in value.items()}
     if isinstance(value, tuple) and is_sequence(value):
         return like(value, (_on_arrays(item, change, name) for item in value))
+    if is_tensor(value) and are_foreign_floats([value]):
+        value = value.float().numpy().astype(str(value.dtype).removeprefix("torch."))
     if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind not in "OSUMm" and not value.dtype.names:
         return change(value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("=")), name)
     return value

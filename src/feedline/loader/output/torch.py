@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from feedline.errors import ConfigError
+from feedline.formats.columns import are_foreign_floats
 from feedline.loader.output.base import Output, is_sequence, like
 from feedline.loader.output.widening import TOKEN_COLUMNS, widen_columns, widened
 
@@ -55,6 +56,8 @@ class TorchOutput(Output):
 
 def _as_tensors(value: Any, tokens: bool) -> Any:
     if isinstance(value, np.ndarray):
+        if are_foreign_floats([value]):  # torch has the same types, but cannot take them from NumPy
+            return _tensor(value.view(f"i{value.itemsize}"), False).view(getattr(torch, value.dtype.name))
         return _tensor(value, tokens) if value.dtype.kind in "biufc" else value
     if isinstance(value, MutableMapping):
         for name in list(value):
