@@ -127,6 +127,8 @@ def _path(given: dict[Any, Any], place: Place, context: Context) -> Opener:
         path = arguments[key]
         arguments[key] = list(map(place.pattern, path)) if isinstance(path, list) else place.pattern(path)
     arguments["cache"] = place.path(arguments.get("cache"))
+    if "scans" in arguments:
+        arguments["scans"] = place.path(arguments["scans"])
     merged = {**(arguments.get("storage_options") or {}), **context.for_sources.get("storage_options", {})}
     arguments.update(context.for_sources, storage_options=merged or None)
     with place.blamed():

@@ -10,7 +10,7 @@ from feedline.dataset.dataset import Dataset
 from feedline.loader.loader import EvalLoader, Loader
 from feedline.loader.schedule import step_sizes
 
-_FOR_SOURCES = ("cache", "cache_limit", "offline", "storage_options")
+_FOR_SOURCES = ("cache", "cache_limit", "scans", "offline", "storage_options")
 
 
 class Pipeline(NamedTuple):

@@ -1,5 +1,6 @@
 """The ways to make a dataset: from stored data, from memory, and from other datasets."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from feedline.errors import ConfigError
 from feedline.formats.memory import ArraySource, ObjectSource, RangeSource
 from feedline.storage.cache import CacheOption, find_cache
 from feedline.storage.paths import Paths
+from feedline.storage.sharing import logins_for, with_shared_scans
 
 Weights = Mapping[str, float] | Sequence[float]
 
@@ -25,6 +27,7 @@ def open(
     format: str | None = None,
     cache: CacheOption = None,
     cache_limit: int | str | None = None,
+    scans: str | os.PathLike[str] | None = None,
     offline: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
     **options: Any,
@@ -33,15 +36,19 @@ def open(
 
     The format is detected. `split` is a subfolder, or a word in the files' names. Columns left out of
     `columns` are never decoded. `cache` is the node's folder for what is fetched or derived from the data, or
-    False for none, and `cache_limit` its size, such as "200GB". With `offline=True` no store is asked, and the cache's
+    False for none, and `cache_limit` its size, such as "200GB". `scans` is a folder or a bucket in which all nodes keep
+    indexes and other scans, so that a job makes each once. With `offline=True` no store is asked, and the cache's
     copies are read however old they are. `storage_options` holds a store's endpoint and credentials. The other options
     are the format's own, such as `seq_len` and `dtype` for token files, `version` for Lance and Delta, and
     `dtypes` and `allow_pickle` for MDS: see docs/formats.md.
     """
     from feedline.formats.detect import open_source
 
-    found = find_cache(cache, cache_limit, offline)
-    return Dataset(Stored(open_source(path, split, columns, format, found, storage_options, options)))
+    logins = logins_for(path, storage_options)
+    found = with_shared_scans(find_cache(cache, cache_limit, offline), scans, logins)
+    source = open_source(path, split, columns, format, found, storage_options, options)
+    source.logins = logins
+    return Dataset(Stored(source))
 
 
 def range(n: int, block_size: int | None = None) -> Dataset:

@@ -20,7 +20,7 @@ import sys
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from feedline._checks import check_int, refuse_url_as_path
@@ -81,10 +81,11 @@ class Cache:
     def __init__(
         self, root: str, limit: int | None, chosen: bool, holds_scans: bool = False, is_offline: bool = False
     ) -> None:
-        self._root, self._limit, self._holds_scans = root, limit, holds_scans
+        self.root, self._limit, self._holds_scans = root, limit, holds_scans
         self.folder = os.path.join(root, _FOLDER)
         self.chosen = chosen  # by the user, who then expects to find it used
         self.is_offline = is_offline  # whether its copies are used without asking their stores
+        self.shared: Cache | None = None  # where scans are kept in place of `scans`, for all nodes
         self.quota = Quota(self.folder, limit)
         close_to_others(self.folder)
         close_to_others(os.path.join(root, _SCANS))
@@ -93,7 +94,18 @@ class Cache:
     @property
     def scans(self) -> Cache:
         """The cache for what took a pass over the data. It has a limit of its own, so downloads never evict those."""
-        return self if self._holds_scans else _shared(os.path.join(self._root, _SCANS), None, self.chosen, True, False)
+        return self if self._holds_scans else _shared(os.path.join(self.root, _SCANS), None, self.chosen, True, False)
+
+    @property
+    def place(self) -> str:
+        """Where the entries are, for people to read."""
+        return self.folder
+
+    def sharing(self, scans: Cache) -> Cache:
+        """Returns this cache with its scans kept elsewhere."""
+        cache = Cache(self.root, self._limit, self.chosen, self._holds_scans, self.is_offline)
+        cache.quota, cache.shared = self.quota, scans
+        return cache
 
     @property
     def is_failing(self) -> bool:
@@ -121,6 +133,13 @@ class Cache:
                     return entry
         file.close()
         return None
+
+    def latest(self, key: str) -> Entry | None:
+        """Opens an entry that other nodes may have stored again since this one last opened it."""
+        return self.open(key)
+
+    def fetch(self, keys: Sequence[str]) -> None:
+        """Gets some entries ready to open, where that is quicker for many at once."""
 
     @contextlib.contextmanager
     def locked(self, key: str) -> Iterator[None]:
@@ -213,7 +232,8 @@ class Cache:
         return os.path.join(self.folder, digest(key, size=16) + (".npy" if key.endswith(".npy") else ""))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _shared, (self._root, self._limit, self.chosen, self._holds_scans, self.is_offline)
+        own = self.root, self._limit, self.chosen, self._holds_scans, self.is_offline
+        return (Cache.sharing, (_shared(*own), self.shared)) if self.shared else (_shared, own)
 
 
 class Entry:
@@ -242,6 +262,14 @@ class Entry:
 def version_of(text: str) -> str:
     """Returns a version as an entry's trailer holds it."""
     return digest(text, size=16)
+
+
+def whole_size(file: BinaryIO) -> int | None:
+    """Returns the size of the contents in a copy of an entry's file, or None if it is damaged."""
+    if (end := os.fstat(file.fileno()).st_size - TRAILER_SIZE) < 0:
+        return None
+    *_, checksum, size, magic = _TRAILER.unpack(os.pread(file.fileno(), TRAILER_SIZE, end))
+    return end if (size, magic) == (end, _MAGIC) and checksum == _checksum(file, end) else None
 
 
 def _checksum(file: BinaryIO, size: int) -> int:

@@ -2,32 +2,45 @@
 
 A result is some NumPy arrays for each of its parts. Each part is an entry of its own, so a killed process loses only
 the parts that it was computing, and processes that start together share the parts out. The entries lie in the cache's
-folder of scans, where downloads never evict them. Nodes may share that folder.
+folder of scans, where downloads never evict them. Nodes may share such a folder, or a bucket (sharing.py).
 """
 
 import contextlib
+import enum
 import io
 import math
 import mmap
+import random
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import BinaryIO, NamedTuple
+from contextvars import ContextVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.lib.format import ARRAY_ALIGN
 
 from feedline import native
+from feedline._locks import ProcessLock
 from feedline._progress import progress_bar
 from feedline.native import Region
-from feedline.order.keys import as_bytes, derive_key
+from feedline.order.keys import as_bytes
 from feedline.storage.cache import Cache, CacheFull, Entry
 from feedline.storage.npy import read_c_order_header
 from feedline.storage.threads import in_parallel
 
+T = TypeVar("T")
+
 Arrays = Sequence[np.ndarray]
 Progress = Callable[[int], object]
 """A function that is told how much more of the work has been done, in rows or in bytes."""
+
+Spread = Callable[[Callable[[int], Arrays | None], Iterator[int]], Iterator[tuple[int, Arrays | None] | None]]
+"""Calls a function on numbers in other processes, and yields each number with its result, or None while it waits."""
+
+_shared: ContextVar[Cache | None] = ContextVar("feedline.shared", default=None)
+_spread: ContextVar[Spread | None] = ContextVar("feedline.spread", default=None)
 
 _WORTH_MAPPING = 1 << 16  # a smaller entry is read, since a map holds a descriptor
 _HEADER_SIZE = 256  # about what the .npy format adds to an array
@@ -73,7 +86,31 @@ def derived_arrays(key: str, compute: Callable[[], Arrays], *, cache: Cache | No
 
 def find_derived_arrays(key: str, *, cache: Cache | None) -> Arrays | None:
     """Returns what `derived_arrays` has kept under a key, or None, and computes nothing."""
-    return _load(cache.scans, _entry_key(key, "")) if cache else None
+    return _load(scans_of(cache), _entry_key(key, "")) if cache else None
+
+
+def scans_of(cache: Cache) -> Cache:
+    """Returns where the results that are derived with a cache are kept."""
+    return _shared.get() or cache.shared or cache.scans
+
+
+def kept_in(scans: Cache | None) -> contextlib.AbstractContextManager[None]:
+    """Keeps all results that are begun meanwhile in `scans`, such as the indexes that another scan needs."""
+    return _setting(_shared, scans or _shared.get())
+
+
+def spread_by(spread: Spread | None) -> contextlib.AbstractContextManager[None]:
+    """Has other processes compute the parts of the results that are completed meanwhile."""
+    return _setting(_spread, spread)
+
+
+@contextlib.contextmanager
+def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def no_progress(amount: int) -> None:
@@ -87,7 +124,8 @@ class Derived:
         self, key: str, parts: Sequence[str], compute: Callable[[int, Progress], Arrays], cache: Cache | None
     ) -> None:
         self._key, self._parts, self._compute = key, parts, compute
-        self._cache = cache and cache.scans
+        self._cache, self._shared = cache and scans_of(cache), _shared.get()
+        self._own = cache.scans if cache and cache.scans is not self._cache else None  # it may have some parts already
         self._in_memory: dict[int, Arrays] = {}  # the parts that the cache would not take
 
     def __len__(self) -> int:
@@ -107,28 +145,53 @@ class Derived:
 
     def complete(self, bar: Bar | None = None, memory_per_part: int | None = None) -> None:
         """Computes the missing parts that no other process is computing, and then waits for the others."""
-        if not (missing := [part for part in range(len(self)) if not self._has(part)]):
-            return
-        if self._cache:  # locks may not reach across nodes, so each node begins somewhere else
-            first = derive_key(socket.gethostname()) % len(missing)
-            missing = missing[first:] + missing[:first]
+        if missing := [part for part in range(len(self)) if not self._has(part)]:
+            with _showing(bar, missing) as advance:
+                self._complete(missing, bar.sizes if bar else [0] * len(self), advance, memory_per_part)
+        if self._cache:
+            self._cache.fetch(list(map(self._entry_key, range(len(self)))))
 
-        def ensure(part: int, wait: bool) -> bool:
-            with self._claim(part, wait) as is_ours:
-                if is_ours and not self._has(part):
-                    self._make(part, advance)
-                elif is_ours and bar:
-                    advance(bar.sizes[part])
-            return is_ours
+    def _complete(self, missing: list[int], sizes: Sequence[int], advance: Progress, memory: int | None) -> None:
+        queue, put_off = _Queue(missing, jumps=self._cache is not None), []
 
-        def ensure_all(parts: list[int], wait: bool) -> list[bool]:
-            if memory_per_part is None:
-                return [ensure(part, wait) for part in parts]
-            return in_parallel(lambda part: ensure(part, wait), parts, memory_per_part)
+        def note(part: int, outcome: _Outcome) -> None:
+            if outcome is not _Outcome.MADE:
+                queue.jump()
+            if outcome is _Outcome.FOUND:
+                advance(sizes[part])
+            elif outcome is _Outcome.TAKEN:
+                put_off.append(part)
 
-        with _showing(bar, missing) as advance:
-            were_ours = ensure_all(missing, wait=False)
-            ensure_all([part for part, was_ours in zip(missing, were_ours, strict=True) if not was_ours], wait=True)
+        def each(action: Callable[[int], None], parts: Sequence[int]) -> None:
+            _ = list(map(action, parts)) if memory is None else in_parallel(action, parts, memory)
+
+        if (spread := _spread.get()) and self._cache and len(missing) > 1:
+            for result in spread(self._elsewhere, iter(queue)):
+                part, arrays = result or (-1, None)
+                if arrays is not None and self._find(part) is None:  # that machine has another cache
+                    self._keep(part, arrays)
+                if result:
+                    note(part, _Outcome.TAKEN if arrays is None else _Outcome.MADE)
+                advance(0 if arrays is None else sizes[part])
+        else:
+            each(lambda _: note(part := queue.pop(), self._ensure(part, advance, wait=False)), missing)
+        each(lambda part: note(part, self._ensure(part, advance, wait=True)), put_off)
+
+    def _ensure(self, part: int, advance: Progress, wait: bool) -> "_Outcome":
+        if self._has(part):
+            return _Outcome.FOUND
+        with self._claim(part, wait) as is_ours:
+            if not is_ours:
+                return _Outcome.TAKEN
+            if self._find(part) is not None:
+                return _Outcome.FOUND
+            self._make(part, advance)
+            return _Outcome.MADE
+
+    def _elsewhere(self, part: int) -> Arrays | None:
+        """Computes a part in a process that `spread_by` has provided, unless another is doing so."""
+        with spread_by(None):
+            return None if self._ensure(part, no_progress, wait=False) is _Outcome.TAKEN else self[part]
 
     def region(self, part: int) -> tuple[Region, int]:
         """Returns a region that holds a part's first array, and the byte at which that array starts.
@@ -145,8 +208,8 @@ class Derived:
     def discard(self, part: int) -> None:
         """Removes a part whose contents turned out to be damaged, so that it is computed again."""
         self._in_memory.pop(part, None)
-        if self._cache:
-            self._cache.discard(self._entry_key(part))
+        for cache in filter(None, (self._cache, self._own)):
+            cache.discard(self._entry_key(part))
 
     def _entry_key(self, part: int) -> str:
         return _entry_key(self._key, self._parts[part])
@@ -172,10 +235,46 @@ class Derived:
                 yield is_ours
 
     def _make(self, part: int, advance: Progress) -> Arrays:
-        computed = self._compute(part, advance)
-        if not (self._cache and _store(self._cache, self._entry_key(part), computed)):
-            self._in_memory[part] = computed
+        if (computed := self._own and _load(self._own, self._entry_key(part))) is None:
+            with kept_in(self._shared):
+                computed = self._compute(part, advance)
+        self._keep(part, computed)
         return computed
+
+    def _keep(self, part: int, arrays: Arrays) -> None:
+        if not (self._cache and _store(self._cache, self._entry_key(part), arrays)):
+            self._in_memory[part] = arrays
+
+
+class _Outcome(enum.Enum):
+    MADE = enum.auto()
+    FOUND = enum.auto()
+    TAKEN = enum.auto()  # by another process, which is still at work
+
+
+class _Queue:
+    """Hands out parts in order, since neighbours may share blocks, and goes on elsewhere on meeting another process.
+
+    Locks may not reach across nodes. Each node thus begins somewhere else, and none follows in another's steps.
+    """
+
+    def __init__(self, parts: Sequence[int], jumps: bool) -> None:
+        self._parts, self._lock = deque(parts), ProcessLock()
+        self._random = random.Random(socket.gethostname())
+        if jumps:
+            self.jump()
+
+    def pop(self) -> int:
+        with self._lock:
+            return self._parts.popleft()
+
+    def jump(self) -> None:
+        with self._lock:
+            self._parts.rotate(self._random.randrange(len(self._parts) or 1))
+
+    def __iter__(self) -> Iterator[int]:
+        while self._parts:
+            yield self.pop()
 
 
 def _entry_key(key: str, part: str) -> str:

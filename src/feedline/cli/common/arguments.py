@@ -38,6 +38,7 @@ def add_data(parser: argparse.ArgumentParser, shuffle: bool = False, batches: bo
         group.add_argument("--window", type=whole_number(1), metavar="K", help="shuffle with K blocks in play")
     group = parser.add_argument_group("for a path, or over a config's settings")
     add_cache(group)
+    group.add_argument("--scans", metavar="PLACE", help="a folder or a bucket in which all nodes keep their scans")
     group.add_argument("--offline", action="store_true", default=None, help="read from the cache, and ask no store")
     group.add_argument("-s", "--storage-option", action="append", metavar="KEY=VALUE", help="a store's; may repeat")
     group.add_argument("--allow-pickle", action="store_true", help="read pickles, which can run any code")
@@ -104,7 +105,7 @@ def pipeline_of(args: argparse.Namespace) -> Pipeline:
     if "" in args.paths:  # such as an unset shell variable, which must not stand for the working folder
         raise ConfigError("A path is empty. For the working folder, pass a dot.")
     given = {key: value for key, value in vars(args).items() if value is not None}
-    beside: dict[str, Any] = {key: given[key] for key in ("cache", "cache_limit", "offline") if key in given}
+    beside: dict[str, Any] = {key: given[key] for key in ("cache", "cache_limit", "scans", "offline") if key in given}
     beside["storage_options"] = pairs_of(args.storage_option, "--storage-option", _flag_or_text) or None
     if not is_config(args):
         source = _source(args, beside)

@@ -1,7 +1,7 @@
 """Which of the documents' columns go into packs: those with a number for each token, and media."""
 
 import mimetypes
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -46,6 +46,17 @@ class Carried(msgspec.Struct, frozen=True):
         if labels := label_column(self.per_token):
             return f"It has {labels!r}, so a cut would train an answer without its question."
         return f"It has {self.media[0]!r}, which a cut would part from its tokens." if self.media else None
+
+    def check_lengths(self, lengths: Ints, packer: Packer, where: Callable[[int], str]) -> None:
+        """Refuses a document that is too long and may not be cut. `where` names one by its index in `lengths`."""
+        reason = self.why_not_to_cut(packer)
+        if (reason or packer.overlong == "error") and len(overlong := np.flatnonzero(lengths > packer.longest)):
+            raise ConfigError(
+                f"The document in {where(int(overlong[0]))} has {lengths[overlong[0]]:,} tokens, more than "
+                f"max_document_length={packer.longest}. {f'{reason} ' if reason else ''}"
+                "Use longer rows, or pass overlong='drop' to leave such documents out, overlong='truncate' "
+                "to keep their beginnings, or overlong='split' to keep all their parts."
+            )
 
 
 def carried_columns(stage: Stage, options: PackOptions) -> Carried:

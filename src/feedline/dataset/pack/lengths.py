@@ -15,8 +15,9 @@ from feedline.errors import ConfigError
 from feedline.formats.source import Source, portable_key
 from feedline.native import Ints
 from feedline.order.keys import digest
-from feedline.storage.cache import Cache, CacheOption, find_cache
-from feedline.storage.derived import Bar, Derived, Progress, derived, derived_arrays
+from feedline.storage.cache import Cache, CacheOption
+from feedline.storage.derived import Bar, Derived, Progress, derived, derived_arrays, scans_of
+from feedline.storage.sharing import find_scans
 
 _PARTS, _SMALLEST_PART, _LARGEST_PART = 1024, 1 << 12, 1 << 20
 _LONGEST_DOCUMENT = 2**32 - 1
@@ -67,9 +68,12 @@ def _stored_lengths(stage: Stage, column: str, rows: range) -> Ints | None:
 
 def cache_for(stage: Stage, option: CacheOption, cache_key: str | None) -> Cache | None:
     """Returns the cache for a scan, or None if nothing would tell a later run that the lengths have changed."""
-    cache = cache_of(stage) if option is None else find_cache(option)
-    if cache and (cache_key is not None or tells_its_changes(stage)):
-        return cache.scans
+    cache = cache_of(stage)
+    if option:
+        logins = {kind: login for source in sources_of(stage) for kind, login in source.logins.items()}
+        cache = find_scans(option, cache, logins)
+    if cache and option is not False and (cache_key is not None or tells_its_changes(stage)):
+        return scans_of(cache)
     if option:
         raise ConfigError(
             "pack cannot tell when data in memory, or a function given to map, has changed. To keep the scan in "

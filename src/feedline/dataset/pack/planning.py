@@ -5,6 +5,7 @@ import io
 import json
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import BinaryIO
 
 import numpy as np
@@ -20,7 +21,7 @@ from feedline.dataset.pad import IGNORED_LABEL
 from feedline.dataset.stage import (
     Stage,
 )
-from feedline.errors import ConfigError, DataError, RowError
+from feedline.errors import DataError, RowError
 from feedline.native import Ints
 from feedline.order import ORDER_VERSION
 from feedline.storage.cache import Cache, CacheFull, Entry
@@ -77,25 +78,19 @@ class Planner:
 
     def _checked(self, lengths: Derived, carried: Carried) -> Iterator[Ints]:
         """Yields the groups' lengths, and refuses the documents that may not be cut."""
-        reason = carried.why_not_to_cut(self._packer)
         has_chats = self._stage.traits.has_chats and "labels" in carried.per_token
         cuts_chats = self._packer.overlong == "truncate" and has_chats
         size, longest = self._packer.group_size, self._packer.longest
-        refuses = reason or self._packer.overlong == "error"
-        reason = f"{reason} " if reason else ""
         with progress_bar("Packing", self._stage.length) as progress:
             for number, group in enumerate(_in_groups(lengths, size)):
-                if refuses and len(overlong := np.flatnonzero(group > longest)):
-                    raise ConfigError(
-                        f"The document in {where_is(self._stage, number * size + overlong[0])} has "
-                        f"{group[overlong[0]]:,} tokens, more than max_document_length={longest}. {reason}"
-                        "Use longer rows, or pass overlong='drop' to leave such documents out, overlong='truncate' "
-                        "to keep their beginnings, or overlong='split' to keep all their parts."
-                    )
+                carried.check_lengths(group, self._packer, partial(self._where, number * size))
                 if cuts_chats:
                     self._check_responses(number * size + np.flatnonzero(group > longest))
                 yield group
                 progress.update(len(group))
+
+    def _where(self, first: int, number: int) -> str:
+        return where_is(self._stage, first + number)
 
     def _check_responses(self, documents: Ints) -> None:
         """Refuses a conversation of which truncation would leave only the question."""

@@ -68,7 +68,7 @@ class PackColumns:
     def read(self, members: Members, source: DocumentReader, wanted: Sequence[str] | None) -> Table:
         """Returns some columns, or all, of the packs that have these members."""
         rows, table = _PackRows(members, self._packer), {}
-        if wanted is None and self._carried.unknown:
+        if wanted is None and self._carried.unknown and members.counts.any():
             _check_no_media(np.unique(members.segments.documents), source, self._carried.unknown)
         wanted = wanted or self.names
         if fills := {name: fill for name, fill in self._fills.items() if self._renamed(name) in wanted}:
@@ -123,7 +123,7 @@ class _PackRows:
         self._segments = np.arange(len(sizes)) + np.repeat(np.arange(len(members.counts)), members.counts)
         self._sizes = np.empty(len(sizes) + len(members.counts), np.int64)
         self._sizes[self._segments] = sizes
-        self._sizes[self._paddings] = packer.length - np.add.reduceat(sizes, firsts[:-1])
+        self._sizes[self._paddings] = packer.length - np.diff(cumulative(sizes)[firsts])
         self._starts = cumulative(self._sizes)
         # A gap is what no token fills: a pack's padding, or the end of a segment that is padded to a multiple.
         gaps = self._sizes.copy()

@@ -115,17 +115,14 @@ class Packed(View):
     def settings(self) -> dict[str, Any]:
         summary = self._summary
         settings = {**self._shaping_options(), "document_lengths": summary.digest}
-        if self._packer.overlong and label_column(
-            summary.carried.per_token
-        ):  # tells such a state from one saved with no choice
+        # This tells such a state from one that was saved with no choice.
+        if self._packer.overlong and label_column(summary.carried.per_token):
             settings["overlong_labelled"] = summary.truncated_documents + summary.dropped_documents
         return settings
 
     def label(self) -> str:
-        summary, options = (
-            self._summary,
-            ", ".join(f"{name}={value}" for name, value in self._shaping_options().items()),
-        )
+        summary = self._summary
+        options = ", ".join(f"{name}={value}" for name, value in self._shaping_options().items())
         fill = summary.tokens * 10_000 // max(self.length * self._packer.length, 1) / 100
         notes = [f"pack({options})", f"{summary.tokens:,} tokens", f"{fill:.2f}% full"]
         if summary.split_documents:

@@ -5,6 +5,7 @@ The calls into obstore take and yield plain data, so that a helper process can m
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -179,6 +180,18 @@ class CloudStore(RemoteStore):
         relative = ((name[len(path) :].lstrip("/"), size, tag) for name, size, tag in found)
         return without_hidden(file for file in relative if file[0])
 
+    def put(self, path: str, contents: bytes, replaces: bool) -> bool:
+        """Writes an object, and returns True. Unless it `replaces` one that exists, it returns False then."""
+        (is_written,) = self._call("put", path, contents, "overwrite" if replaces else "create")
+        return bool(is_written)
+
+    def upload(self, path: str, file: str) -> None:
+        (_,) = self._call("put", path, Path(file), "overwrite")
+
+    def delete(self, path: str) -> None:
+        with contextlib.suppress(Missing):
+            (_,) = self._call("delete", path)
+
     def _call(self, request: str, path: str, *args: Any) -> Iterator[Any]:
         """Makes one of the `_REQUESTS`, and yields its replies."""
         url, settings = self.url(path), self.current_settings()
@@ -273,11 +286,28 @@ def _files(store: Any, path: str) -> Iterator[Listing]:
     yield [(meta["path"], *_stat(meta)) for meta in store.list(path or None).collect()]
 
 
+def _put(store: Any, path: str, contents: bytes | Path, mode: str) -> Iterator[bool]:
+    from obstore.exceptions import AlreadyExistsError
+
+    try:
+        store.put(path, contents, mode=mode)
+    except AlreadyExistsError:
+        yield False
+    else:
+        yield True
+
+
+def _delete(store: Any, path: str) -> Iterator[None]:
+    yield store.delete(path)
+
+
 _REQUESTS: dict[str, Callable[..., Iterator[Any]]] = {
     "head": _head,
     "get": _get,
     "children": _children,
     "files": _files,
+    "put": _put,
+    "delete": _delete,
 }
 
 
