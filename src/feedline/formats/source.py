@@ -52,6 +52,7 @@ class Source(ABC):
     name = ""  # for people to read
     files: Sequence[StoredFile] = ()  # as they were listed, if the source is made of such
     searched: Sequence[str] = ()  # the local folders and patterns in which new files would change what is opened
+    logins: Mapping[str, Mapping[str, Any]] = {}  # the options of its store, which also serve for scans kept there
     in_memory = False  # if so, `cache_key` costs a pass over the data, and is used only when the user asks for it
     reads_in_order = False  # whether reading keeps state, and so needs one thread
 
