@@ -14,7 +14,6 @@ from feedline.formats.columns import Column, Dense, Table, Vectors, with_numpy_r
 from feedline.formats.media import Encoded, Media, NamedFile
 from feedline.native import Ints
 
-
 WHOLE = 1 << 32
 """The bounds of a part are fractions of this."""
 
