@@ -38,3 +38,13 @@ def test_tokens_are_numbered_by_run(kernels):
     for sizes in ([7], [9], [9, -1]):
         with pytest.raises(ValueError, match="do not fill"):
             native.number_tokens(np.array(sizes), np.ones(len(sizes), int), positions, segments)
+
+
+@pytest.mark.parametrize("dtype", ["u2", "u4", ">u2", "i1"])
+@pytest.mark.parametrize("count", [0, 5, (1 << 19) + 3])
+def test_widening(kernels, dtype, count):
+    values = np.random.default_rng(0).integers(0, 2**32, count + 1).astype(dtype)
+    for some in values[1:], values[::2]:
+        out = np.full(len(some) + 2, -7)
+        native.widen(some, out[1:-1])
+        assert np.array_equal(out[1:-1], some) and out[0] == out[-1] == -7

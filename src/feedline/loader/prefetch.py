@@ -38,7 +38,7 @@ _BETWEEN_LOOKS = 0.001  # seconds; looking for signal handlers would slow the qu
 
 # The limits of one read.
 _BYTES = 8 << 20
-_MOST_BYTES = 32 << 20  # for a busy caller, and where the rows are largest
+_MOST_BYTES = 32 << 20  # for a busy caller, for widened tokens, and where the rows are largest
 _MOST_ROWS = 1 << 15
 _MOST_POSITIONS = 1 << 20  # over all ranks, since lanes are sorted over the global batch
 _CPU_SECONDS = 0.05
@@ -302,14 +302,14 @@ class _ReadSize:
         largest_rows = max(source.largest_rows() for source in sources_of(setup.stage))
         most_rows = min(_MOST_ROWS, _MOST_BYTES // max(largest_rows, 1))
         self._most_positions = min(most_rows * setup.schedule.sharding.world_size, _MOST_POSITIONS)
-        self._steps = 1
+        self._steps, self._widens = 1, setup.output.widens
 
     def steps(self, step_size: int) -> int:
         return min(self._steps, self._most_positions // step_size)
 
     def learn(self, cost: _ReadCost, caller_is_busy: bool) -> None:
         load = max(
-            cost.bytes / (_MOST_BYTES if caller_is_busy else _BYTES),
+            cost.bytes / (_MOST_BYTES if caller_is_busy or self._widens else _BYTES),
             cost.cpu_seconds / _CPU_SECONDS,
             cost.seconds / _SECONDS,
             1 / _MOST_GROWTH,

@@ -74,6 +74,12 @@ def number_tokens(sizes: Ints, numbers: Ints, positions: Ints, segments: Ints) -
     kernels.number_tokens(_ints(sizes), _ints(numbers), positions, segments)
 
 
+def widen(values: np.ndarray, out: Ints) -> None:
+    """Copies integers into a contiguous int64 array of their shape. Tokens' usual types take a quicker way."""
+    is_plain = values.flags.c_contiguous and values.flags.aligned and values.dtype in (np.uint16, np.uint32)
+    (kernels if is_plain else twin).widen(values, out)
+
+
 def map_file(fd: int, size: int) -> Region:
     """Returns the first `size` bytes of an open file. The caller may close `fd` afterwards."""
     return kernels.map_file(fd, size)

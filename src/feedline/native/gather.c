@@ -1,4 +1,4 @@
-/* Copies spans of regions into one array, checking each first. */
+/* Copies spans of regions into one array, checking each first, and widens integers. */
 #include <string.h>
 #ifdef __SSE2__
 #include <emmintrin.h>
@@ -75,4 +75,26 @@ enum fault gather(struct reading *reading, const void *raw_job) {
     }
     finish_streaming();
     return FAULT_NONE;
+}
+
+static inline int64_t unsigned_at(const void *values, size_t width, size_t i) {
+    return width == 2 ? ((const uint16_t *)values)[i] : ((const uint32_t *)values)[i];
+}
+
+void widen(const void *values, size_t width, size_t count, int64_t *out) {
+    size_t i = 0;
+#ifdef __SSE2__
+    if (count * sizeof *out >= LARGE_READ) {
+        const __m128i zero = _mm_setzero_si128();
+        for (; (uintptr_t)(out + i) % CACHE_LINE; i++) out[i] = unsigned_at(values, width, i);
+        for (; i + 4 <= count; i += 4) {
+            const __m128i *from = (const __m128i *)((const uint8_t *)values + i * width);
+            __m128i four = width == 2 ? _mm_unpacklo_epi16(_mm_loadl_epi64(from), zero) : _mm_loadu_si128(from);
+            _mm_stream_si128((__m128i *)(out + i), _mm_unpacklo_epi32(four, zero));
+            _mm_stream_si128((__m128i *)(out + i + 2), _mm_unpackhi_epi32(four, zero));
+        }
+        finish_streaming();
+    }
+#endif
+    for (; i < count; i++) out[i] = unsigned_at(values, width, i);
 }

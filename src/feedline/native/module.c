@@ -92,6 +92,18 @@ static PyObject *py_number_tokens(PyObject *self, PyObject *args) {
     return released(failed ? refuse("the runs do not fill the rows") : Py_NewRef(Py_None), b, COUNT(b));
 }
 
+static PyObject *py_widen(PyObject *self, PyObject *args) {
+    enum { VALUES, OUT };
+    Py_buffer b[2];
+    if (!PyArg_ParseTuple(args, "y*w*", &b[VALUES], &b[OUT])) return NULL;
+    size_t count = words(&b[OUT]), size = (size_t)b[VALUES].len;
+    if (size != 2 * count && size != 4 * count) return released(refuse("the arrays differ in length"), b, COUNT(b));
+    Py_BEGIN_ALLOW_THREADS
+    widen(b[VALUES].buf, size == 2 * count ? 2 : 4, count, b[OUT].buf);
+    Py_END_ALLOW_THREADS
+    return released(Py_NewRef(Py_None), b, COUNT(b));
+}
+
 static void close_mapped_file(PyObject *capsule) {
     struct region *region = PyCapsule_GetPointer(capsule, MAPPED_FILE);
     unmap_file(region);
@@ -206,6 +218,7 @@ static PyMethodDef methods[] = {
     {"interleave", py_interleave, METH_VARARGS, NULL},
     {"pack_group", py_pack_group, METH_VARARGS, NULL},
     {"number_tokens", py_number_tokens, METH_VARARGS, NULL},
+    {"widen", py_widen, METH_VARARGS, NULL},
     {"map_file", py_map_file, METH_VARARGS, NULL},
     {"gather", py_gather, METH_VARARGS, NULL},
     {"find_mds_fields", py_find_mds_fields, METH_VARARGS, NULL},

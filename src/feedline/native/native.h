@@ -87,6 +87,7 @@ struct gather_job {
     int64_t out_size;
 };
 enum fault gather(struct reading *reading, const void *job);
+void widen(const void *values, size_t width, size_t count, int64_t *out); /* from unsigned ones of 2 or 4 bytes */
 
 /* mds.c */
 struct mds_job {

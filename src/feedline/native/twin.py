@@ -224,6 +224,10 @@ def _starts(sizes: Ints) -> Ints:
     return np.cumsum(sizes) - sizes
 
 
+def widen(values: np.ndarray, out: Ints) -> None:
+    out[...] = values
+
+
 # Reading
 
 

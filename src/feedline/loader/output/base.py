@@ -13,6 +13,7 @@ class Output:
 
     coordinates: Coordinates | None = None  # if a sharding decides them
     pieces = 1  # the equal parts that a sharding cuts a batch into, over all ranks
+    widens = False  # whether `convert` may make a batch several times larger than it is stored
 
     @staticmethod
     def convert(table: Table) -> Table:

@@ -13,9 +13,12 @@ from feedline.formats.columns import are_foreign_floats
 from feedline.loader.output.base import Output, is_sequence, like
 from feedline.loader.output.widening import TOKEN_COLUMNS, widen_columns, widened
 
+_TAKEN_AS_THEY_ARE = frozenset(map(np.dtype, ("int64", "int32", "float32", "bool")))
+
 
 class TorchOutput(Output):
     convert = staticmethod(widen_columns)
+    widens = True
 
     def __init__(self, device: Any) -> None:
         try:
@@ -56,6 +59,8 @@ class TorchOutput(Output):
 
 def _as_tensors(value: Any, tokens: bool) -> Any:
     if isinstance(value, np.ndarray):
+        if value.dtype in _TAKEN_AS_THEY_ARE and value.flags.carray:  # this runs for each column of each batch
+            return torch.from_numpy(value)
         if are_foreign_floats([value]):  # torch has the same types, but cannot take them from NumPy
             return _tensor(value.view(f"i{value.itemsize}"), False).view(getattr(torch, value.dtype.name))
         return _tensor(value, tokens) if value.dtype.kind in "biufc" else value

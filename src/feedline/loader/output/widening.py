@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from feedline import native
 from feedline.formats.columns import Dense, Table, Vectors
 from feedline.storage.recycling import new_array
 
@@ -28,5 +29,5 @@ def widened(array: np.ndarray, tokens: bool) -> np.ndarray:
     if not ((kind == "u" and size in (2, 4)) or (tokens and kind in "iu" and size < 4)):
         return array
     wide = new_array(array.shape, np.int64)
-    wide[...] = array
+    native.widen(array, wide)
     return wide
