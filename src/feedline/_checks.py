@@ -32,6 +32,12 @@ def check_int(name: str, value: Any, low: int = 0, high: int = MAX_ROWS) -> int:
     return int(value)
 
 
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):  # the text "false" would count as true
+        raise ConfigError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
 def seed_of(value: Any) -> int:
     return check_int("seed", value, -(2**128), 2**128)
 

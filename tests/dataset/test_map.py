@@ -1,4 +1,5 @@
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -126,3 +127,26 @@ def test_an_error_names_source_file_and_row(tmp_path):
 def test_misuse_is_explained(ds, message):
     with pytest.raises(fl.ConfigError, match=message):
         ds().take([0, 1])
+
+
+def test_a_map_that_is_safe_for_threads_runs_on_several():
+    together = threading.Barrier(4)
+
+    def noise(row, rng):
+        return {**row, "noise": rng.random()}
+
+    def noise_together(row, rng):
+        together.wait(60)
+        return noise(row, rng)
+
+    threaded, plain = fl.range(8).map(noise_together, seed=0, threads=4), fl.range(8).map(noise, seed=0)
+    assert threaded.take(range(8))["noise"].tolist() == plain.take(range(8))["noise"].tolist()
+
+
+def test_a_threaded_map_reports_its_first_bad_row():
+    ds = fl.range(40).map(lambda row: {"x": 1 / (int(row["id"]) % 10 - 3)}, threads=4)
+    with pytest.raises(fl.DataError, match="row 3 of"):
+        ds.take(range(40))
+    for workers in (0, 1):
+        (batch,) = fl.Loader(ds, 40, on_error="mask", workers=workers)
+        assert np.flatnonzero(~batch["_valid"]).tolist() == [3, 13, 23, 33]

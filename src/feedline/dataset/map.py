@@ -2,6 +2,7 @@
 
 import random
 import sys
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,22 +12,33 @@ from typing import Any, Self
 
 import numpy as np
 
-from feedline._checks import listed, seed_of
+from feedline._checks import check_int, listed, seed_of
 from feedline._lazy import cached_property
 from feedline._locks import ProcessLock
 from feedline.dataset.pad import Listed, as_lists
-from feedline.dataset.pipeline import by_row, cut, values_of, where
+from feedline.dataset.pipeline import by_row, cut, explained, values_of, where
 from feedline.dataset.stage import VALID, Batch, MapFunction, Request, Stage, Transformed
 from feedline.errors import ConfigError, RowError, error_for_row
 from feedline.formats.columns import ABSENT, Batched, Column, Dense, RowProblem, Table, Values, has_nulls
+from feedline.formats.media import Loans, Media, has_files, is_image
 from feedline.native import Ints, Words, mix
 from feedline.order.keys import derive_key, subkeys
+from feedline.storage.threads import in_parallel, pause
+
+MOST_THREADS = 32
 
 _ROWS_TRIED = 16  # to learn the columns, in case the first rows are bad
 
 
 class ReadyMade:
-    """This marks a function of ours for `map_batches`. It keeps no state, takes keys, and is told of filler rows."""
+    """This marks a function of ours for `map_batches`.
+
+    It keeps no state, takes keys, is told of filler rows, and gets the values of `Media` columns undecoded.
+    """
+
+
+class Unstacked(list[Any]):
+    """A ready-made function returns this for a column whose batches must stay lists."""
 
 
 class Mapped(Transformed):
@@ -99,12 +111,24 @@ class Mapped(Transformed):
             raise ConfigError(f"The function of {self.label()} must return a dict of columns, not {result!r:.60}.")
         return dict(result)  # the function may fill the same dict again
 
+    def _lent(self, loans: Loans, column: Media, name: str, request: Request, item: int) -> Any:
+        try:
+            return column.row(item, loans.lend)
+        except RowProblem as problem:
+            raise explained(self, problem, name, request) from None
+
+    def _taken_back(self, loans: Loans, result: Mapping[str, Any], request: Request, item: int) -> Batch:
+        try:
+            return {name: loans.taken_back(value) for name, value in result.items()}
+        except Exception as error:  # the function has caught a decoder's error, and returned the broken image
+            raise error_for_row(f"{self.label()} failed on {where(self, request, item)}", error) from error
+
     def _is_unchanged(self, column: Column, given: list[Any], returned: list[Any]) -> bool:
         """Tells whether the column that was read can stand for what was returned, and so keep how it forms batches."""
         pairs = zip(given, returned, strict=True)
         if isinstance(column, OfBatch):
             return all(type(a) is type(b) and np.array_equal(a, b) for a, b in pairs)
-        is_plain = isinstance(column, Dense | Values | Listed)  # padding must stay as wide as the new columns
+        is_plain = isinstance(column, Dense | Values | Listed | Media)  # padding must stay as wide as the new columns
         return self._is_ready_made and is_plain and all(a is b for a, b in pairs)
 
     def _by_column(self, request: Request, results: Sequence[Mapping[str, Any]], items: Sequence[int]) -> Batch:
@@ -129,25 +153,38 @@ class Mapped(Transformed):
 class MappedRows(Mapped):
     op = "map"
 
-    def __init__(self, input: Stage, fn: Callable[..., Any], seed: int | None) -> None:
+    def __init__(self, input: Stage, fn: Callable[..., Any], seed: int | None, threads: int = 1) -> None:
         if isinstance(fn, ReadyMade):
             raise ConfigError(f"{type(fn).__name__} works on batches: pass it to map_batches.")
         super().__init__(input, fn, seed, is_padded=False)
+        self._threads = check_int("threads", threads, 1, MOST_THREADS)
+        if self._threads > 1:
+            self._fn_lock = nullcontext()
 
     def _apply(self, request: Request) -> Table:
         table, keys = self.input.read(request), self._keys(request)
-        seeds, results = global_seeds(request, *self._globals_salt), []
-        given = {name: values_of(self, column, name, request) for name, column in table.items()}
+        seeds, media = global_seeds(request, *self._globals_salt), _media_in(table)
+        given = {
+            name: media[name].values if name in media else values_of(self, c, name, request)
+            for name, c in table.items()
+        }
         if self._copies_input:
             given = {name: list(map(copied, values)) for name, values in given.items()}
-        for item in range(len(request.positions)):
+
+        def result_for(item: int) -> Mapping[str, Any]:
             if seeds:
                 seed_globals(seeds[item])
             row = {name: values[item] for name, values in given.items() if values[item] is not ABSENT}
             args = (row,) if keys is None else (row, np.random.default_rng(int(keys[item])))
-            results.append(self._call(request, item, 1, *args))
+            if not media:
+                return self._call(request, item, 1, *args)
+            loans = Loans()
+            row |= {name: self._lent(loans, media[name], name, request, item) for name in media if name in row}
+            return self._taken_back(loans, self._call(request, item, 1, *args), request, item)
+
+        results = on_threads(result_for, len(request.positions), self._threads)
         made = self._by_column(request, results, range(len(results)))
-        columns = _still_ragged({name: Values(values) for name, values in made.items()}, table)
+        columns = _still_ragged(_still_media({name: Values(values) for name, values in made.items()}, media), table)
         for name in made.keys() & table.keys():
             if self._is_unchanged(table[name], given[name], made[name]):
                 columns[name] = table[name]
@@ -164,8 +201,10 @@ class MappedBatches(Mapped):
         bounds = list(dict.fromkeys(request.bounds))  # a mixture's source has no rows in some batches
         request = request._replace(bounds=bounds)
         table = self.input.read(request)
-        batches = cut(self.input, table, request)
-        results = list(self._results(request, batches))
+        media = _media_in(table)
+        undecoded = {name: Values(column.values, stackable=False) for name, column in media.items()}
+        batches = cut(self.input, table | undecoded, request)
+        results = list(self._results(request, batches, {} if self._is_ready_made else media))
         columns = {}
         for name, parts in self._by_column(request, results, bounds[:-1]).items():
             if name in table and self._is_unchanged(table[name], [batch[name] for batch in batches], parts):
@@ -173,16 +212,20 @@ class MappedBatches(Mapped):
             elif all(isinstance(part, np.ndarray) for part in parts):
                 columns[name] = column_of(parts, bounds)
             else:
-                columns |= _still_ragged({name: column_of(parts, bounds)}, table)
+                columns |= _still_ragged(_still_media({name: column_of(parts, bounds)}, media), table)
         return columns
 
-    def _results(self, request: Request, batches: list[Batch]) -> Iterator[Mapping[str, Any]]:
+    def _results(self, request: Request, batches: list[Batch], media: dict[str, Media]) -> Iterator[Mapping[str, Any]]:
         keys = self._keys(request)
         seeds = None if self._is_ready_made else global_seeds(request, *self._globals_salt)
         for batch, (start, stop) in zip(batches, pairwise(request.bounds), strict=True):
             if seeds:
                 seed_globals(seeds[start])
             batch = {name: copied(v) if self._copies_input and type(v) is list else v for name, v in batch.items()}
+            loans = Loans()
+            for name, column in media.items():
+                lent = (self._lent(loans, column, name, request, item) for item in range(start, stop))
+                batch[name] = [None if value is ABSENT else value for value in lent]
             if self._is_ready_made and request.valid is not None:
                 batch[VALID] = request.valid[start:stop]
             args = (batch,) if keys is None else (batch, keys[start:stop])
@@ -195,7 +238,61 @@ class MappedBatches(Mapped):
             if self._is_ready_made:
                 yield {name: values for name, values in result.items() if name != VALID}
             else:
-                yield copied(result)  # the function may fill the same arrays again for the next batch
+                # The function may fill the same arrays again for the next batch.
+                yield copied(self._taken_back(loans, result, request, start))
+
+
+def on_threads(action: Callable[[int], Any], count: int, threads: int) -> list[Any]:
+    """Returns `action(number)` for the first `count` numbers. If any fail, it raises the error of the lowest.
+
+    A worker process uses one thread, since it is one of several already, and seeds the global generators for each row.
+    """
+    if threads == 1 or _owns_globals:
+        return list(map(action, range(count)))
+    results: list[Any] = [None] * count
+    errors: dict[int, Exception] = {}
+    numbers, lock = iter(range(count)), threading.Lock()
+
+    def work(_: int) -> None:
+        while not errors:
+            pause()  # to notice a loader that was closed
+            with lock:
+                number = next(numbers, None)
+            if number is None:
+                return
+            try:
+                results[number] = action(number)
+            except Exception as error:
+                errors[number] = error
+
+    in_parallel(work, range(min(threads, count)))
+    if errors:
+        raise errors[min(errors)]
+    return results
+
+
+def _media_in(table: Table) -> dict[str, Media]:
+    return {name: column for name, column in table.items() if isinstance(column, Media)}
+
+
+def _still_media(made: Table, given: dict[str, Media]) -> Table:
+    """Columns with files that were taken back are media, and so are those that were media and still look it."""
+
+    def is_media(name: str, values: list[Any]) -> bool:
+        return any(map(has_files, values)) or (name in given and all(map(may_be_media, values)))
+
+    def may_be_media(value: Any) -> bool:
+        return (
+            all(map(may_be_media, value))
+            if type(value) is list
+            else value is None or type(value) is bytes or is_image(value)
+        )
+
+    if not given:
+        return made
+    return {
+        name: Media(c.values) if isinstance(c, Values) and is_media(name, c.values) else c for name, c in made.items()
+    }
 
 
 def _still_ragged(made: Table, given: Table) -> Table:
@@ -263,7 +360,8 @@ def column_of(parts: list[Any], bounds: Sequence[int]) -> Column:
     if all(map(_is_numeric, parts)) and len({(part.dtype, part.shape[1:]) for part in parts}) == 1:
         return Dense(np.concatenate(parts) if len(parts) > 1 else np.ascontiguousarray(parts[0]))
     if all(isinstance(part, np.ndarray | list | tuple) for part in parts):
-        return Values([value for part in parts for value in (part.tolist() if _is_text(part) else part)])
+        stackable = not any(isinstance(part, Unstacked) for part in parts)
+        return Values([value for part in parts for value in (part.tolist() if _is_text(part) else part)], stackable)
     return _Tensors(parts, list(bounds))
 
 

@@ -12,15 +12,16 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from operator import methodcaller
-from typing import Any, Self
+from typing import Any
+
+import numpy as np
 
 from feedline._checks import require
 from feedline.errors import DataError, FeedlineError, RowError
 from feedline.formats.columns import ABSENT, Column, RowProblem
 from feedline.native import Ints
 
-ORIENTATION = 0x0112
-"""This EXIF tag says how an image must be turned or mirrored to stand upright. 1 means not at all."""
+_ORIENTATION = 0x0112  # the EXIF tag
 
 
 class Encoded(ABC):
@@ -36,6 +37,10 @@ class Encoded(ABC):
     def decoded(self) -> Any:
         """Returns the value that a row has."""
 
+    @abstractmethod
+    def lent(self) -> tuple[Any, Callable[[], bool]]:
+        """Returns that value for users' code to use, and a test of whether the code has left it as it was."""
+
 
 @dataclass(slots=True, eq=False)
 class ImageFile(Encoded):
@@ -47,6 +52,10 @@ class ImageFile(Encoded):
     def stored(self) -> bytes:
         return self.data
 
+    @property
+    def is_jpeg(self) -> bool:
+        return self.data.startswith(b"\xff\xd8\xff")
+
     def opened(self) -> Any:
         """Returns the image as its header describes it. Pillow decodes the pixels when they are first used."""
         return pillow().open(io.BytesIO(self.data))
@@ -54,14 +63,36 @@ class ImageFile(Encoded):
     def decoded(self) -> Any:
         image = self.opened()
         image.load()  # now, while damage can still be traced to its row
-        image = upright(image)
-        return image.convert(self.mode) if self.mode and self.mode != image.mode else image
+        return converted(upright(image), self.mode)
+
+    def lent(self) -> tuple[Any, Callable[[], bool]]:
+        """An image that needs no change is only opened, since the code may never look at its pixels."""
+        image = self.opened()
+        # Pillow decodes a PNG to look for an orientation after its pixels.
+        is_bare = image.format == "PNG" and not any(word in self.data for word in (b"eXIf", b"exif", b"adobe.xmp"))
+        image = converted(image if is_bare else upright(image), self.mode)
+        size, mode, info = image.size, image.mode, dict(image.info)
+
+        def is_unchanged() -> bool:
+            is_unread = bool(getattr(image, "tile", None))
+            return (image.size, image.mode) == (size, mode) and (
+                image.info == info if is_unread else image == self.decoded()
+            )
+
+        return image, is_unchanged
 
 
 class RawImage(ImageFile):
     """An image in MDS's encoding "pil": its size and mode, and then its pixels."""
 
     __slots__ = ()
+    is_jpeg = False
+
+    @staticmethod
+    def is_one(data: bytes) -> bool:
+        """Tells whether the bytes that `decode=False` gave are in this encoding, by the name of their mode."""
+        length = int.from_bytes(data[8:12], "little")
+        return 0 < length <= 5 and data[12 : 12 + length].decode("latin-1") in pillow().MODES
 
     def opened(self) -> Any:
         width, height, mode_length = struct.unpack_from("<III", self.data)
@@ -80,21 +111,28 @@ class NamedFile(Encoded):
 
     def stored(self) -> bytes:
         data, path = self.fields["bytes"], self.fields.get("path")
-        if data is None and path is None:
+        if data is not None:
+            return bytes(data)
+        if path is None:
             raise ValueError("it has neither bytes nor a path")
         try:
-            if data is None:
-                with open(path, "rb") as file:
-                    return file.read()
+            with open(path, "rb") as file:
+                return file.read()
         except OSError as error:
             raise DataError(
                 f"Cannot read {path}, which the dataset names but does not hold: {error.strerror}. "
                 "Saving the dataset with save_to_disk where that file exists embeds it."
             ) from error
-        return bytes(data)
 
     def decoded(self) -> Any:
         return self.fields
+
+    def lent(self) -> tuple[Any, Callable[[], bool]]:
+        fields = dict(self.fields)
+        return (
+            fields,
+            lambda: fields.keys() == self.fields.keys() and all(fields[k] is v for k, v in self.fields.items()),
+        )
 
 
 @dataclass(eq=False)
@@ -108,6 +146,7 @@ class Media(Column):
     """
 
     values: list[Any]
+    is_lazy = True
 
     @property
     def kind(self) -> Hashable:
@@ -134,8 +173,45 @@ class Media(Column):
         rows = [None if value is ABSENT else value for value in self.rows()]
         return [rows[start:stop] for start, stop in pairwise(bounds)]
 
-    def picked(self, parts: Sequence[Self], which: Ints, rows: Ints) -> Column:
-        return Media([parts[part].values[row] for part, row in zip(which.tolist(), rows.tolist(), strict=True)])
+    def picked(self, parts: Sequence[Column], which: Ints, rows: Ints) -> Column:
+        values = [part.values if isinstance(part, Media) else part.rows() for part in parts]
+        return Media([values[part][row] for part, row in zip(which.tolist(), rows.tolist(), strict=True)])
+
+
+class Loans:
+    """This lends the files of `Media` columns to users' code, and takes back those that it returns unchanged.
+
+    A file that only passes through a `map` thus takes no memory for its pixels, and is written as it was stored.
+    """
+
+    def __init__(self) -> None:
+        self._lent: dict[int, tuple[Any, Encoded, Callable[[], bool]]] = {}  # holding a value keeps its id its own
+
+    def lend(self, file: Encoded) -> Any:
+        value, is_unchanged = file.lent()
+        self._lent[id(value)] = value, file, is_unchanged
+        return value
+
+    def taken_back(self, value: Any) -> Any:
+        """Returns a value with the file in place of each unchanged loan in it, or else the value itself."""
+        if loan := self._lent.get(id(value)):
+            return loan[1] if loan[2]() else value
+        if not self._lent or not may_hold_files(value):
+            return value
+        if type(value) is list:
+            return list(map(self.taken_back, value))
+        return {name: self.taken_back(item) for name, item in value.items()}
+
+
+def may_hold_files(value: Any) -> bool:
+    """Tells a dict or a list from all else, and without a look at each item from a list of tokens."""
+    return type(value) is dict or (type(value) is list and bool(value) and not isinstance(value[0], int | float))
+
+
+def has_files(value: Any) -> bool:
+    if may_hold_files(value):
+        return any(map(has_files, value.values() if type(value) is dict else value))
+    return isinstance(value, Encoded)
 
 
 def each_file(convert: Callable[[Any], Any], value: Any) -> Any:
@@ -162,8 +238,45 @@ def pillow() -> Any:
     return sys.modules["PIL.Image"]
 
 
+def is_image(value: Any) -> bool:
+    """Tells whether a value is a Pillow image, without importing Pillow."""
+    module = sys.modules.get("PIL.Image")
+    return module is not None and isinstance(value, module.Image)
+
+
+def orientation_of(image: Any) -> int:
+    """Returns the EXIF orientation, from 1 for an upright image to 8. Damaged metadata do not make an image bad."""
+    try:
+        found = image.getexif().get(_ORIENTATION)
+    except (SyntaxError, ValueError, struct.error):
+        return 1
+    return int(found) if found in range(1, 9) else 1
+
+
 def upright(image: Any) -> Any:
     """Returns an image turned as its EXIF data say, or the image itself if it need not be."""
+    if (orientation := orientation_of(image)) == 1:
+        return image
     from PIL import ImageOps
 
-    return ImageOps.exif_transpose(image) if image.getexif().get(ORIENTATION, 1) != 1 else image
+    try:
+        return ImageOps.exif_transpose(image)
+    except (TypeError, ValueError, AttributeError, struct.error):  # it cannot write the other tags back
+        bare = image.copy()
+        bare.info = {}
+        bare.getexif()[_ORIENTATION] = orientation
+        return ImageOps.exif_transpose(bare)
+
+
+def converted(image: Any, mode: str | None) -> Any:
+    """Returns an image in another mode. Where Pillow would clip deep pixels to 8 bits, they are scaled."""
+    if mode in (None, image.mode):
+        return image
+    if image.mode[0] in "IF" and mode[0] not in "IF":
+        pixels, white = np.asarray(image), 1 if image.mode == "F" else 65_535
+        if not 0 <= pixels.min(initial=0) <= pixels.max(initial=0) <= white:
+            raise ValueError(f"its pixels of mode {image.mode} go beyond 0 to {white:,}, so it has no known scale")
+        image = pillow().fromarray((pixels * np.float32(255 / white) + np.float32(0.5)).astype(np.uint8))
+    elif image.mode == "P" and "transparency" in image.info:  # Pillow warns of any other way
+        image = image.convert("RGBA")
+    return image.convert(mode)

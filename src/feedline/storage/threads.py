@@ -1,6 +1,7 @@
 """Reading on several threads, and what each inherits: whose bytes it counts, its deadline, and when to give up."""
 
 import contextvars
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -75,6 +76,10 @@ def pause(seconds: float = 0) -> None:
             return
         time.sleep(min(left, 0.05))
     raise Cancelled
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def parallel_requests(size: int) -> int:

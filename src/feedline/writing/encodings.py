@@ -23,15 +23,17 @@ import numpy as np
 
 from feedline.formats.columns import Dense, RowProblem, Values, Vectors
 from feedline.formats.mds.rows import DTYPES
-from feedline.writing.format import Kinds, PlainColumn, array_in, described, is_image
+from feedline.formats.media import Encoded, ImageFile, Media, RawImage, is_image
+from feedline.writing.format import Kinds, PlainColumn, array_in, described
 
 # A kind is one of these, a type's name, "array of DTYPE" or "shape 3,224,224". Errors and warnings quote them.
 _NULL, _TEXTUAL, _NESTED, _EMPTY, _LISTED = "null", "date, time or id", "list or dict", "empty list", "list"
 _HUGE, _INEXACT = "huge int", "int beyond 2^53"
 _IMAGE, _PALETTE, _ODD_IMAGE, _LONE = "image", "palette image", "image that PNG cannot hold", "lone image"
+_JPEG_FILE, _OTHER_FILE = "JPEG file", "image file"
 _ANY_SHAPE = "shape *"
 _NUMBERS = {"int", _HUGE, _INEXACT, *(dtype.name for dtype in DTYPES.values())}
-_IMAGES = {_IMAGE, _PALETTE, _ODD_IMAGE}
+_IMAGES = {_IMAGE, _PALETTE, _ODD_IMAGE, _JPEG_FILE, _OTHER_FILE}
 _OBJECT = "object of type "
 
 _WRITTEN_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64, uuid.UUID)
@@ -41,6 +43,18 @@ _PNG_MODES = ("1", "L", "LA", "P", "I;16", "RGB", "RGBA")
 _PNG_LEVEL = 3  # higher ones take several times as long, and save little
 _JSON_LEAVES = {str, int, float, bool, type(None)}
 _DEEPEST = 16
+
+
+def as_stored(column: Media) -> Values:
+    """Returns a column's files undecoded: an `ImageFile` for an image, and bytes for all else."""
+
+    def kept(file: Encoded) -> Any:
+        if not isinstance(file, ImageFile):
+            return file.stored()
+        is_as_read = not isinstance(file, RawImage) and (not file.mode or file.mode == file.opened().mode)
+        return file if is_as_read else file.decoded()
+
+    return Values([column.row(row, kept) for row in range(len(column.values))], stackable=False)
 
 
 def kinds_in(column: PlainColumn) -> Kinds:
@@ -128,10 +142,10 @@ def _of_value(value: Any) -> Set[str]:
         return {"int"} if abs(value) <= 2**53 else {"int" if -(2**63) <= value < 2**63 else _HUGE, _INEXACT}
     if isinstance(value, _TEXT_IN_JSON):
         return {"decimal" if isinstance(value, Decimal) else _TEXTUAL}
-    if is_image(value):
+    if _is_picture(value):
         return {_of_image(value), _LONE}
     is_list = isinstance(value, list | tuple)
-    if is_list and all(map(is_image, value)):
+    if is_list and all(map(_is_picture, value)):
         return {*map(_of_image, value), _LISTED} if value else {_EMPTY}
     if (array := array_in(value)) is not None:
         return merge_kinds(_of_stack(array[None]), {_ANY_SHAPE} if is_list else set())
@@ -139,7 +153,13 @@ def _of_value(value: Any) -> Set[str]:
     return leaves | {_NESTED} if is_list or isinstance(value, Mapping) or hasattr(value, "tolist") else leaves
 
 
+def _is_picture(value: Any) -> bool:
+    return isinstance(value, ImageFile) or is_image(value)
+
+
 def _of_image(image: Any) -> str:
+    if isinstance(image, ImageFile):
+        return _JPEG_FILE if image.is_jpeg else _OTHER_FILE
     return _PALETTE if image.mode == "P" else _IMAGE if image.mode in _PNG_MODES else _ODD_IMAGE
 
 
@@ -152,7 +172,9 @@ def _of_leaf(value: Any) -> str:
 def _for_images(kinds: Kinds) -> str | None:
     if kinds >= {_PALETTE, _ODD_IMAGE}:  # raw pixels keep no palette
         return None
-    encoding = "pil" if _ODD_IMAGE in kinds else "png"
+    # Readers tell a file's format by its bytes, so both "jpeg" and "png" hold any file as it is.
+    is_jpeg = _JPEG_FILE in kinds and not kinds & {_IMAGE, _PALETTE}
+    encoding = "pil" if _ODD_IMAGE in kinds else "jpeg" if is_jpeg else "png"
     if kinds <= _IMAGES | {_LONE}:
         return encoding
     return f"list[{encoding}]" if kinds <= _IMAGES | {_LISTED, _EMPTY} else None
@@ -217,7 +239,7 @@ def _of_type(kinds: Any, value: Any) -> Any:
 
 
 def _bytes(value: Any) -> bytes:
-    return bytes(_of_type((bytes, bytearray), value))
+    return value.data if isinstance(value, ImageFile) else bytes(_of_type((bytes, bytearray), value))
 
 
 def _text(value: Any) -> bytes:
@@ -316,8 +338,8 @@ def _image(value: Any, holds: Callable[[str], bool]) -> Any:
 
 
 def _png(value: Any) -> bytes:
-    if isinstance(value, bytes | bytearray):
-        return bytes(value)
+    if isinstance(value, bytes | bytearray | ImageFile):
+        return _bytes(value)
     image, file = _image(value, _PNG_MODES.__contains__), io.BytesIO()
     if not image.width * image.height:
         raise _Unfit("an image with no pixels", "Give the column the encoding 'pil'")
@@ -332,6 +354,10 @@ def _jpeg(value: Any) -> bytes:
 
 
 def _pixels(value: Any) -> bytes:
+    try:
+        value = value.decoded() if isinstance(value, ImageFile) else value
+    except (OSError, ValueError, SyntaxError) as error:
+        raise _Unfit("an image that does not decode", "Filter its row out") from error
     image = _image(value, lambda mode: not mode.startswith("P"))  # no palette is kept
     return struct.pack("<III", *image.size, len(image.mode)) + bytes(image.mode.encode() + image.tobytes())
 

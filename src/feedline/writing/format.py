@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from feedline.formats.columns import (
     as_array,
     with_numpy_rows,
 )
+from feedline.formats.media import ImageFile, is_image
 from feedline.native import Bytes, Ints
 
 Kinds = frozenset[str]
@@ -171,14 +171,11 @@ def cast(values: np.ndarray, dtype: np.dtype, lengths: Ints | None = None, row: 
     raise RowProblem(row, f"{values.flat[at]} does not fit in {dtype.name}. Name a wider type, or none")
 
 
-def is_image(value: Any) -> bool:
-    pillow = sys.modules.get("PIL.Image")
-    return pillow is not None and isinstance(value, pillow.Image)
-
-
 def described(value: Any) -> str:
     if value is None:
         return "a null"
+    if isinstance(value, ImageFile):
+        return "an image"
     if is_image(value):
         return f"an image of mode {value.mode}"
     if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from feedline._checks import check_int, one_of
+from feedline._checks import check_flag, check_int, one_of
 from feedline._progress import progress_bar
 from feedline.dataset.dataset import Dataset, stage_of
 from feedline.dataset.descriptions import difference
@@ -35,6 +35,7 @@ from feedline.order import ORDER_VERSION
 from feedline.order.cached import code_of
 from feedline.order.keys import digest_of_value
 from feedline.storage.cache import in_bytes
+from feedline.storage.threads import usable_cores
 from feedline.writing.encodings import merge_kinds
 from feedline.writing.format import OutputFormat, Schema, WrittenPart
 from feedline.writing.mds import LARGEST_SHARD, MdsFormat
@@ -192,18 +193,17 @@ def job_for(
     folder = local_folder(folder)
     if not (stage := stage_of(ds)).length:
         raise ConfigError("The dataset has no rows, and readers refuse an empty one.")
-    flags = _flag("overwrite", overwrite), _flag("restart", restart)
+    flags = check_flag("overwrite", overwrite), check_flag("restart", restart)
     return WriteJob(stage, _format(stage, format, options), folder, _shard_size(shard_size), *flags)
 
 
 def pool_for(workers: int | None, ray: bool) -> Callable[[Work], Pool]:
     """Returns the kind of pool that the arguments of `fl.write` ask for."""
-    fewest = 1 if _flag("ray", ray) else 0
+    fewest = 1 if check_flag("ray", ray) else 0
     count = None if workers is None else check_int("workers", workers, fewest, _MOST_WORKERS)
     if ray:
         return partial(RayPool, count=count)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Pool if count == 0 else partial(ProcessPool, count=count or cores)
+    return Pool if count == 0 else partial(ProcessPool, count=count or usable_cores())
 
 
 def _shard_size(given: Any) -> int | None:
@@ -222,12 +222,6 @@ def _format(stage: Stage, format: str, options: dict[str, Any]) -> OutputFormat:
         return TokenFormat(options["column"], options["dtype"], stage.columns)
     tokenizes = bool(stage.traits.tokenizers)
     return MdsFormat(options["encodings"], options["compression"], options["hashes"], tokenizes)
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):  # the text "false" would overwrite
-        raise ConfigError(f"{name} must be True or False, not {value!r}.")
-    return value
 
 
 # What must be the same for a run to go on from another's work

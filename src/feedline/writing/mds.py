@@ -19,12 +19,14 @@ from feedline.errors import ConfigError
 from feedline.formats.columns import Column, Dense, RowProblem, Values, Vectors
 from feedline.formats.mds.index import INDEX_NAME
 from feedline.formats.mds.rows import DTYPES, Fixed, Shaped, parse_encoding
+from feedline.formats.media import Media
 from feedline.native import DTYPE_IN_ROW, Bytes, Ints
 from feedline.order.keys import as_bytes
 from feedline.order.layout import cumulative
 from feedline.storage.fetching import HASHES, new_hasher
 from feedline.storage.recycling import new_array
 from feedline.writing.encodings import (
+    as_stored,
     change_of_type,
     encode_each,
     encoding_for,
@@ -113,7 +115,10 @@ class MdsFormat(OutputFormat):
         return {name: self._given.get(name) or encoding_for(schema[name]) or "" for name in sorted(schema)}
 
     def encode(self, name: str, column: Column, known: Kinds) -> tuple[Field, Kinds]:
-        if given := self._given.get(name):
+        given = self._given.get(name)
+        if isinstance(column, Media) and (given in (None, "bytes") or "jpeg" in str(given)):
+            column = as_stored(column)
+        if given:
             return _field_of(Values(rows_of(column)) if given in ("pkl", "json") else simplified(column), given), known
         plain = simplified(column)
         if name == self._narrowed and not isinstance(plain, Values) and plain.values.dtype == np.int64:
