@@ -6,6 +6,7 @@ import functools
 import http.client
 import http.server
 import os
+import re
 import ssl
 import subprocess
 import sys
@@ -100,13 +101,14 @@ class _Objects(_Recording, http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
-        url = urllib.parse.urlsplit(self.record().path)
-        path, query = self.server.folder / urllib.parse.unquote(url.path)[1:], dict(urllib.parse.parse_qsl(url.query))
+        path, query = self.target(), dict(urllib.parse.parse_qsl(urllib.parse.urlsplit(self.path).query))
         if "list-type" in query:
             return self.reply(200, self.listing(path, query.get("prefix", ""), "delimiter" in query))
-        if not path.is_file():
+        try:
+            with path.open("rb") as file:
+                body, status = file.read(), os.fstat(file.fileno())
+        except OSError:
             return self.reply(404, b"")
-        body, status = path.read_bytes(), path.stat()
         headers = {"ETag": self.etag(status), "Last-Modified": email.utils.formatdate(status.st_mtime, usegmt=True)}
         if "range" not in self.headers:
             return self.reply(200, body, headers)
@@ -118,13 +120,44 @@ class _Objects(_Recording, http.server.BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_PUT(self):
+        path, body = self.target(), self.rfile.read(int(self.headers["content-length"]))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (new := self.server.folder / f".{threading.get_ident()}").write_bytes(body)
+        try:
+            (os.link if "if-none-match" in self.headers else os.replace)(new, path)
+        except FileExistsError:
+            return self.reply(412, b"")
+        finally:
+            new.unlink(missing_ok=True)
+        return self.reply(200, b"", {"ETag": '"new"'})
+
+    def do_DELETE(self):
+        self.target().unlink(missing_ok=True)
+        self.reply(204, b"")
+
+    def do_POST(self):
+        """Deletes objects, which obstore does in bulk."""
+        bucket, body = self.target(), self.rfile.read(int(self.headers["content-length"])).decode()
+        keys = re.findall("<Key>(.*?)</Key>", body)
+        for key in keys:
+            (bucket / key).unlink(missing_ok=True)
+        deleted = "".join(f"<Deleted><Key>{key}</Key></Deleted>" for key in keys)
+        self.reply(200, f"<DeleteResult>{deleted}</DeleteResult>".encode())
+
+    def target(self):
+        return self.server.folder / urllib.parse.unquote(urllib.parse.urlsplit(self.record().path).path)[1:]
+
     def etag(self, status):
         return f'"{status.st_mtime_ns}-{status.st_size}"'
 
     def listing(self, bucket, prefix, one_level):
         items = {}
         for file in sorted(filter(Path.is_file, (bucket / prefix).rglob("*"))):
-            key, status = str(file.relative_to(bucket)), file.stat()
+            try:
+                key, status = str(file.relative_to(bucket)), file.stat()
+            except FileNotFoundError:  # it was deleted meanwhile
+                continue
             name, is_deeper, _ = key.removeprefix(prefix).partition("/")
             if one_level and is_deeper:
                 items[name] = f"<CommonPrefixes><Prefix>{prefix}{name}/</Prefix></CommonPrefixes>"
@@ -144,7 +177,7 @@ class _Objects(_Recording, http.server.BaseHTTPRequestHandler):
 
 
 def folder_as_store(folder):
-    """Each subfolder is a bucket, for s3:// and http:// alike. It is far quicker than moto, and only reads."""
+    """Each subfolder is a bucket, for s3:// and http:// alike. It is far quicker than moto."""
     server = Server(_Objects)
     server.folder = folder
     return server

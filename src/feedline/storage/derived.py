@@ -41,6 +41,7 @@ Spread = Callable[[Callable[[int], Arrays | None], Iterator[int]], Iterator[tupl
 
 _shared: ContextVar[Cache | None] = ContextVar("feedline.shared", default=None)
 _spread: ContextVar[Spread | None] = ContextVar("feedline.spread", default=None)
+_is_within_a_part = ContextVar("feedline.within_a_part", default=False)  # that part's own bar shows the progress
 
 _WORTH_MAPPING = 1 << 16  # a smaller entry is read, since a map holds a descriptor
 _HEADER_SIZE = 256  # about what the .npy format adds to an array
@@ -143,13 +144,16 @@ class Derived:
             computed = self._make(part, no_progress)
             return self._find(part) or computed  # the mapped copy is shared with other processes
 
-    def complete(self, bar: Bar | None = None, memory_per_part: int | None = None) -> None:
-        """Computes the missing parts that no other process is computing, and then waits for the others."""
-        if missing := [part for part in range(len(self)) if not self._has(part)]:
-            with _showing(bar, missing) as advance:
+    def complete(
+        self, bar: Bar | None = None, memory_per_part: int | None = None, only: Sequence[int] | None = None
+    ) -> None:
+        """Computes the missing parts, or `only` some, that no other process is computing, and waits for the rest."""
+        wanted = range(len(self)) if only is None else only
+        if missing := [part for part in wanted if not self._has(part)]:
+            with _showing(bar, wanted, missing) as advance:
                 self._complete(missing, bar.sizes if bar else [0] * len(self), advance, memory_per_part)
         if self._cache:
-            self._cache.fetch(list(map(self._entry_key, range(len(self)))))
+            self._cache.fetch(list(map(self._entry_key, wanted)))
 
     def _complete(self, missing: list[int], sizes: Sequence[int], advance: Progress, memory: int | None) -> None:
         queue, put_off = _Queue(missing, jumps=self._cache is not None), []
@@ -236,7 +240,7 @@ class Derived:
 
     def _make(self, part: int, advance: Progress) -> Arrays:
         if (computed := self._own and _load(self._own, self._entry_key(part))) is None:
-            with kept_in(self._shared):
+            with kept_in(self._shared), _setting(_is_within_a_part, len(self) > 1 or _is_within_a_part.get()):
                 computed = self._compute(part, advance)
         self._keep(part, computed)
         return computed
@@ -282,12 +286,12 @@ def _entry_key(key: str, part: str) -> str:
 
 
 @contextlib.contextmanager
-def _showing(bar: Bar | None, missing: Sequence[int]) -> Iterator[Progress]:
+def _showing(bar: Bar | None, wanted: Sequence[int], missing: Sequence[int]) -> Iterator[Progress]:
     """Shows a bar on which all but the missing parts are done, and yields a `Progress` that any thread may call."""
-    if bar is None:
+    if bar is None or _is_within_a_part.get():
         yield no_progress
         return
-    total = sum(bar.sizes)
+    total = sum(bar.sizes[part] for part in wanted)
     with progress_bar(bar.doing, total, bar.unit, done=total - sum(bar.sizes[part] for part in missing)) as shown:
 
         def advance(amount: int) -> None:

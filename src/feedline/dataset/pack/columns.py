@@ -1,7 +1,7 @@
 """Which of the documents' columns go into packs: those with a number for each token, and media."""
 
 import mimetypes
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -15,19 +15,21 @@ from feedline.dataset.pack.documents import (
     SEGMENTS,
     TOKENS,
     as_vectors,
+    read_documents,
     read_good,
     where_is,
 )
 from feedline.dataset.pack.options import PackOptions
-from feedline.dataset.pad import MASK, label_column
+from feedline.dataset.pad import IGNORED_LABEL, MASK, label_column
 from feedline.dataset.stage import Request, Stage
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, RowError
 from feedline.formats.columns import ABSENT, Column, as_array, with_numpy_rows
 from feedline.formats.media import Encoded, Media
 from feedline.native import Ints
 from feedline.order.packing import Packer
 
 _PROBED = 16
+_CHATS_PER_READ = 64
 _MOST_PROBED = 1 << 16
 _LONGEST_DIGEST = 64  # bytes; no image or clip is as short
 
@@ -46,17 +48,6 @@ class Carried(msgspec.Struct, frozen=True):
         if labels := label_column(self.per_token):
             return f"It has {labels!r}, so a cut would train an answer without its question."
         return f"It has {self.media[0]!r}, which a cut would part from its tokens." if self.media else None
-
-    def check_lengths(self, lengths: Ints, packer: Packer, where: Callable[[int], str]) -> None:
-        """Refuses a document that is too long and may not be cut. `where` names one by its index in `lengths`."""
-        reason = self.why_not_to_cut(packer)
-        if (reason or packer.overlong == "error") and len(overlong := np.flatnonzero(lengths > packer.longest)):
-            raise ConfigError(
-                f"The document in {where(int(overlong[0]))} has {lengths[overlong[0]]:,} tokens, more than "
-                f"max_document_length={packer.longest}. {f'{reason} ' if reason else ''}"
-                "Use longer rows, or pass overlong='drop' to leave such documents out, overlong='truncate' "
-                "to keep their beginnings, or overlong='split' to keep all their parts."
-            )
 
 
 def carried_columns(stage: Stage, options: PackOptions) -> Carried:
@@ -97,6 +88,29 @@ def carried_columns(stage: Stage, options: PackOptions) -> Carried:
             "Use method='best_fit', or pass overlong='split'."
         )
     return carried
+
+
+def check_group(stage: Stage, positions: Ints, lengths: Ints, packer: Packer, carried: Carried) -> None:
+    """Refuses a document that is too long and may not be cut, or a chat of which a cut leaves only the question."""
+    reason, is_overlong = carried.why_not_to_cut(packer), lengths > packer.longest
+    overlong = positions[is_overlong]
+    if len(overlong) and (reason or packer.overlong == "error"):
+        raise ConfigError(
+            f"The document in {where_is(stage, overlong[0])} has {lengths[is_overlong][0]:,} tokens, more than "
+            f"max_document_length={packer.longest}. {f'{reason} ' if reason else ''}"
+            "Use longer rows, or pass overlong='drop' to leave such documents out, overlong='truncate' "
+            "to keep their beginnings, or overlong='split' to keep all their parts."
+        )
+    if packer.overlong != "truncate" or not stage.traits.has_chats or "labels" not in carried.per_token:
+        return
+    for start in range(0, len(overlong), _CHATS_PER_READ):
+        some = overlong[start : start + _CHATS_PER_READ]
+        for document, labels in zip(some, read_documents(stage, some, ["labels"])["labels"].rows(), strict=True):
+            if (labels[: packer.longest] == IGNORED_LABEL).all():
+                raise RowError(
+                    f"The conversation in {where_is(stage, document)} has no response to learn within its "
+                    f"first {packer.longest:,} tokens. Use longer rows, or pass overlong='drop'."
+                )
 
 
 def undecoded_rows(column: Column) -> list[Any]:

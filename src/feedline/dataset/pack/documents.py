@@ -58,7 +58,7 @@ class Documents:
         for start, stop in pairwise([*cuts, len(missing)]):
             some = missing[start:stop]
             table = read_documents(self.stage, documents[some], columns)
-            self._check(table, documents[some], lengths[some])
+            self._check(table[self.column].lengths, documents[some], lengths[some])
             for row in np.flatnonzero(lengths[some] >= self._long).tolist():
                 self._hold((int(documents[some[row]]), columns), {name: _row(table[name], row) for name in columns})
             yield some, np.arange(len(some)), table
@@ -69,14 +69,12 @@ class Documents:
     def where(self, document: int) -> str:
         return where_is(self.stage, document)
 
-    def _check(self, table: _Read, documents: Ints, lengths: Ints) -> None:
-        for name, vectors in table.items():
-            if len(odd := np.flatnonzero(vectors.lengths != lengths)):
-                place = f"Column {name!r} of {where_is(self.stage, documents[odd[0]])}"
-                found = f"{place} has {vectors.lengths[odd[0]]:,} values"
-                if name != self.column:
-                    raise RowError(f"{found}, for {lengths[odd[0]]:,} tokens. pack needs one for each token.")
-                raise DataError(f"{found}, but had {lengths[odd[0]]:,} when the packs were planned. {self._remedy}")
+    def _check(self, found: Ints, documents: Ints, lengths: Ints) -> None:
+        if len(odd := np.flatnonzero(found != lengths)):
+            raise DataError(
+                f"Column {self.column!r} of {where_is(self.stage, documents[odd[0]])} has {found[odd[0]]:,} values, "
+                f"but had {lengths[odd[0]]:,} when the packs were planned. {self._remedy}"
+            )
 
     def _recall(self, key: _Key) -> _Read | None:
         with self._lock:
@@ -97,6 +95,7 @@ class Documents:
 
 
 def read_documents(stage: Stage, positions: Ints, columns: Sequence[str]) -> dict[str, Vectors]:
+    """Returns the tokens, which are the first of the columns, and others that must have a value for each token."""
     request = Request.of(positions, 0, columns)
     table, vectors = stage.read(request), {}
     for name in columns:
@@ -104,6 +103,12 @@ def read_documents(stage: Stage, positions: Ints, columns: Sequence[str]) -> dic
             vectors[name] = as_vectors(table[name])
         except RowProblem as problem:
             raise explained(stage, problem, name, request) from None
+        found, lengths = vectors[name].lengths, vectors[columns[0]].lengths
+        if len(odd := np.flatnonzero(found != lengths)):
+            raise RowError(
+                f"Column {name!r} of {where_is(stage, positions[odd[0]])} has {found[odd[0]]:,} values, for "
+                f"{lengths[odd[0]]:,} tokens. pack needs one for each token."
+            )
     return vectors
 
 

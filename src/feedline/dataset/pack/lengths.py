@@ -66,14 +66,19 @@ def _stored_lengths(stage: Stage, column: str, rows: range) -> Ints | None:
     return lengths
 
 
+def scans_for(stage: Stage, option: CacheOption) -> Cache | None:
+    """Returns the folder or the bucket that `cache=` names, or else where the data's own scans are kept."""
+    cache = None if option is False else cache_of(stage)
+    if not option:
+        return cache and scans_of(cache)
+    logins = {kind: login for source in sources_of(stage) for kind, login in source.logins.items()}
+    return find_scans(option, cache, logins)
+
+
 def cache_for(stage: Stage, option: CacheOption, cache_key: str | None) -> Cache | None:
     """Returns the cache for a scan, or None if nothing would tell a later run that the lengths have changed."""
-    cache = cache_of(stage)
-    if option:
-        logins = {kind: login for source in sources_of(stage) for kind, login in source.logins.items()}
-        cache = find_scans(option, cache, logins)
-    if cache and option is not False and (cache_key is not None or tells_its_changes(stage)):
-        return scans_of(cache)
+    if (cache := scans_for(stage, option)) and (cache_key is not None or tells_its_changes(stage)):
+        return cache
     if option:
         raise ConfigError(
             "pack cannot tell when data in memory, or a function given to map, has changed. To keep the scan in "

@@ -108,11 +108,11 @@ class SkippedRows:
         self.count = 0
 
     def admit(self, rows: int, reasons: Sequence[str]) -> None:
-        """Counts some more rows, of which one was left out for each reason. Raises DataError past the limit."""
+        """Counts some rows, of which one is left out for each reason. Past the limit it raises, and counts none."""
+        if reasons:
+            check_bad_rows(self.count + len(reasons), self._rows + rows, self._most, reasons[-1])
         logged = min(self.count, _MOST_LOGGED)
         self.count, self._rows = self.count + len(reasons), self._rows + rows
-        if reasons:
-            check_bad_rows(self.count, self._rows, self._most, reasons[-1])
         for number, reason in enumerate(reasons[: _MOST_LOGGED - logged], start=logged + 1):
             last = " Further ones are only counted." * (number == _MOST_LOGGED)
             _log.warning("pack leaves out a bad row. %s%s", printable(reason), last)

@@ -5,19 +5,16 @@ import io
 import json
 import time
 from collections.abc import Iterator
-from functools import partial
 from typing import BinaryIO
 
 import numpy as np
 
 from feedline import native
 from feedline._progress import progress_bar
-from feedline.dataset.pack.columns import Carried, carried_columns
-from feedline.dataset.pack.documents import read_documents, where_is
+from feedline.dataset.pack.columns import Carried, carried_columns, check_group
 from feedline.dataset.pack.lengths import cache_for, key_of, measured
 from feedline.dataset.pack.options import PackOptions
 from feedline.dataset.pack.plan import BYTES_PER_SEGMENT, Plan, write_plan
-from feedline.dataset.pad import IGNORED_LABEL
 from feedline.dataset.stage import (
     Stage,
 )
@@ -30,9 +27,6 @@ from feedline.storage.derived import Derived
 _WITHOUT_BAD_ROWS = """pack must measure every document. To leave out all that cannot be read:
     batches = fl.EvalLoader(ds.pad(1, truncate=True), 1024, rank=0, world_size=1, on_error="mask")
     ds = ds.select(np.concatenate([batch["_valid"] for batch in batches])[: len(ds)])"""
-
-
-_CHATS_PER_READ = 64
 
 
 class Planner:
@@ -78,32 +72,12 @@ class Planner:
 
     def _checked(self, lengths: Derived, carried: Carried) -> Iterator[Ints]:
         """Yields the groups' lengths, and refuses the documents that may not be cut."""
-        has_chats = self._stage.traits.has_chats and "labels" in carried.per_token
-        cuts_chats = self._packer.overlong == "truncate" and has_chats
-        size, longest = self._packer.group_size, self._packer.longest
+        size = self._packer.group_size
         with progress_bar("Packing", self._stage.length) as progress:
             for number, group in enumerate(_in_groups(lengths, size)):
-                carried.check_lengths(group, self._packer, partial(self._where, number * size))
-                if cuts_chats:
-                    self._check_responses(number * size + np.flatnonzero(group > longest))
+                check_group(self._stage, number * size + np.arange(len(group)), group, self._packer, carried)
                 yield group
                 progress.update(len(group))
-
-    def _where(self, first: int, number: int) -> str:
-        return where_is(self._stage, first + number)
-
-    def _check_responses(self, documents: Ints) -> None:
-        """Refuses a conversation of which truncation would leave only the question."""
-        for start in range(0, len(documents), _CHATS_PER_READ):
-            some = documents[start : start + _CHATS_PER_READ]
-            for document, labels in zip(
-                some, read_documents(self._stage, some, ["labels"])["labels"].rows(), strict=True
-            ):
-                if (labels[: self._packer.longest] == IGNORED_LABEL).all():
-                    raise RowError(
-                        f"The conversation in {where_is(self._stage, document)} has no response to learn within its "
-                        f"first {self._packer.longest:,} tokens. Use longer rows, or pass overlong='drop'."
-                    )
 
 
 def _in_groups(lengths: Derived, size: int) -> Iterator[Ints]:
