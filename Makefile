@@ -107,7 +107,7 @@ $(LOWEST)/.ready: $(METADATA) $(NATIVE)
 	$(LOWEST)/bin/pip install --quiet --no-compile $(TORCH) uv
 	$(PYTHON) -c 'import runpy; print(*map("==".join, runpy.run_path("src/feedline/_versions.py")["LOWEST"].items()), sep="\n")' \
 		>$(LOWEST)/pins.txt
-	$(UV) $(TEST_TOOLS) --editable '.[array-record,cloud,delta,fsspec,grain,hub,images,jax,lance,plot,s3,text]'
+	$(UV) $(TEST_TOOLS) --editable '.[array-record,audio,cloud,delta,fsspec,grain,hub,images,jax,lance,plot,s3,text]'
 	$(UV) --no-deps $(STREAMING)
 	$(UV) --no-deps --target $(LOWEST)/frameworks $(FRAMEWORKS)
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --no-deps --target $(LOWEST)/lightning-2.4 lightning==2.4.0

@@ -25,12 +25,17 @@ setup(
         "accelerate": bounded("accelerate"),
         "array-record": bounded("array-record"),
         "arrow": bounded("pyarrow"),
+        "audio": bounded("soundfile", "soxr"),
         "cloud": [*bounded("obstore"), f"google-auth[requests]>={LOWEST['google-auth']}"],
         "delta": bounded("deltalake", "pyarrow"),
         "fsspec": bounded("fsspec"),
         "grain": bounded("grain"),
         "hub": bounded("datasets", "filelock", "huggingface-hub", "pyarrow", "requests"),
-        "images": bounded("pillow"),
+        "images": [
+            *bounded("pillow", "simplejpeg"),
+            # It has no wheels for Linux on ARM, where Pillow resizes.
+            f"cykooz-resizer>={LOWEST['cykooz-resizer']}; platform_machine == 'x86_64' or sys_platform == 'darwin'",
+        ],
         "jax": bounded("jax"),
         "lance": bounded("pylance", "pyarrow"),
         "lightning": bounded("lightning"),

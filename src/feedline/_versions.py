@@ -30,6 +30,11 @@ LOWEST = {
     "pillow": "10.0",
     "pyarrow": "21.0",
     "pylance": "9.0",
+    # Images and audio
+    "cykooz-resizer": "4.0.1",
+    "simplejpeg": "1.9",
+    "soundfile": "0.12.1",
+    "soxr": "0.5",
     # Text
     "huggingface-hub": "0.25",
     "jinja2": "3.1",

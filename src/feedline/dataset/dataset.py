@@ -244,12 +244,13 @@ class Dataset:
         """Batches arrays of variable shape as a list of arrays, one for each row."""
         return Dataset(Ragged(self._stage))
 
-    def map(self, fn: Callable[..., Mapping[str, Any]], seed: int | None = None) -> "Dataset":
+    def map(self, fn: Callable[..., Mapping[str, Any]], seed: int | None = None, *, threads: int = 1) -> "Dataset":
         """Replaces each row by `fn(row)`, or with a seed by `fn(row, rng)`.
 
         The NumPy generator depends on the seed, the epoch and the row's final position, and on nothing else.
+        `threads=8` declares `fn` safe for threads, and calls it on that many. It pays if `fn` releases the GIL.
         """
-        return Dataset(MappedRows(self._stage, fn, seed))
+        return Dataset(MappedRows(self._stage, fn, seed, threads))
 
     def map_batches(self, fn: Callable[..., Mapping[str, Any]], seed: int | None = None) -> "Dataset":
         """Replaces each batch by `fn(batch)`, or with a seed by `fn(batch, keys)`, with a uint64 key for each row."""

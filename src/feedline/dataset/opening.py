@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from feedline._checks import check_int, seed_of
+from feedline._checks import check_flag, check_int, seed_of
 from feedline.dataset.concat import Concatenated
 from feedline.dataset.dataset import Dataset, stage_of
+from feedline.dataset.decoding import Undecoded
 from feedline.dataset.mix import Mixture
 from feedline.dataset.stage import Stage
 from feedline.dataset.stored import Stored, UsersObject
@@ -25,6 +26,7 @@ def open(
     split: str | None = None,
     columns: Iterable[str] | None = None,
     format: str | None = None,
+    decode: bool = True,
     cache: CacheOption = None,
     cache_limit: int | str | None = None,
     scans: str | os.PathLike[str] | None = None,
@@ -41,14 +43,17 @@ def open(
     copies are read however old they are. `storage_options` holds a store's endpoint and credentials. The other options
     are the format's own, such as `seq_len` and `dtype` for token files, `version` for Lance and Delta, and
     `dtypes` and `allow_pickle` for MDS: see docs/formats.md.
+
+    With `decode=False`, images, audio and video come as their stored bytes. Other columns are read as usual.
     """
     from feedline.formats.detect import open_source
 
+    check_flag("decode", decode)
     logins = logins_for(path, storage_options)
     found = with_shared_scans(find_cache(cache, cache_limit, offline), scans, logins)
     source = open_source(path, split, columns, format, found, storage_options, options)
     source.logins = logins
-    return Dataset(Stored(source))
+    return Dataset(Stored(source) if decode else Undecoded(Stored(source)))
 
 
 def range(n: int, block_size: int | None = None) -> Dataset:

@@ -39,6 +39,9 @@ class Column(ABC):
     python_numbers: Flags = False
     """Whether a lone row is made of Python's numbers and lists, not of NumPy's. Batches are arrays either way."""
 
+    is_lazy = False
+    """Whether `rows()` is costly, so that `picked` takes parts of any kind rather than be turned into rows."""
+
     @property
     @abstractmethod
     def kind(self) -> Hashable:
@@ -200,6 +203,8 @@ def pick(parts: Sequence[Column], which: Ints, rows: Ints) -> Column:
     first = parts[0]
     if all(part.kind == first.kind for part in parts[1:]):
         return first.picked(parts, which, rows)
+    if lazy := next((part for part in parts if part.is_lazy), None):
+        return lazy.picked(parts, which, rows)
     stackable = all(part.stackable for part in parts if isinstance(part, Values))
     loose = [Values(with_numpy_rows(part).rows(), stackable, part.python_numbers) for part in parts]
     return loose[0].picked(loose, which, rows)
