@@ -1,14 +1,17 @@
-"""`ds.tokenize`: a stage for plain text, and one for chats."""
+"""`ds.tokenize`: a stage for each layout, which is plain text, chats, completions or preference pairs."""
 
 import logging
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline._checks import check_int, columns_among, listed
+from feedline._checks import check_int, columns_among, listed, one_of
 from feedline._lazy import cached_property
+from feedline.dataset.chat import completions
 from feedline.dataset.chat.responses import ResponseFinder, tokens_within
 from feedline.dataset.chat.templates import (
     BadConversation,
@@ -37,69 +40,117 @@ from feedline.dataset.tokenizers.tokenizer import Tokenizer, own_copy
 from feedline.errors import ConfigError, RowError
 from feedline.formats.columns import ABSENT, RowProblem, Table, Vectors
 from feedline.formats.source import Shape, Source
+from feedline.native import Ints
 from feedline.order.keys import digest_of_value
 
 CHAT_VERSION = 2
 """This stands for the rules that turn a chat into tokens, in states and in the keys of kept scans."""
 
+PAIR_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
+"""These are the columns of a preference pair, as TRL names them."""
+
 _IDS, _TYPES, _LABELS = "input_ids", "token_type_ids", "labels"
 _TOOLS, _VARIABLES, _SYSTEM = "tools", "chat_template_kwargs", "system"
 _CHAT_COLUMNS = ("messages", "conversations")
 _STALE = (_IDS, _TYPES, "attention_mask")  # stored beside the text, they belong to some other tokenization
+_CORRECTED = ("chat", "chat_for_tools", "chat_version")
 _LONGEST = 2**32 - 1
+_NO_TOKENS = np.empty(0, np.int64)
 
 _log = logging.getLogger("feedline")
 
 
-class Limits(NamedTuple):
-    """These arguments of `ds.tokenize` say where a row ends."""
+class Options(NamedTuple):
+    """These arguments of `ds.tokenize` apply to whichever columns it reads."""
 
+    chat: bool | str | None
+    variables: Mapping[str, Any] | None
+    responses: str
+    special_tokens: bool
     eos: bool | str | int
     max_length: int | None
     truncate: bool
+    prefix: str
 
 
 def tokenize(
-    input: Stage,
-    tokenizer: Any,
-    column: str | Sequence[str] | None,
-    chat: bool | str | None,
-    variables: Mapping[str, Any] | None,
-    special_tokens: bool,
-    limits: Limits,
+    input: Stage, tokenizer: Any, column: str | Sequence[str] | None, parts: Mapping[str, str | None], options: Options
 ) -> "Tokenized":
-    """Checks the arguments of `ds.tokenize`, and returns the stage for its kind of column."""
+    """Checks the arguments of `ds.tokenize`, and returns the stage for its layout.
+
+    `parts` are the arguments prompt, completion, chosen and rejected.
+    """
+    if options.truncate and options.max_length is None:
+        raise ConfigError("truncate=True needs a length: tokenize(..., max_length=512, truncate=True).")
+    if not isinstance(options.prefix, str):
+        raise ConfigError(f"prefix must be a text such as 'query_', not {options.prefix!r}.")
+    one_of("responses", options.responses, ("all", "last"))
+    if given := {part: name for part, name in parts.items() if name is not None}:
+        texts = _part_columns(input, column, given)
+        kind: type[Tokenized] = TokenizedCompletions if "completion" in given else TokenizedPreferences
+    else:
+        texts, options = _whole_columns(input, column, options)
+        kind = TokenizedChats if options.chat else TokenizedTexts
+    is_plain = options.chat is False or kind is TokenizedTexts
+    if is_plain and (options.variables is not None or options.responses != "all"):
+        argument = "responses" if options.variables is None else "chat_template_kwargs"
+        raise ConfigError(f"{argument} applies only to chats. Pass chat=True.")
+    return kind(input, own_copy(tokenizer), texts, options)
+
+
+def _whole_columns(input: Stage, column: str | Sequence[str] | None, options: Options) -> tuple[Sequence[str], Options]:
+    """Returns the columns that `column` stands for, and the options with `chat` decided."""
     if column is None:
-        usual = _CHAT_COLUMNS if chat else ()
+        usual = _CHAT_COLUMNS if options.chat else ()
         column = next((name for name in (*usual, "text", *_CHAT_COLUMNS) if name in input.columns), "text")
     texts = columns_among(column, input.columns)
-    chat = texts[0] in _CHAT_COLUMNS and len(texts) == 1 if chat is None else chat
+    chat = texts[0] in _CHAT_COLUMNS and len(texts) == 1 if options.chat is None else options.chat
     if len(texts) > (1 if chat else 2) or not (isinstance(column, str) or len(column) == len(texts)):
         raise ConfigError(f"tokenize takes one column, or two different ones for a pair of texts, not {column!r}.")
-    if limits.truncate and limits.max_length is None:
-        raise ConfigError("truncate=True needs a length: tokenize(..., max_length=512, truncate=True).")
-    if variables is not None and not chat:
-        raise ConfigError("chat_template_kwargs applies only to chats. Pass chat=True.")
-    if chat:
-        return TokenizedChats(input, own_copy(tokenizer), texts, limits, chat, variables)
-    return TokenizedTexts(input, own_copy(tokenizer), texts, limits, special_tokens)
+    return texts, options._replace(chat=chat)
+
+
+def _part_columns(input: Stage, column: str | Sequence[str] | None, given: Mapping[str, str]) -> Sequence[str]:
+    """Returns the columns of a prompt and its completions, in that order."""
+    layouts = ({"prompt", "completion"}, {"prompt", "chosen", "rejected"}, {"chosen", "rejected"})
+    if column is not None or given.keys() not in layouts:
+        raise ConfigError(
+            "tokenize takes a column, or prompt= and completion=, or chosen= and rejected= with or without prompt=. "
+            f"It was given {listed(['column'] * (column is not None) + list(given))}."
+        )
+    names = list(given.values())
+    if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise ConfigError(f"{listed(given)} must each name a column of its own, not {listed(names)}.")
+    return columns_among(names, input.columns)
 
 
 class Tokenized(Transformed):
-    """Such a stage replaces one or two columns by the columns of their tokens."""
+    """Such a stage replaces some columns by the columns of their tokens."""
 
     op = "tokenize"
 
-    _made: list[str]
-    _used: list[str]  # the columns that it reads and drops
-    _consulted: Sequence[str] = ()  # those that it reads and keeps
-
-    def __init__(self, input: Stage, tokenizer: Tokenizer, texts: Sequence[str], limits: Limits) -> None:
-        super().__init__(input, tokenizers=(tokenizer, *input.traits.tokenizers))
-        eos, max_length, truncate = limits
-        self._tokenizer, self._texts, self._truncate = tokenizer, texts, bool(truncate)
+    def __init__(self, input: Stage, tokenizer: Tokenizer, texts: Sequence[str], options: Options) -> None:
+        self._tokenizer, self._texts, self._prefix = tokenizer, texts, options.prefix
+        self._used = list(texts)  # the columns that it reads and drops
+        self._consulted: Sequence[str] = ()  # those that it reads and keeps
+        self._made = [self._prefix + name for name in self._names()]
+        self._stale = [self._prefix + name for name in _STALE if _IDS in self._names()]
+        earlier = input.traits.tokenized_columns
+        if lost := [name for name in earlier if name in (*self._made, *self._stale) and name in input.columns]:
+            raise ConfigError(
+                f"This tokenize would replace {listed(dict.fromkeys(lost))}, which an earlier one made. "
+                f"Give its columns other names with prefix=, as in tokenize(..., prefix='{texts[-1]}_')."
+            )
+        tokenizers = (tokenizer, *input.traits.tokenizers)
+        super().__init__(input, tokenizers=tokenizers, tokenized_columns=(*self._made, *earlier))
+        self._special_tokens, self._truncate = bool(options.special_tokens), bool(options.truncate)
+        max_length = options.max_length
         self._max_length = None if max_length is None else check_int("max_length", max_length, 1, _LONGEST)
-        self._eos = _eos_id(tokenizer, eos)
+        self._eos = _eos_id(tokenizer, options.eos)
+
+    @abstractmethod
+    def _names(self) -> Sequence[str]:
+        """Returns the names of the columns that it makes, without the prefix."""
 
     def _room(self, special_tokens: int) -> int | None:
         """Returns the length to truncate to before the end token is added, or None if nothing is truncated."""
@@ -114,7 +165,7 @@ class Tokenized(Transformed):
         return [*filter(self._is_kept, self.input.columns), *self._made]
 
     def _is_kept(self, column: str) -> bool:
-        return column not in (*self._used, *self._made, *_STALE)
+        return column not in (*self._used, *self._made, *self._stale)
 
     def shapes(self) -> set[Shape]:
         kept = {(name, shape) for name, shape in self.input.shapes() if self._is_kept(name)}
@@ -128,7 +179,6 @@ class Tokenized(Transformed):
         table = self.input.read(request.only(needed))
         try:
             made = self._encode(table, request)
-            self._check_lengths(made[0])
         except RowProblem as problem:
             raise explained(self, problem, self._texts[0], request) from None
         table = {name: column for name, column in table.items() if self._is_kept(name)}
@@ -139,11 +189,11 @@ class Tokenized(Transformed):
     def _encode(self, table: Table, request: Request) -> list[Vectors]:
         """Returns the columns that `_made` names."""
 
-    def _check_lengths(self, ids: Vectors) -> None:
-        if self._max_length and len(overlong := np.flatnonzero(ids.lengths > self._max_length)):
+    def _check_lengths(self, lengths: Ints) -> None:
+        if self._max_length and len(overlong := np.flatnonzero(lengths > self._max_length)):
             raise RowProblem(
                 int(overlong[0]),
-                f"it has {ids.lengths[overlong[0]]:,} tokens, more than max_length={self._max_length}. "
+                f"it has {lengths[overlong[0]]:,} tokens, more than max_length={self._max_length}. "
                 "Raise that, or pass truncate=True",
             )
 
@@ -153,6 +203,7 @@ class Tokenized(Transformed):
 
     def settings(self) -> dict[str, Any]:
         given = self._options() | {"eos": self._eos, "max_length": self._max_length, "truncate": self._truncate or None}
+        given |= {"prefix": self._prefix or None}
         usual = {"tokenizer": self._tokenizer.fingerprint, "column": ",".join(self._texts)}
         return usual | {name: value for name, value in given.items() if value is not None}
 
@@ -166,17 +217,17 @@ class Tokenized(Transformed):
 
 
 class TokenizedTexts(Tokenized):
-    def __init__(
-        self, input: Stage, tokenizer: Tokenizer, texts: Sequence[str], limits: Limits, special_tokens: bool
-    ) -> None:
-        super().__init__(input, tokenizer, texts, limits)
-        self._special_tokens, is_pair = bool(special_tokens), len(texts) == 2
-        self._made, self._used = [_IDS, _TYPES] if is_pair else [_IDS], list(texts)
+    def __init__(self, input: Stage, tokenizer: Tokenizer, texts: Sequence[str], options: Options) -> None:
+        super().__init__(input, tokenizer, texts, options)
+        is_pair = len(texts) == 2
         specials = len(tokenizer.encode([("", "")] if is_pair else [""], self._special_tokens)[0].values)
         if specials and tokenizer.encode(["a"], True)[0].values[-1] == self._eos:
             self._eos = None  # the tokenizer adds it already
         if room := self._room(specials):
             tokenizer.truncate_to(room)
+
+    def _names(self) -> Sequence[str]:
+        return [_IDS, _TYPES] if len(self._texts) == 2 else [_IDS]
 
     def _encode(self, table: Table, request: Request) -> list[Vectors]:
         columns = [table[name].rows() for name in self._texts]
@@ -189,7 +240,9 @@ class TokenizedTexts(Tokenized):
         except (TypeError, UnicodeError):
             self._check_texts(columns, request)
             raise
-        return made if self._eos is None else _with_eos(made, self._eos)
+        made = made if self._eos is None else _with_eos(made, self._eos)
+        self._check_lengths(made[0].lengths)
+        return made
 
     def _check_texts(self, columns: list[list[Any]], request: Request) -> None:
         for name, rows in zip(self._texts, columns, strict=True):
@@ -201,80 +254,121 @@ class TokenizedTexts(Tokenized):
         return {"special_tokens": None if self._special_tokens else False}
 
 
-class TokenizedChats(Tokenized):
-    def __init__(
-        self,
-        input: Stage,
-        tokenizer: Tokenizer,
-        texts: Sequence[str],
-        limits: Limits,
-        chat: bool | str,
-        variables: Mapping[str, Any] | None,
-    ) -> None:
-        super().__init__(input, tokenizer, texts, limits)
+class _Example(NamedTuple):
+    """An example is a text's tokens before truncation, and which of them the model is to write."""
+
+    ids: np.ndarray
+    labels: np.ndarray
+    eos: int | None  # the token to end it with, if any
+    has_eos: bool
+    learns_end: bool  # whether it ends where the model is to stop
+    head: np.ndarray = _NO_TOKENS  # the tokenizer's own special tokens, which truncation keeps
+    tail: np.ndarray = _NO_TOKENS
+
+    @property
+    def length(self) -> int:
+        return len(self.head) + len(self.ids) + len(self.tail) + (self.eos is not None and not self.has_eos)
+
+
+class _Chat(NamedTuple):
+    """This is a rendered conversation."""
+
+    text: str
+    spans: list[Span]  # of its responses
+    is_marked: bool
+    awaits_result: bool
+
+
+class TokenizedResponses(Tokenized):
+    """Such a stage tells what the model is to write from what it is given."""
+
+    def __init__(self, input: Stage, tokenizer: Tokenizer, texts: Sequence[str], options: Options) -> None:
+        super().__init__(input, tokenizer, texts, options)
         self.traits = self.traits._replace(has_chats=True)
         self._room(0)
-        self._variables = checked_variables(variables)
-        templates = chat_templates(tokenizer.chat_template, chat, tokenizer.special)
-        self._finders = {name: ResponseFinder(each, tokenizer.added_tokens) for name, each in templates.items()}
-        self._made = [_IDS, _LABELS]
-        self._used = [*texts, *(name for name in (_TOOLS, _VARIABLES) if name in input.columns)]
-        self._consulted = [_SYSTEM] if _SYSTEM in input.columns else []
+        self._chat, self._only_last = options.chat, options.responses == "last"
+        self._variables = checked_variables(options.variables)
+        self._finders: dict[str, ResponseFinder] = {}
+        if options.chat or (options.chat is None and tokenizer.chat_template):
+            templates = chat_templates(tokenizer.chat_template, options.chat or True, tokenizer.special)
+            self._finders = {name: ResponseFinder(each, tokenizer.added_tokens) for name, each in templates.items()}
+            self._used += [name for name in (_TOOLS, _VARIABLES) if name in input.columns]
+            self._consulted = [_SYSTEM] if _SYSTEM in input.columns else []
         if self._eos is None and not all(finder.stops_last_response for finder in self._finders.values()):
             _log.warning(
                 "This chat template puts no token after a conversation's last response, so there the model does not "
                 "learn to stop. Name the token that stops it with tokenize(..., eos=)."
             )
 
-    def _encode(self, table: Table, request: Request) -> list[Vectors]:
-        blank = [None] * len(request.positions)
-        columns = [
-            table[name].rows() if name in table else blank for name in (self._texts[0], _TOOLS, _VARIABLES, _SYSTEM)
-        ]
-        texts, spans, are_marked, await_results = [], [], [], []
-        for row, (messages, tools, variables, system, structs) in enumerate(
-            zip(*columns, self._structs_of(request), strict=True)
-        ):
-            try:
-                conversation = read_conversation(messages, tools, variables, system, self._variables, structs)
-                finder = self._finder_for(conversation)
-                text, its_spans = _text_and_responses(finder, conversation)
-            except BadConversation as error:
-                raise RowProblem(row, str(error), RowError) from None
-            texts.append(text)
-            spans.append(its_spans)
-            are_marked.append(finder.template.has_marks)
-            await_results.append(bool(conversation.messages[-1].get("tool_calls")) and not finder.stops_last_response)
+    def _names(self) -> Sequence[str]:
+        return [_IDS, _LABELS]
+
+    def _contexts(self, table: Table, request: Request) -> list[tuple[Any, ...]]:
+        """Returns, for each row, the arguments of `read_conversation` that follow the messages."""
+        count = len(request.positions)
+        columns = [table[name].rows() if name in table else [None] * count for name in (_TOOLS, _VARIABLES, _SYSTEM)]
+        return list(zip(*columns, [self._variables] * count, self._structs_of(request), strict=True))
+
+    @contextmanager
+    def _reading(self, column: str, row: int, request: Request) -> Iterator[None]:
+        """Reports a bad conversation with its column, file and row."""
+        try:
+            yield
+        except BadConversation as error:
+            raise explained(self, RowProblem(row, str(error), RowError), column, request) from None
+
+    def _rendered(self, conversation: Conversation, first: int = 0) -> _Chat:
+        """Renders a conversation, whose responses are learnt from message `first` on."""
+        messages = conversation.messages
+        first = max(first, completions.last_response(messages)) if self._only_last else first
+        finder = self._finder_for(conversation)
+        text, spans = _text_and_responses(finder, conversation, first)
+        awaits_result = bool(messages[-1].get("tool_calls")) and not finder.stops_last_response
+        return _Chat(text, spans, finder.template.has_marks, awaits_result)
+
+    def _chat_examples(self, chats: Sequence[_Chat]) -> Iterator[_Example]:
+        texts, spans, are_marked, _ = map(list, zip(*chats, strict=True))
         (ids,) = self._tokenizer.encode(texts, False)
         is_label = tokens_within(self._tokenizer, texts, ids, spans, are_marked)
         labels = Vectors(np.where(is_label, ids.values, IGNORED_LABEL), ids.lengths)
-        rows = list(map(self._fitted, range(len(texts)), texts, ids.rows(), labels.rows(), await_results))
-        lengths = np.array([len(its_ids) for its_ids, _ in rows])
-        return [Vectors(np.concatenate(column), lengths) for column in zip(*rows, strict=True)]
+        for chat, its_ids, its_labels in zip(chats, ids.rows(), labels.rows(), strict=True):
+            # After a call, an end token would teach the model to stop in place of asking for the result.
+            learns_end = bool((its_labels[-1:] != IGNORED_LABEL).any()) and not chat.awaits_result
+            yield _Example(its_ids, its_labels, self._eos, chat.text.rstrip().endswith(self._eos_text), learns_end)
+
+    def _labelled_columns(self, examples: Iterable[_Example]) -> list[Vectors]:
+        made = _columns_of([self._fitted(row, example, self._longest) for row, example in enumerate(examples)])
+        self._check_lengths(made[0].lengths)
+        return made
+
+    @property
+    def _longest(self) -> int | None:
+        return self._max_length if self._truncate else None
+
+    def _fitted(self, row: int, example: _Example, longest: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """Returns an example's ids and labels after truncation, with the end token unless the text has it already."""
+        ids, labels, eos, has_eos, learns_end, head, tail = example
+        is_cut = longest is not None and example.length > longest
+        loses_end = is_cut and self._tokenizer.truncation_side != "left"
+        if eos is not None and (loses_end or not has_eos):
+            tail = np.append(tail, eos)
+        if longest is not None and is_cut:
+            room = max(longest - len(head) - len(tail), 0)
+            kept = slice(room) if loses_end else slice(len(ids) - room, None)
+            ids, labels = ids[kept], labels[kept]
+        # After a cut, an end token would teach the model to stop too early.
+        ending = tail if learns_end and not loses_end else np.full_like(tail, IGNORED_LABEL)
+        labels = np.concatenate([np.full_like(head, IGNORED_LABEL), labels, ending])
+        if (labels == IGNORED_LABEL).all():
+            cut = f" within max_length={self._max_length}, of its {len(example.ids):,} tokens" if is_cut else ""
+            raise RowProblem(row, f"it has no response to learn{cut}. Filter such rows out", RowError)
+        return np.concatenate([head, ids, tail]), labels
 
     def _finder_for(self, conversation: Conversation) -> ResponseFinder:
         name = "tool_use" if conversation.tools is not None and "tool_use" in self._finders else "default"
         if name not in self._finders:
             raise BadConversation("it has no tools, and the tokenizer has no default template. Name one with chat=")
         return self._finders[name]
-
-    def _fitted(
-        self, row: int, text: str, ids: np.ndarray, labels: np.ndarray, awaits_result: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns a row's ids and labels after truncation, with the end token unless the template has put it there."""
-        longest = self._max_length if self._truncate and self._max_length else len(ids) + 1
-        has_eos = self._eos is None or text.rstrip().endswith(self._eos_text)
-        loses_end = self._tokenizer.truncation_side != "left" and len(ids) + (not has_eos) > longest
-        adds_eos = self._eos is not None and (loses_end or not has_eos)
-        kept = slice(longest - adds_eos) if loses_end else slice(adds_eos - longest, None)
-        if not (labels[kept] != IGNORED_LABEL).any():
-            cut = f" within max_length={longest}, of its {len(ids):,} tokens" if len(ids[kept]) < len(ids) else ""
-            raise RowProblem(row, f"it has no response to learn{cut}. Filter such rows out", RowError)
-        if self._eos is None or not adds_eos:
-            return ids[kept], labels[kept]
-        # An end token would teach the model to stop too early after a cut, or to stop in place of asking for a result.
-        label = self._eos if labels[-1] != IGNORED_LABEL and not (loses_end or awaits_result) else IGNORED_LABEL
-        return np.append(ids[kept], self._eos), np.append(labels[kept], label)
 
     @cached_property
     def _eos_text(self) -> tuple[str, ...]:
@@ -292,16 +386,27 @@ class TokenizedChats(Tokenized):
         return structs
 
     def _options(self) -> dict[str, Any]:
-        first, *tool_use = (
+        digests = [
             digest_of_value([finder.template.source, finder.template.special_tokens], size=4)
             for finder in self._finders.values()
-        )
+        ]
         return {
-            "chat": first,
-            "chat_for_tools": tool_use[0] if tool_use else None,
+            **dict(zip(("chat", "chat_for_tools"), digests, strict=False)),
             "chat_template_kwargs": digest_of_value(self._variables, size=4) if self._variables else None,
             "chat_version": CHAT_VERSION,
+            "responses": "last" if self._only_last else None,
         }
+
+
+class TokenizedChats(TokenizedResponses):
+    def _encode(self, table: Table, request: Request) -> list[Vectors]:
+        (column,), chats = self._texts, []
+        for row, (messages, context) in enumerate(
+            zip(table[column].rows(), self._contexts(table, request), strict=True)
+        ):
+            with self._reading(column, row, request):
+                chats.append(self._rendered(read_conversation(messages, *context)))
+        return self._labelled_columns(self._chat_examples(chats))
 
     def corrected(self, saved: Settings, below: Correction) -> tuple[Settings, Correction]:
         """Version 0.1 saved no `chat_version`, knew one template only, and rendered some rows otherwise."""
@@ -310,20 +415,141 @@ class TokenizedChats(Tokenized):
         special = {role: token for role, token in self._tokenizer.released_special.items() if role in source}
         if "chat_version" in saved or saved.get("chat") != digest_of_value([source, special], size=4):
             return saved, below
-        own = {name: value for name, value in self._options().items() if value and name != "chat_template_kwargs"}
+        own = {name: value for name, value in self._options().items() if name in _CORRECTED}
         return {**saved, **own}, max(Correction.TOKENS, below)
 
 
-def _text_and_responses(finder: ResponseFinder, conversation: Conversation) -> tuple[str, list[Span]]:
-    if not any(map(is_learnt, conversation.messages)):
-        roles = dict.fromkeys(message["role"] for message in conversation.messages)
+class TokenizedCompletions(TokenizedResponses):
+    """Each row is a prompt and its completion, as plain text or as messages. They are tokenized as one text."""
+
+    _layout = "completion"
+    _answers = 1  # the last of its columns, which each continue the prompt
+
+    def __init__(self, input: Stage, tokenizer: Tokenizer, texts: Sequence[str], options: Options) -> None:
+        super().__init__(input, tokenizer, texts, options)
+        self._head, self._tail = _special_tokens_around(tokenizer) if self._special_tokens else (_NO_TOKENS,) * 2
+        self._text_eos = None if self._eos in self._tail[-1:] else self._eos  # the tokenizer may add it already
+
+    def _encode(self, table: Table, request: Request) -> list[Vectors]:
+        return self._labelled_columns(example for (example,) in self._examples(table, request))
+
+    def _examples(self, table: Table, request: Request) -> list[list[_Example]]:
+        """Returns an example for each answer of each row."""
+        rows = list(zip(*(table[name].rows() for name in self._texts), strict=True))
+        are_chats = [completions.hold_messages(row) if self._chat is None else bool(self._chat) for row in rows]
+        contexts = self._contexts(table, request) if any(are_chats) else []
+        chats, plain = [], []
+        for row, (values, is_chat) in enumerate(zip(rows, are_chats, strict=True)):
+            if is_chat:
+                chats += self._chats_of(values, contexts[row], row, request)
+                continue
+            for name, value in zip(self._texts, values, strict=True):
+                if reason := _why_not_text(value):
+                    raise explained(self, RowProblem(row, reason, RowError), name, request)
+            plain.append(values)
+        examples = {True: self._chat_examples(chats), False: self._text_examples(plain)}
+        return [list(islice(examples[is_chat], self._answers)) for is_chat in are_chats]
+
+    def _chats_of(self, values: Sequence[Any], context: tuple[Any, ...], row: int, request: Request) -> list[_Chat]:
+        if not self._finders:
+            raise ConfigError(
+                f"The columns {listed(self._texts)} hold messages, but the tokenizer has no chat template. "
+                "Pass the text of a Jinja template as chat=."
+            )
+        answers, (tools, variables, system, *rest) = self._texts[-self._answers :], context
+        has_prompt = len(self._texts) > self._answers
+        parts = []
+        for name, value in zip(self._texts, values, strict=True):
+            is_answer = name in answers
+            with self._reading(name, row, request):
+                messages = completions.as_messages(value, "assistant" if is_answer else "user")
+                parts.append(
+                    read_conversation(messages, tools, variables, None if is_answer and has_prompt else system, *rest)
+                )
+        chats = []
+        for name, part in zip(answers, parts[-self._answers :], strict=True):
+            with self._reading(name, row, request):
+                if has_prompt:
+                    whole, first = completions.continued(parts[0].messages, part.messages)
+                else:
+                    whole, first = part.messages, completions.shared_messages(parts[0].messages, parts[1].messages)
+                chats.append(self._rendered(part.of(whole), first))
+        return chats
+
+    def _text_examples(self, rows: Sequence[Sequence[str]]) -> Iterator[_Example]:
+        if len(self._texts) > self._answers:
+            texts = [text for prompt, *answers in rows for text in (prompt, *(prompt + each for each in answers))]
+        else:
+            texts = [text for row in rows for text in (completions.shared_text(*row), *row)]
+        encoded = iter(self._tokenizer.encode(texts, False)[0].rows())
+        for prompt in encoded:
+            for ids in islice(encoded, self._answers):
+                labels = ids.copy()
+                labels[: self._prompt_length(prompt, ids)] = IGNORED_LABEL
+                has_eos = self._text_eos in labels[-1:]
+                yield _Example(ids, labels, self._text_eos, has_eos, True, self._head, self._tail)
+
+    def _prompt_length(self, alone: np.ndarray, joined: np.ndarray) -> int:
+        return completions.tokens_of_prompt(self._tokenizer, alone, joined)
+
+    def _options(self) -> dict[str, Any]:
+        own = {"layout": self._layout, "special_tokens": None if self._special_tokens else False}
+        return super()._options() | own | {"always_chat": bool(self._chat) or None}
+
+
+class TokenizedPreferences(TokenizedCompletions):
+    """Each row has two answers to one prompt. The ids of the prompt and an answer are those of the joined text."""
+
+    _layout = "preference"
+    _answers = 2
+
+    def _names(self) -> Sequence[str]:
+        return PAIR_COLUMNS
+
+    def _prompt_length(self, alone: np.ndarray, joined: np.ndarray) -> int:
+        """As in TRL, the prompt ends at the first token that an answer changes."""
+        return completions.shared_tokens(alone, joined)
+
+    def _encode(self, table: Table, request: Request) -> list[Vectors]:
+        made = _columns_of([self._split(row, pair) for row, pair in enumerate(self._examples(table, request))])
+        prompts, chosen, rejected = (column.lengths for column in made)
+        self._check_lengths(prompts + np.maximum(chosen, rejected))
+        return made
+
+    def _split(self, row: int, pair: Sequence[_Example]) -> tuple[np.ndarray, ...]:
+        """Returns the ids of the prompt, and the rest of each example's."""
+        limits = [self._longest] * 2
+        if self._longest and self._tokenizer.truncation_side == "left":  # both must lose the same start of the prompt
+            excess = max(max(example.length for example in pair) - self._longest, 0)
+            limits = [example.length - excess for example in pair]
+        (chosen, chosen_labels), (rejected, rejected_labels) = map(self._fitted, [row] * 2, pair, limits)
+        unlabelled = (int(np.argmax(labels != IGNORED_LABEL)) for labels in (chosen_labels, rejected_labels))
+        length = min(*unlabelled, completions.shared_tokens(chosen, rejected))
+        return chosen[:length], chosen[length:], rejected[length:]
+
+
+def _columns_of(rows: Sequence[tuple[np.ndarray, ...]]) -> list[Vectors]:
+    return [Vectors(np.concatenate(column), np.array(list(map(len, column)))) for column in zip(*rows, strict=True)]
+
+
+def _special_tokens_around(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the ids that a tokenizer puts before a text, and those that it puts after."""
+    bare, whole = (tokenizer.encode(["a"], special_tokens)[0].values for special_tokens in (False, True))
+    start = next(at for at in range(len(whole) + 1) if np.array_equal(whole[at : at + len(bare)], bare))
+    return whole[:start].copy(), whole[start + len(bare) :].copy()
+
+
+def _text_and_responses(finder: ResponseFinder, conversation: Conversation, first: int) -> tuple[str, list[Span]]:
+    if not any(map(is_learnt, conversation.messages[first:])):
+        roles = dict.fromkeys(message["role"] for message in conversation.messages[first:])
         cause = (
             "each has the weight 0" if "assistant" in roles else f"its roles are {listed(roles)}, and not 'assistant'"
         )
         raise BadConversation(
-            f"it has no response to learn, since {cause}. Filter such rows out, or mend them with ds.map"
+            f"it has no response to learn, since {cause if roles else 'it only repeats the prompt'}. "
+            "Filter such rows out, or mend them with ds.map"
         )
-    rendered = finder.template.render(conversation)
+    rendered = finder.template.render(conversation.of(completions.learnt_from(conversation.messages, first)))
     if reason := _why_not_text(rendered.text):
         raise BadConversation(reason)
     return rendered.text, finder.find(rendered)
