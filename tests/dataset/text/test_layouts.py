@@ -45,7 +45,7 @@ def gpt2(tmp_path_factory):
 def letters(tmp_path):
     """Makes a tokenizer of single letters, from 4 on, that puts 1 before a text and 2 after it, and pads with 3."""
 
-    def make(side="right"):
+    def make(side="right", template=None):
         vocabulary = {token: number for number, token in enumerate(["?", "<s>", "</s>", "<pad>", *"abcdefgh"])}
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         definition = {
@@ -59,7 +59,8 @@ def letters(tmp_path):
         }
         (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>", "pad_token": "<pad>"}
-        (tmp_path / "tokenizer_config.json").write_text(json.dumps({**settings, "truncation_side": side}))
+        settings |= {"truncation_side": side, "chat_template": template}
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
         return tmp_path
 
     return make
@@ -260,13 +261,13 @@ def test_a_second_tokenize_needs_a_prefix_and_then_keeps_both(letters):
         }
 
 
-def test_from_yaml_with_states_and_pickles(gpt2, tmp_path):
-    records = [{"q": [user(f"{n}?")], "a": [assistant(f"{n}!")], "b": [assistant("No")]} for n in range(6)]
+def test_from_yaml_with_states_and_pickles(letters, tmp_path):
+    records = [{"q": [user(letter)], "a": [assistant(letter)], "b": [assistant("h")]} for letter in "abcdef"]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, records)))
 
     def loader(arguments):
         steps = f"[tokenize: {{{arguments}}}, shuffle, pad]"
-        config = f"tokenizer: {gpt2.folder}\ndataset: {{path: rows.jsonl, steps: {steps}}}\nloader: {{batch_size: 2}}"
+        config = f"tokenizer: {letters(template=PLAIN)}\ndataset: {{path: rows.jsonl, steps: {steps}}}\nloader: {{batch_size: 2}}"
         (tmp_path / "data.yaml").write_text(config)
         return fl.from_config(tmp_path / "data.yaml")
 
