@@ -7,17 +7,16 @@ import threading
 import time
 from bisect import insort
 from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Self
 
-from feedline.dataset.pipeline import (
-    sources_of,
-    trace,
-)
+from feedline.dataset.pipeline import Traced, trace
+from feedline.dataset.stage import Request, Stage
 from feedline.loader.batches import LoaderSetup
 from feedline.loader.threads import Threads
-from feedline.loader.working_set import Choice
+from feedline.loader.working_set import Choice, working_set
 from feedline.order.grouping import groups
 from feedline.order.steps import Cursor
 from feedline.storage.blocks import FetchedBlocks, placed
@@ -56,8 +55,8 @@ class ReadAhead:
     def if_useful(cls, setup: LoaderSetup, start: Cursor, last_epoch: int, threads: Threads) -> Self | None:
         choices = setup.choices()
         by_row = {choice.working_set.source for choice in choices if choice.use == "rows"}
-        fetched = (source.fetched_blocks() for source in sources_of(setup.stage))
-        sources = [source for source in fetched if source and source not in by_row]
+        fetched = dict.fromkeys(each.source for each in working_set(setup.stage, setup.schedule.sharding))
+        sources = [source for source in fetched if source not in by_row]
         if setup.workers:  # they do not see our memory
             sources = [source for source in sources if source.placement_in(setup.placements).fetcher.on_disk]
         return cls(setup, _allowances(sources, choices), start, last_epoch, threads) if sources else None
@@ -156,7 +155,7 @@ class ReadAhead:
         if self._looked.step < step:  # the reads have overtaken us
             self._looked = setup.schedule.timeline.advance(self._looked, step - self._looked.step)
         looked = setup.schedule.steps_from(self._looked, self._steps_per_look)
-        for traced in trace(setup.stage, setup.schedule.request(looked).positions, looked.start.epoch):
+        for traced in _stored_rows(setup.stage, setup.schedule.request(looked)):
             if (source := traced.source.fetched_blocks()) and source in self._allowances:
                 steps = looked.start.step + traced.items // (looked.size // setup.schedule.sharding.world_size)
                 for block, uses in groups(source.blocks_of(traced.rows)):
@@ -205,6 +204,14 @@ class ReadAhead:
             except Exception:
                 pass  # the read that needs the block will meet the error, and raise it
             self._idle.release()
+
+
+def _stored_rows(stage: Stage, request: Request) -> Iterator[Traced]:
+    """Traces a request to its sources, except through online packs, which would have to be made for that."""
+    for leaf in trace(stage, request.positions, request.epochs, into_packs=False):
+        if not leaf.stage.traits.packs_online:
+            for traced in trace(leaf.stage, leaf.rows, leaf.epochs):
+                yield traced._replace(items=leaf.items[traced.items])
 
 
 def _is_decoded_in_place(source: FetchedBlocks) -> bool:
