@@ -116,12 +116,18 @@ class Dataset:
         tokenizer: str | os.PathLike[str] | Any,
         column: str | Sequence[str] | None = None,
         *,
+        prompt: str | None = None,
+        completion: str | None = None,
+        chosen: str | None = None,
+        rejected: str | None = None,
         chat: bool | str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        responses: Literal["all", "last"] = "all",
         special_tokens: bool = True,
         eos: bool | str | int = False,
         max_length: int | None = None,
         truncate: bool = False,
+        prefix: str = "",
     ) -> "Dataset":
         """Replaces a column of text by `input_ids`. A pair adds `token_type_ids`, and a chat adds `labels`.
 
@@ -129,16 +135,22 @@ class Dataset:
             tokenizer: One of `tokenizers` or `transformers`, or its folder or name on the Hugging Face Hub.
             column: The text or the messages, or two columns for pairs. By default "text", "messages" or
                 "conversations", of which the last two hold chats.
+            prompt, completion: Columns of text or messages, in place of `column`. Only the completion gets `labels`.
+            chosen, rejected: The columns of preference pairs, with or without `prompt`. They become `prompt_ids`,
+                `chosen_ids` and `rejected_ids`.
             chat: Whether rows are lists of messages, or else the name or the text of a template for them.
             chat_template_kwargs: Variables for the template. A column of this name overrides them row by row.
+            responses: Which of a chat's responses get labels.
             special_tokens: Whether the tokenizer adds its own, such as [CLS]. In a chat the template does that.
             eos: A token to end each row with: True for the tokenizer's, or a token or id.
             max_length: A row with more tokens is an error, unless `truncate` is set.
+            prefix: It goes before the new columns' names, which a second `tokenize` needs.
         """
-        from feedline.dataset.tokenize import Limits, tokenize  # it costs import time only when it is used
+        from feedline.dataset.tokenize import Options, tokenize  # it costs import time only when it is used
 
-        options = chat, chat_template_kwargs, special_tokens, Limits(eos, max_length, truncate)
-        return Dataset(tokenize(self._stage, tokenizer, column, *options))
+        parts = {"prompt": prompt, "completion": completion, "chosen": chosen, "rejected": rejected}
+        options = Options(chat, chat_template_kwargs, responses, special_tokens, eos, max_length, truncate, prefix)
+        return Dataset(tokenize(self._stage, tokenizer, column, parts, options))
 
     def pack(
         self,

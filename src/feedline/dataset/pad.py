@@ -77,21 +77,28 @@ class Padded(Transformed):
         if truncate and length is None:
             raise ConfigError("truncate=True needs a length: pad(512, truncate=True).")
         self._fills, self._first_rows = Fills(input, value), _FirstRows(input)
+        self._own_masks = {name: mask_of(name) for name in _other_tokens(input)}
 
     @property
     def columns(self) -> list[str]:
         columns = self.input.columns
-        return columns if MASK in columns or self._holds_packs(columns) or not self._adds_mask else [*columns, MASK]
+        masks = [] if MASK in columns or self._holds_packs(columns) or not self._adds_mask else [MASK]
+        masks += [self._own_masks[name] for name in self._named or columns if name in self._own_masks]
+        return list(dict.fromkeys([*columns, *masks]))
 
     @cached_property
     def _adds_mask(self) -> bool:
         columns = self.input.columns
         if self._named:
-            return _masked_column(self._named, columns) is not None
+            return self._masked(self._named, columns) is not None
         if _TOKENS in columns and _TOKENS in self.variable_columns:
             return True
-        is_certain = not any(name in _MODEL_INPUTS or _is_target(name) for name in columns)
+        is_certain = not self._own_masks and not any(name in _MODEL_INPUTS or _is_target(name) for name in columns)
         return is_certain or not self.length or MASK in self.read(by_row(self, Request.of(np.array([0]), 0)))
+
+    def _masked(self, padded: Sequence[str], columns: Container[str]) -> str | None:
+        own = {*self._own_masks, *self._own_masks.values()}
+        return _masked_column([name for name in padded if name not in own], columns)
 
     def _holds_packs(self, columns: Container[str]) -> bool:
         """Packs get no mask, since a model would take it to allow attention across their documents."""
@@ -101,7 +108,7 @@ class Padded(Transformed):
         return are_stored_packs or bool(self.traits.packs)
 
     def read(self, request: Request) -> Table:
-        if request.columns and MASK not in request.columns:  # a scan may need nothing that is padded
+        if request.columns and {MASK, *self._own_masks.values()}.isdisjoint(request.columns):  # as in a scan
             table = self.input.read(request)
             if not any(name in (self._named or ()) or _may_hold_vectors(column) for name, column in table.items()):
                 return table
@@ -110,12 +117,17 @@ class Padded(Transformed):
             self._check_no_wider(table)
             return {name: table[name] for name in request.columns or table}
         names = self._sequences(table)
-        masked, mask = _masked_column(names, table), table.get(MASK)
+        masked, mask = self._masked(names, table), table.get(MASK)
         if masked and mask is None and not holds_packs:
             table[MASK] = _Mask(table[masked], self._width, self._truncate, 0, masked)
         elif masked and mask is not None and MASK not in names and _may_hold_vectors(mask):
             # A mask that an earlier pad made for another column must keep that column's width.
             names += [] if isinstance(mask, _Mask) and mask.follows != masked else [MASK]
+        for name, its_mask in self._own_masks.items():
+            if name in names and its_mask not in table:
+                table[its_mask] = _Mask(table[name], self._width, self._truncate, 0, name)
+            elif name in names and its_mask not in names:
+                names.append(its_mask)
         for name in names:
             padding = _Responses if name == "labels" and self.traits.has_chats and self._truncate else _Padding
             table[name] = padding(table[name], self._width, self._truncate, self._fills.of(name))
@@ -163,6 +175,17 @@ class Padded(Transformed):
         if saved.get("value") != own and saved.get("value") == self._fills.as_released():
             saved = {**saved, "value": own}
         return saved, below
+
+
+def mask_of(tokens: str) -> str:
+    """Returns the name of the mask for a column of tokens, such as "chosen_attention_mask" for "chosen_ids"."""
+    return tokens.removesuffix("ids").removesuffix("input_") + MASK
+
+
+def _other_tokens(stage: Stage) -> list[str]:
+    """Returns the columns of tokens that `tokenize` made under other names than "input_ids"."""
+    made = stage.traits.tokenized_columns
+    return [name for name in made if name.endswith("_ids") and not name.endswith("type_ids") and name != _TOKENS]
 
 
 def _masked_column(padded: Sequence[str], columns: Container[str]) -> str | None:
@@ -351,14 +374,15 @@ class Fills:
         self._given, self._tokens, self._has_source_ids = dict(self._named), tokens, stage.traits.has_source_ids
         self._tokenizers = stage.traits.tokenizers if value is None and tokens not in named else ()
         if pad_id := _pad_id(self._tokenizers):
-            self._named[tokens] = pad_id
+            self._named = dict.fromkeys([tokens, *_other_tokens(stage)], pad_id) | self._named
+        self._labels = {"labels", *(name for name in stage.traits.tokenized_columns if name.endswith("labels"))}
 
     def of(self, column: str) -> float:
         if column in self._named:
             return self._named[column]
         if column == SOURCE_IDS and self._has_source_ids:
             return NO_SOURCE
-        if column == "labels":
+        if column in self._labels:
             return IGNORED_LABEL
         return 0 if column.endswith(("mask", "masks", "type_ids", "position_ids", "segment_ids")) else self._default
 

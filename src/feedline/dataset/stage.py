@@ -163,6 +163,7 @@ class Traits(NamedTuple):
     # The pipeline has one of these for each stage of the kind, the last stage first.
     functions: tuple[MapFunction, ...] = ()
     tokenizers: tuple["Tokenizer", ...] = ()
+    tokenized_columns: tuple[str, ...] = ()  # all that those stages made
     pad_lengths: tuple[int | None, ...] = ()
     packs: tuple[Packs, ...] = ()
 

@@ -24,7 +24,7 @@ from feedline.dataset.pipeline import (
 )
 from feedline.dataset.stage import VALID, Request, Stage
 from feedline.errors import ConfigError, DataError, RowError, StoreDownError, printable
-from feedline.formats.columns import Table
+from feedline.formats.columns import RowProblem, Table
 from feedline.loader.output import Output
 from feedline.loader.schedule import Schedule, some_batches
 from feedline.loader.working_set import Choice, choose_uses, placements_for, working_set
@@ -166,6 +166,8 @@ def _collated(stage: Stage, request: Request, collate: Collate, lock: ProcessLoc
                 seed_globals(seeds[start])
             try:
                 batches.append(collate(rows[start:stop]))
+            except RowProblem as problem:
+                raise problem.error(f"Cannot use {where(stage, request, start + problem.row)}: {problem}.") from None
             except Exception as error:
                 first = printable(where(stage, request, start))
                 error.add_note(f"collate failed on the batch that begins with {first}.")
