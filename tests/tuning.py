@@ -23,6 +23,7 @@ CONSTANTS = {
     "small_source_at_opening": "feedline.formats.decoded.SMALL_SOURCE",
     "small_source": "feedline.loader.working_set.SMALL_SOURCE",
     "documents_per_part": "feedline.dataset.pack.lengths._SMALLEST_PART",
+    "blocks_per_page": "feedline.dataset.pack.lanes._BLOCKS_PER_PAGE",
     "held_bytes": "feedline.dataset.pack.documents.HELD_BYTES",
     "held_bytes_in_advice": "feedline.dataset.pack.stage.HELD_BYTES",
     "shortest_held": "feedline.dataset.pack.documents._SHORTEST_HELD",

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from feedline._checks import check_int, positions_in
+from feedline._checks import check_int, one_of, positions_in
 from feedline.dataset.map import MappedBatches, MappedRows
 from feedline.dataset.pad import Padded, Ragged
 from feedline.dataset.pipeline import by_row, cut, read_rows, tree_lines
@@ -157,6 +157,9 @@ class Dataset:
         length: int,
         seed: int = 0,
         *,
+        online: bool = False,
+        rows: int | None = None,
+        lanes: int | None = None,
         method: Literal["best_fit", "concatenate"] = "best_fit",
         max_document_length: int | None = None,
         overlong: Literal["split", "truncate", "drop", "error"] | None = None,
@@ -175,6 +178,9 @@ class Dataset:
         """Packs documents into rows of `length` tokens, with `position_ids` and `segment_ids`. It scans them once.
 
         Args:
+            online: Whether to pack while reading, with no scan. Such packs are shuffled, and new in each pass.
+            rows: With `online`, the number of packs in an epoch. Later epochs read on.
+            lanes: With `online`, how many files are read side by side. By default 64, or fewer for a small corpus.
             method: Keep documents whole, or lay them end to end and cut at each row's end.
             max_document_length: The longest segment, by default `length`.
             overlong: What happens to a longer document. By default it is split, or refused if it has labels.
@@ -190,11 +196,16 @@ class Dataset:
             cache: Where to keep the scan, such as a folder that all nodes share. By default, the data's cache.
             cache_key: Needed to keep a scan of a `map`, or of data in memory. Change it whenever they change.
         """
-        from feedline.dataset.pack.options import PackOptions, packer_for  # it costs import time only when it is used
+        from feedline.dataset.pack.online import PackedOnline  # these cost import time only when they are used
+        from feedline.dataset.pack.options import PackOptions, packer_for
         from feedline.dataset.pack.stage import Packed
 
         packer = packer_for(length, seed, method, max_document_length, overlong, group_size, pad_to_multiple_of)
         options = PackOptions(packer, column, columns, value, cu_seqlens, on_error, max_bad_rows, cache, cache_key)
+        if one_of("online", online, (False, True)):
+            return Dataset(PackedOnline(self._stage, options, rows, lanes, block_size))
+        if rows is not None or lanes is not None:
+            raise ConfigError("rows= and lanes= need online=True. Without it, pack counts its rows by a scan.")
         return Dataset(Packed(self._stage, options, block_size))
 
     def bucket(

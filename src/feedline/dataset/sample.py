@@ -40,6 +40,11 @@ class Sampled(Reordered):
     def __init__(self, input: Stage, sampler: Sampler) -> None:
         if not isinstance(sampler, Sampler):
             raise ConfigError(f"sample takes an instance of fl.samplers.Sampler, not {sampler!r}.")
+        if input.traits.packs_online and type(sampler) is not FullScan:
+            raise ConfigError(
+                "Online packs are shuffled already, and can only be read in their own order. Leave this shuffle out. "
+                "For another order, give pack another seed."
+            )
         self._unbound_sampler = sampler
         self.sampler = sampler = sampler.bound_to(Scanner(input))
         read_from = input.by_block() if sampler.layout_needed == "blocks in any order" else input

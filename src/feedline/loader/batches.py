@@ -32,6 +32,7 @@ from feedline.storage.blocks import Placements, placed
 from feedline.storage.threads import Meter, count_fetched, metered
 
 if TYPE_CHECKING:
+    from feedline.loader.lanes import OnlinePacks
     from feedline.loader.workers import Workers
 
 Collate = Callable[[list[dict[str, Any]]], Any]
@@ -82,15 +83,17 @@ class LoaderSetup(NamedTuple):
     def start(self) -> None:
         """Gets the workers and the output ready. It must run in the caller's thread, before any read."""
         if self.workers:
-            self.workers.start(partial(_make_in_worker, self.stage, self.options, self.placements), self.stage)
+            work: Callable[[Any], Any] = partial(_make_in_worker, self.stage, self.options, self.placements)
+            self.workers.start(self.online().serving(work) if self.stage.traits.packs_online else work, self.stage)
         self.output.start()
 
     def read(self, request: Request) -> ReadResult:
         """Makes a request's batches, here or in a worker, and prepares each for the output."""
         with metered(self.meter), placed(self.placements):
-            if self.workers:
-                result, fetched = self.workers.run(request)
-                count_fetched(fetched)
+            if self.stage.traits.packs_online:
+                result = self._with_online_packs(request)
+            elif self.workers:
+                result = _in_worker(self.workers, request)
             else:
                 result = make_batches(self.stage, request, self.options)
         prepared = []
@@ -100,6 +103,29 @@ class LoaderSetup(NamedTuple):
         except Exception as error:
             return ReadResult(prepared, result.bad_rows[: len(prepared)], error)
         return ReadResult(prepared, result.bad_rows, result.error)
+
+    def online(self) -> "OnlinePacks":
+        from feedline.loader.lanes import OnlinePacks  # it costs import time only when it is used
+
+        return OnlinePacks(self.stage, self.workers)
+
+    def _with_online_packs(self, request: Request) -> ReadResult:
+        """Finds the packs first. A fault in a lane is never masked, since the lane cannot go on past it."""
+        online, count = self.online(), len(request.bounds) - 1
+        try:
+            task = online.task(request)
+        except Exception as error:
+            if count == 1 or isinstance(error, StoreDownError):
+                return ReadResult([], [], error)
+        else:
+            if self.workers and (self.options.collate or online.needs_worker):
+                return _in_worker(self.workers, task)
+            result: ReadResult = online.serving(partial(make_batches, self.stage, options=self.options))(task)
+            return result
+        if (first := self._with_online_packs(some_batches(request, 0, count // 2))).error:
+            return first
+        rest = self._with_online_packs(some_batches(request, count // 2, count))
+        return ReadResult(first.batches + rest.batches, first.bad_rows + rest.bad_rows, rest.error)
 
     def choices(self) -> list[Choice]:
         """Returns how this loader reads each source whose blocks are decoded."""
@@ -133,6 +159,13 @@ def make_batches(stage: Stage, request: Request, options: BatchOptions) -> ReadR
 
 def valid_is_taken() -> ConfigError:
     return ConfigError(f"last='pad' and on_error='mask' add the column {VALID!r}, but the dataset has one already.")
+
+
+def _in_worker(workers: "Workers", task: object) -> ReadResult:
+    result: ReadResult
+    result, fetched = workers.run(task)
+    count_fetched(fetched)
+    return result
 
 
 def _make_in_worker(
@@ -257,8 +290,10 @@ def _bad_items(read: Callable[[Request], RowError | None], request: Request, err
 
 def _stand_in(read: Callable[[Request], RowError | None], stage: Stage, request: Request) -> Request:
     """Finds a readable row elsewhere in the epoch, so that a batch with no good row keeps its usual shape."""
+    # A distant online pack would take reading all before it.
+    stride = (stage.traits.lanes or 1) if stage.traits.packs_online else max(stage.length // _STAND_INS_TRIED, 1)
     for step in range(1, _STAND_INS_TRIED + 1):
-        position = (request.positions[:1] + step * max(stage.length // _STAND_INS_TRIED, 1)) % stage.length
+        position = (request.positions[:1] + step * stride) % stage.length
         if not (error := read(candidate := by_row(stage, Request.of(position, request.epochs)).part(np.arange(1)))):
             return candidate
     raise DataError(f"No row of this batch can be read, nor any of {_STAND_INS_TRIED} others. {error}") from error

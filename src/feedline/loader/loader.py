@@ -303,6 +303,7 @@ class Loader(BaseLoader):
             "rows_dropped": counts.dropped,
             "rows_skipped": counts.skipped,
             "rows_masked": self._setup.bad_rows.count if self._setup.bad_rows else 0,
+            **({"documents_skipped": self._setup.online().skipped} if stage.traits.packs_online else {}),
             "bytes_fetched": self._setup.meter.bytes,
             "seconds_waited": self._prefetcher.seconds_waited,
         }

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from feedline._signals import signal_handlers
 from feedline.dataset.pipeline import (
@@ -30,6 +30,9 @@ from feedline.loader.read_ahead import ReadAhead
 from feedline.loader.threads import Threads
 from feedline.order.steps import FOREVER, Cursor, StepRange
 from feedline.storage.threads import Cancelled
+
+if TYPE_CHECKING:
+    from feedline.loader.lanes import LanesAhead
 
 _THREADS = 2  # most of a read runs without the GIL
 _READS_AHEAD = 3
@@ -185,6 +188,7 @@ class _ReadQueue:
         self._refilled_at, self._caller_is_busy = math.inf, False
         self._threads: Threads | None = None
         self._read_ahead: ReadAhead | None = None
+        self._lanes_ahead: LanesAhead | None = None
         self._thread_count = setup.workers.count if setup.workers else 1 if setup.reads_in_order else _THREADS
         self._fewest_reads = setup.workers.count if setup.workers else 1
         self._most_reads = self._thread_count + 2 if setup.workers else _READS_AHEAD
@@ -247,6 +251,8 @@ class _ReadQueue:
         read = self._reads.popleft()
         if self._read_ahead:
             self._read_ahead.move_to(read.steps.end.step)
+        if self._lanes_ahead:
+            self._lanes_ahead.move_to(read.steps.end, self._last_epoch)
         if read.cost:
             self._size.learn(read.cost, self._caller_is_busy)
         while not read.error and self._has_steps_left() and self._has_room(read):
@@ -271,8 +277,9 @@ class _ReadQueue:
         """Chooses the steps of the next read."""
         following = self._schedule.timeline.range_at(self._planned)
         count = self._size.steps(following.size)
-        if self._read_ahead and (reach := self._read_ahead.reach) is not None:
-            count = min(count, reach // (self._most_reads + 1))  # or the reads would evict each other's blocks
+        for ahead in (self._read_ahead, self._lanes_ahead):
+            if ahead and (reach := ahead.reach) is not None:
+                count = min(count, reach // (self._most_reads + 1))  # or the reads would evict each other's blocks
         if self._depth is not None:
             count = min(count, self._depth // max(self._fewest_reads, 2) // self._most_batches(following.first(1)))
         return following.first(max(count, 1))
@@ -293,6 +300,8 @@ class _ReadQueue:
             threads.on_stop(partial(self._submitted.put, None))
             threads.start(partial(_run_reads, self._setup, self._submitted, threads))
         self._read_ahead = ReadAhead.if_useful(self._setup, self._planned, self._last_epoch, threads)
+        if (setup := self._setup).stage.traits.packs_online:
+            self._lanes_ahead = setup.online().ahead(setup.schedule, setup.meter, threads, self._most_reads)
 
 
 class _ReadSize:

@@ -18,7 +18,7 @@ import time
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from itertools import accumulate
 from queue import SimpleQueue
@@ -31,6 +31,7 @@ from feedline._locks import ProcessLock
 from feedline.dataset.map import take_over_globals
 from feedline.errors import ConfigError, FeedlineError, printable
 from feedline.storage.recycling import new_array
+from feedline.storage.threads import pause
 
 Work = Callable[[Any], Any]
 Message = list[memoryview | bytes]
@@ -54,6 +55,7 @@ class Workers:
         self._running: list[Process] = []
         self._serving: tuple[int, object] | None = None
         self._idle: SimpleQueue[Process] = SimpleQueue()
+        self._homes: dict[Hashable, int] = {}
         weakref.finalize(self, _end_all, self._running)
 
     def start(self, work: Work, key: object) -> None:
@@ -63,23 +65,32 @@ class Workers:
         self.close()
         opening, self._idle = opening_message(work), SimpleQueue()
         self._running.extend(Process(work, forks=not opening) for _ in range(self.count))
+        self._started = tuple(self._running)  # `close` leaves these, so that a late task meets an error
         for each in self._running:
             each.send(opening)
             self._idle.put(each)
         self._serving = os.getpid(), key
 
-    def run(self, task: Any) -> Any:
-        """Gives a task to the next idle process, and waits for its result. Several threads may call it at once."""
-        idle, reply = self._idle, Future[Any]()
+    def run(self, task: Any, affinity: Hashable = None) -> Any:
+        """Gives a task to the next idle process, and waits for its result. Several threads may call it at once.
+
+        Tasks with the same `affinity` all go to one process.
+        """
+        idle, reply, home = self._idle, Future[Any](), None
+        if affinity is not None:
+            home = self._started[self._homes.setdefault(affinity, len(self._homes) % self.count)]
 
         def ask() -> None:
-            chosen = idle.get()
+            chosen = home or idle.get()
             try:
-                chosen.send(pack(task))
-                reply.set_result(chosen.result("making a batch"))
+                with chosen.busy:
+                    pause()
+                    chosen.send(pack(task))
+                    reply.set_result(chosen.result("making a batch"))
             except BaseException as error:
                 reply.set_exception(error)
-            idle.put(chosen)
+            if not home:
+                idle.put(chosen)
 
         if threading.current_thread() is threading.main_thread():  # Ctrl-C must not cut a message in two
             threading.Thread(target=ask, name="feedline-worker-call", daemon=True).start()
@@ -103,7 +114,7 @@ class Process:
 
     def __init__(self, work: Work, forks: bool) -> None:
         self.connection, theirs = socket.socketpair()
-        self.input, self._lock = os.getpid(), ProcessLock()
+        self.input, self._lock, self.busy = os.getpid(), ProcessLock(), ProcessLock()
         self._status: int | None = None
         with theirs:
             theirs.setblocking(True)  # whatever socket.setdefaulttimeout says

@@ -57,6 +57,8 @@ def working_set(stage: Stage, sharding: Sharding) -> list[WorkingSet]:
 
 def _paths(stage: Stage, above: list[Stage]) -> Iterator[tuple[FetchedBlocks, list[Stage]]]:
     """Yields the blocks of each source that has any to fetch, with the stages that lead to it."""
+    if stage.makes_rows and stage.traits.packs_online:  # its lanes read for themselves
+        return
     if stage.source and (blocks := stage.source.fetched_blocks()):
         yield blocks, above
     for each in stage.inputs:
