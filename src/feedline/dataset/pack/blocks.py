@@ -15,10 +15,9 @@ import numpy as np
 from feedline._lazy import Recent, cached_property
 from feedline._locks import ProcessLock
 from feedline.dataset.groups import WHOLE, Group, GroupReader, Part
-from feedline.dataset.pack.columns import Carried, carried_columns, undecoded_rows
-from feedline.dataset.pack.documents import read_good, where_is
+from feedline.dataset.pack.columns import Carried, carried_columns, check_group, undecoded_rows
+from feedline.dataset.pack.documents import read_good
 from feedline.dataset.pack.options import PackOptions
-from feedline.dataset.pack.planning import check_responses
 from feedline.dataset.pipeline import Origin
 from feedline.dataset.stage import Stage
 from feedline.dataset.stored import Stored
@@ -218,22 +217,9 @@ class BlockMaker:
         if not len(good):
             return None, skipped
         lengths = vectors[options.column].lengths
-        self._check(stage, good, vectors)
+        check_group(stage, good, lengths, options.packer, carried)
         table = {name: table[name] for name in others} | {name: _narrowed(each) for name, each in vectors.items()}
         return _Documents(table, origins, lengths), skipped
-
-    def _check(self, stage: Stage, documents: Ints, table: dict[str, Vectors]) -> None:
-        """Refuses the documents that a scan would refuse."""
-        packer, lengths = self._options.packer, table[self._options.column].lengths
-        for name, vectors in table.items():
-            if len(odd := np.flatnonzero(vectors.lengths != lengths)):
-                raise DataError(
-                    f"Column {name!r} of {where_is(stage, documents[odd[0]])} has {vectors.lengths[odd[0]]:,} values, "
-                    f"for {lengths[odd[0]]:,} tokens. pack needs one for each token."
-                )
-        self.carried.check_lengths(lengths, packer, lambda item: where_is(stage, documents[item]))
-        if packer.overlong == "truncate" and self._input.traits.has_chats and "labels" in table:
-            check_responses(stage, documents[lengths > packer.longest], packer.longest)
 
     def _tokens_kept(self, lengths: Ints) -> int:
         packer = self._options.packer
@@ -278,7 +264,9 @@ class BlockMaker:
 
     def stage_of(self, table: Table, origins: Sequence[Origin | Uncounted], name: str = "") -> Stage:
         """Returns some documents as a stage, for the checks that name a bad one, and for tracing."""
-        return Stored(_Held(self, table, origins, name))
+        stage = Stored(_Held(self, table, origins, name))
+        stage.traits = stage.traits._replace(has_chats=self._input.traits.has_chats)
+        return stage
 
     # The first documents
 

@@ -6,7 +6,6 @@ its beginning, which is slower and gives the same packs.
 """
 
 import contextvars
-import copy
 import logging
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
@@ -123,9 +122,7 @@ class Lanes:
         """Logs and counts the bad rows that this process has not met before. Raises DataError past the limit."""
         with self._lock:
             new = [reason for row, reason in tally.skipped.items() if row not in self._known_bad]
-            skipped = copy.copy(self.skipped)  # a block that passes the limit is made again, and must count once
-            skipped.admit(tally.rows, new)
-            self.skipped = skipped
+            self.skipped.admit(tally.rows, new)
             self._known_bad.update(tally.skipped)
 
     def advise(self) -> None:

@@ -10,7 +10,7 @@ from feedline._checks import check_int
 from feedline.dataset.pack.blocks import BlockMaker, PackTable
 from feedline.dataset.pack.documents import as_vectors, where_is
 from feedline.dataset.pack.lanes import Counts, Lanes
-from feedline.dataset.pack.lengths import cache_for
+from feedline.dataset.pack.lengths import scans_for
 from feedline.dataset.pack.options import PackOptions
 from feedline.dataset.pack.plan import Members
 from feedline.dataset.pack.rows import PackColumns
@@ -136,7 +136,7 @@ class PackedOnline(View):
 
 def _counts(input: Stage, options: PackOptions, maker: BlockMaker, settings: Settings) -> Counts:
     """Decides where the bookmarks are kept. They are not, if nothing would tell that they are out of date."""
-    cache = cache_for(input, options.cache, cache_key="")  # whether it can be trusted is decided here, with no count
+    cache = scans_for(input, options.cache)
     key = maker.reader.cache_key(trust_key=options.cache_key is not None) if cache else None
     advice = "To resume at once, give pack a cache= that all nodes share and that outlasts them: a folder or a bucket."
     if cache and key is None:
