@@ -75,34 +75,10 @@ class Planner:
         size = self._packer.group_size
         with progress_bar("Packing", self._stage.length) as progress:
             for number, group in enumerate(_in_groups(lengths, size)):
-<<<<<<< Updated upstream
                 check_group(self._stage, number * size + np.arange(len(group)), group, self._packer, carried)
                 yield group
                 progress.update(len(group))
 
-=======
-                carried.check_lengths(group, self._packer, partial(self._where, number * size))
-                if cuts_chats:
-                    check_responses(self._stage, number * size + np.flatnonzero(group > longest), longest)
-                yield group
-                progress.update(len(group))
-
-    def _where(self, first: int, number: int) -> str:
-        return where_is(self._stage, first + number)
-
-
-def check_responses(stage: Stage, documents: Ints, longest: int) -> None:
-    """Refuses a conversation of which truncation would leave only the question."""
-    for start in range(0, len(documents), _CHATS_PER_READ):
-        some = documents[start : start + _CHATS_PER_READ]
-        for document, labels in zip(some, read_documents(stage, some, ["labels"])["labels"].rows(), strict=True):
-            if (labels[:longest] == IGNORED_LABEL).all():
-                raise RowError(
-                    f"The conversation in {where_is(stage, document)} has no response to learn within its "
-                    f"first {longest:,} tokens. Use longer rows, or pass overlong='drop'."
-                )
-
->>>>>>> Stashed changes
 
 def _in_groups(lengths: Derived, size: int) -> Iterator[Ints]:
     """Yields the lengths in order, `size` at a time."""
