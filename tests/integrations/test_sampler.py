@@ -90,3 +90,11 @@ def test_misuse_is_refused():
     ]:
         with pytest.raises(fl.ConfigError, match=message):
             call()
+
+
+def test_a_bucketed_order_gives_whole_batches_of_indices():
+    order = fl.from_arrays({"id": range(50), "length": range(1, 51)}).bucket("length", budget=100).shuffle()
+    _, batches = tracked(order=order, batch_size=1)
+    assert ids(batches) + ids(batches) == own_ids(fl.Loader(order, 1).stream(2))
+    with pytest.raises(fl.ConfigError, match="whole batch"):
+        MapDataset(order)

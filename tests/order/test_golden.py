@@ -32,7 +32,14 @@ def sources(*windows):
     }
 
 
+def sized():
+    return fl.from_arrays({"id": np.arange(3000), "size": np.arange(3000) ** 3 % 997, "kind": np.arange(3000) ** 2 % 7})
+
+
 CASES = {
+    "buckets by budget": lambda: sized().bucket("size", budget=1500, seed=1),
+    "buckets by rows": lambda: sized().bucket("size", rows=3, group_size=700).shuffle(window=4),
+    "buckets by class": lambda: sized().bucket("kind", rows=4).shuffle(),
     "shuffle of 12": lambda: fl.range(12).shuffle(),
     "shuffle of 33": lambda: fl.range(33).shuffle(1),
     "shuffle of 2^16 + 1": lambda: fl.range(2**16 + 1).shuffle(-2),
@@ -74,7 +81,8 @@ def record(name):
     steps = ids(itertools.islice(loader.stream(), 100))
     loader.seek(11)
     digest = hashlib.sha256(json.dumps(steps).encode()).hexdigest()[:16]
-    return {"next": steps[11], "digest": digest, "state": loader.state_dict()}
+    state = loader.state_dict()
+    return {"next": next(iter(loader))["id"].tolist(), "digest": digest, "state": state}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -44,14 +44,15 @@ def run(args: argparse.Namespace) -> Report:
     if not 0 < args.seconds < math.inf:
         raise ConfigError("--seconds must be above 0.")
     pipeline = pipeline_of(args)
-    if not has_batch_size(pipeline):
-        pipeline = with_options(pipeline, batch_size=_BATCH_SIZE)
     if args.workers is not None:
         pipeline = with_options(pipeline, workers=args.workers)
-    pipeline.check_sizes()
+    if has_batch_size(pipeline):
+        pipeline.check_sizes()
     began = time.perf_counter()
     ds = pipeline.dataset()
     seconds_to_open = time.perf_counter() - began
+    if not has_batch_size(pipeline):
+        pipeline = with_options(pipeline, batch_size=1 if stage_of(ds).traits.is_bucketed else _BATCH_SIZE)
     try:
         report = _measure(pipeline, ds, args.seconds)
     except ConfigError:
@@ -91,8 +92,10 @@ def _measure(pipeline: Pipeline, ds: Dataset, seconds: float) -> Report:
 
 def _rate(loader: Loader, batches: Iterator[Any], seconds: float) -> Report:
     before, count, began, shown = loader.stats(), 0, time.perf_counter(), 0.0
+    is_bucketed, bucketed_rows = Internals(loader).stage.traits.is_bucketed, 0  # `stats` counts such batches, not rows
     with progress_bar("Reading", seconds, "s", bar_format="{l_bar}{bar}| {remaining} left", leave=False) as bar:
-        for count, _ in enumerate(batches, start=1):  # noqa: B007
+        for count, batch in enumerate(batches, start=1):  # noqa: B007
+            bucketed_rows += is_bucketed and len(next(iter(batch.values())))
             if (taken := time.perf_counter() - began) >= seconds:
                 break
             if taken > shown + 0.1:
@@ -103,7 +106,7 @@ def _rate(loader: Loader, batches: Iterator[Any], seconds: float) -> Report:
     return {
         "seconds": taken,
         "epochs": rows * loader.world_size / len(Internals(loader).dataset),
-        "rows_per_second": rows / taken,
+        "rows_per_second": (bucketed_rows or rows) / taken,
         "batches_per_second": count / taken,
         "bytes_read_per_second": (after["bytes_fetched"] - before["bytes_fetched"]) / taken,
     }

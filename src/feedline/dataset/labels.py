@@ -32,7 +32,7 @@ class CausalLM(ReadyMade):
 
     def __call__(self, batch: Batch, keys: Words | None = None) -> Batch:
         tokens = _matrix(batch, "input_ids")
-        real = _real_tokens(batch)
+        real = real_tokens(batch)
         predicted = real[:, 1:] & real[:, :-1]  # each token but the first, from the one before it
         if "segment_ids" in batch:
             predicted &= np.diff(_matrix(batch, "segment_ids")) == 0
@@ -89,7 +89,7 @@ class MaskedLM(ReadyMade):
         tokens = _matrix(batch, "input_ids")
         width = tokens.shape[1]
         draws = mix(subkeys(keys[:, None], np.arange(-(-width // 4)))).view("<u2")[:, :width]
-        chosen = (draws < np.uint32(self._chosen_below)) & _real_tokens(batch)
+        chosen = (draws < np.uint32(self._chosen_below)) & real_tokens(batch)
         for name in batch.keys() & LOSS_MASKS:
             chosen &= _matrix(batch, name) != 0
         places = np.flatnonzero(chosen)
@@ -110,6 +110,21 @@ class MaskedLM(ReadyMade):
         return hidden
 
 
+def refuse_shifted_labels(tokens: Any, labels: Any, continues: Any) -> None:
+    """Raises an error if a row's labels are its next tokens. `continues` marks tokens that follow one of their text."""
+    labelled = (labels[:, :-1] != IGNORED_LABEL) & continues[:, 1:]
+    is_next, is_own = labels[:, :-1] == tokens[:, 1:], labels[:, :-1] == tokens[:, :-1]
+    if ((labelled & is_next & ~is_own).sum(1) > (labelled & ~is_next).sum(1)).any():
+        raise shifted_labels_error()
+
+
+def shifted_labels_error() -> ConfigError:
+    return ConfigError(
+        "The labels are already shifted: label t is token t + 1. Shifted again, they would teach the model to "
+        "skip a token. Make label t token t, as CausalLM() does without shift=True."
+    )
+
+
 def _share(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise ConfigError(f"{name} must be a number from 0 to 1, not {value!r}.")
@@ -127,7 +142,8 @@ def _matrix(batch: Batch, name: str) -> np.ndarray:
     return values
 
 
-def _real_tokens(batch: Batch) -> NDArray[np.bool_]:
+def real_tokens(batch: Batch) -> NDArray[np.bool_]:
+    """Tells which tokens are neither padding nor filler."""
     real = np.ones(batch["input_ids"].shape, bool)
     for name in batch.keys() & ("attention_mask", "segment_ids"):
         real &= _matrix(batch, name) != 0

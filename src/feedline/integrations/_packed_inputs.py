@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from transformers import masking_utils
 
 from feedline._checks import listed
+from feedline.dataset.labels import refuse_shifted_labels
 from feedline.dataset.pack.documents import POSITIONS, SEGMENTS, TOKENS
 from feedline.dataset.pad import IGNORED_LABEL
 from feedline.dataset.stage import VALID
@@ -99,21 +100,6 @@ def packed_inputs(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
         labels = _per_token(batch, "shift_labels", tokens)
         inputs["shift_labels"] = labels.where(learnt & ~starts.roll(-1, 1), IGNORED_LABEL).to(device)
     return inputs
-
-
-def refuse_shifted_labels(tokens: Tensor, labels: Tensor, continues: Tensor) -> None:
-    """Raises an error if a row's labels are its next tokens. `continues` marks tokens that follow one of their text."""
-    labelled = (labels[:, :-1] != IGNORED_LABEL) & continues[:, 1:]
-    is_next, is_own = labels[:, :-1] == tokens[:, 1:], labels[:, :-1] == tokens[:, :-1]
-    if ((labelled & is_next & ~is_own).sum(1) > (labelled & ~is_next).sum(1)).any():
-        raise shifted_labels_error()
-
-
-def shifted_labels_error() -> ConfigError:
-    return ConfigError(
-        "The labels are already shifted: label t is token t + 1. The model shifts them again, so it would learn to "
-        "skip a token. Make label t token t, as CausalLM() does without shift=True."
-    )
 
 
 def transformers_model_in(model: nn.Module) -> Any:

@@ -51,6 +51,11 @@ class PreparedLoader:
                 "gather_for_metrics can leave out filler rows only if all steps are one batch of one size. "
                 "Give a padded loader batch_size or one global_batch_size, not both."
             )
+        if sharding.pad and internals.stage.traits.is_bucketed and loader.world_size > 1:
+            raise ConfigError(
+                "gather_for_metrics needs as many rows on each rank, and bucketed batches differ. Evaluate on the "
+                "dataset from before bucket, or leave this loader unprepared and add up the rows that are _valid."
+            )
         self.loader: Any = loader
         self._accelerator, self._on_new_data = accelerator, on_new_data
         # accelerate reads these two: the real rows, over all ranks, come first in a padded last batch.

@@ -10,6 +10,7 @@ from torch.utils import data
 from feedline._checks import MAX_ROWS, one_of, positions_in
 from feedline.dataset.dataset import Dataset, stage_of
 from feedline.dataset.pipeline import (
+    by_row,
     read_rows,
 )
 from feedline.dataset.stage import Request
@@ -35,6 +36,11 @@ class MapDataset(data.Dataset[dict[str, Any]]):
     def __init__(self, ds: Dataset) -> None:
         if not isinstance(ds, Dataset):
             raise ConfigError(f"MapDataset takes a feedline dataset, not a {type(ds).__name__}.")
+        if stage_of(ds).traits.is_bucketed:
+            raise ConfigError(
+                "MapDataset gives single rows, and each position of a bucketed dataset is a whole batch. Use "
+                "fl.Loader, or give BatchSampler a bucketed order."
+            )
         self._ds = ds
         self._placements: Placements = {}  # those of its BatchSampler, which knows the order
 
@@ -147,7 +153,8 @@ class BatchSampler(data.Sampler[list[int]]):
         while start.epoch == epoch:
             request, cursors = schedule.next(start, max(_POSITIONS_AT_ONCE // max(schedule.timeline.sizes), 1))
             indices = self._indices(request.positions, epoch) if with_indices else []
-            yield from zip((indices[first:last] for first, last in pairwise(request.bounds)), cursors, strict=True)
+            bounds = by_row(self._internals.stage, request).bounds
+            yield from zip((indices[first:last] for first, last in pairwise(bounds)), cursors, strict=True)
             start = cursors[-1]
 
     def _indices(self, positions: np.ndarray, epoch: int) -> list[int]:
