@@ -44,6 +44,7 @@ setup(
         "s3": bounded("obstore", "botocore"),
         "text": bounded("tokenizers", "huggingface-hub", "jinja2"),
         "torch": ["torch"],
+        "torchtitan": bounded("torchtitan"),
         "transformers": bounded("transformers", "accelerate"),
     },
     ext_modules=[

@@ -47,6 +47,7 @@ LOWEST = {
     "matplotlib": "3.8",
     "pytorch-lightning": "2.5",
     "ray": "2.50",
+    "torchtitan": "0.4",
     "transformers": "5.25.1",
 }
 

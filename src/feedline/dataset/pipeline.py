@@ -36,7 +36,7 @@ def name_of(stage: Stage) -> str:
 
 def tree_lines(stage: Stage, caption: str = "") -> Iterator[str]:
     """Yields the lines that draw a pipeline as a tree, for `print(ds)`."""
-    yield f"{caption}{stage.label()}: {stage.length:,} rows"
+    yield f"{caption}{stage.label()}: {stage.length:,} {'batches' if stage.traits.is_bucketed else 'rows'}"
     shown = zip(stage.captions(), stage.inputs[:_MOST_INPUTS_SHOWN], strict=False)
     for number, (its_caption, each) in enumerate(shown, start=1):
         first, rest = ("└─ ", "   ") if number == len(stage.inputs) else ("├─ ", "│  ")

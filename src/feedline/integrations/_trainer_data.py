@@ -9,11 +9,12 @@ import torch
 from accelerate.utils import recursively_apply
 
 from feedline._checks import listed
+from feedline.dataset.labels import refuse_shifted_labels
 from feedline.dataset.pack.documents import POSITIONS, SEGMENTS, TOKENS
 from feedline.dataset.pad import IGNORED_LABEL
 from feedline.dataset.stage import VALID, Request
 from feedline.errors import ConfigError
-from feedline.integrations._packed_inputs import refuse_shifted_labels, transformers_model_in
+from feedline.integrations._packed_inputs import transformers_model_in
 from feedline.loader.batches import Collate
 from feedline.loader.loader import EvalLoader, Internals, Loader
 

@@ -19,11 +19,11 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from feedline.dataset.dataset import Dataset, stage_of
-from feedline.dataset.labels import CausalLM
+from feedline.dataset.labels import CausalLM, shifted_labels_error
 from feedline.dataset.pack.documents import BOUNDS, SEGMENTS
 from feedline.dataset.stage import VALID
 from feedline.errors import ConfigError, ShortStepError, StateError
-from feedline.integrations._packed_inputs import packed_inputs, shifted_labels_error, transformers_model_in
+from feedline.integrations._packed_inputs import packed_inputs, transformers_model_in
 from feedline.integrations._resuming import OnNewData, checked_policy, resume, steps_left
 from feedline.integrations._trainer_data import (
     PACK_COLUMNS,
@@ -206,6 +206,11 @@ class TrainerMixin:
     def _evaluation(self, ds: Dataset) -> EvaluationBatches:
         if self.args.eval_use_gather_object:
             raise ConfigError("eval_use_gather_object=True cannot leave out filler rows. Return tensors instead.")
+        if stage_of(ds).traits.is_bucketed:
+            raise ConfigError(
+                "The Trainer gathers predictions by a fixed batch size, and bucketed batches differ. Evaluate on the "
+                "dataset from before bucket."
+            )
         loader = EvalLoader(ds, self.args.eval_batch_size, **{**self._options(ds), "locality": False})
         return EvaluationBatches(loader, self._adapter(ds), self.accelerator)
 
@@ -214,7 +219,7 @@ class TrainerMixin:
         if strategy not in ("random", "sequential"):
             raise ConfigError(
                 f"A feedline dataset has its own order, so train_sampling_strategy={strategy!r} cannot apply. "
-                "Leave it out. To spare padding, use ds.pack(length)."
+                "Leave it out. To spare padding, use ds.pack or ds.bucket."
             )
         if strategy == "random" and not stage_of(ds).traits.varies_by_epoch:
             warnings.warn(

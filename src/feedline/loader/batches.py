@@ -262,7 +262,9 @@ def _one_batch(stage: Stage, request: Request, options: BatchOptions) -> tuple[A
     is_good[list(bad)] = False
     good = request.part(np.flatnonzero(is_good)[:1]) if is_good.any() else _stand_in(read, stage, request)
     positions = np.where(is_good, request.positions, good.positions)
-    members = None if request.members is None else np.where(is_good, request.members, good.members)
+    members = request.members
+    if members is not None and good.members is not None:
+        members = np.where(is_good, members, good.members)
     mended = Request.of(positions, request.epochs, None, request.bounds, request.valid & is_good, members)
     (batch,) = _read_and_cut(stage, mended, options)
     return batch, [reason for item, reason in bad.items() if request.valid[item]]
