@@ -142,7 +142,8 @@ def origins_of(stage: Stage, positions: Ints, epochs: Epochs, members: Ints | No
     found: list[dict[int, Origin]] = [{} for _ in request.positions]
     for traced in trace(stage, request.positions, request.epochs, members=request.members):
         files, rows = traced.source.origins(traced.rows)
-        origins = map(Origin, repeat(traced.name or traced.source.name), files, rows.tolist(), traced.rows.tolist())
+        in_source = traced.rows.tolist() if traced.source.has_row_numbers else repeat(-1)
+        origins = map(Origin, repeat(traced.name or traced.source.name), files, rows.tolist(), in_source)
         places = repeat(0) if traced.order is None else traced.order.tolist()
         for item, place, origin in zip(traced.items.tolist(), places, origins, strict=False):
             found[item][place] = origin

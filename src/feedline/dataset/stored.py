@@ -10,15 +10,12 @@ from feedline._signals import is_inside_a_read, signals_deferred
 from feedline.dataset.map import global_seeds, seed_globals
 from feedline.dataset.stage import Description, Epochs, Request, Route, Stage, Traits
 from feedline.formats.columns import Table, merge
-from feedline.formats.source import UNFETCHED, Shape, Source, Versioned
+from feedline.formats.source import UNFETCHED, Shape, Source, Versioned, schema_text
 from feedline.native import Ints
-from feedline.order.keys import digest
 from feedline.order.layout import Layout
 
 CHECKSUM = "data_checksum"
 """This setting holds `Source.checksum`, or a digest of a user's order. The states of version 0.1 lack it."""
-
-_LONGEST_SCHEMA = 120  # characters; a longer one is hashed, to keep a state under 1 KB
 
 
 class Stored(Stage):
@@ -37,6 +34,10 @@ class Stored(Stage):
         return self.layout.rows
 
     @property
+    def is_counted(self) -> bool:
+        return self.source.is_counted
+
+    @property
     def columns(self) -> list[str]:
         return list(self.source.columns)
 
@@ -48,7 +49,8 @@ class Stored(Stage):
         return iter(())
 
     def read(self, request: Request) -> Table:
-        return self.source.read(request.positions, request.columns or self.source.columns)
+        source = self.source.counted()
+        return source.read(request.positions, request.columns or source.columns)
 
     def settings(self) -> dict[str, Any]:
         """A fingerprint reads a few rows, so it is kept, unless their store would not answer."""
@@ -60,13 +62,10 @@ class Stored(Stage):
         return self._settings
 
     def _settings_with(self, probes: list[str | None]) -> dict[str, Any]:
-        schema = ", ".join(self.source.schema())
-        if len(ascii(schema)) > _LONGEST_SCHEMA:
-            schema = f"{len(self.columns)} with digest {digest(schema)}"
         counts = {"rows": self.length, "blocks": self.layout.fingerprint()}
         version = {"version": self.source.version} if isinstance(self.source, Versioned) else {}
         checksum = {CHECKSUM: found} if (found := self.source.checksum()) else {}
-        return {**version, **counts, "columns": schema, "probes": probes, **checksum}
+        return {**version, **counts, "columns": schema_text(self.source.counted()), "probes": probes, **checksum}
 
     def describe(self) -> Description:
         return [{"op": self.op, **self.settings()}]
@@ -75,7 +74,8 @@ class Stored(Stage):
         source = self.source
         name = source.format if source.name == source.format else f"{source.format} {source.name}"
         name += f", version {source.version}" if isinstance(source, Versioned) else ""
-        return f"{name}, {self.layout.blocks:,} block{'s' * (self.layout.blocks != 1)}"
+        count, unit = (self.layout.blocks, "block") if self.is_counted else (len(source.files), "file")
+        return f"{name}, {count:,} {unit}{'s' * (count != 1)}"
 
     def shapes(self) -> set[Shape]:
         return self.source.shapes()

@@ -10,6 +10,7 @@ import tempfile
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from feedline._checks import columns_among, require
 from feedline._locks import ProcessLock
 from feedline.errors import ConfigError, RowError
 from feedline.formats.columns import Column, Table, Values, Vectors
+from feedline.formats.listed import ListedFiles
 from feedline.formats.source import Shape
 from feedline.formats.spans import EvenBlockSource, numeric_dtype
 from feedline.native import Ints, Region, locate
@@ -67,7 +69,7 @@ def open_array_record(
     cache: Cache | None,
     *,
     dtypes: Mapping[str, Any] | None = None,
-) -> ArrayRecordSource:
+) -> ListedFiles:
     if columns is not None:
         columns_among(columns, [COLUMN])
     if not isinstance(dtypes, Mapping | None):
@@ -77,7 +79,10 @@ def open_array_record(
         columns_among(dtypes, [COLUMN])
         dtype = numeric_dtype(f"dtypes[{COLUMN!r}]", dtypes[COLUMN])
     require(ARRAY_RECORD, "array-record", "Reading ArrayRecord files")
+    return ListedFiles(ArrayRecordSource.format, files, cache, partial(_counted, cache, dtype))
 
+
+def _counted(cache: Cache | None, dtype: np.dtype | None, files: Sequence[StoredFile]) -> ArrayRecordSource:
     def count() -> list[np.ndarray]:
         return [np.array(in_parallel(count_of, files), np.int64)]
 

@@ -4,12 +4,21 @@ A file is a sequence of numbered groups. Where they begin follows from the store
 never from reads, caches or libraries, since it shapes the order of online packs.
 """
 
+from __future__ import annotations
+
+import math
+import os
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
+from feedline._locks import ProcessLock
 from feedline.formats.columns import Column, Dense, Table, Vectors, with_numpy_rows
 from feedline.formats.media import Encoded, Media, NamedFile
 from feedline.native import Ints
@@ -17,7 +26,15 @@ from feedline.native import Ints
 WHOLE = 1 << 32
 """The bounds of a part are fractions of this."""
 
+QUICK_TO_COUNT = 1 << 26
+"""The rows in this many bytes are counted just to name one in a message."""
+
 _GOLDEN_RATIO = 0x9E3779B9  # its multiples spread evenly over WHOLE, however few there are
+_LOOKED_AHEAD = 256
+_MOST_WAITING = 32  # groups that a shared pass keeps for a lane that has fallen behind
+_LARGEST_READ = 4 << 20
+
+G = TypeVar("G", bound="Group")
 
 
 class Part(NamedTuple):
@@ -35,12 +52,18 @@ class Part(NamedTuple):
         """Tells whether this part has a group, in a file whose groups are found only by reading it from the start."""
         return self.start <= number * _GOLDEN_RATIO % WHOLE < self.stop
 
+    def next_number(self, first: int) -> int:
+        """Returns the first number from `first` on that this part `has`, or for a very thin part a lower one."""
+        return next(filter(self.has, range(first, first + _LOOKED_AHEAD)), first + _LOOKED_AHEAD)
+
 
 class Group(ABC):
     """Consecutive rows of one file, which are counted from 0 here. They are decoded only by `read`."""
 
     number: int  # in the file; it rises along a part, and may skip some
     rows: int
+    has_origins = True  # whether `origins` is known, and takes no counting
+    columns: Sequence[str] | None = None  # if they may be more than its source knows of
 
     @abstractmethod
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
@@ -53,6 +76,89 @@ class Group(ABC):
     def place(self, row: int) -> str | None:
         """Says in words where a row is, if `origins` would take too long for a message."""
         return None
+
+
+# Files that can be read only from their start
+
+
+def from_shared_pass(key: Hashable, part: Part, first: int, new_pass: Callable[[], Iterator[G]]) -> Iterator[G]:
+    """Yields a part's groups from number `first` on, out of a pass over all the groups that `key` names.
+
+    With one huge compressed file every lane would decompress all of it. So the lanes of a process share passes: each
+    follows the furthest one that has not gone by its next group, and is left behind if it takes too few.
+    """
+    if part.start == part.stop:
+        return
+    if part.stop - part.start == WHOLE:
+        yield from (group for group in new_pass() if group.number >= first)
+        return
+    with _lock:
+        passes = _passes.setdefault(key, _Passes())
+    follower = _Follower(part, first)
+    while (group := passes.next_for(follower, new_pass)) is not None:
+        yield group  # type: ignore[misc]
+
+
+class _Follower:
+    def __init__(self, part: Part, first: int) -> None:
+        self.part, self.wanted, self.waiting = part, first, deque[Group]()
+        self.followed: _Pass | None = None  # a pass lives as long as it has followers
+
+
+class _Pass:
+    def __init__(self, groups: Iterator[Group]) -> None:
+        self.groups, self.next_number = groups, 0.0  # infinite after an error, so that nobody can follow
+        self.followers: WeakSet[_Follower] = WeakSet()
+
+    def advance(self) -> bool:
+        """Hands the next group to the follower that has it, and returns whether there was one."""
+        reached, self.next_number = self.next_number, math.inf
+        if (group := next(self.groups, None)) is None:
+            self.next_number = reached
+            return False
+        self.next_number = group.number + 1
+        for follower in list(self.followers):
+            if group.number >= follower.wanted and follower.part.has(group.number):
+                if len(follower.waiting) < _MOST_WAITING:
+                    follower.waiting.append(group)
+                    follower.wanted = group.number + 1
+                else:
+                    self.followers.remove(follower)
+        return True
+
+
+class _Passes:
+    def __init__(self) -> None:
+        self._all: WeakSet[_Pass] = WeakSet()
+        self._lock = threading.Lock()
+
+    def next_for(self, follower: _Follower, new_pass: Callable[[], Iterator[Group]]) -> Group | None:
+        with self._lock:
+            while not follower.waiting:
+                follower.wanted = follower.part.next_number(follower.wanted)
+                usable = (each for each in self._all if each.next_number <= follower.wanted)
+                chosen = max(usable, key=attrgetter("next_number"), default=None) or _Pass(new_pass())
+                if follower.followed:
+                    follower.followed.followers.discard(follower)
+                follower.followed = chosen
+                chosen.followers.add(follower)
+                self._all.add(chosen)
+                if not chosen.advance():
+                    return None
+            return follower.waiting.popleft()
+
+
+_passes: WeakValueDictionary[Hashable, _Passes] = WeakValueDictionary()
+_lock = ProcessLock()
+os.register_at_fork(after_in_child=_passes.clear)  # a thread that is gone may have been in the middle of one
+
+
+# Sizes
+
+
+def next_read_size(group_size: int, fetched: int) -> int:
+    """Returns how many bytes of a file to ask for next. The first read is quick, and little is fetched in vain."""
+    return min(max(group_size // 2, fetched // 8, 1 << 16), _LARGEST_READ)
 
 
 def mean_size(table: Table, rows: int) -> int:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from feedline._checks import listed
 from feedline._lazy import cached_property
 from feedline.errors import DataError, RowError, StoreDownError, printable
 from feedline.formats.columns import Table
@@ -33,6 +34,7 @@ UNFETCHED = "?"
 CHANGED = "changed"
 """In place of the digest of rows whose file has changed since it was opened. No data matches it."""
 
+_LONGEST_SCHEMA = 120  # characters; a longer one is hashed, to keep a state under 1 KB
 _PROBED_BLOCKS = 3
 _PROBED_ROWS = 4
 _MEASURED_ROWS = 32  # of each probed block; it shapes the order of online packs
@@ -55,6 +57,9 @@ class Source(ABC):
     logins: Mapping[str, Mapping[str, Any]] = {}  # the options of its store, which also serve for scans kept there
     in_memory = False  # if so, `cache_key` costs a pass over the data, and is used only when the user asks for it
     reads_in_order = False  # whether reading keeps state, and so needs one thread
+    has_row_numbers = True  # whether its rows' numbers mean anything to users
+    is_counted = True  # if not, `layout` starts a pass over the files, and `columns` are those of the first rows
+    is_quick_to_count = True  # whether that pass is worth making just to be sure of the columns
 
     _cache: Cache | None
     _options_key: str | None = None  # a digest of the options of `fl.open`, if they are plain data
@@ -145,6 +150,10 @@ class Source(ABC):
     # Reading with no index. By default a block stands for a file, so these need `layout`. A source that counts its
     # rows only on demand overrides them all.
 
+    def counted(self) -> Source:
+        """Returns the source that has row numbers, and counts them if need be."""
+        return self
+
     def file_sizes(self) -> Ints:
         """Returns about how many bytes each file has, by which they are dealt to lanes."""
         return self.layout.sizes * self._row_size
@@ -161,6 +170,14 @@ class Source(ABC):
     def listing_key(self) -> str | None:
         """Returns a `cache_key` that takes no counting."""
         return self.cache_key()
+
+    def require_like(self, first: Source) -> None:
+        """Raises a DataError unless this source of one file can be read together with that of the first."""
+        if self.schema() != first.schema():
+            raise DataError(
+                f"{self.name} has the columns {listed(self.schema())}, and {first.name} has {listed(first.schema())}. "
+                "Open the files separately, or choose other columns with columns=."
+            )
 
     @cached_property
     def _row_size(self) -> int:
@@ -247,6 +264,12 @@ def portable_key(source: Source) -> str | None:
     except OSError:
         return None
     return digest(np.array([(file.st_size, file.st_mtime_ns) for file in files]), size=16)
+
+
+def schema_text(source: Source) -> str:
+    """Returns a source's columns as a state has them."""
+    text = ", ".join(source.schema())
+    return text if len(ascii(text)) <= _LONGEST_SCHEMA else f"{len(source.columns)} with digest {digest(text)}"
 
 
 def checksum_of(written_as: object, *parts: bytes | str | np.ndarray) -> str:

@@ -12,6 +12,6 @@ def open_arrow(
     files: Sequence[StoredFile], columns: str | Iterable[str] | None, cache: Cache | None, *, fetch: str | None = None
 ) -> Source:
     require("pyarrow", "arrow", "Reading Arrow files")
-    from feedline.formats.arrow.source import ArrowSource
+    from feedline.formats.arrow.source import ListedArrow
 
-    return ArrowSource(files, columns, cache, fetch)
+    return ListedArrow(files, columns, cache, fetch)

@@ -38,6 +38,7 @@ from feedline.formats.arrow.types import (
     shapes_of,
 )
 from feedline.formats.columns import Table, merge
+from feedline.formats.listed import ListedFiles
 from feedline.formats.source import ConcatReader, Shape, Source, checksum_of, common_path, try_digest
 from feedline.native import Bytes, Ints, locate
 from feedline.order.grouping import groups
@@ -77,6 +78,11 @@ class ArrowTypedSource(Source):
     def schema(self) -> list[str]:
         return describe_schema(self._schema)
 
+    def require_like(self, first: Source) -> None:
+        assert isinstance(first, ArrowTypedSource)
+        schemas = {first.name: first._schema, self.name: self._schema}
+        joint_schema(schemas, names_in(schemas))
+
     def _digest(self, read: Callable[..., Table], *args: Any) -> str | None:
         """Returns a fingerprint's digest of the rows of `read(*args)`, which must apply no decoders."""
         return try_digest(self.name, lambda: digest_of_rows(read(*args)))
@@ -88,10 +94,14 @@ class ArrowTypedSource(Source):
 
     def _row_error(self, error: BadValue, rows: Ints, column: str) -> RowError:
         file, row = self._origin(rows, error.item)
-        return RowError(
-            f"Cannot read row {row} of {file}: column {column!r} does not decode ({error}). "
-            "Mend the row, or leave the column out with columns=."
-        )
+        return undecodable_row(file, row, column, error)
+
+
+def undecodable_row(file: str, row: int, column: str, error: BadValue) -> RowError:
+    return RowError(
+        f"Cannot read row {row} of {file}: column {column!r} does not decode ({error}). "
+        "Mend the row, or leave the column out with columns=."
+    )
 
 
 def digest_of_rows(table: Table) -> str:
@@ -109,6 +119,24 @@ def _as_json(value: Any) -> Any:
 
 
 # Arrow files
+
+
+class ListedArrow(ListedFiles):
+    """Arrow files, of which only the first has been looked at."""
+
+    def __init__(
+        self,
+        files: Sequence[StoredFile],
+        columns: str | Iterable[str] | None,
+        cache: Cache | None,
+        fetch: str | None,
+        format: str = "arrow",
+        features: Mapping[str, Any] | None = None,
+    ) -> None:
+        columns = columns if columns is None or isinstance(columns, str) else list(columns)
+        opener = partial(ArrowSource, columns=columns, cache=cache, fetch=fetch, format=format, features=features)
+        is_local = all(file.location.store.is_local for file in files)
+        super().__init__(format, files, cache, opener, None if fetch or is_local else partial(opener, fetch="ranges"))
 
 
 class ArrowSource(ArrowTypedSource):

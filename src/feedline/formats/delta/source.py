@@ -17,8 +17,7 @@ from feedline.errors import ConfigError, DataError
 from feedline.formats.arrow.types import joint_schema, names_in
 from feedline.formats.finding import paths_of_split, refuse_duplicates
 from feedline.formats.lance.table import library_environment, library_fault, uri_and_settings
-from feedline.formats.parquet.footers import read_footers
-from feedline.formats.parquet.source import RowGroupSource
+from feedline.formats.parquet.groups import ListedRowGroups
 from feedline.formats.source import Versioned, common_path
 from feedline.formats.tables import TableFolder
 from feedline.order.keys import digest
@@ -38,7 +37,7 @@ _KNOWN_FEATURES = {
 _REMEDY = "Export the table to Parquet with Spark or deltalake, and open that."
 
 
-class DeltaSource(RowGroupSource, Versioned):
+class DeltaSource(ListedRowGroups, Versioned):
     """The live files of one version of each table, sorted by path, with the columns and the types in its log."""
 
     def __init__(
@@ -63,11 +62,14 @@ class DeltaSource(RowGroupSource, Versioned):
             raise ConfigError(f"{listed(schemas)} are partitioned in different ways. Join them with fl.concat.")
         keys = [key for key in live[0][1].partition if key in schema.names]
         partitions = {key: [entry.partition[key] for _, entry in live] for key in keys}
-        super().__init__(files, read_footers(files, cache), schema, partitions, cache)
+        super().__init__(files, schema, partitions, cache)
 
         self.name, self.is_latest = common_path(schemas), version is None
         self.version = logs[0].version if len(logs) == 1 else [log.version for log in logs]
         self.contents = digest("\n".join(f"{entry.path} {entry.size}" for _, entry in live), size=16)
+
+    def probes(self) -> list[str | None]:
+        return [self.contents]
 
     def at_version(self, version: Any) -> DeltaSource:
         source = DeltaSource(self._parts, self._selected, self._cache, version)

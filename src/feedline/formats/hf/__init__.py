@@ -4,6 +4,7 @@ import json
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from feedline._checks import columns_among, listed, require
@@ -30,7 +31,7 @@ def open_hf(
     fetch: str | None = None,
 ) -> Source:
     require("pyarrow", "arrow", "Reading a Hugging Face dataset")
-    from feedline.formats.arrow.source import ArrowSource
+    from feedline.formats.arrow.source import ListedArrow
 
     parts = in_parallel(lambda path: DatasetFolder(path, cache).find(split), paths)
     files, features = [file for part in parts for file in part.files], parts[0].features
@@ -41,16 +42,21 @@ def open_hf(
             raise DataError(f"The dataset at {paths[0].url} has neither rows nor columns. Save it again.")
         names = columns_among(features if columns is None else columns, list(features))
         return ArraySource({name: [] for name in names})
-    source = ArrowSource(files, columns, cache, fetch, "hf", features)
+    source = ListedArrow(files, columns, cache, fetch, "hf", features)
     counts = [part.rows for part in parts if isinstance(part.rows, int) and part.rows]
-    if len(counts) == len(parts) and sum(counts) != source.layout.rows:
-        raise DataError(
-            f"{source.name} has {source.layout.rows:,} rows, where dataset_info.json says {sum(counts):,}. "
-            "Load the dataset again with download_mode='force_redownload'."
-        )
+    if len(counts) == len(parts):
+        source.check_counted = partial(_require_rows, sum(counts))
     if len(paths) == 1:
         source.name = paths[0].url
     return source
+
+
+def _require_rows(recorded: int, source: Source) -> None:
+    if recorded != source.layout.rows:
+        raise DataError(
+            f"{source.name} has {source.layout.rows:,} rows, where dataset_info.json says {recorded:,}. "
+            "Load the dataset again with download_mode='force_redownload'."
+        )
 
 
 def open_live(dataset: Any, split: str | None, columns: str | Iterable[str] | None, cache: Cache | None) -> Source:

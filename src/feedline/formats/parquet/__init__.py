@@ -10,6 +10,6 @@ from feedline.storage.listing import StoredFile
 
 def open_parquet(files: Sequence[StoredFile], columns: str | Iterable[str] | None, cache: Cache | None) -> Source:
     require("pyarrow.parquet", "arrow", "Reading Parquet")
-    from feedline.formats.parquet.source import ParquetSource
+    from feedline.formats.parquet.groups import ListedParquet
 
-    return ParquetSource(files, columns, cache)
+    return ListedParquet(files, columns, cache)

@@ -38,6 +38,9 @@ _LARGEST_DICTIONARY = 2 << 20
 PartitionValue = Any
 """An integer, a string or None. A Delta table also has dates, booleans and the like."""
 
+Partitions = dict[str, list[PartitionValue]]
+"""By column, each file's value."""
+
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # 007 stays text
 
@@ -81,15 +84,12 @@ def read_footers(files: Sequence[StoredFile], cache: Cache | None) -> Footers:
     return Footers(schemas, [leaves for _, leaves in distinct], *arrays)
 
 
-def parsed_footer(file: StoredFile, cache: Cache | None) -> pq.ParquetFile:
-    """Returns the file as far as its footer tells. No rows can be read from it."""
-    return _parsed(file, _footer_bytes(file, cache))
-
-
-def _parsed(file: StoredFile, footer: bytes) -> pq.ParquetFile:
+def parsed_footer(file: StoredFile, cache: Cache | None) -> tuple[pq.ParquetFile, int]:
+    """Returns the file as far as its footer tells, so that no rows can be read from it, and a CRC-32 of that."""
+    footer = _footer_bytes(file, cache)
     try:
         with library_call():
-            return pq.ParquetFile(pa.BufferReader(_MAGIC + footer))
+            return pq.ParquetFile(pa.BufferReader(_MAGIC + footer)), zlib.crc32(footer)
     except (OSError, pa.ArrowException, UnicodeError) as error:
         raise damaged(file, f"its footer does not parse ({error})") from error
 
@@ -130,11 +130,11 @@ def _why_no_footer(file: StoredFile) -> str:
 
 
 def _summary(file: StoredFile, cache: Cache | None) -> _Footer:
-    parquet = _parsed(file, footer := _footer_bytes(file, cache))
+    parquet, checksum = parsed_footer(file, cache)
     metadata, leaves = parquet.metadata, [path[0] for path in parquet.reader.column_paths]
-    widths = [_width(parquet.schema.column(leaf)) for leaf in range(len(leaves))]
+    widths = [width_of(parquet.schema.column(leaf)) for leaf in range(len(leaves))]
     groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
-    found = [_chunk(group.column(leaf), width) for group in groups for leaf, width in enumerate(widths)]
+    found = [chunk_fields(group.column(leaf), width) for group in groups for leaf, width in enumerate(widths)]
     chunks = np.array(found, np.int64).reshape(-1, 4)
     rows = np.array([group.num_rows for group in groups], np.int64)
     used = chunks[np.repeat(rows > 0, len(leaves))]
@@ -144,15 +144,15 @@ def _summary(file: StoredFile, cache: Cache | None) -> _Footer:
     schema = parquet.schema_arrow.with_metadata(features).serialize()  # pandas' metadata differs in every file
     codec = groups[0].column(0).compression if len(chunks) else None
     writer = zlib.crc32(ascii((metadata.created_by, codec)).encode())
-    return _Footer(json.dumps([schema.to_pybytes().hex(), leaves]), rows, chunks, writer, zlib.crc32(footer))
+    return _Footer(json.dumps([schema.to_pybytes().hex(), leaves]), rows, chunks, writer, checksum)
 
 
-def _width(leaf: pq.ColumnSchema) -> int:
+def width_of(leaf: pq.ColumnSchema) -> int:
     """Returns the bytes in a value, or in the offset of a string. It is part of the block rule."""
     return int(_NARROWED.get(leaf.converted_type) or _WIDTHS.get(leaf.physical_type) or leaf.length)
 
 
-def _chunk(chunk: pq.ColumnChunkMetaData, width: int) -> tuple[int, int, int, bool]:
+def chunk_fields(chunk: pq.ColumnChunkMetaData, width: int) -> tuple[int, int, int, bool]:
     start, dictionary_start = chunk.data_page_offset, chunk.dictionary_page_offset or 0
     if 0 < dictionary_start < start:
         start = dictionary_start
@@ -170,8 +170,10 @@ def _chunk(chunk: pq.ColumnChunkMetaData, width: int) -> tuple[int, int, int, bo
 # Columns in the names of folders
 
 
-def partitions_of(files: Sequence[StoredFile]) -> dict[str, list[PartitionValue]]:
+def partitions_of(files: Sequence[StoredFile]) -> Partitions:
     """Returns each file's value, for the keys that all files have in the folders just above them."""
+    if not _pairs(files[0]):
+        return {}
     found = [_pairs(file) for file in files]
     return {key: _typed([pairs[key] for pairs in found]) for key in found[0] if all(key in pairs for pairs in found)}
 

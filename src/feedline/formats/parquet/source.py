@@ -27,7 +27,7 @@ from feedline.formats.parquet.footers import (
     LENGTH,
     START,
     Footers,
-    PartitionValue,
+    Partitions,
     damaged,
     parsed_footer,
     partitions_of,
@@ -69,7 +69,7 @@ _MOST_DECODING_THREADS = 8
 
 
 class RowGroupSource(DecodedSource):
-    """The row groups of some Parquet files, whose columns a subclass has settled."""
+    """The row groups of some Parquet files, whose columns have been settled."""
 
     format = "parquet"
 
@@ -78,7 +78,7 @@ class RowGroupSource(DecodedSource):
         files: Sequence[StoredFile],
         footers: Footers,
         schema: pa.Schema,
-        partitions: dict[str, list[PartitionValue]],
+        partitions: Partitions,
         cache: Cache | None,
     ) -> None:
         self.files, self._groups = files, RowGroupReader(files, footers, schema, partitions, cache)
@@ -102,22 +102,27 @@ class RowGroupSource(DecodedSource):
         return in_parallel(lambda group: self._digest(lambda: to_table(self._groups.first_rows(group, rows))), probed)
 
 
-class ParquetSource(RowGroupSource):
-    """Parquet files, with any columns that the names of their folders hold."""
+def open_row_groups(files: Sequence[StoredFile], columns: Sequence[str] | None, cache: Cache | None) -> RowGroupSource:
+    """Reads the footers of plain Parquet files, and returns their source."""
+    footers = read_footers(files, cache)
+    schema, partitions = chosen_columns(_schemas_in_use(files, footers), partitions_of(files), columns)
+    return RowGroupSource(files, footers, schema, partitions, cache)
 
-    def __init__(self, files: Sequence[StoredFile], columns: str | Iterable[str] | None, cache: Cache | None) -> None:
-        footers = read_footers(files, cache)
-        schemas = _schemas_in_use(files, footers)
-        stored = names_in(schemas)
-        partitions = {name: values for name, values in partitions_of(files).items() if name not in stored}
-        if columns is None:
-            names = [name for name in (*stored, *partitions) if not _ROW_LABELS.fullmatch(name)]
-        else:
-            names = list(columns_among(columns, (*stored, *partitions)))
-        partitions = {name: values for name, values in partitions.items() if name in names}
-        joint = joint_schema(schemas, [name for name in names if name not in partitions])
-        fields = [(name, type_of(partitions[name]) if name in partitions else joint.field(name).type) for name in names]
-        super().__init__(files, footers, pa.schema(fields, joint.metadata), partitions, cache)
+
+def chosen_columns(
+    schemas: Schemas, partitions: Partitions, columns: str | Iterable[str] | None
+) -> tuple[pa.Schema, Partitions]:
+    """Returns the schema of the columns to read, and those of them that the names of the files' folders hold."""
+    stored = names_in(schemas)
+    partitions = {name: values for name, values in partitions.items() if name not in stored}
+    if columns is None:
+        names = [name for name in (*stored, *partitions) if not _ROW_LABELS.fullmatch(name)]
+    else:
+        names = list(columns_among(columns, (*stored, *partitions)))
+    partitions = {name: values for name, values in partitions.items() if name in names}
+    joint = joint_schema(schemas, [name for name in names if name not in partitions])
+    fields = [(name, type_of(partitions[name]) if name in partitions else joint.field(name).type) for name in names]
+    return pa.schema(fields, joint.metadata), partitions
 
 
 def _schemas_in_use(files: Sequence[StoredFile], footers: Footers) -> Schemas:
@@ -148,7 +153,7 @@ class RowGroupReader:
         files: Sequence[StoredFile],
         footers: Footers,
         schema: pa.Schema,
-        partitions: dict[str, list[PartitionValue]],
+        partitions: Partitions,
         cache: Cache | None,
     ) -> None:
         self.files, self.schema, self._partitions, self._cache = files, schema, partitions, cache
@@ -209,7 +214,9 @@ class RowGroupReader:
             decoder = self._new_decoder(group, stored, is_one_block=self.layout.sizes[block] == self._rows[group])
         for number in range(int(np.searchsorted(starts, group_start + decoder.next_row)), block + 1):
             rows = int(self.layout.sizes[number])
-            yield number, self._with_partitions(decoder.next_rows(rows), group, names, rows)
+            with _decoding_slots:
+                table = decoder.next_rows(rows)
+            yield number, self._with_partitions(table, group, names, rows)
         if decoder.next_row < self._rows[group]:
             self._decoders.keep(group, decoder, {_decoder_budget: 1})
 
@@ -253,7 +260,7 @@ class RowGroupReader:
         coded = [
             int(self._leaf_of[chunk])
             for chunk in chunks[self._chunks[chunks, IS_CODED] > 0]
-            if _may_stay_coded(self.schema.field(int(self._column_of[chunk])).type)
+            if may_stay_coded(self.schema.field(int(self._column_of[chunk])).type)
         ]
         step = max(int(_BYTES_AT_A_TIME / max(self._row_sizes[group], 1)), 1)
         return RowGroupDecoder(file, metadata, number, names, read, rows_at_a_time=step, buffer=buffer, coded=coded)
@@ -275,7 +282,7 @@ class RowGroupReader:
         return self.files[number], self._footers.get(number, self._load_footer), group - int(self._first_groups[number])
 
     def _load_footer(self, number: int) -> Loaded[pq.FileMetaData]:
-        metadata = parsed_footer(self.files[number], self._cache).metadata
+        metadata = parsed_footer(self.files[number], self._cache)[0].metadata
         return metadata, {_footer_budget: max(metadata.serialized_size, 1 << 15)}
 
     def _with_partitions(self, table: pa.Table | None, group: int, names: Sequence[str], rows: int) -> pa.Table:
@@ -290,7 +297,7 @@ class RowGroupReader:
         return pa.Table.from_arrays([column(name) for name in names], list(names))
 
 
-def _may_stay_coded(kind: pa.DataType) -> bool:
+def may_stay_coded(kind: pa.DataType) -> bool:
     """Returns whether a column's text can be kept in dictionaries. pyarrow cannot cast those to nested extensions."""
     return bool(text_type(kind)) or "extension<" not in str(kind)
 
@@ -353,15 +360,14 @@ class RowGroupDecoder:
 
     def next_rows(self, count: int) -> pa.Table:
         parts, stop = [], self.next_row + count
-        with _decoding_slots:
-            while self.next_row < stop:
-                batch = self._next_batch() if self._rest is None else self._rest
-                used = min(len(batch), stop - self.next_row)
-                parts.append(batch[:used])
-                self._rest = batch[used:] if used < len(batch) else None
-                self.next_row += used
-            with library_call():
-                return pa.Table.from_batches(parts).select(self.names).combine_chunks()
+        while self.next_row < stop:
+            batch = self._next_batch() if self._rest is None else self._rest
+            used = min(len(batch), stop - self.next_row)
+            parts.append(batch[:used])
+            self._rest = batch[used:] if used < len(batch) else None
+            self.next_row += used
+        with library_call():
+            return pa.Table.from_batches(parts).select(self.names).combine_chunks()
 
     def _next_batch(self) -> pa.RecordBatch:
         pause()

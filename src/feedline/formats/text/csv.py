@@ -228,11 +228,22 @@ class Delimited(Syntax, frozen=True):
         found = self.dialect.records(text)
         return FoundRows(text, found.starts, found.stops, found.used, self._field_ends(text, found))
 
+    def split_leniently(self, text: bytes) -> FoundRows:
+        found = self.dialect.records(text)
+        return FoundRows(text, found.starts, found.stops, found.used)
+
+    def whole_rows(self, text: bytes) -> FoundRows:
+        """Returns those of the rows that have as many fields as the header."""
+        found = self.dialect.records(text)
+        fits = found.counts == len(self.names)
+        field_ends = found.field_ends[np.repeat(fits, found.counts)].reshape(-1, len(self.names))
+        return FoundRows(text, found.starts[fits], found.stops[fits], found.used, field_ends)
+
     def check_end(self, rest: bytes) -> None:
         if rest:
             raise BadText(0, f"a quote opens in {excerpt(rest.rstrip())} and is never closed. {QUOTE_REMEDY}")
 
-    def inference(self) -> TypeInference:
+    def inference(self) -> _CsvInference:
         return _CsvInference(self)
 
     def decode(self, text: Bytes, bounds: Ints, types: Mapping[str, str]) -> Table:
@@ -331,6 +342,9 @@ class _CsvInference(TypeInference):
                 f"the line before, {excerpt(self._syntax.header)}, looks like a row rather than a header. "
                 "Pass names=[...], and also skip_lines=1 if it is a header",
             )
+        return self.kinds()
+
+    def kinds(self) -> dict[str, int]:
         columns = zip(self._syntax.column_names(), self._syntax.names, self._kinds, strict=True)
         return {name: kinds for name, written, kinds in columns if written or kinds}
 

@@ -122,6 +122,10 @@ class JsonLines(Syntax, frozen=True):
     def split(self, text: bytes) -> FoundRows:
         return split_lines(text)
 
+    @property
+    def has_a_row_per_line(self) -> bool:
+        return type(self) is JsonLines
+
     def inference(self) -> TypeInference:
         return JsonInference(may_hold_rows=True)
 
@@ -462,11 +466,14 @@ class JsonInference(TypeInference):
     Rows are first decoded as the types seen so far, which is quick, and fails only on a new key or kind.
     """
 
-    def __init__(self, may_hold_rows: bool) -> None:
-        """With `may_hold_rows`, a file's only object is marked, since the real rows may lie within it."""
-        self._kinds: dict[str, int] = {}
+    def __init__(self, may_hold_rows: bool, known: Mapping[str, int] | None = None) -> None:
+        """With `may_hold_rows`, a file's only object is marked, since the real rows may lie within it.
+
+        `known` are the kinds in other rows of the same data.
+        """
+        self._kinds = {name: kinds & ~(ONLY_ROW | RECORDS) for name, kinds in (known or {}).items()}
         self._may_hold_rows, self._rows, self._only_row = may_hold_rows, 0, b""
-        self._has_objects = False
+        self._has_objects = bool(known)
         self._bad_rows, self._first_fault = 0, ""
 
     def add(self, found: FoundRows) -> None:

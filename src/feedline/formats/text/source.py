@@ -13,7 +13,8 @@ from feedline.errors import ConfigError, DataError, RowError
 from feedline.formats.columns import Table, merge
 from feedline.formats.source import Shape, Source, common_path, spread
 from feedline.formats.text.blocks import TextBlocks
-from feedline.formats.text.csv import COMMA_FLOAT, TableOptions
+from feedline.formats.text.csv import TableOptions
+from feedline.formats.text.groups import ListedText
 from feedline.formats.text.index import TextIndex, TextOptions, indexes_of
 from feedline.formats.text.json import JsonField, detect_json
 from feedline.formats.text.stream import known_encoding
@@ -23,7 +24,7 @@ from feedline.formats.text.syntax import (
     MovedRow,
     Syntax,
 )
-from feedline.formats.text.types import Columns, Indexes, json_types, table_types
+from feedline.formats.text.types import Columns, Indexes, json_types, schema_of, shapes_of, table_types
 from feedline.native import Ints
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
@@ -43,14 +44,16 @@ def open_jsonl(
     *,
     encoding: str = "utf-8",
     field: str | bool | None = None,
-) -> TextSource:
+) -> ListedText:
     settings = TextOptions("jsonl", known_encoding(encoding), detect_json)
     if isinstance(field, str):
         syntax = JsonField(in_array=False, field=field)
-        settings = settings._replace(detect=lambda head: (syntax, 0), options=ascii(field))
+        settings = settings._replace(detect=partial(_known_syntax, syntax), options=ascii(field))
     elif field is not None and field is not False:
         raise ConfigError(f"field must be the key that holds the rows, such as 'data', or False, not {field!r}.")
-    return _opened(files, columns, cache, settings, partial(json_types, may_need_field=field is None))
+    types_of = partial(json_types, may_need_field=field is None)
+    open_all = partial(_indexed, files, cache, settings, types_of)
+    return ListedText(files, columns, cache, settings, partial(types_of, has_more_files=len(files) > 1), open_all)
 
 
 def open_lines(
@@ -60,13 +63,15 @@ def open_lines(
     *,
     encoding: str = "utf-8",
     keep_blank_lines: bool = False,
-) -> TextSource:
+) -> ListedText:
     syntax = Lines(bool(one_of("keep_blank_lines", keep_blank_lines, (False, True))))
-    settings = TextOptions("text", known_encoding(encoding), lambda head: (syntax, 0), str(syntax.keep_blank))
-    return _opened(files, columns, cache, settings, json_types)
+    settings = TextOptions("text", known_encoding(encoding), partial(_known_syntax, syntax), str(syntax.keep_blank))
+    return ListedText(
+        files, columns, cache, settings, json_types, partial(_indexed, files, cache, settings, json_types)
+    )
 
 
-def _table_opener(format: str, default_delimiter: str) -> Callable[..., TextSource]:
+def _table_opener(format: str, default_delimiter: str) -> Callable[..., ListedText]:
     def open_table(
         files: Sequence[StoredFile],
         columns: Columns,
@@ -79,13 +84,16 @@ def _table_opener(format: str, default_delimiter: str) -> Callable[..., TextSour
         names: Sequence[str] | None = None,
         dtypes: Mapping[str, Any] | None = None,
         decimal: str | None = None,
-    ) -> TextSource:
+    ) -> ListedText:
         is_quoted = bool(one_of("quoted", quoted, (True, False)))
         skipped = check_int("skip_lines", skip_lines)
         options = TableOptions(ord(default_delimiter), _delimiter(delimiter), _names(names), skipped, is_quoted)
         settings = TextOptions(format, known_encoding(encoding), options.detect, str(tuple(options)))
         one_of("decimal", decimal, (None, ","))
-        return _opened(files, columns, cache, settings, partial(table_types, dtypes=_dtypes(dtypes), decimal=decimal))
+        given = _dtypes(dtypes)
+        types_of = partial(table_types, dtypes=given, decimal=decimal)
+        open_all = partial(_indexed, files, cache, settings, types_of)
+        return ListedText(files, columns, cache, settings, types_of, open_all, given)
 
     return open_table
 
@@ -94,17 +102,18 @@ open_csv = _table_opener("csv", ",")
 open_tsv = _table_opener("tsv", "\t")
 
 
-def _opened(
+def _known_syntax(syntax: Syntax, head: bytes) -> tuple[Syntax, int]:
+    return syntax, 0
+
+
+def _indexed(
     files: Sequence[StoredFile],
-    columns: Columns,
     cache: Cache | None,
     settings: TextOptions,
     types_of: Callable[[Indexes, Columns], dict[str, str]],
+    columns: Columns,
 ) -> TextSource:
     indexes = indexes_of(files, settings, cache)
-    if not any(index.kinds for index in indexes):
-        others = f", nor have the other {len(files) - 1:,} files" if len(files) > 1 else ""
-        raise DataError(f"{files[0].url} has no columns{others}. If it is empty, check that the writer finished.")
     types = types_of({file.url: index for file, index in zip(files, indexes, strict=True) if index.kinds}, columns)
     return TextSource(files, indexes, types, settings, cache)
 
@@ -153,7 +162,7 @@ class TextSource(Source):
         settings: TextOptions,
         cache: Cache | None,
     ) -> None:
-        self.format, self.columns, self._types, self._cache = settings.format, tuple(types), types, cache
+        self.format, self.columns, self.types, self._cache = settings.format, tuple(types), types, cache
         self.name, self.files = common_path(file.url for file in files), files
         self._identity = digest(*map(settings.key, files), str(sorted(types.items())), size=16)
         files = [file for file, index in zip(files, indexes, strict=True) if index.blocks]
@@ -183,7 +192,7 @@ class TextSource(Source):
         text = self._blocks.text(blocks, starts, lengths, rows)
         syntax = self._syntax_of_group[int(self._group_of_block[blocks[0]])]
         try:
-            return syntax.decode(text, cumulative(lengths), {name: self._types[name] for name in columns})
+            return syntax.decode(text, cumulative(lengths), {name: self.types[name] for name in columns})
         except BadTextRow as bad:
             raise self._explained(bad, int(blocks[bad.item]), int(rows[bad.item]), int(starts[bad.item])) from None
 
@@ -208,12 +217,10 @@ class TextSource(Source):
         return self._checksum
 
     def shapes(self) -> set[Shape]:
-        arrays = {name: kind for name, kind in self._types.items() if kind not in ("str", "object")}
-        return {(name, None if kind.startswith("list") else ()) for name, kind in arrays.items()}
+        return shapes_of(self.types)
 
     def schema(self) -> list[str]:
-        """A column with decimal commas counts as strings here, since a state holds however those are read."""
-        return sorted(f"{name}: {'str' if kind == COMMA_FLOAT else kind}" for name, kind in self._types.items())
+        return schema_of(self.types)
 
     def cache_key(self) -> str:
         return self._identity

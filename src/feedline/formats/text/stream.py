@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 from feedline.errors import ConfigError
+from feedline.formats.groups import next_read_size
 from feedline.formats.registry import LFS_POINTER
 from feedline.formats.text.syntax import ENCODING_REMEDY, count_lines
 from feedline.storage.codecs import BadCompression, codec_of, decompress_stream
@@ -20,6 +21,7 @@ from feedline.storage.threads import pause
 CHUNK = 1 << 20  # small enough to stay in a CPU's cache while it is parsed
 
 _LOCAL_READ, _REMOTE_READ = 1 << 20, 16 << 20
+_GROUP_CHUNK = 1 << 18
 _COMPRESSED_CHUNK = 1 << 18  # decompressors copy what is left of it at each call
 _BYTE_ORDER_MARKS = {  # UTF-32's first, since one of them starts like UTF-16's
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -37,14 +39,17 @@ class TextStream:
     Compression is told by the first bytes, not the name. A byte-order mark overrules `encoding`.
     """
 
-    def __init__(self, file: StoredFile, encoding: str, progress: Progress = no_progress) -> None:
+    def __init__(
+        self, file: StoredFile, encoding: str, progress: Progress = no_progress, group_size: int | None = None
+    ) -> None:
+        """With a `group_size`, it fetches and holds little more than has been asked for."""
         path = file.url
-        head, chunks = peek(_stored(file, progress), _LOOKED_AT)
+        head, chunks = peek(stored_bytes(file, 0, progress, group_size), _LOOKED_AT)
         if head.startswith(LFS_POINTER):
             raise LfsPointer(path, "it is a Git LFS pointer")
         codec = codec_of(head)
         if codec:
-            head, chunks = peek(_decompressed(path, codec, chunks), _LOOKED_AT)
+            head, chunks = peek(_decompressed(path, codec, chunks, _GROUP_CHUNK if group_size else CHUNK), _LOOKED_AT)
         mark = next((mark for mark in _BYTE_ORDER_MARKS if head.startswith(mark)), b"")
         encoding, chunks = _BYTE_ORDER_MARKS.get(mark, encoding), after(chunks, len(mark))
         if encoding in ("utf-16", "utf-32") and head:
@@ -106,15 +111,18 @@ def cut(chunks: Iterable[bytes], size: int = CHUNK) -> Iterator[bytes]:
             yield bytes(chunk[start : start + size])
 
 
-def _stored(file: StoredFile, progress: Progress) -> Iterator[bytes]:
-    """Yields a file's bytes, read by ranges, so that a failure repeats little and a pause holds no connection."""
-    store, form, start = file.location.store, file.contents().forms[0], 0
+def stored_bytes(
+    file: StoredFile, first: int, progress: Progress = no_progress, group_size: int | None = None
+) -> Iterator[bytes]:
+    """Yields a file's bytes from `first` on, by ranges, so that a failure repeats little and a pause holds no socket."""
+    store, form, start = file.location.store, file.contents().forms[0], first
 
     def read(start: int, stop: int) -> list[bytes]:
         return list(form.chunks((start, stop))[1])
 
     while start < file.size:
-        stop = min(start + (_LOCAL_READ if store.is_local else _REMOTE_READ), file.size)
+        size = next_read_size(group_size, start - first) if group_size else _REMOTE_READ
+        stop = min(start + (min(size, _LOCAL_READ) if store.is_local else size), file.size)
         try:
             chunks: Iterable[bytes] = store.with_retries(partial(read, start, stop), file.url)
         except NoRanges:
@@ -130,9 +138,9 @@ def _is_binary(head: bytes) -> bool:
     return head.count(0) > max(len(head) // 100, 1)
 
 
-def _decompressed(path: str, codec: str, chunks: Iterable[bytes]) -> Iterator[bytes]:
+def _decompressed(path: str, codec: str, chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
     try:
-        yield from decompress_stream(codec, cut(chunks, _COMPRESSED_CHUNK), CHUNK)
+        yield from decompress_stream(codec, cut(chunks, _COMPRESSED_CHUNK), size)
     except BadCompression as error:
         raise FileFault(path, str(error)) from error
 

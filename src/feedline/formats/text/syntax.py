@@ -60,6 +60,15 @@ class Syntax(msgspec.Struct, frozen=True, tag=True):
         """Returns the whole rows in text that begins between two rows. Raises BadText."""
         raise NotImplementedError
 
+    def split_leniently(self, text: bytes) -> FoundRows:
+        """Does what `split` does, but leaves it to `decode` to refuse a row whose end is clear."""
+        return self.split(text)
+
+    @property
+    def has_a_row_per_line(self) -> bool:
+        """Whether rows can be found from anywhere in the text."""
+        return False
+
     def rows_only(self, chunks: Iterable[bytes]) -> Iterable[bytes]:
         """Returns a whole file's text, with spaces in place of anything around the rows. Raises BadText."""
         return chunks
@@ -112,8 +121,8 @@ class TypeInference(ABC):
 class Splitter:
     """Cuts a stream of text into whole rows. `rest` is the text not yet dealt with, which BadText refers to."""
 
-    def __init__(self, syntax: Syntax) -> None:
-        self._syntax, self.rest = syntax, b""
+    def __init__(self, syntax: Syntax, is_lenient: bool = False) -> None:
+        self._split, self.rest = syntax.split_leniently if is_lenient else syntax.split, b""
 
     def find_rows(self, chunks: Iterable[bytes]) -> Iterator[FoundRows]:
         waiting: list[bytes] = []
@@ -132,7 +141,7 @@ class Splitter:
 
     def _take(self, chunks: list[bytes]) -> Iterator[FoundRows]:
         self.rest = b"".join([self.rest, *chunks])
-        found = self._syntax.split(self.rest)
+        found = self._split(self.rest)
         too_long = found.starts[found.stops - found.starts > LONGEST_ROW]
         if len(too_long) or len(self.rest) - found.used > LONGEST_ROW + 1:
             raise BadText(
@@ -202,6 +211,10 @@ class Lines(Syntax, frozen=True):
 
     def split(self, text: bytes) -> FoundRows:
         return split_lines(text, self.keep_blank)
+
+    @property
+    def has_a_row_per_line(self) -> bool:
+        return True
 
     def inference(self) -> TypeInference:
         return _LinesInference()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from feedline._checks import columns_among, listed
 from feedline.errors import DataError
 from feedline.formats.registry import suffix_of
+from feedline.formats.source import Shape
 from feedline.formats.text.csv import COMMA_FLOAT, WRITTEN_NUMBERS, Delimited
 from feedline.formats.text.index import TextIndex
 from feedline.formats.text.syntax import (
@@ -40,7 +41,9 @@ _DOUBTFUL_POINT = re.compile(r"' *[-+]?[1-9]\d{0,2}\.\d{3} *'")  # as an example
 _REMEDY = "Open the files separately, or choose other columns with columns="
 
 
-def json_types(files: Indexes, columns: Columns, may_need_field: bool = False) -> dict[str, str]:
+def json_types(
+    files: Indexes, columns: Columns, may_need_field: bool = False, has_more_files: bool = False
+) -> dict[str, str]:
     """Returns the type of each column of JSON files.
 
     Keys may come and go. Files conflict if they share no key, or no kind of value under one.
@@ -48,7 +51,7 @@ def json_types(files: Indexes, columns: Columns, may_need_field: bool = False) -
     first_url, first = next(iter(files.items()))
     for url, index in files.items():
         if may_need_field and suffix_of(url) not in (".jsonl", ".ndjson"):
-            _refuse_rows_in_one_object(url, index.kinds, is_only_file=len(files) == 1)
+            _refuse_rows_in_one_object(url, index.kinds, is_only_file=len(files) == 1 and not has_more_files)
         if not index.kinds.keys() & first.kinds.keys():
             raise DataError(
                 f"{url} has the keys {listed(index.kinds)}, and {first_url} has {listed(first.kinds)}, so they are not "
@@ -57,7 +60,7 @@ def json_types(files: Indexes, columns: Columns, may_need_field: bool = False) -
     merged = _merged(files, columns)
     for name in merged:
         _refuse_conflict(name, [(url, _families(index.kinds.get(name, 0))) for url, index in files.items()])
-    return {name: _json_type(kinds & ~(ONLY_ROW | RECORDS)) for name, kinds in merged.items()}
+    return {name: json_type(kinds) for name, kinds in merged.items()}
 
 
 def _refuse_rows_in_one_object(url: str, kinds: Mapping[str, int], is_only_file: bool) -> None:
@@ -96,6 +99,16 @@ def table_types(files: Indexes, columns: Columns, dtypes: Mapping[str, str], dec
     has_commas = any(kinds & DECIMAL_COMMA and not kinds & TEXT for kinds in every.values())
     with_commas = {url for url, index in files.items() if decimal or (has_commas and _has_semicolons(index))}
     return {name: _table_type(name, kinds, dtypes.get(name), files, with_commas) for name, kinds in merged.items()}
+
+
+def later_table_type(url: str, name: str, first_type: str, kinds: int) -> str:
+    """Returns a column's type in rows that hold `kinds`, where only the first rows were looked at before."""
+    if first_type != "str" and kinds & TEXT:
+        raise DataError(
+            f"Column {name!r} holds text in {url}, and {first_type} values in the first rows. To read it as text, pass "
+            f"dtypes={{{name!r}: 'str'}}."
+        )
+    return "float64" if first_type == "int64" and kinds & (FLOAT | POWER | NAN_WORD) else first_type
 
 
 def _has_semicolons(index: TextIndex) -> bool:
@@ -166,7 +179,8 @@ def _refuse_conflict(name: str, held: list[tuple[str, set[str]]]) -> None:
                 )
 
 
-def _json_type(kinds: int) -> str:
+def json_type(kinds: int) -> str:
+    kinds &= ~(ONLY_ROW | RECORDS)
     items, own = divmod(kinds, 1 << ITEM_SHIFT)
     if own == LIST and (item := _number_type(items or INT)):
         return f"list<{item}>"
@@ -184,3 +198,13 @@ def _number_type(kinds: int) -> str | None:
 def _families(kinds: int) -> set[str]:
     names = {BOOL: "booleans", NUMBERS: "numbers", TEXT: "strings", OBJECT: "objects", LIST: "lists"}
     return {name for flags, name in names.items() if kinds & flags}
+
+
+def shapes_of(types: Mapping[str, str]) -> set[Shape]:
+    arrays = {name: kind for name, kind in types.items() if kind not in ("str", "object")}
+    return {(name, None if kind.startswith("list") else ()) for name, kind in arrays.items()}
+
+
+def schema_of(types: Mapping[str, str]) -> list[str]:
+    """A column with decimal commas counts as strings here, since a state holds however those are read."""
+    return sorted(f"{name}: {'str' if kind == COMMA_FLOAT else kind}" for name, kind in types.items())

@@ -111,11 +111,6 @@ class TokenFiles:
         return dtype
 
     def _mask_starts(self, cache: Cache | None) -> Ints:
-        if len(self.masks) != len(self.files):
-            raise ConfigError(
-                f"There are {len(self.masks):,} mask files, such as {self.masks[0].url}, for {len(self.files):,} files "
-                "of tokens. Pass masks= with one for each, in the same order."
-            )
         dtypes, (starts, *_) = _headers(self.masks, [], cache)
         for file, tokens, mask, dtype, start in zip(self.files, self.tokens, self.masks, dtypes, starts, strict=True):
             if dtype not in ("", "bool", "uint8", "int8"):

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from feedline._checks import check_int, columns_among, listed, one_of
+from feedline._checks import listed
 from feedline.errors import ConfigError, DataError, printable
 from feedline.formats.columns import Column, Dense, Table, Vectors
 from feedline.formats.source import ConcatReader, Shape, Source, checksum_of, spread
-from feedline.formats.spans import EvenBlockSource, numeric_dtype
-from feedline.formats.tokens.files import TokenFiles, offset_files, split_off_masks, with_indexes
+from feedline.formats.spans import EvenBlockSource
+from feedline.formats.tokens.files import TokenFiles
 from feedline.formats.tokens.rows import DocumentRows, FileRows, MegatronRows, RowRule, WindowRows
 from feedline.native import Bytes, Ints, locate
 from feedline.order.keys import digest
@@ -22,11 +21,7 @@ from feedline.storage.blocks import FetchedBlocks
 from feedline.storage.cache import Cache
 from feedline.storage.derived import derived_arrays
 from feedline.storage.listing import StoredFile
-from feedline.storage.paths import Paths
 from feedline.storage.ranges import ByteRanges
-
-_LONGEST_ROW = 2**31 - 1
-_CALLER_OF_OPEN = 6  # as a warning's stacklevel
 
 TOKENS, MASK, MODE = "input_ids", "label_mask", "mode"
 
@@ -37,60 +32,12 @@ _SAMPLED_FILES, _SAMPLED_BYTES = 3, 4096
 _ENOUGH_PAIRS = 32
 
 
-def open_tokens(
-    files: Sequence[StoredFile],
-    columns: str | Iterable[str] | None,
-    cache: Cache | None,
-    *,
-    dtype: Any = None,
-    seq_len: int | None = None,
-    stride: int | None = None,
-    tail: str | None = None,
-    eos_id: int | None = None,
-    masks: Paths | None = None,
-    vocab_size: int | None = None,
-    fetch: str | None = None,
-) -> TokenSource:
-    one_of("tail", tail, (None, "drop", "keep"))
-    one_of("fetch", fetch, (None, "blocks", "ranges"))
-    window = _window(seq_len, stride, tail, eos_id)
-    eos_id = None if eos_id is None else check_int("eos_id", eos_id)
-    vocab_size = None if vocab_size is None else check_int("vocab_size", vocab_size, 1)
-    dtype = None if dtype is None else numeric_dtype("dtype", dtype)
-
-    files, mask_files = split_off_masks(files, masks, cache)
-    catalog = TokenFiles(*with_indexes(files, cache), mask_files, dtype, cache)
-    if vocab_size:
-        check_vocabulary(catalog, vocab_size, cache)
-    has_modes = window is None and catalog.all_or_none(catalog.modes_at > 0, "is multimodal")
-    stored = tuple(name for name, is_stored in ((TOKENS, True), (MASK, mask_files), (MODE, has_modes)) if is_stored)
-    chosen = stored if columns is None else columns_among(columns, stored)
-
-    rows = _rows(catalog, window, tail == "keep", eos_id, MODE in chosen, cache)
-    _report_losses(catalog, rows, tail)
-    return TokenSource(catalog, rows, chosen, cache, vocab_size, fetch)
-
-
-def _window(seq_len: int | None, stride: int | None, tail: str | None, eos_id: int | None) -> tuple[int, int] | None:
-    """Returns the length of a row, and the distance from one to the next."""
-    if seq_len is None:
-        if stride is not None or tail == "keep":
-            raise ConfigError("stride= and tail='keep' are about windows of a fixed length. Pass seq_len= too.")
-        return None
-    if eos_id is not None:
-        raise ConfigError(
-            "seq_len= makes rows that run across documents, and eos_id= rows that are documents. Pass one of them. "
-            "For whole documents in rows of one length, pass eos_id= and then call ds.pack(length)."
-        )
-    length = check_int("seq_len", seq_len, 1, _LONGEST_ROW)
-    return length, length if stride is None else check_int("stride", stride, 1, length)
-
-
-def _rows(
+def choose_rows(
     catalog: TokenFiles,
     window: tuple[int, int] | None,
     keep_tail: bool,
     eos_id: int | None,
+    offsets: Sequence[StoredFile | None],
     with_modes: bool,
     cache: Cache | None,
 ) -> RowRule:
@@ -103,7 +50,6 @@ def _rows(
     if catalog.all_or_none(catalog.widths > 0, "has two dimensions"):
         widths = np.maximum(catalog.widths, 1)
         return WindowRows(catalog.tokens, widths, widths, keep_tail)
-    offsets = offset_files(catalog.files, cache)
     for file, size, found in zip(catalog.files, catalog.sizes, offsets, strict=True):
         if eos_id is None and size and not found:
             raise ConfigError(
@@ -113,7 +59,7 @@ def _rows(
     return DocumentRows(catalog, offsets, eos_id, cache)
 
 
-def _report_losses(catalog: TokenFiles, rows: RowRule, tail: str | None) -> None:
+def report_losses(catalog: TokenFiles, rows: RowRule, tail: str | None) -> None:
     """Warns of tokens that are in no row. `tail="drop"` consents to losing the ends of files, but not whole files."""
     is_windows = isinstance(rows, WindowRows)
     unused = [catalog.files[number].url for number in np.flatnonzero(rows.counts == 0).tolist()]

@@ -1,0 +1,232 @@
+"""Parquet files with no index of the whole: the source of files that have only been listed, and one file in groups.
+
+A row group is cut into groups of equally many rows, by what its footer says of the columns that are read.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from feedline.formats.arrow.rows import BadValue
+from feedline.formats.arrow.source import ArrowTypedSource, undecodable_row
+from feedline.formats.arrow.types import decoders_of
+from feedline.formats.columns import Table
+from feedline.formats.decoded import block_column, pick_rows
+from feedline.formats.groups import WHOLE, Group, Part, from_shared_pass, next_read_size
+from feedline.formats.listed import ListedSource
+from feedline.formats.parquet.footers import (
+    Partitions,
+    chunk_fields,
+    damaged,
+    parsed_footer,
+    partitions_of,
+    read_footers,
+    repeated,
+    width_of,
+)
+from feedline.formats.parquet.source import (
+    RowGroupDecoder,
+    RowGroupSource,
+    chosen_columns,
+    may_stay_coded,
+    open_row_groups,
+)
+from feedline.formats.source import Source
+from feedline.native import Ints
+from feedline.storage.cache import Cache
+from feedline.storage.fetching import joined_spans
+from feedline.storage.listing import StoredFile
+from feedline.storage.processes import library_call
+
+# These two shape the order.
+_LARGE_ROW_GROUP = 64 << 20  # bytes as decoded; lanes that share a larger one take its groups by turns
+_LONGEST_GUESS = 1 << 12  # bytes, for a text that is stored as a dictionary's code
+
+_BUFFER = 1 << 15  # pyarrow's own, which only has to cover a page's header
+
+
+class _Columns(ArrowTypedSource):
+    """These are the columns of files whose rows have not been counted."""
+
+    def read(self, rows: Ints, columns: Sequence[str]) -> Table:
+        return {}
+
+
+class ListedRowGroups(ListedSource):
+    """Parquet files whose columns are known. A column that a file lacks is null there."""
+
+    def __init__(
+        self, files: Sequence[StoredFile], schema: pa.Schema, partitions: Partitions, cache: Cache | None
+    ) -> None:
+        super().__init__(RowGroupSource.format, files, cache)
+        self._schema, self._partitions, self._first = schema, partitions, _Columns(schema, cache)
+
+    def open_all(self) -> Source:
+        footers = read_footers(self.files, self._cache)
+        return RowGroupSource(self.files, footers, self._schema, self._partitions, self._cache)
+
+    def _schema_with(self, url: str, stored: pa.Schema) -> pa.Schema:
+        """Returns the types in which to read a file, or refuses its columns."""
+        return self._schema
+
+    def groups(self, part: Part, size: int, start: int = 0) -> Iterator[Group]:
+        file = self.files[part.file]
+        footer, _ = parsed_footer(file, None)
+        if not footer.metadata.num_rows:
+            return
+        values = {name: values[part.file] for name, values in self._partitions.items()}
+        reader = _FileReader(file, footer, self._schema_with(file.url, footer.schema_arrow), values, size)
+        wanted = part.among(reader.row_groups[-1].numbers.stop, 0)
+        for each in reader.row_groups:
+            numbers = each.numbers
+            low, high = max(wanted.start, numbers.start), min(wanted.stop, numbers.stop)
+            if low >= high or numbers.stop <= start:
+                continue
+            if each.size > _LARGE_ROW_GROUP:  # its later rows are reached only by decoding all before them
+                share = Part(part.file, *((end - numbers.start) * WHOLE // len(numbers) for end in (low, high)))
+                key, new_pass = (self, part.file, size, each.number), partial(reader.groups, each, numbers)
+                yield from from_shared_pass(key, share, start, new_pass)
+            else:
+                yield from reader.groups(each, range(max(low, start), high))
+
+
+class ListedParquet(ListedRowGroups):
+    """Plain Parquet files, with the columns of the first that has rows, and any that the names of folders hold."""
+
+    def __init__(self, files: Sequence[StoredFile], columns: str | Iterable[str] | None, cache: Cache | None) -> None:
+        self._chosen = columns if columns is None or isinstance(columns, str) else list(columns)
+        for file in (*files, files[0]):  # the writer of a file with no rows had to guess the types
+            footer, self._checksum = parsed_footer(file, cache)
+            if footer.metadata.num_rows:
+                break
+        self._first_schema, self._in_folders = {file.url: footer.schema_arrow}, partitions_of(files)
+        super().__init__(files, *chosen_columns(self._first_schema, self._in_folders, self._chosen), cache)
+
+    def open_all(self) -> Source:
+        return open_row_groups(self.files, self._chosen, self._cache)
+
+    def probes(self) -> list[str | None]:
+        return [f"{self._checksum:08x}"]
+
+    def _schema_with(self, url: str, stored: pa.Schema) -> pa.Schema:
+        return chosen_columns({**self._first_schema, url: stored}, self._in_folders, self._chosen)[0]
+
+
+class _RowGroup(NamedTuple):
+    number: int
+    rows: range  # in the file
+    size: int  # about how many bytes the columns that are read decode to
+    step: int  # the rows in each of its groups
+    numbers: range  # of those groups
+    coded: list[int]  # the leaves to keep as dictionaries
+
+
+class _FileReader:
+    """This decodes some columns of one file, a page at a time."""
+
+    def __init__(
+        self, file: StoredFile, footer: pq.ParquetFile, schema: pa.Schema, values: dict[str, object], size: int
+    ) -> None:
+        self.url, self.schema, self.decoders = file.url, schema, decoders_of(schema, None)
+        self._file, self._metadata, self._values = file, footer.metadata, values
+        paths = enumerate(footer.reader.column_paths)
+        leaves = {leaf: path[0] for leaf, path in paths if path[0] in schema.names and path[0] not in values}
+        widths = {leaf: width_of(footer.schema.column(leaf)) for leaf in leaves}
+        self._stored = list(dict.fromkeys(leaves.values()))
+        self.row_groups: list[_RowGroup] = []
+        spans, first_row, first_group = [], 0, 0
+        for number in range(self._metadata.num_row_groups):
+            row_group = self._metadata.row_group(number)
+            if (rows := row_group.num_rows) <= 0:
+                continue
+            total, coded = rows, []
+            for leaf, name in leaves.items():
+                start, length, decoded_size, is_coded = chunk_fields(chunk := row_group.column(leaf), widths[leaf])
+                if min(start, length, decoded_size) < 0 or start + length > file.size:
+                    raise damaged(file, "its footer places data outside the file")
+                spans.append((start, start + length))
+                total += max(decoded_size, _size_of_coded_text(chunk))
+                coded += [leaf] if is_coded and may_stay_coded(schema.field(name).type) else []
+            step = -(-rows // -(-total // size))
+            numbers = range(first_group, first_group + -(-rows // step))
+            self.row_groups.append(_RowGroup(number, range(first_row, first_row + rows), total, step, numbers, coded))
+            first_row, first_group = first_row + rows, numbers.stop
+        if first_row != self._metadata.num_rows:
+            raise damaged(file, "its row groups do not add up to its rows")
+        self._read = _ReadAhead(file, np.array(spans, np.int64).reshape(-1, 2), len(leaves), size)
+
+    def groups(self, row_group: _RowGroup, numbers: range) -> Iterator[Group]:
+        """Yields some of a row group's groups. It must decode those before them too."""
+        step, options = row_group.step, {"buffer": _BUFFER, "coded": row_group.coded}
+        decoder = RowGroupDecoder(
+            self._file, self._metadata, row_group.number, self._stored, self._read, rows_at_a_time=step, **options
+        )
+        for number in range(row_group.numbers.start, numbers.stop) if numbers else ():
+            rows = row_group.rows[(number - row_group.numbers.start) * step :][:step]
+            table = decoder.next_rows(len(rows)) if self._stored else None
+            if number in numbers:
+                yield _ParquetGroup(self, number, rows, table)
+
+    def column(self, table: pa.Table | None, name: str, rows: int) -> pa.Array:
+        if table is None or name not in self._stored:
+            return repeated(self._values.get(name), self.schema.field(name).type, rows)
+        return table[name].chunk(0) if table[name].num_chunks == 1 else table[name].combine_chunks()
+
+
+def _size_of_coded_text(chunk: pq.ColumnChunkMetaData) -> int:
+    """Guesses how many bytes the dictionary codes in a chunk stand for, from how many bits a code takes."""
+    first = chunk.dictionary_page_offset or 0
+    if chunk.physical_type != "BYTE_ARRAY" or not 0 < first < chunk.data_page_offset or chunk.num_values <= 0:
+        return 0
+    dictionary = chunk.data_page_offset - first
+    bits = 8 * max(chunk.total_compressed_size - dictionary, 0) // chunk.num_values
+    return int(chunk.num_values * min(2 * dictionary >> min(bits, 63), _LONGEST_GUESS))
+
+
+class _ReadAhead:
+    """This serves pyarrow's small reads from larger ones, which stay among the chunks that are wanted."""
+
+    def __init__(self, file: StoredFile, chunks: Ints, leaves: int, group_size: int) -> None:
+        self._file, self._leaves, self._group_size, self._fetched = file, leaves, group_size, 0
+        self._spans = list(joined_spans(chunks[:, 0], chunks[:, 1]))
+        self._held: list[tuple[int, bytes]] = []  # the latest reads, since columns are read by turns
+
+    def __call__(self, start: int, stop: int) -> bytes | memoryview:
+        first, data = next((each for each in self._held if 0 <= start - each[0] < len(each[1])), (start, b""))
+        if stop > (reached := first + len(data)):
+            _, end = self._spans[max(bisect_right(self._spans, (start, self._file.size)) - 1, 0)]
+            ahead = next_read_size(self._group_size, self._fetched)
+            more = self._file.read(reached, max(stop, min(reached + ahead, end)))
+            self._fetched += len(more)
+            others = [each for each in self._held if each[1] is not data]
+            first, data = start, data[start - first :] + more
+            self._held = [(first, data), *others][: self._leaves]
+        return memoryview(data)[start - first : stop - first]
+
+
+class _ParquetGroup(Group):
+    def __init__(self, reader: _FileReader, number: int, rows: range, table: pa.Table | None) -> None:
+        self._reader, self._first_row, self._table = reader, rows.start, table
+        self.number, self.rows = number, len(rows)
+
+    def read(self, rows: Ints, columns: Sequence[str]) -> Table:
+        reader, table = self._reader, {}
+        with library_call():
+            for name in columns:
+                kind = reader.schema.field(name).type
+                column = block_column(reader.column(self._table, name, self.rows), kind)
+                try:
+                    table[name] = pick_rows([column], np.zeros_like(rows), rows, kind, reader.decoders.get(name))
+                except BadValue as error:
+                    raise undecodable_row(reader.url, self._first_row + int(rows[error.item]), name, error) from error
+        return table
+
+    def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
+        return [self._reader.url] * len(rows), self._first_row + rows
