@@ -128,12 +128,12 @@ def test_a_state_covers_a_filters_mask_not_its_function():
 @pytest.mark.parametrize("fn", [lambda batch: True, lambda batch: batch["id"] % 2, lambda batch: [True], "id > 3"])
 def test_a_filter_must_return_a_mask(fn):
     with pytest.raises(fl.ConfigError, match="mask|boolean for each row"):
-        fl.range(10).filter(fn)
+        len(fl.range(10).filter(fn))
 
 
 def test_an_error_in_a_filter_keeps_its_type_and_names_the_rows():
     with pytest.raises(FileNotFoundError, match="rows 0 to 9"):
-        fl.range(10).filter(lambda batch: open("/no such file").close(), cache_key="a")
+        len(fl.range(10).filter(lambda batch: open("/no such file").close(), cache_key="a"))
 
 
 def test_two_views_with_one_cache_on_two_ranks_are_disjoint_and_complete(tmp_path):

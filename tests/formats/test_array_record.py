@@ -132,7 +132,7 @@ def test_the_helper_process_reports_damage_and_is_replaced_if_it_dies(tmp_path, 
     assert all_of(ds) == records(5)
     (tmp_path / "b.array_record").write_bytes(b"text")
     with pytest.raises(fl.DataError, match="b.array_record: it is not a complete ArrayRecord file"):
-        fl.open(tmp_path)
+        len(fl.open(tmp_path))
     second = processes.running_helper()
     second.control.close()
     assert second is not first and second.process.wait(60) == 0

@@ -158,7 +158,7 @@ def test_lists_that_only_seem_to_have_one_length(tmp_path, tune):
     for ds in (fl.open(live), stored := fl.open(write(tmp_path / "a.arrow", table, 40))):
         for rows in [rng.integers(limit, size=100) for limit in (160, 160, 160, 200, 200, 160)]:
             assert [row.tolist() for row in ds.ragged().take(rows)["v"]] == [expected[row] for row in rows]
-    assert stored._stage.source._lengths[0].tolist() == [2, 2, 3, 0, -1]
+    assert stored._stage.source.counted()._lengths[0].tolist() == [2, 2, 3, 0, -1]
 
 
 def test_a_bad_offset_fails_its_own_rows_only(tmp_path):
@@ -216,7 +216,7 @@ def test_compressed_record_batches_within_a_small_budget(tmp_path, budgets):
     budgets(memory=20_000)
     ds = fl.open(write(tmp_path / "a.arrow", tokens(0, 300, 64), 10, compression="zstd"))
     assert_reads_as(ds, tokens(0, 300, 64))
-    assert 0 < len(ds._stage.source._decoded._arrays.held) < 5
+    assert 0 < len(ds._stage.source.counted()._decoded._arrays.held) < 5
 
 
 @pytest.mark.parametrize("fetch", [None, "ranges"])
@@ -234,6 +234,7 @@ def test_a_state_is_not_accepted_unchecked_while_the_store_refuses_its_rows(tmp_
     state = fl.Loader(fl.open(write(tmp_path / "a.arrow", tokens(0, 30))), 2).state_dict()
     write(tmp_path / "a.arrow", tokens(1, 31))
     ds = fl.open(bucket.upload(tmp_path), storage_options=bucket.options, cache=False)
+    assert len(ds) == 30
     bucket.proxy.fault = lambda request: (403, "AccessDenied")
     with pytest.warns(UserWarning, match="cannot be fingerprinted"), pytest.raises(fl.DataError, match="be checked"):
         fl.Loader(ds, 2).load_state_dict(state)
@@ -277,7 +278,7 @@ def test_conflicting_schemas(tmp_path, other, message):
     write(tmp_path / "a.arrow", pa.table({"n": [1], "x": [1]}))
     write(tmp_path / "b.arrow", pa.table(other))
     with pytest.raises(fl.DataError, match=message):
-        fl.open(tmp_path)
+        len(fl.open(tmp_path))
     assert list(fl.open(tmp_path, columns=["n"])) == [{"n": 1}, {"n": 2}]
     with pytest.raises(fl.ConfigError, match="no column 'y'. The columns are 'n', 'x'"):
         fl.open(tmp_path, columns=["y"])

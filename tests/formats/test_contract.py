@@ -283,4 +283,4 @@ def test_a_damaged_file_is_named(corpus, tmp_path):
 def test_files_that_conflict_are_named(corpus, tmp_path):
     odd = corpus.write(tmp_path / "odd", [{"id": ["a", "b"], "input_ids": np.ones((2, 8), np.int32)}])
     with pytest.raises(fl.FeedlineError, match=re.escape(str(odd))):
-        corpus.open([corpus.folder, odd])
+        len(corpus.open([corpus.folder, odd]))

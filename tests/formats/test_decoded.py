@@ -44,7 +44,9 @@ def huge(tmp_path, monkeypatch, tune):
 
 def held_bytes(ds):
     (source,) = sources_of(ds._stage)
-    return sum(held.size for block in list(source._blocks.block_cache.held.values()) for held in block.values())
+    return sum(
+        held.size for block in list(source.counted()._blocks.block_cache.held.values()) for held in block.values()
+    )
 
 
 def entries(cache):
@@ -141,7 +143,7 @@ def test_a_stage_that_reads_some_columns_still_uses_the_cache(corpus, budgets, d
     packed = fl.open(corpus).pack(128, columns=[])
     budgets(memory=4 * BLOCK)
     decoded.clear()
-    sources_of(packed._stage)[0]._blocks.block_cache.held.clear()
+    sources_of(packed._stage)[0].counted()._blocks.block_cache.held.clear()
     with pytest.warns(UserWarning, match="into the cache"):
         batches = one_epoch(packed.shuffle(0), 100, prefetch=0)
     assert sum(int(batch["input_ids"].sum()) for batch in batches) == sum(range(2000)) * 64 + 2000 * sum(range(1, 65))

@@ -68,7 +68,7 @@ def test_the_block_rule_is_fixed(tmp_path, monkeypatch):
         source, "cut_row_groups", lambda *args, cut=source.cut_row_groups: seen.append(args[1].tolist()) or cut(*args)
     )
     seen = []
-    fl.open(path), fl.open(path, columns=["id"])
+    len(fl.open(path)), len(fl.open(path, columns=["id"]))
     assert seen == [[100 * (8 + 8 * 2 + 4) + stored]] * 2
 
 
@@ -101,7 +101,7 @@ def test_what_writers_do_differently_is_no_conflict(tmp_path):
 def test_a_conflict_names_both_files(tmp_path, other, complaint):
     write_each(tmp_path, {"id": [0], "x": [1]}, {"id": [1], "x": [None]}, {"id": [2], **other})
     with pytest.raises(fl.DataError, match=complaint):
-        fl.open(tmp_path)
+        len(fl.open(tmp_path))
     assert order(fl.open(tmp_path, columns=["id"])) == [0, 1, 2]
 
 
@@ -163,7 +163,7 @@ def test_a_damaged_footer_names_its_file(tmp_path, change, complaint):
     data = path.read_bytes()
     path.write_bytes(data[:4] + data[-2000:] if "outside" in complaint else change(data))
     with pytest.raises(fl.DataError, match=rf"part-0001\.parquet: .*({complaint})"):
-        fl.open(tmp_path)
+        len(fl.open(tmp_path))
 
 
 def test_damaged_pages_stop_the_run_at_their_batch(tmp_path):
@@ -205,7 +205,7 @@ def test_a_warm_start_parses_no_footer(tmp_path, monkeypatch):
 def test_a_filter_decodes_only_its_columns(tmp_path, monkeypatch):
     decoded = counted(monkeypatch, source.RowGroupReader, "decode")
     ds = fl.open(write_parquet(tmp_path, 2, 20, 10)).filter(lambda batch: batch["id"] % 3 == 0, columns=["id"])
-    assert {tuple(names) for _, names in decoded} == {("id",)}
+    assert len(ds) == 14 and {tuple(names) for _, names in decoded} == {("id",)}
     assert checked_ids(one_epoch(ds)) == list(range(0, 40, 3))
 
 

@@ -152,9 +152,9 @@ def test_files_need_the_same_columns(table, tmp_path):
     table("a,c\n3,4\n", "u.csv")
     (tmp_path / "v.csv").touch()
     with pytest.raises(fl.DataError, match=r"t.csv has no column 'c', which .*u.csv has"):
-        fl.open(tmp_path)
+        len(fl.open(tmp_path))
     assert list(fl.open(tmp_path, columns=["a"])) == [{"a": 1}, {"a": 3}]
-    with pytest.raises(fl.ConfigError, match="no column 'z'.*'a', 'b', 'c'"):
+    with pytest.raises(fl.ConfigError, match="no column 'z'.*'a', 'b'"):
         fl.open(tmp_path, columns=["z"])
 
 
@@ -208,7 +208,7 @@ def test_an_odd_cell_is_judged_among_all_files(table, tmp_path):
     table(f"a;b\n{MANY}")
     table("a;b\nx;oops\n", "u.csv")
     with pytest.raises(fl.DataError, match="line 2 of .*u.csv.*'oops'"):
-        fl.open(tmp_path)
+        len(fl.open(tmp_path))
 
 
 def test_one_column_can_show_that_commas_are_decimal(table):

@@ -188,11 +188,11 @@ def test_files_that_conflict(opened, tmp_path):
     opened([{"id": 1, "text": "a"}])
     opened([{"id": "x", "text": "b", "more": 1}], "u.jsonl")
     with pytest.raises(fl.DataError, match=r"'id' holds \w+ in .*[tu].jsonl, but \w+ in .*[tu].jsonl"):
-        fl.open(tmp_path)
+        len(fl.open(tmp_path))
     assert list(fl.open(tmp_path, columns=["more"])) == [{"more": None}, {"more": 1}]
     opened([{"licence": "MIT"}], "v.jsonl")
     with pytest.raises(fl.DataError, match="v.jsonl has the keys 'licence'"):
-        fl.open(tmp_path, columns=["text"])
+        len(fl.open(tmp_path, columns=["text"]))
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])

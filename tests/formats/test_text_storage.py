@@ -138,6 +138,7 @@ def test_a_file_that_changes_while_open_is_an_error(tmp_path):
 
 def test_the_cache_may_vanish(mixed, tmp_path, work):
     ds = fl.open(mixed, cache=tmp_path / "cache")
+    assert len(ds) == 1000
     shutil.rmtree(tmp_path / "cache")
     assert checked_ids(ds.take([row]) for row in range(0, 1000, 50)) == list(range(0, 1000, 50))
     assert work.count("unpack") == 2  # reading in order goes through each packed file once
@@ -175,8 +176,8 @@ def test_ranks_that_start_together_scan_each_file_once(tmp_path):
 
         scans, real = [], index.TextStream
         index.TextStream = lambda *args: scans.append(1) or real(*args)
-        ds = fl.open(sys.argv[1])
-        print(json.dumps([len(scans), ds[1799]["id"], "pyarrow" in sys.modules]))
+        last = fl.open(sys.argv[1])[1799]
+        print(json.dumps([len(scans), last["id"], "pyarrow" in sys.modules]))
     """
     ranks = [start_python(code, tmp_path / "data", env={"TQDM_DISABLE": "1"}) for _ in range(3)]
     scans, last_ids, imported = zip(*map(finish, ranks), strict=True)
@@ -201,7 +202,7 @@ def test_an_object_store_is_downloaded_once(mixed, bucket):
         ds = fl.open(url, storage_options=bucket.options).shuffle(0, window=4)
         assert checked_ids(fl.Loader(ds, 40)) and order(ds) == order(fl.open(mixed).shuffle(0, window=4))
     gets = [request for request in bucket.proxy.requests if request.method == "GET" and ".jsonl" in request.path]
-    assert len(gets) == 3
+    assert len(gets) == 1 + 3  # opening looks at the start of the first
 
 
 @pytest.mark.parametrize("cache", ["cleared", False])

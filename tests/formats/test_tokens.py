@@ -149,7 +149,7 @@ def test_files_that_give_no_rows_are_named(tmp_path):
     with pytest.warns(UserWarning, match="give no rows: .*empty.npy', .*short.npy'"):
         assert len(fl.open(tmp_path, dtype="uint16", seq_len=8, tail="drop")) == 2
     with pytest.raises(fl.ConfigError, match="no rows.*shorter than a row.*full.npy"):
-        fl.open(tmp_path, dtype="uint16", seq_len=17)
+        len(fl.open(tmp_path, dtype="uint16", seq_len=17))
 
 
 def test_a_scan_loses_no_token(tmp_path, tune):
@@ -168,8 +168,9 @@ def test_a_file_is_scanned_once(tmp_path, scans):
     assert rows_of(opened()) == rows_of(opened()) == documents(20)
     write_bare(tmp_path / "b.npy", joined(documents(5, 1)))
     ds = opened()
-    assert scans == ["a.npy", "b.npy"]
-    uncached = pickle.dumps(opened(cache=False))
+    assert len(ds) == 25 and scans == ["a.npy", "b.npy"]
+    assert len(without_cache := opened(cache=False)) == 25
+    uncached = pickle.dumps(without_cache)
     scans.clear()
     assert rows_of(pickle.loads(uncached)) == rows_of(pickle.loads(pickle.dumps(ds))) == documents(20) + documents(5, 1)
     assert not scans

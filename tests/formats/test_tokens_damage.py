@@ -132,7 +132,7 @@ def test_files_that_conflict(tmp_path):
         "*.npy": "d.npy has two dimensions, unlike .*e.npy",
     }.items():
         with pytest.raises(fl.DataError, match=message):
-            fl.open(tmp_path / pattern)
+            len(fl.open(tmp_path / pattern))
 
 
 @pytest.mark.parametrize(

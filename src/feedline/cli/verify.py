@@ -68,7 +68,7 @@ def lines(report: Report) -> Iterator[str]:
 def _opened(arguments: dict[str, Any]) -> tuple[list[Source], list[Damage]]:
     """Returns the sources that open and the faults of the rest. After a failure, each file is opened on its own."""
     try:
-        return sources_of(stage_of(opening.open(**arguments))), []
+        return list(map(_counted, sources_of(stage_of(opening.open(**arguments))))), []
     except StoreDownError:
         raise
     except (ConfigError, DataError) as error:
@@ -83,7 +83,7 @@ def _opened(arguments: dict[str, Any]) -> tuple[list[Source], list[Damage]]:
     sources, faults = [], []
     for file, open_file in _each_file(**arguments):
         try:
-            sources.append(open_file())
+            sources.append(_counted(open_file()))
         except StoreDownError:
             raise
         except DataError as error:
@@ -91,6 +91,11 @@ def _opened(arguments: dict[str, Any]) -> tuple[list[Source], list[Damage]]:
     if not any(fault.problem == whole.problem for fault in faults):
         faults.insert(0, whole)
     return sources, faults
+
+
+def _counted(source: Source) -> Source:
+    source.counted()
+    return source
 
 
 def _each_file(

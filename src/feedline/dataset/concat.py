@@ -10,7 +10,7 @@ from feedline._checks import check_int, listed
 from feedline._lazy import cached_property
 from feedline.dataset.map import mergeable
 from feedline.dataset.pad import as_lists, label_column
-from feedline.dataset.pipeline import read_rows
+from feedline.dataset.pipeline import count_if_quick, read_rows
 from feedline.dataset.stage import Description, Epochs, Request, Route, Settings, Stage, Traits
 from feedline.errors import ConfigError
 from feedline.formats.columns import RowProblem, Table, merge
@@ -26,25 +26,28 @@ class Combined(Stage):
         if not inputs:
             raise ConfigError(f"{self.op} needs at least one dataset.")
         self.input_names, self.inputs = list(inputs), list(inputs.values())
-        with_rows = [(name, stage) for name, stage in inputs.items() if stage.length]  # others may lack columns
-        (first_name, first), *others = with_rows or inputs.items()
-        self._columns = first.columns
-        for name, stage in others:
-            if set(stage.columns) != set(self._columns):
-                raise ConfigError(
-                    f"The sources of {self.op} must have the same columns, but {first_name!r} has "
-                    f"{listed(self._columns)} and {name!r} has {listed(stage.columns)}. "
-                    f"{_remedy(self._columns, stage.columns)}"
-                )
-        if len({stage.traits.is_bucketed for stage in inputs.values()}) > 1:
-            raise ConfigError(
-                f"Some sources of {self.op} are bucketed, so that each position is a whole batch, and others are not. "
-                "Call bucket on each of them."
-            )
-        if any(stage.traits.has_source_ids for stage in self.inputs):
-            raise ConfigError(f"Each source would number its own. Call with_source_ids after {self.op}, not before.")
+        if not self.joins_inputs:
+            _ = [stage.length for stage in self.inputs]  # they are needed at once, and may add to the columns
+        self._columns = self._common_columns()
         # Where the inputs' lanes differ, a common divisor still keeps each of them on one rank.
         self.traits = Traits.of_all(self.inputs)._replace(lanes=math.gcd(*self._input_lanes()) or None)
+
+    def _common_columns(self) -> list[str]:
+        """Returns the inputs' columns, as far as they are known, and refuses inputs that differ in them."""
+        inputs = list(zip(self.input_names, self.inputs, strict=True))
+        with_rows = [(name, stage) for name, stage in inputs if not stage.is_counted or stage.length]
+        (first_name, first), *others = with_rows or inputs  # an input with no rows may lack columns
+        for name, stage in others:
+            if set(stage.columns) == set(first.columns):
+                continue
+            if not (first.is_counted and stage.is_counted) and count_if_quick(first) and count_if_quick(stage):
+                return self._common_columns()
+            raise ConfigError(
+                f"The sources of {self.op} must have the same columns, but {first_name!r} has "
+                f"{listed(first.columns)} and {name!r} has {listed(stage.columns)}. "
+                f"{_remedy(first.columns, stage.columns)}"
+            )
+        return first.columns
 
     def _input_lanes(self) -> list[int]:
         return sorted({lanes for stage in self.inputs if (lanes := stage.traits.lanes)})
@@ -102,8 +105,32 @@ class Concatenated(Combined):
 
     def __init__(self, inputs: Sequence[Stage]) -> None:
         super().__init__({str(number): stage for number, stage in enumerate(inputs)})
-        self.length = check_int("The number of rows", sum(stage.length for stage in inputs))
-        self._starts = cumulative(np.array([stage.length for stage in inputs]))
+        if self.is_counted:
+            _ = self.length
+
+    @cached_property
+    def length(self) -> int:  # type: ignore[override]
+        length = check_int("The number of rows", sum(stage.length for stage in self.inputs))
+        self._columns = self._common_columns()
+        return length
+
+    @cached_property
+    def _starts(self) -> Ints:
+        return cumulative(np.array([stage.length for stage in self.inputs]))
+
+    @property
+    def is_counted(self) -> bool:
+        return all(stage.is_counted for stage in self.inputs)
+
+    @property
+    def columns(self) -> list[str]:
+        if self.is_counted:
+            _ = self.length
+        return list(self._columns)
+
+    def head(self) -> Stage:
+        heads = (stage.head() for stage in self.inputs)
+        return self if self.is_counted else next((head for head in heads if head.length), self)
 
     @cached_property
     def layout(self) -> Layout:

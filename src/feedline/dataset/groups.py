@@ -6,22 +6,22 @@ as they always do, and name the same files and rows in their errors.
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from feedline.dataset.pad import as_lists
-from feedline.dataset.pipeline import Origin, cut, stages_of, where
-from feedline.dataset.stage import Batch, Description, Request, RowFilter, Stage
-from feedline.dataset.stored import Stored
+from feedline.dataset.pipeline import Origin, where
+from feedline.dataset.scan import loose_batch
+from feedline.dataset.stage import Description, Request, RowFilter, Stage
+from feedline.dataset.stored import GroupSource, Stored
 from feedline.errors import ConfigError, RowError
-from feedline.formats.columns import RowProblem, Table, merge, pick
+from feedline.formats.columns import Table, merge
 from feedline.formats.groups import WHOLE, Group, Part
-from feedline.formats.source import Shape, Source
+from feedline.formats.source import Source
 from feedline.native import Ints, mix
 from feedline.order import ORDER_VERSION
 from feedline.order.keys import derive_key, subkeys
-from feedline.order.layout import Layout, cumulative
+from feedline.order.layout import cumulative
 
 __all__ = ["WHOLE", "Group", "GroupReader", "GroupRows", "Part"]
 
@@ -37,9 +37,9 @@ class GroupRows(NamedTuple):
 class _Branch(NamedTuple):
     """This is one source, with the stages between it and the end of the pipeline."""
 
-    stored: Stage
+    kind: type[Stored]
     source: Source
-    stages: list[Stage]
+    steps: list[Stage | RowFilter]  # a filter that has run leaves its function out of a pickle
 
 
 class GroupReader:
@@ -70,11 +70,11 @@ class GroupReader:
         """
         branch, _ = self._locate(file)
         reading = _Reading(branch, group, derive_key("group", file, group.number), epoch, skips)
-        for stage in branch.stages:
-            if keep := stage.row_filter():
-                reading.filter(keep)
+        for step in branch.steps:
+            if isinstance(step, RowFilter):
+                reading.filter(step)
             else:
-                reading.stage = stage.with_inputs([reading.stage], {})
+                reading.stage = step.with_inputs([reading.stage], {})
         table = reading.read(columns)
         return GroupRows(table, reading.rows, dict(sorted(reading.skipped.items())))
 
@@ -94,7 +94,7 @@ class GroupReader:
         That is so after a `map`, a `filter` with no key, or for data in memory, unless the caller has a key to trust.
         """
         sources = [branch.source for branch in self._branches]
-        filters = [keep.cache_key for stage in stages_of(self._stage) if (keep := stage.row_filter())]
+        filters = [step.cache_key for branch in self._branches for step in branch.steps if isinstance(step, RowFilter)]
         is_opaque = self._stage.traits.runs_users_code or None in filters or any(each.in_memory for each in sources)
         if is_opaque and not trust_key:
             return None
@@ -104,14 +104,14 @@ class GroupReader:
         return json.dumps([ORDER_VERSION, keys, filters, self.describe()], sort_keys=True)
 
 
-def _branches(stage: Stage, later: list[Stage], who: str) -> Iterator[_Branch]:
-    if stage.source:
-        yield _Branch(stage, stage.source, later)
+def _branches(stage: Stage, later: list[Stage | RowFilter], who: str) -> Iterator[_Branch]:
+    if isinstance(stage, Stored):
+        yield _Branch(type(stage), stage.source, later)
     elif stage.joins_inputs:
         for each in stage.inputs:
             yield from _branches(each, later, who)
     elif stage.keeps_positions or stage.row_filter():
-        yield from _branches(stage.inputs[0], [stage, *later], who)
+        yield from _branches(stage.inputs[0], [stage.row_filter() or stage, *later], who)
     else:
         raise ConfigError(
             f"{who} reads files from front to back, so only tokenize, map, map_batches, filter and concat can come "
@@ -126,8 +126,8 @@ def _described(stage: Stage) -> Description:
     if stage.joins_inputs:
         return [{"op": stage.op, "sources": dict(zip(stage.input_names, map(_described, stage.inputs), strict=True))}]
     below = _described(stage.inputs[0])
-    if keep := stage.row_filter():
-        return [*below, {"op": stage.op, "columns": ",".join(keep.columns)}]
+    if stage.op == "filter":
+        return [*below, {"op": stage.op}]
     return [*below, {"op": stage.op, **stage.settings()}] if stage.is_described else below
 
 
@@ -139,7 +139,7 @@ class _Reading:
         self.rows = np.arange(group.rows)
         self._keys = (mix(subkeys(key, self.rows)) >> np.uint64(1)).astype(np.int64)
         self.skipped: dict[int, str] = {}
-        self.stage: Stage = type(branch.stored)(_GroupSource(branch.source, group, self.rows, None))  # type: ignore[call-arg]
+        self.stage: Stage = branch.kind(GroupSource(branch.source, group, self.rows))
 
     def _request(self, positions: Ints, columns: Sequence[str] | None) -> Request:
         return Request.of(positions, self._epoch, columns)._replace(final_positions=self._keys[self.rows[positions]])
@@ -168,51 +168,11 @@ class _Reading:
     def filter(self, keep: RowFilter) -> None:
         """Reads all the columns, so that the stages so far run only once, and goes on with the rows that are kept."""
         table = self.read(None)
-        self._hold(table)
+        held = GroupSource(self._branch.source, self._group, self.rows, table)
+        self.stage = Stored(held)
         if not len(self.rows):
             return
         request = self._request(np.arange(len(self.rows)), keep.columns)
-        batch = {name: self._batch_of(name, table, request) for name in keep.columns}
+        batch = loose_batch(self.stage, request)
         mask = keep.mask(batch, len(self.rows), lambda: f"that begins with {where(self.stage, request, 0)}")
-        self.rows = self.rows[mask]
-        self._hold(_picked(table, np.flatnonzero(mask)) if mask.any() else {})
-
-    def _batch_of(self, name: str, table: Table, request: Request) -> Batch:
-        try:
-            return table[name].batches(request.bounds)[0]  # type: ignore[no-any-return]
-        except RowProblem:
-            return cut(self.stage, as_lists({name: table[name]}, [name]), request)[0][name]  # type: ignore[no-any-return]
-
-    def _hold(self, table: Table) -> None:
-        self.stage = Stored(_GroupSource(self._branch.source, self._group, self.rows, table))
-
-
-class _GroupSource(Source):
-    """This holds some of a group's rows, either as they are stored or as a `table` that earlier stages have made."""
-
-    def __init__(self, source: Source, group: Group, rows: Ints, table: Table | None) -> None:
-        self._source, self._group, self._rows, self._table = source, group, rows, table
-        self.format, self.name, self.layout = source.format, source.name, Layout.even(len(rows))
-        self.columns = source.columns if table is None else tuple(table)
-
-    def read(self, rows: Ints, columns: Sequence[str]) -> Table:
-        if self._table is None:
-            return self._group.read(self._rows[rows], columns)
-        table = {name: self._table[name] for name in columns}
-        return table if len(rows) == len(self._rows) else _picked(table, rows)
-
-    def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
-        return self._group.origins(self._rows[rows])
-
-    def place(self, row: int) -> str | None:
-        return self._group.place(int(self._rows[row]))
-
-    def shapes(self) -> set[Shape]:
-        return self._source.shapes()
-
-    def arrow_types(self) -> Sequence[Any]:
-        return self._source.arrow_types()
-
-
-def _picked(table: Table, rows: Ints) -> Table:
-    return {name: pick([column], np.zeros_like(rows), rows) for name, column in table.items()}
+        self.rows, self.stage = self.rows[mask], Stored(held.keeping(mask))

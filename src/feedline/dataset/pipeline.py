@@ -1,13 +1,16 @@
 """What works on any pipeline: walking its stages, tracing positions to stored rows, and cutting reads into batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import repeat
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from feedline._checks import columns_among
 from feedline.dataset.stage import Batch, Epochs, Request, Stage
+from feedline.errors import ConfigError
 from feedline.formats.columns import ABSENT, Column, RowProblem, Table
+from feedline.formats.listed import ONLY_FIRST_ROWS
 from feedline.formats.source import Source
 from feedline.native import LONGEST_PACK, Ints
 from feedline.order.layout import cumulative
@@ -27,6 +30,26 @@ def sources_of(stage: Stage) -> list[Source]:
     return list(dict.fromkeys(each.source for each in stages_of(stage) if each.source))
 
 
+def count_if_quick(stage: Stage) -> bool:
+    """Counts a pipeline's rows if there is little data, and returns whether they are counted now."""
+    if not stage.is_counted and all(source.is_quick_to_count for source in sources_of(stage)):
+        _ = stage.length
+    return stage.is_counted
+
+
+def columns_in(stage: Stage, columns: str | Iterable[str]) -> tuple[str, ...]:
+    """Returns the named columns, which a stage must have. One that the first rows of text lack may yet come later."""
+    columns = list(columns) if isinstance(columns, Iterator) else columns
+    try:
+        return columns_among(columns, stage.columns)
+    except ConfigError as error:
+        if not any(source.may_gain_columns for source in sources_of(stage)):
+            raise
+        if not count_if_quick(stage):
+            raise ConfigError(f"{error} {ONLY_FIRST_ROWS}") from None
+    return columns_among(columns, stage.columns)
+
+
 def name_of(stage: Stage) -> str:
     """Returns what reports call a pipeline's data: its source's name, or else "mix" or "concat"."""
     if stage.source:
@@ -36,7 +59,8 @@ def name_of(stage: Stage) -> str:
 
 def tree_lines(stage: Stage, caption: str = "") -> Iterator[str]:
     """Yields the lines that draw a pipeline as a tree, for `print(ds)`."""
-    yield f"{caption}{stage.label()}: {stage.length:,} {'batches' if stage.traits.is_bucketed else 'rows'}"
+    unit = "batches" if stage.traits.is_bucketed else "rows"
+    yield f"{caption}{stage.label()}: " + (f"{stage.length:,} {unit}" if stage.is_counted else "rows not counted yet")
     shown = zip(stage.captions(), stage.inputs[:_MOST_INPUTS_SHOWN], strict=False)
     for number, (its_caption, each) in enumerate(shown, start=1):
         first, rest = ("└─ ", "   ") if number == len(stage.inputs) else ("├─ ", "│  ")

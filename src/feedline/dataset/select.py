@@ -1,15 +1,19 @@
 """`ds.select` and `ds.filter`: the stages that keep some rows, the same in every epoch."""
 
+import contextlib
 import copy
+import pickle
 from collections.abc import Callable, Iterable, Sequence
 from itertools import starmap
 from typing import Any
 
 import numpy as np
 
-from feedline._checks import array_of, columns_among, positions_in
+from feedline._checks import array_of, positions_in
+from feedline._closures import frozen
 from feedline._lazy import Once, cached_property
 from feedline.dataset.descriptions import InputLengths
+from feedline.dataset.pipeline import columns_in
 from feedline.dataset.scan import Scanner
 from feedline.dataset.stage import (
     Access,
@@ -146,18 +150,19 @@ class Filtered(Reordered):
         return self._scanned.get(self._scan)
 
     def _scan(self) -> Selected:
-        scanner, keep = Scanner(self.input), self._keep
+        scanner, keep, _ = Scanner(self.input), self._keep, self.input.length  # counting may find more columns
+        columns = keep.columns or self.input.columns
 
         def kept_among(rows: range, batch: Batch) -> Ints:
             mask = keep.mask(batch, len(rows), lambda: f"of rows {rows[0]:,} to {rows[-1]:,}")
             return np.flatnonzero(mask) + rows.start
 
         def scan() -> list[np.ndarray]:
-            found = starmap(kept_among, scanner.batches(keep.columns, "Filtering"))
+            found = starmap(kept_among, scanner.batches(columns, "Filtering"))
             kept = np.concatenate([np.empty(0, np.int64), *found])
             return [kept, np.array(digest(kept))]
 
-        key = f"filter {keep.columns} {keep.cache_key}"
+        key = f"filter {columns} {keep.cache_key}"
         kept, fingerprint = scan() if keep.cache_key is None else scanner.kept(key, scan, trust_key=True)
         return Selected(self.input, kept, self.op, str(fingerprint), rising=True)
 
@@ -168,6 +173,16 @@ class Filtered(Reordered):
     @property
     def layout(self) -> Layout:
         return self._selected.layout
+
+    @property
+    def is_counted(self) -> bool:
+        return self._scanned.value is not None
+
+    def head(self) -> Stage:
+        return self if self.is_counted else self.input.head()
+
+    def label(self) -> str:
+        return super().label() if self.is_counted else f"{self.op}()"
 
     def row_filter(self) -> RowFilter:
         return self._keep
@@ -188,7 +203,17 @@ class Filtered(Reordered):
         return self._selected.access()
 
     def __reduce__(self) -> str | tuple[Any, ...]:
+        """Once it has scanned, a copy needs no function. Before, that goes by value, so that it may be a lambda."""
+        if not self.is_counted:
+            import cloudpickle
+
+            with contextlib.suppress(pickle.PicklingError, TypeError):
+                return _unpickled, (self.input, cloudpickle.dumps(self._keep))
         return copy.copy, (self._selected,)
+
+
+def _unpickled(input: Stage, keep: bytes) -> Filtered:
+    return Filtered(input, pickle.loads(keep))
 
 
 def filter_rows(
@@ -197,7 +222,4 @@ def filter_rows(
     require_fixed(input, "filter", "filter(...)")
     if not callable(keep) or not isinstance(cache_key, str | None):
         raise ConfigError("filter takes a function from a batch to a mask, and a string or None as cache_key.")
-    names = input.columns if columns is None else columns_among(columns, input.columns)
-    stage = Filtered(input, RowFilter(keep, names, cache_key))
-    stage.length  # noqa: B018
-    return stage
+    return Filtered(input, RowFilter(frozen(keep), None if columns is None else columns_in(input, columns), cache_key))

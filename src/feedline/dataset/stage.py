@@ -118,7 +118,7 @@ class RowFilter(NamedTuple):
     """This is the function of a `filter`, which is given a batch of `columns` and returns a mask."""
 
     call: Callable[[Batch], Any]
-    columns: Sequence[str]
+    columns: Sequence[str] | None  # None for all
     cache_key: str | None
 
     def mask(self, batch: Batch, rows: int, place: Callable[[], str]) -> NDArray[np.bool_]:
@@ -263,6 +263,15 @@ class Stage(ABC):
         """Does what `route` does for one row of each position, where a position is a whole batch."""
         return self.route(positions, epochs)
 
+    @property
+    def is_counted(self) -> bool:
+        """Whether `length` is known. If not, it starts a pass over the data, which may also add to `columns`."""
+        return True
+
+    def head(self) -> "Stage":
+        """Returns a counted stage with some of the first rows, before any filter that has not run yet."""
+        return self
+
     def label(self) -> str:
         """Returns this stage's line in the printed tree."""
         options = (f"{name}={value}" for name, value in self.settings().items() if name != "rows")
@@ -362,6 +371,13 @@ class Transformed(View):
         vars(stage).pop("length", None)
         View.__init__(stage, input, None, traits)
         return stage
+
+    @property
+    def is_counted(self) -> bool:
+        return self.input.is_counted
+
+    def head(self) -> Stage:
+        return self.with_inputs([self.input.head()], {})
 
     def by_block(self) -> Stage:
         return self.with_inputs([self.input.by_block()], {})

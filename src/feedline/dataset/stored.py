@@ -1,6 +1,6 @@
 """The first stage of every pipeline, which gives a source's rows in stored order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,15 @@ from feedline._lazy import cached_property
 from feedline._signals import is_inside_a_read, signals_deferred
 from feedline.dataset.map import global_seeds, seed_globals
 from feedline.dataset.stage import Description, Epochs, Request, Route, Stage, Traits
-from feedline.formats.columns import Table, merge
-from feedline.formats.source import UNFETCHED, Shape, Source, Versioned, schema_text
+from feedline.formats.columns import Table, merge, pick
+from feedline.formats.groups import Group, Part
+from feedline.formats.source import CHECKSUM, UNFETCHED, Shape, Source, Versioned, schema_text
 from feedline.native import Ints
 from feedline.order.layout import Layout
 
-CHECKSUM = "data_checksum"
-"""This setting holds `Source.checksum`, or a digest of a user's order. The states of version 0.1 lack it."""
+__all__ = ["CHECKSUM", "GroupSource", "Stored", "UsersObject"]
+
+_HEAD = 1 << 18  # bytes
 
 
 class Stored(Stage):
@@ -36,6 +38,13 @@ class Stored(Stage):
     @property
     def is_counted(self) -> bool:
         return self.source.is_counted
+
+    def head(self) -> Stage:
+        if self.is_counted:
+            return self
+        files = range(len(self.source.files))
+        group = next((group for file in files for group in self.source.groups(Part(file), _HEAD)), None)
+        return Stored(GroupSource(self.source, group, np.arange(group.rows)) if group else self.source.counted())
 
     @property
     def columns(self) -> list[str]:
@@ -92,3 +101,39 @@ class UsersObject(Stored):
             seed_globals(seed)
             tables.append(self.source.read(position, columns))
         return merge(tables, list(np.arange(len(seeds))[:, None]))
+
+
+class GroupSource(Source):
+    """This holds some of a group's rows, either as they are stored or as a `table` that earlier stages have made."""
+
+    def __init__(self, source: Source, group: Group, rows: Ints, table: Table | None = None) -> None:
+        self._source, self._group, self._rows, self._table = source, group, rows, table
+        self._in_table, self._table_rows = np.arange(len(rows)), len(rows)
+        self.format, self.name, self.layout = source.format, source.name, Layout.even(len(rows))
+        self.columns = tuple((group.columns or source.columns) if table is None else table)
+
+    def read(self, rows: Ints, columns: Sequence[str]) -> Table:
+        if self._table is None:
+            return self._group.read(self._rows[rows], columns)
+        at = self._in_table[rows]
+        if len(at) == self._table_rows:
+            return {name: self._table[name] for name in columns}
+        return {name: pick([self._table[name]], np.zeros_like(at), at) for name in columns}
+
+    def keeping(self, mask: np.ndarray) -> "GroupSource":
+        """Returns the rows for which a mask is True."""
+        kept = GroupSource(self._source, self._group, self._rows[mask], self._table)
+        kept._in_table, kept._table_rows = self._in_table[mask], self._table_rows
+        return kept
+
+    def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
+        return self._group.origins(self._rows[rows])
+
+    def place(self, row: int) -> str | None:
+        return self._group.place(int(self._rows[row]))
+
+    def shapes(self) -> set[Shape]:
+        return self._source.shapes()
+
+    def arrow_types(self) -> Sequence[Any]:
+        return self._source.arrow_types()

@@ -6,6 +6,7 @@ one, and never has them counted.
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,19 +16,29 @@ import numpy as np
 from feedline._lazy import Once
 from feedline.formats.columns import Table
 from feedline.formats.groups import Group, Part
-from feedline.formats.source import JointReader, Shape, Source, common_path, even_groups, schema_text
+from feedline.formats.source import (
+    CHECKSUM,
+    JointReader,
+    Shape,
+    Source,
+    checksum_of,
+    common_path,
+    even_groups,
+    schema_text,
+)
 from feedline.native import Ints
 from feedline.order.keys import digest
 from feedline.order.layout import Layout
 from feedline.storage.blocks import FetchedBlocks
 from feedline.storage.cache import Cache
-from feedline.storage.listing import StoredFile, identity_of
+from feedline.storage.listing import StoredFile
 
 ONLY_FIRST_ROWS = (
     "Only the first rows were looked at, as there is much data. To have all of it looked at, open it without columns= "
     "and call len(ds)."
 )
 
+_HASH = re.compile(r'"?[0-9a-f]{32}')
 _FEW_FILES, _FEW_BYTES = 1000, 1 << 30
 
 
@@ -90,11 +101,23 @@ class ListedSource(Source):
         return np.array([file.size for file in self.files], np.int64)
 
     def listing(self) -> dict[str, Any]:
-        sizes = digest(self.file_sizes().astype("<i8"))
-        return {"files": len(self.files), "bytes": sizes, "columns": schema_text(self._first), "probes": self.probes()}
+        """A store's hashes tell an edit that keeps a file's size. They are compared only for data in the same place."""
+        first, sizes = self.files[0], digest(self.file_sizes().astype("<i8"))
+        found = {"files": len(self.files), "bytes": sizes, "columns": schema_text(self._first), "probes": self.probes()}
+        if not first.location.store.is_local and _HASH.match(first.tag):
+            hashes = "\n".join(file.tag.partition(" ")[0].strip('"') for file in self.files)
+            found[CHECKSUM] = checksum_of(first.url, hashes)
+        return found
 
     def listing_key(self) -> str:
-        return f"{self.format} {identity_of(self.files)} {self._first.schema()} {self._options_key}"
+        """It leaves out where local files lie, and what a copy of them would change."""
+        tags = [file.tag.partition(" ")[0] if file.location.store.is_local else file.tag for file in self.files_read()]
+        stored = digest(" ".join(tags), self.file_sizes(), size=16)
+        return f"{self.format} {stored} {self._first.schema()} {self.probes()}"
+
+    def files_read(self) -> Sequence[StoredFile]:
+        """Returns `files`, and any others that say where their rows are."""
+        return self.files
 
     # What later files may add to, once they have been counted
 

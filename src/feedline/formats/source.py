@@ -31,6 +31,9 @@ Shape = tuple[str, tuple[int, ...] | None]
 UNFETCHED = "?"
 """In place of the digest of rows that their store would not give us."""
 
+CHECKSUM = "data_checksum"
+"""This setting holds `Source.checksum`, or a digest of a user's order. The states of version 0.1 lack it."""
+
 CHANGED = "changed"
 """In place of the digest of rows whose file has changed since it was opened. No data matches it."""
 
@@ -59,7 +62,8 @@ class Source(ABC):
     reads_in_order = False  # whether reading keeps state, and so needs one thread
     has_row_numbers = True  # whether its rows' numbers mean anything to users
     is_counted = True  # if not, `layout` starts a pass over the files, and `columns` are those of the first rows
-    is_quick_to_count = True  # whether that pass is worth making just to be sure of the columns
+    may_gain_columns = False  # whether that pass may find more of them
+    is_quick_to_count = True  # whether it is worth making just to be sure
 
     _cache: Cache | None
     _options_key: str | None = None  # a digest of the options of `fl.open`, if they are plain data
@@ -305,5 +309,7 @@ def spread(count: int, most: int) -> list[int]:
 
 def common_path(urls: Iterable[str]) -> str:
     """Returns the path that some URLs share, which serves as the name of their source."""
-    levels = zip(*(url.split("/") for url in urls), strict=False)
+    folders = [f"{url}/" for url in urls] or ["/"]
+    ends = min(folders), max(folders)  # what these two share, all do
+    levels = zip(*(url[:-1].split("/") for url in ends), strict=False)
     return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)) or "/"

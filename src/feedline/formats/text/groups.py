@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from feedline._checks import listed
@@ -46,6 +47,7 @@ from feedline.order.keys import digest
 from feedline.order.layout import cumulative
 from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault, explained
+from feedline.storage.fetching import fetch_once
 from feedline.storage.listing import StoredFile
 
 _LOOKED_AT = 1 << 20  # of the first file's text, for its columns
@@ -213,8 +215,14 @@ class ListedText(ListedSource):
         super().__init__(settings.format, files, cache)
         self.settings, self._open_all, self.given_types = settings, open_all, given_types
         self.chosen = columns if columns is None or isinstance(columns, str) else list(columns)
-        self.first_url, index, self._probe, is_all = _first_rows(files, settings)
-        self.kinds = index.kinds
+        file, start = _first_rows(files, settings, cache)
+        self.first_url, index, self._probe, is_all = (
+            file.url,
+            start.index,
+            start.digest,
+            start.is_all and file is files[-1],
+        )
+        self.kinds, self._has_seen_all = index.kinds, is_all
         # Later rows may have a key that these lack, or show that what seem to be numbers in a table are text.
         doubtful = ConfigError if settings.format == "jsonl" else DataError
         try:
@@ -227,6 +235,10 @@ class ListedText(ListedSource):
             self.types = dict(self.counted().types)  # type: ignore[attr-defined]
         self._first = FirstRows(tuple(self.types), schema_of(self.types), shapes_of(self.types))
         self._counts: dict[tuple[int, int], _Before] = {}
+
+    @property
+    def may_gain_columns(self) -> bool:  # type: ignore[override]
+        return self.format == "jsonl" and self.chosen is None and not (self.is_counted or self._has_seen_all)
 
     def open_all(self) -> Source:
         return self._open_all(self.chosen)
@@ -268,27 +280,50 @@ class ListedText(ListedSource):
         return self._counts.setdefault((file, offset), _Before(rows, lines))
 
 
-def _first_rows(files: Sequence[StoredFile], settings: TextOptions) -> tuple[str, TextIndex, str, bool]:
-    """Returns the first file with columns, what its first rows hold, their digest, and whether they are all there is."""
+class _Start(msgspec.Struct, array_like=True):
+    """This is what the first rows of a file hold."""
+
+    index: TextIndex  # with no blocks
+    digest: str
+    is_all: bool  # whether the file has no more
+
+
+def _first_rows(files: Sequence[StoredFile], settings: TextOptions, cache: Cache | None) -> tuple[StoredFile, _Start]:
+    """Returns the first file that has columns, and its start. A node fetches that once."""
+
+    def start_of(file: StoredFile) -> _Start:
+        def fetch() -> tuple[bytes, str]:
+            return msgspec.msgpack.encode(_look_at(file, settings)), ""
+
+        kept, _ = fetch_once(cache, f"start of {settings.key(file)}", 0, file.location, str, fetch)
+        return msgspec.msgpack.decode(kept, type=_Start)
+
     for file in files:
-        text = TextFile(file, settings, _LOOKED_AT)
-        inference, probe, count, is_all = text.syntax.inference(), "", 0, file is files[-1]
-        first: _Rows | None = None
-        for rows in text.rows(is_lenient=False):
-            assert rows.before
-            first, probe, count = first or rows, probe or digest(rows.text), count + len(rows.starts)
-            with _refusing(text, rows):
-                inference.add(text.syntax.split(rows.text + b"\n")._replace(line=rows.before.lines + 1))
-            if count > 1 and rows.offset + len(rows.text) >= _LOOKED_AT - 2:  # one row alone may hold the real ones
-                is_all = False
-                break
-        with _refusing(text, first):
-            kinds = inference.finish()
-        if kinds:
-            assert isinstance(text.syntax, JsonLines | Delimited | Lines)
-            return file.url, TextIndex(text.syntax, None, kinds, inference.cells(), [], 0), probe, is_all
+        with _explaining_faults():
+            if (start := start_of(file)).index.kinds:
+                return file, start
     others = f", nor have the other {len(files) - 1:,} files" if len(files) > 1 else ""
     raise DataError(f"{files[0].url} has no columns{others}. If it is empty, check that the writer finished.")
+
+
+def _look_at(file: StoredFile, settings: TextOptions) -> _Start:
+    text = TextFile(file, settings, _LOOKED_AT)
+    inference, count, is_all = text.syntax.inference(), 0, True
+    first: _Rows | None = None
+    for rows in text.rows(is_lenient=False):
+        assert rows.before
+        first, count = first or rows, count + len(rows.starts)
+        with _refusing(text, rows):
+            inference.add(text.syntax.split(rows.text + b"\n")._replace(line=rows.before.lines + 1))
+        if count > 1 and rows.offset + len(rows.text) >= _LOOKED_AT // 2:  # a lone object may hold the real rows
+            is_all = False
+            break
+    with _refusing(text, first):
+        kinds = inference.finish()
+    assert isinstance(text.syntax, JsonLines | Delimited | Lines)
+    return _Start(
+        TextIndex(text.syntax, None, kinds, inference.cells(), [], 0), digest(first.text if first else b""), is_all
+    )
 
 
 @contextlib.contextmanager

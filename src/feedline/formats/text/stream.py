@@ -114,7 +114,7 @@ def cut(chunks: Iterable[bytes], size: int = CHUNK) -> Iterator[bytes]:
 def stored_bytes(
     file: StoredFile, first: int, progress: Progress = no_progress, group_size: int | None = None
 ) -> Iterator[bytes]:
-    """Yields a file's bytes from `first` on, by ranges, so that a failure repeats little and a pause holds no socket."""
+    """Yields a file's bytes from `first` on. By ranges, a failure repeats little and a pause holds no connection."""
     store, form, start = file.location.store, file.contents().forms[0], first
 
     def read(start: int, stop: int) -> list[bytes]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from feedline._callers import users_stack_level
 from feedline._checks import listed
 from feedline.errors import ConfigError, DataError, printable
 from feedline.formats.columns import Column, Dense, Table, Vectors
@@ -67,7 +68,7 @@ def report_losses(catalog: TokenFiles, rows: RowRule, tail: str | None) -> None:
     if not rows.counts.any():
         raise ConfigError(f"There are no rows. Every file is {why}: {listed(unused, 5)}.")
     if unused:
-        warnings.warn(f"These files are {why}, and give no rows: {listed(unused, 5)}.", stacklevel=_CALLER_OF_OPEN)
+        warnings.warn(f"These files are {why}, and give no rows: {listed(unused, 5)}.", stacklevel=users_stack_level())
     left_out = rows.left_out * (rows.counts > 0)
     if tail is None and left_out.any():
         lost = f"{left_out.sum():,} of {catalog.tokens.sum():,} tokens"
@@ -81,7 +82,7 @@ def report_losses(catalog: TokenFiles, rows: RowRule, tail: str | None) -> None:
             else f"{lost}, in {where}, are in no document of the .csv.gz offsets and are left out. "
             "Check dtype=, or pass tail='drop' if that is fine."
         )
-        warnings.warn(printable(message), stacklevel=_CALLER_OF_OPEN)
+        warnings.warn(printable(message), stacklevel=users_stack_level())
 
 
 # The source
