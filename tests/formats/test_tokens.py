@@ -169,7 +169,8 @@ def test_a_file_is_scanned_once(tmp_path, scans):
     write_bare(tmp_path / "b.npy", joined(documents(5, 1)))
     ds = opened()
     assert len(ds) == 25 and scans == ["a.npy", "b.npy"]
-    assert len(without_cache := opened(cache=False)) == 25
+    without_cache = opened(cache=False)
+    assert len(without_cache) == 25
     uncached = pickle.dumps(without_cache)
     scans.clear()
     assert rows_of(pickle.loads(uncached)) == rows_of(pickle.loads(pickle.dumps(ds))) == documents(20) + documents(5, 1)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from feedline._checks import columns_among
+from feedline._checks import columns_among, listed
 from feedline.dataset.stage import Batch, Epochs, Request, Stage
 from feedline.errors import ConfigError
 from feedline.formats.columns import ABSENT, Column, RowProblem, Table
@@ -37,17 +37,23 @@ def count_if_quick(stage: Stage) -> bool:
     return stage.is_counted
 
 
+def has_column(stage: Stage, name: str) -> bool:
+    """Tells whether a stage has a column. A key that the first rows of JSON files lack may yet come later."""
+    if name not in stage.columns and _may_gain_columns(stage):
+        count_if_quick(stage)
+    return name in stage.columns
+
+
 def columns_in(stage: Stage, columns: str | Iterable[str]) -> tuple[str, ...]:
-    """Returns the named columns, which a stage must have. One that the first rows of text lack may yet come later."""
-    columns = list(columns) if isinstance(columns, Iterator) else columns
-    try:
-        return columns_among(columns, stage.columns)
-    except ConfigError as error:
-        if not any(source.may_gain_columns for source in sources_of(stage)):
-            raise
-        if not count_if_quick(stage):
-            raise ConfigError(f"{error} {ONLY_FIRST_ROWS}") from None
-    return columns_among(columns, stage.columns)
+    """Returns the named columns, each of which a stage must have."""
+    names = list(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else [columns]
+    if (missing := [name for name in names if not has_column(stage, name)]) and _may_gain_columns(stage):
+        raise ConfigError(f"There is no column {listed(missing)} among {listed(stage.columns)}. {ONLY_FIRST_ROWS}")
+    return columns_among(names, stage.columns)
+
+
+def _may_gain_columns(stage: Stage) -> bool:
+    return not stage.is_counted and any(source.may_gain_columns for source in sources_of(stage))
 
 
 def name_of(stage: Stage) -> str:
