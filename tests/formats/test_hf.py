@@ -168,7 +168,7 @@ def test_the_load_dataset_cache(tmp_path, shard_size):
     shutil.copy(loaded["test"].cache_files[0]["filename"], last := loaded["train"].cache_files[-1]["filename"] + "_")
     shutil.move(last, last[:-1])
     with pytest.raises(fl.DataError, match="where dataset_info.json says 30"):
-        fl.open(info.parent, split="train")
+        len(fl.open(info.parent, split="train"))
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,7 @@ def test_damaged_folders(tmp_path, name, contents, message):
     if contents:
         path.write_text(contents)
     with pytest.raises(fl.DataError, match=message):
-        fl.open(path.parent)
+        len(fl.open(path.parent))
 
 
 def test_in_an_object_store(bucket):
@@ -257,5 +257,5 @@ def test_class_labels_that_mean_other_things_are_not_read_as_one(tmp_path, save,
 
     pets, swapped, more = saved("cat", "dog"), saved("dog", "cat"), saved("cat", "dog", "eel")
     with pytest.raises(fl.DataError, match="0 in column 'label' means 'cat' in .*cat-dog.*, and 'dog' in .*dog-cat"):
-        fl.open([pets, swapped])
+        len(fl.open([pets, swapped]))
     assert len(fl.open([pets, swapped], columns=["id"])) == len(fl.open([pets, more])) == 2

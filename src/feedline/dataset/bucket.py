@@ -16,7 +16,7 @@ from feedline._checks import check_int, listed, seed_of
 from feedline._lazy import cached_property
 from feedline.dataset.pack.documents import where_is
 from feedline.dataset.pack.lengths import cache_for, key_of, lengths_of
-from feedline.dataset.pipeline import by_row, explained, values_of, where
+from feedline.dataset.pipeline import by_row, explained, has_column, values_of, where
 from feedline.dataset.scan import Scanner
 from feedline.dataset.stage import (
     Access,
@@ -102,7 +102,7 @@ class Bucketed(View):
 
     def __init__(self, input: Stage, options: Options) -> None:
         require_fixed(input, "bucket", "bucket(...)")
-        if options.by not in input.columns:
+        if not has_column(input, options.by):
             raise ConfigError(
                 f"There is no column {options.by!r} to bucket by. The columns are {listed(input.columns)}."
             )

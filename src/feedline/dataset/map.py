@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -16,9 +16,9 @@ from feedline._checks import check_int, listed, seed_of
 from feedline._lazy import cached_property
 from feedline._locks import ProcessLock
 from feedline.dataset.pad import Listed, as_lists
-from feedline.dataset.pipeline import by_row, cut, explained, values_of, where
+from feedline.dataset.pipeline import by_row, count_if_quick, cut, explained, values_of, where
 from feedline.dataset.stage import VALID, Batch, MapFunction, Request, Stage, Transformed
-from feedline.errors import ConfigError, RowError, error_for_row
+from feedline.errors import ConfigError, DataError, RowError, error_for_row
 from feedline.formats.columns import ABSENT, Batched, Column, Dense, RowProblem, Table, Values, has_nulls
 from feedline.formats.media import Loans, Media, has_files, is_image
 from feedline.native import Ints, Words, mix
@@ -28,6 +28,7 @@ from feedline.storage.threads import in_parallel, pause
 MOST_THREADS = 32
 
 _ROWS_TRIED = 16  # to learn the columns, in case the first rows are bad
+_ROWS_IN_HEAD = 256
 
 
 class ReadyMade:
@@ -66,12 +67,25 @@ class Mapped(Transformed):
 
     @property
     def columns(self) -> list[str]:
-        return list(self._columns)
+        return list(self._columns if self.is_counted else self._columns_of_head)
+
+    @cached_property
+    def _columns_of_head(self) -> list[str]:
+        """These take no counting. The function may fail on rows that a filter has yet to drop."""
+        try:
+            return cast(Mapped, self.head())._columns_among(_ROWS_IN_HEAD)
+        except DataError:
+            if not count_if_quick(self):
+                raise
+        return self._columns
 
     @cached_property
     def _columns(self) -> list[str]:
-        """These are learnt by calling the function. A loader never needs them."""
-        tried = np.arange(min(self.length, _ROWS_TRIED))
+        return self._columns_among(_ROWS_TRIED)
+
+    def _columns_among(self, rows: int) -> list[str]:
+        """They are learnt by calling the function on the first rows. A loader never needs them."""
+        tried = np.arange(min(self.length, rows))
         for position in tried:
             try:
                 return list(self._apply(by_row(self, Request.of(np.array([position]), 0)).part(np.arange(1))))

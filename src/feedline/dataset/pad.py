@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from feedline import native
-from feedline._checks import check_int, columns_among, listed
+from feedline._checks import check_int, listed
 from feedline._lazy import cached_property
-from feedline.dataset.pipeline import by_row
+from feedline.dataset.pipeline import by_row, columns_in
 from feedline.dataset.stage import (
     Correction,
     Request,
@@ -65,7 +65,7 @@ class Padded(Transformed):
         truncate: bool,
     ) -> None:
         self._width = None if length is None else check_int("length", length, 1, _LONGEST)
-        self._named = None if columns is None else columns_among(columns, input.columns)
+        self._named = None if columns is None else columns_in(input, columns)
         super().__init__(
             input,
             is_ragged=input.traits.is_ragged and bool(self._named),
@@ -367,7 +367,7 @@ class Fills:
     def __init__(self, stage: Stage, value: FillValue, tokens: str = "input_ids") -> None:
         named = value if isinstance(value, Mapping) else {}
         if isinstance(value, Mapping):
-            columns_among(value, stage.columns)
+            columns_in(stage, value)
             value = None
         self._default = _checked(0 if value is None else value)
         self._named = {name: _checked(fill) for name, fill in named.items()}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline._checks import check_int, columns_among, listed, one_of
+from feedline._checks import check_int, listed, one_of
 from feedline._lazy import cached_property
 from feedline.dataset.chat import completions
 from feedline.dataset.chat.responses import ResponseFinder, tokens_within
@@ -26,6 +26,7 @@ from feedline.dataset.chat.templates import (
 )
 from feedline.dataset.pad import IGNORED_LABEL
 from feedline.dataset.pipeline import (
+    columns_in,
     explained,
     trace,
 )
@@ -103,7 +104,7 @@ def _whole_columns(input: Stage, column: str | Sequence[str] | None, options: Op
     if column is None:
         usual = _CHAT_COLUMNS if options.chat else ()
         column = next((name for name in (*usual, "text", *_CHAT_COLUMNS) if name in input.columns), "text")
-    texts = columns_among(column, input.columns)
+    texts = columns_in(input, column)
     chat = texts[0] in _CHAT_COLUMNS and len(texts) == 1 if options.chat is None else options.chat
     if len(texts) > (1 if chat else 2) or not (isinstance(column, str) or len(column) == len(texts)):
         raise ConfigError(f"tokenize takes one column, or two different ones for a pair of texts, not {column!r}.")
@@ -121,7 +122,7 @@ def _part_columns(input: Stage, column: str | Sequence[str] | None, given: Mappi
     names = list(given.values())
     if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
         raise ConfigError(f"{listed(given)} must each name a column of its own, not {listed(names)}.")
-    return columns_among(names, input.columns)
+    return columns_in(input, names)
 
 
 class Tokenized(Transformed):
@@ -131,7 +132,7 @@ class Tokenized(Transformed):
 
     def __init__(self, input: Stage, tokenizer: Tokenizer, texts: Sequence[str], options: Options) -> None:
         self._tokenizer, self._texts, self._prefix = tokenizer, texts, options.prefix
-        self._used = list(texts)  # the columns that it reads and drops
+        self._used = list(texts)  # the columns that it reads and drops, if they are there
         self._consulted: Sequence[str] = ()  # those that it reads and keeps
         self._made = [self._prefix + name for name in self._names()]
         self._stale = [self._prefix + name for name in _STALE if _IDS in self._names()]
@@ -175,7 +176,10 @@ class Tokenized(Transformed):
         wanted = request.columns
         if wanted and not set(wanted) & set(self._made):
             return self.input.read(request)
-        needed = wanted and list(dict.fromkeys([*filter(self._is_kept, wanted), *self._used, *self._consulted]))
+        needed = None  # a function returns all of its columns anyway, and only then are they known
+        if wanted and not self.input.traits.runs_users_code:
+            present = (name for name in (*self._used, *self._consulted) if name in self.input.columns)
+            needed = list(dict.fromkeys([*filter(self._is_kept, wanted), *present]))
         table = self.input.read(request.only(needed))
         try:
             made = self._encode(table, request)
@@ -292,8 +296,8 @@ class TokenizedResponses(Tokenized):
         if options.chat or (options.chat is None and tokenizer.chat_template):
             templates = chat_templates(tokenizer.chat_template, options.chat or True, tokenizer.special)
             self._finders = {name: ResponseFinder(each, tokenizer.added_tokens) for name, each in templates.items()}
-            self._used += [name for name in (_TOOLS, _VARIABLES) if name in input.columns]
-            self._consulted = [_SYSTEM] if _SYSTEM in input.columns else []
+            self._used += [_TOOLS, _VARIABLES]  # later rows of text files may have them, though the first do not
+            self._consulted = [_SYSTEM]
         if self._eos is None and not all(finder.stops_last_response for finder in self._finders.values()):
             _log.warning(
                 "This chat template puts no token after a conversation's last response, so there the model does not "

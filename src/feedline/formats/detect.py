@@ -117,7 +117,7 @@ def open_files(
     if not isinstance(source, Source):
         raise ConfigError(f"The opener of {format.name!r} must return a Source, not a {type(source).__name__}.")
     source.set_defaults(format.name, files, cache, options)
-    if not isinstance(source.layout, Layout):  # a lazy source counts its rows here
+    if source.is_counted and not isinstance(source.layout, Layout):
         raise ConfigError(f"The source of {format.name!r} must have a Layout as its `layout`.")
     return source
 

@@ -109,7 +109,7 @@ _BINARY = (
         ".array-record",
         ".riegeli",
     ),
-    _built_in("tokens", "tokens.source:open_tokens", "token files", ".bin", ".idx", ".npy", magic=(b"\x93NUMPY",)),
+    _built_in("tokens", "tokens.groups:open_tokens", "token files", ".bin", ".idx", ".npy", magic=(b"\x93NUMPY",)),
 )
 BUILT_IN = {format.name: format for format in (*_BINARY, *_TEXT)}
 TEXT_FORMATS = tuple(format.name for format in _TEXT)

@@ -4,9 +4,10 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from feedline._checks import check_int, columns_among, listed, one_of, seed_of
+from feedline._checks import check_int, listed, one_of, seed_of
 from feedline.dataset.pack.documents import TOKENS
 from feedline.dataset.pad import FillValue
+from feedline.dataset.pipeline import columns_in, has_column
 from feedline.dataset.stage import Stage, require_fixed
 from feedline.errors import ConfigError, DataError, printable
 from feedline.native import LONGEST_PACK
@@ -44,7 +45,7 @@ class PackOptions(NamedTuple):
             raise ConfigError(
                 "pack after pad would take the padding for tokens. Leave pad out: pack fills its own rows."
             )
-        if self.column not in input.columns:
+        if not has_column(input, self.column):
             raise ConfigError(
                 f"There is no column {self.column!r} to pack. The columns are {listed(input.columns)}. "
                 "Name the one with the tokens in column=, or call ds.tokenize(...) first."
@@ -55,7 +56,7 @@ class PackOptions(NamedTuple):
         if not _is_share(self.max_bad_rows):
             check_int("max_bad_rows, unless it is a share such as 0.01,", self.max_bad_rows)
         if (columns := self.columns) is not None:
-            columns = columns_among([self.column, *([columns] if isinstance(columns, str) else columns)], input.columns)
+            columns = columns_in(input, [self.column, *([columns] if isinstance(columns, str) else columns)])
         return self._replace(columns=columns, cu_seqlens=bool(self.cu_seqlens))
 
     def settings(self) -> dict[str, Any]:
