@@ -6,6 +6,8 @@ import pytest
 from support import flat, global_steps, ranks, write_mds
 
 import feedline as fl
+from feedline.dataset import images
+from feedline.transforms import DecodeImages
 
 
 def failing(ds, bad, error=None):
@@ -141,3 +143,49 @@ def test_damaged_clips_are_masked_but_a_missing_one_raises(container, codec, tmp
 def test_a_seek_to_a_damaged_offset_is_a_bad_row():
     ds = failing(fl.range(4), {2}, OSError(errno.EINVAL, "Invalid argument"))
     assert valid_ids(fl.Loader(ds, 4, on_error="mask")) == [0, 1, 3]
+
+
+def test_a_map_runs_once_for_each_row_though_a_later_stage_changes_its_results():
+    calls = []
+
+    def decode(row):
+        calls.append(row["id"])
+        if row["id"] % 37 == 5:
+            raise ValueError("damaged")
+        return {"id": row["id"], "notes": {"seen": 0}}
+
+    def count(batch):
+        for notes in batch["notes"]:
+            notes["seen"] += 1
+        return {"id": batch["id"], "seen": [notes["seen"] for notes in batch["notes"]]}
+
+    ds = fl.mix([fl.range(500).map(decode).shuffle(), fl.range(900).select(slice(500, None)).map(decode)])
+    calls.clear()  # mix has tried a row of each source, to learn its columns
+    batches = list(fl.EvalLoader(ds.map_batches(count), 30, on_error="mask"))
+    assert sorted(calls) == list(range(900))
+    assert sorted(valid_ids(batches)) == [i for i in range(900) if i % 37 != 5]
+    assert set(flat(batch["seen"].tolist() for batch in batches)) == {1}
+
+
+def test_a_row_that_depends_on_its_batch_is_made_from_the_mended_batch():
+    sized = fl.range(8).map_batches(lambda batch: {"id": batch["id"], "size": [len(batch["id"])] * len(batch["id"])})
+    (batch,) = fl.Loader(failing(sized, {0}), 8, on_error="mask")
+    assert batch["size"].tolist() == [8] * 8
+
+
+def test_an_image_is_decoded_once_and_cropped_as_without_bad_rows(monkeypatch):
+    files = []
+    for pixels in np.random.default_rng(0).integers(0, 256, (64, 20, 30, 3), np.uint8):
+        pytest.importorskip("PIL.Image").fromarray(pixels).save(file := io.BytesIO(), "JPEG")
+        files.append(file.getvalue())
+
+    def batches(files):
+        ds = fl.from_arrays({"image": files}).map_batches(DecodeImages(size=(8, 8), crop="random"), seed=0)
+        return list(fl.EvalLoader(ds, 32, on_error="mask"))
+
+    expected, source, decoded = batches(files), images._source, []
+    monkeypatch.setattr(images, "_source", lambda file: decoded.append(file) or source(file))
+    damaged = [file[: 50 + number] if number % 20 == 9 else file for number, file in enumerate(files)]
+    for got, clean in zip(batches(damaged), expected, strict=True):
+        assert not got["_valid"].all() and np.array_equal(got["image"][got["_valid"]], clean["image"][got["_valid"]])
+    assert sorted(decoded) == sorted(damaged)

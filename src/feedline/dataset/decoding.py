@@ -1,15 +1,16 @@
 """What `DecodeImages` and `DecodeAudio` share, `DecodeAudio` itself, and the stage behind `fl.open(decode=False)`."""
 
+import copy
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from feedline._checks import check_flag, check_int, columns_among, require
-from feedline.dataset.map import MOST_THREADS, ReadyMade, Unstacked, on_threads
+from feedline.dataset.map import MOST_THREADS, ReadyMade, Unstacked, on_threads, once_each
 from feedline.dataset.pipeline import explained
 from feedline.dataset.stage import Batch, Request, Transformed
 from feedline.errors import FeedlineError, RowError
@@ -56,6 +57,8 @@ class FileDecoder(ReadyMade, ABC):
     """Such a transform decodes the files in one column, on threads. A row holds a file, or a list of them."""
 
     noun: str  # what errors call a file
+    is_row_wise = True
+    _memo: dict[Any, Any] | None = None
 
     def __init__(self, column: str, threads: int | None) -> None:
         self._column = column
@@ -74,6 +77,11 @@ class FileDecoder(ReadyMade, ABC):
         made = self._columns_from(Files([file for each in lists for file in each], rows.tolist(), keys), batch)
         return {**batch, **{name: Unstacked(made[name][a:b] for a, b in pairwise(bounds)) for name in made}}
 
+    def remembering(self, memo: dict[Any, Any]) -> Self:
+        decoder = copy.copy(self)
+        decoder._memo = memo
+        return decoder
+
     @abstractmethod
     def _columns_from(self, files: Files, batch: Batch) -> Batch:
         """Returns the new columns, with a value for each file."""
@@ -81,17 +89,25 @@ class FileDecoder(ReadyMade, ABC):
     def _each(self, files: Files, decode: Callable[[int, Any], Any]) -> list[Any]:
         """Returns `decode(number, file)` for each file. It gets bytes in place of Hugging Face's dicts."""
 
+        def decoded(number: int) -> Any:
+            file = files.values[number]
+            if isinstance(file, Mapping) and "bytes" in file:
+                file = NamedFile(dict(file))
+            if isinstance(file, NamedFile):
+                file = file.stored()
+            is_bytes = isinstance(file, np.ndarray) and file.ndim == 1 and file.dtype == np.uint8
+            return decode(number, bytes(file) if is_bytes or isinstance(file, bytearray | memoryview) else file)
+
+        action: Callable[[int], Any] = decoded
+        if self._memo is not None and files.keys is not None:
+            action = once_each(decoded, self._memo, files.keys.tolist(), Exception)
+
         def one(number: int) -> Any:
             file, row = files.values[number], files.rows[number]
             if file is None:
                 raise RowProblem(row, f"its {self.noun} does not decode (it is null)", RowError)
             try:
-                if isinstance(file, Mapping) and "bytes" in file:
-                    file = NamedFile(dict(file))
-                if isinstance(file, NamedFile):
-                    file = file.stored()
-                is_bytes = isinstance(file, np.ndarray) and file.ndim == 1 and file.dtype == np.uint8
-                return decode(number, bytes(file) if is_bytes or isinstance(file, bytearray | memoryview) else file)
+                return action(number)
             except NoFileError:
                 holds = f"holds a {type(file).__name__}, not an {self.noun} file's bytes"
                 raise RowProblem(row, f"column {self._column!r} {holds}") from None

@@ -99,12 +99,15 @@ class DecodeImages(FileDecoder):
         all_draws = (mix(subkeys(keys[:, None], np.arange(_DRAWS))) >> np.uint64(11)) / 2**53
         images = new_array((count, size[1], size[0], *_CHANNELS[mode]), np.uint8)
 
-        def fill(number: int, value: Any) -> None:
+        def fill(number: int, value: Any) -> np.ndarray:
             picture, (flip, *draws) = _picture(_source(value), mode), all_draws[number].tolist()
             box = self._box(picture.upright_size, size, draws)
             picture.crop_into(images[number], box, mirrored=self._flip and flip < 0.5)
+            return np.asarray(images[number])
 
-        self._each(files, fill)
+        for number, image in enumerate(self._each(files, fill)):
+            if image.flags.owndata:  # it was remembered, and not decoded in place
+                images[number] = image
         return {self._column: images}
 
     def _box(self, image: Size, size: Size, draws: list[float]) -> Box:

@@ -16,10 +16,10 @@ from feedline._checks import check_int, listed, seed_of
 from feedline._lazy import cached_property
 from feedline._locks import ProcessLock
 from feedline.dataset.pad import Listed, as_lists
-from feedline.dataset.pipeline import by_row, count_if_quick, cut, explained, values_of, where
+from feedline.dataset.pipeline import by_row, count_if_quick, cut, explained, stages_of, values_of, where
 from feedline.dataset.stage import VALID, Batch, MapFunction, Request, Stage, Transformed
 from feedline.errors import ConfigError, DataError, RowError, error_for_row
-from feedline.formats.columns import ABSENT, Batched, Column, Dense, RowProblem, Table, Values, has_nulls
+from feedline.formats.columns import ABSENT, Batched, Column, Dense, RowProblem, Table, Values, copied, has_nulls
 from feedline.formats.media import Loans, Media, has_files, is_image
 from feedline.native import Ints, Words, mix
 from feedline.order.keys import derive_key, subkeys
@@ -36,6 +36,12 @@ class ReadyMade:
 
     It keeps no state, takes keys, is told of filler rows, and gets the values of `Media` columns undecoded.
     """
+
+    is_row_wise = False  # whether a row's result is the same in any batch
+
+    def remembering(self, memo: dict[Any, Any]) -> Self:
+        """Returns a copy that may keep each row's result in `memo`, under the row's key."""
+        return self
 
 
 class Unstacked(list[Any]):
@@ -107,11 +113,26 @@ class Mapped(Transformed):
     def _keys(self, request: Request) -> np.ndarray | None:
         return row_keys(request, "map", *self._salt) if self._takes_keys else None
 
+    def _memo(self, request: Request) -> dict[Any, Any] | None:
+        """Returns where to keep each row's result, so that a search for bad rows need not make it again."""
+        if request.memo is None or self._input_depends_on_batch:
+            return None
+        memo: dict[Any, Any] = request.memo.setdefault(self, {})
+        return memo
+
+    @cached_property
+    def _input_depends_on_batch(self) -> bool:
+        earlier = (stage._fn for stage in stages_of(self.input) if isinstance(stage, MappedBatches))
+        return not all(isinstance(fn, ReadyMade) and fn.is_row_wise for fn in earlier)
+
     def _call(self, request: Request, item: int, rows: int, *args: Any) -> Mapping[str, Any]:
         """Returns the function's result for `rows` items from `item` on."""
+        fn = self._fn
+        if isinstance(fn, ReadyMade) and (memo := self._memo(request)) is not None:
+            fn = fn.remembering(memo)
         try:
             with self._fn_lock:
-                result = self._fn(*args)
+                result = fn(*args)
         except RowProblem as problem:
             raise problem.error(
                 f"{self.label()} failed on {where(self, request, item + problem.row)}: {problem}."
@@ -196,7 +217,10 @@ class MappedRows(Mapped):
             row |= {name: self._lent(loans, media[name], name, request, item) for name in media if name in row}
             return self._taken_back(loans, self._call(request, item, 1, *args), request, item)
 
-        results = on_threads(result_for, len(request.positions), self._threads)
+        action: Callable[[int], Any] = result_for
+        if (memo := self._memo(request)) is not None:
+            action = once_each(result_for, memo, row_keys(request, "memo").tolist(), RowError)
+        results = on_threads(action, len(request.positions), self._threads)
         made = self._by_column(request, results, range(len(results)))
         columns = _still_ragged(_still_media({name: Values(values) for name, values in made.items()}, media), table)
         for name in made.keys() & table.keys():
@@ -285,6 +309,27 @@ def on_threads(action: Callable[[int], Any], count: int, threads: int) -> list[A
     return results
 
 
+def once_each(
+    action: Callable[[int], Any], memo: dict[Any, Any], keys: Sequence[int], lasting: type[Exception]
+) -> Callable[[int], Any]:
+    """Returns `action`, made to run only once for each key. It remembers results, and errors that are `lasting`."""
+
+    def remembered(number: int) -> Any:
+        if (key := keys[number]) in memo:
+            if isinstance(memo[key], Exception):
+                raise memo[key]
+            return copied(memo[key])
+        try:
+            result = action(number)
+        except lasting as error:
+            memo[key] = error
+            raise
+        memo[key] = copied(result)  # a later stage may change what it is given
+        return result
+
+    return remembered
+
+
 def _media_in(table: Table) -> dict[str, Media]:
     return {name: column for name, column in table.items() if isinstance(column, Media)}
 
@@ -347,20 +392,6 @@ def seed_globals(seed: int) -> None:
 
 
 # What a function is given, and what it returns
-
-
-_IMMUTABLE = {int, float, bool, str, bytes, type(None)}
-
-
-def copied(value: Any) -> Any:
-    """Returns a copy of the lists, dicts, arrays and tensors in a value. `copy.deepcopy` takes far longer."""
-    if type(value) is list:
-        return value.copy() if set(map(type, value)) <= _IMMUTABLE else list(map(copied, value))
-    if type(value) is dict:
-        return {key: copied(item) for key, item in value.items()}
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    return value.clone() if hasattr(value, "__torch_function__") and hasattr(value, "clone") else value
 
 
 def has_rows(values: Any, rows: int) -> bool:

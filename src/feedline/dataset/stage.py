@@ -58,6 +58,7 @@ class Request(NamedTuple):
     bounds: Sequence[int]  # batch i is the items from bounds[i] up to bounds[i + 1]
     valid: NDArray[np.bool_] | None  # False for filler
     members: Ints | None = None  # where a position is a whole batch, which of its rows each item is; see `by_row`
+    memo: dict[Any, Any] | None = None  # what functions have made of rows, if the read may be tried again
 
     @classmethod
     def of(
@@ -87,7 +88,8 @@ class Request(NamedTuple):
         valid = None if self.valid is None else self.valid[items]
         members = None if self.members is None else self.members[items]
         positions, final_positions = self.positions[items], self.final_positions[items]
-        return Request(positions, epochs, self.columns, final_positions, final_epochs, bounds, valid, members)
+        finals = final_positions, final_epochs
+        return Request(positions, epochs, self.columns, *finals, bounds, valid, members, self.memo)
 
 
 def by_epoch(epochs: Epochs) -> Iterator[tuple[int, Ints | slice]]:

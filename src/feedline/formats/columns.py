@@ -29,6 +29,7 @@ ABSENT: Any = object()
 """Stands for a column that a row's shard does not have. A batch holds None there."""
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
+_SCALARS = {type(None), bool, int, float, str, bytes}
 _EXACT_IN_A_FLOAT = 2**53
 _FOREIGN_FLOAT = re.compile(r"bfloat16|float8_")
 
@@ -336,6 +337,19 @@ def has_nulls(array: Any) -> bool:
         return False
     nulls = getattr(array, "null_count", 0)
     return bool(nulls() if callable(nulls) else nulls) or bool(np.ma.is_masked(array))
+
+
+def copied(value: Any) -> Any:
+    """Returns a value with its containers, arrays and tensors copied. `copy.deepcopy` takes far longer."""
+    if (kind := type(value)) in _SCALARS:
+        return value
+    if kind is list or kind is tuple:
+        return value[:] if _SCALARS.issuperset(map(type, value)) else kind(map(copied, value))
+    if kind is dict:
+        return {key: copied(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | set | bytearray):
+        return value.copy()
+    return value.clone() if is_tensor(value) else value
 
 
 def size_of(value: Any) -> int:

@@ -20,6 +20,7 @@ from feedline.formats.columns import (
     Table,
     Values,
     are_foreign_floats,
+    copied,
     has_nulls,
     is_tensor,
     size_of,
@@ -33,7 +34,6 @@ _MOST_BLOCKS = _SMALLEST_BLOCK = 2**16  # of a range, by default
 _PROBES, _PROBED_COLUMNS = 4, 8
 _CHECKED_BYTES, _CHECKED_ROWS = 16 << 20, 1024  # of each column
 _LARGEST_LOADED = 16 << 20  # bytes of an array on disk
-_SCALARS = {type(None), bool, int, float, str, bytes}
 
 
 class RangeSource(Source):
@@ -184,25 +184,13 @@ def _is_nullable(values: Any) -> bool:
 def _rows_of(column: _Held, rows: Ints) -> Column:
     if isinstance(column, list):
         values = [column[row] for row in rows.tolist()]
-        return Values(values if _SCALARS.issuperset(map(type, values)) else list(map(_copied, values)))
+        return Values([value.copy() if _holds_tokens(value) else copied(value) for value in values])
     return Dense(column[rows].astype(column.dtype.newbyteorder("="), copy=False))
 
 
-def _copied(value: Any) -> Any:
-    """Returns a value with its containers, arrays and tensors copied, so that changing it cannot
-    change later epochs.
-    """
-    if (kind := type(value)) in _SCALARS:
-        return value
-    if kind is list and value and type(value[0]) is type(value[-1]) is int:  # tokens, too many to look at each
-        return value.copy()
-    if kind is list or kind is tuple:
-        return value[:] if _SCALARS.issuperset(map(type, value)) else kind(map(_copied, value))
-    if kind is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    if isinstance(value, np.ndarray | set | bytearray):
-        return value.copy()
-    return value.clone() if hasattr(value, "__array__") and hasattr(value, "clone") else value
+def _holds_tokens(value: Any) -> bool:
+    """Judges a list by its ends, since tokens are too many to look at each."""
+    return type(value) is list and bool(value) and type(value[0]) is type(value[-1]) is int
 
 
 class ObjectSource(Source):

@@ -15,7 +15,7 @@ import numpy as np
 
 from feedline._checks import check_int
 from feedline._locks import ProcessLock
-from feedline.dataset.map import copied, global_seeds, seed_globals
+from feedline.dataset.map import global_seeds, seed_globals
 from feedline.dataset.pipeline import (
     by_row,
     cut,
@@ -24,7 +24,7 @@ from feedline.dataset.pipeline import (
 )
 from feedline.dataset.stage import VALID, Request, Stage
 from feedline.errors import ConfigError, DataError, RowError, StoreDownError, printable
-from feedline.formats.columns import RowProblem, Table
+from feedline.formats.columns import RowProblem, Table, copied
 from feedline.loader.output import Output
 from feedline.loader.schedule import Schedule, some_batches
 from feedline.loader.working_set import Choice, choose_uses, placements_for, working_set
@@ -140,7 +140,8 @@ def make_batches(stage: Stage, request: Request, options: BatchOptions) -> ReadR
     """Makes all of a request's batches from one read. If that fails, it reads them singly to find the one at fault."""
     if options.masks and request.valid is None:
         request = request._replace(valid=np.ones(len(request.positions), bool))
-    count = len(request.bounds) - 1
+    count, memo = len(request.bounds) - 1, {} if options.masks else None
+    request = request._replace(memo=memo)
     try:
         return ReadResult(_read_and_cut(stage, request, options), [()] * count)
     except Exception as error:
@@ -149,7 +150,8 @@ def make_batches(stage: Stage, request: Request, options: BatchOptions) -> ReadR
     result = ReadResult([], [])
     try:
         for number in range(count):
-            batch, bad_rows = _one_batch(stage, some_batches(request, number, number + 1), options)
+            one = some_batches(request, number, number + 1)._replace(memo=memo)
+            batch, bad_rows = _one_batch(stage, one, options)
             result.batches.append(batch)
             result.bad_rows.append(bad_rows)
     except Exception as error:
@@ -266,7 +268,7 @@ def _one_batch(stage: Stage, request: Request, options: BatchOptions) -> tuple[A
     if members is not None and good.members is not None:
         members = np.where(is_good, members, good.members)
     mended = Request.of(positions, request.epochs, None, request.bounds, request.valid & is_good, members)
-    (batch,) = _read_and_cut(stage, mended, options)
+    (batch,) = _read_and_cut(stage, mended._replace(memo=request.memo), options)
     return batch, [reason for item, reason in bad.items() if request.valid[item]]
 
 
