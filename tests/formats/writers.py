@@ -7,7 +7,9 @@ columns, of which a format keeps those that it can hold.
 import csv
 import functools
 import gzip
+import io
 import json
+import tarfile
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -37,6 +39,10 @@ def ids_in(batch):
     for name, values in batch.items():
         if name == "id":
             found.append(values.tolist())
+        elif name == "image":
+            found.append([int.from_bytes(image.tobytes()) for image in values])
+        elif name in ("__key__", "audio"):
+            found.append(list(map(int, values)))
         elif name == "text":
             found.append([int(text[4:8]) for text in values])
             assert values == list(map(text_of, found[-1]))
@@ -128,16 +134,86 @@ def _lines(path, part):
     path.write_text("".join(f"{text}\n" for text in part["text"]), encoding="utf-8")
 
 
+def write_tar(path, members, mode="w", **options):
+    """Writes pairs of a name and bytes as webdataset's writer does, with a pax header before each."""
+    with tarfile.open(path, mode, **options) as tar:
+        for name, data in members:
+            member = tarfile.TarInfo(name)
+            member.size, member.mtime = len(data), 1.5
+            tar.addfile(member, io.BytesIO(data))
+    return path
+
+
+def npy_of(array, **options):
+    np.save(file := io.BytesIO(), array, **options)
+    return file.getvalue()
+
+
+def write_energon_offsets(shard):
+    with tarfile.open(shard) as tar:
+        starts = {member.name.partition(".")[0]: member.offset for member in reversed(tar.getmembers())}
+        np.array([*sorted(starts.values()), tar.offset], np.uint64).tofile(f"{shard}.idx")
+
+
+def write_wids_index(folder, counts):
+    shards = [{"url": name, "nsamples": n, "filesize": (folder / name).stat().st_size} for name, n in counts.items()]
+    (folder / "shardindex.json").write_text(json.dumps({"wids_version": 1, "shardlist": shards}))
+
+
+def _tar(path, part, mode="w"):
+    encoders = {"id": ("id", b"%d".__mod__), "input_ids": ("input_ids.npy", npy_of), "text": ("text", str.encode)}
+    members = [
+        (f"{row['id']:04}.{field}", encode(row[name]))
+        for row in _rows(part)
+        for name, (field, encode) in encoders.items()
+    ]
+    write_tar(path, members, mode)
+
+
+def _energon(path, part):
+    _tar(path, part)
+    write_energon_offsets(path)
+
+
+def _wids(folder, parts):
+    _each(".tar", _tar)(folder, parts)
+    write_wids_index(folder, {f"part-{number}.tar": len(part["id"]) for number, part in enumerate(parts)})
+
+
+def png_of(row_id):
+    """One pixel, whose colour is the id."""
+    from PIL import Image
+
+    Image.frombytes("RGB", (1, 1), row_id.to_bytes(3)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def _captioned_images(folder, parts):
+    for row in (row for part in parts for row in _rows(part)):
+        (folder / f"{row['id']:04}.png").write_bytes(png_of(row["id"]))
+        (folder / f"{row['id']:04}.txt").write_text(f"{row['text']}\n", encoding="utf-8")
+
+
+def _clips_with_metadata(folder, part):
+    folder.mkdir()
+    for row_id in part["id"]:
+        (folder / f"{row_id}.wav").write_bytes(b"%d" % row_id)
+    _jsonl(folder / "metadata.jsonl", {"file_name": [f"{row_id}.wav" for row_id in part["id"]], **part})
+
+
 class Format(NamedTuple):
     write: Callable
     columns: tuple = ("id", "input_ids", "text")
     options: tuple = ()  # for fl.open
     load: Callable | None = None  # from the folder to what fl.open takes, if that is not the folder
     has_one_schema: bool = True  # which its files state, and must agree on
+    has_file_per_row: bool = False
 
 
 _with = functools.partial
 _TOKENS = ("input_ids",)
+_folder = _with(Format, has_one_schema=False, has_file_per_row=True)
+_shards = _with(Format, columns=("__key__", "id", "input_ids.npy", "text"), has_one_schema=False)
 
 FORMATS = {
     "mds": Format(_mds, has_one_schema=False),
@@ -159,6 +235,12 @@ FORMATS = {
         (("dtype", "uint16"), ("seq_len", 8)),
         has_one_schema=False,
     ),
+    "tar": _shards(_each(".tar", _tar)),
+    "tar_gz": _shards(_each(".tar.gz", _with(_tar, mode="w:gz"))),
+    "tar_energon": _shards(_each(".tar", _energon)),
+    "tar_wids": _shards(_wids),
+    "images": _folder(_captioned_images, ("image", "text")),
+    "clips": _folder(_each("", _clips_with_metadata), ("audio", "id", "input_ids", "text")),
     "jsonl": Format(_each(".jsonl", _jsonl)),
     "jsonl_gz": Format(_each(".jsonl.gz", _with(_jsonl, compress=gzip.compress))),
     "jsonl_zst": Format(_each(".jsonl.zst", _with(_jsonl, compress=cramjam.zstd.compress))),

@@ -33,7 +33,7 @@ from feedline.storage.listing import (
     was_listed,
 )
 from feedline.storage.paths import locate
-from feedline.storage.stores.base import Location
+from feedline.storage.stores.base import Location, media_kind
 
 HUB_DATASET = re.compile(r"hf://datasets/[^/*]+(/[^/*]+)?(@refs/\w+/\w+)?/?")  # a longer URL names files
 _HUB_OPTIONS: tuple[str, ...] = ("token", "revision")
@@ -86,7 +86,7 @@ def open_source(
             except DataError as error:  # to those who may not list, a missing index is denied
                 if not (is_refusal(error) and names_a_file(locations[0])):
                     raise
-        format = format or folder_format(locations[0], split, cache)
+        format = format or folder_format(locations, split, cache)
         if format == "parquet" and _is_table(locations[0], split, cache):
             format = "delta"
         if format == "mds":
@@ -173,6 +173,7 @@ def _require_files(location: Location, cache: Cache | None, no_index: NoIndexErr
 
 def _may_be_remote_mds(location: Location, cache: Cache | None, options: Mapping[str, Any]) -> bool:
     """Returns whether to try MDS before any listing, which is slow for a million shards and not always allowed."""
-    if location.store.is_local or format_of(location.path) or location.path.endswith(".lance"):
+    is_named = format_of(location.path) or media_kind(location.path) or location.path.endswith(".lance")
+    if location.store.is_local or is_named:
         return False
     return not was_listed(location, cache) and not BUILT_IN["mds"].unknown_options(options)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from feedline._checks import listed
 from feedline.errors import ConfigError, DataError, SplitNeededError, printable
+from feedline.formats.folders.tree import media_format
 from feedline.formats.registry import (
     HF_MARKERS,
     MDS_MARKER,
@@ -25,6 +26,7 @@ from feedline.formats.registry import (
     without_codec,
 )
 from feedline.formats.tables import TableFolder, tables_at
+from feedline.formats.webdataset.sidecars import WIDS_INDEX, energon_above, wids_shards
 from feedline.storage.cache import Cache
 from feedline.storage.listing import (
     StoredFile,
@@ -39,7 +41,8 @@ from feedline.storage.listing import (
 from feedline.storage.stores.base import Location
 
 _MDS_SHARD = re.compile(r"\.mds(\.\w+)?$")
-_TAR_SHARD = re.compile(r"\d\.tar$")
+_TAR_SHARD = re.compile(r"\d\.(tar(\.\w+)?|tgz)$", re.IGNORECASE)  # one with no number may be a mere archive
+_BESIDE_A_SHARD = re.compile(r"(\.tar\.\w+|\.idx|\.parquet|_stats\.json)$")  # indexes, and img2dataset's logs
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})[-_]of[-_](\d{1,9})(.*)")  # as in train-00002-of-00004.parquet
 _SHARD_HASH = re.compile(r"[-_.][0-9a-f]{8,}\b")  # which the Hub's older exports put after the numbers
 _DIGITS = re.compile(r"\d+")
@@ -55,9 +58,12 @@ USUAL_SPLITS = ("train", "training", "val", "valid", "validation", "dev", "eval"
 
 _USUAL_SPLIT = re.compile(rf"(?<![a-z0-9])({'|'.join(USUAL_SPLITS)})(?![a-z])")
 
+FileOrFolder = StoredFile | dict[str, StoredFile]
 
-def folder_format(location: Location, split: str | None, cache: Cache | None) -> str | None:
-    """Returns a folder's format if that is one whose own index says which files hold the rows."""
+
+def folder_format(locations: Sequence[Location], split: str | None, cache: Cache | None) -> str | None:
+    """Returns the format of some locations, if that is one whose opener itself finds the files that hold the rows."""
+    location = locations[0]
     name = posixpath.basename(location.path)
     if name.endswith(".lance"):
         return "lance"
@@ -70,7 +76,9 @@ def folder_format(location: Location, split: str | None, cache: Cache | None) ->
             return "mds"
         if os.path.isdir((location / "_versions").path):
             return "lance"
-    elif format_of(name) and file_at(location, cache):
+    if media := media_format(locations, cache):
+        return media
+    if not location.store.is_local and format_of(name) and file_at(location, cache):
         return None
     if chosen_tables(location, split, cache):
         return "delta"
@@ -104,8 +112,8 @@ def chosen_tables(folder: Location, split: str | None, cache: Cache | None) -> l
 
 def _may_be_data(path: str) -> bool:
     name = path.lower()
-    is_shard = name.endswith(".lance") or bool(_MDS_SHARD.search(name))
-    return is_shard or (bool(format_of(name)) and not name.endswith((".json", ".txt")))
+    is_shard = name.endswith(".lance") or bool(_MDS_SHARD.search(name) or _TAR_SHARD.search(name))
+    return is_shard or (format_of(name) not in (None, "webdataset") and not name.endswith((".json", ".txt")))
 
 
 def _among_other_data(table: TableFolder, other: str) -> ConfigError:
@@ -130,7 +138,7 @@ def _refuse_files_beside(paths: Collection[str], folders: set[str], location: Lo
     """Raises a ConfigError if a saved dataset in a subfolder would hide data files beside it."""
     inside = tuple(f"{folder}/" if folder else "" for folder in folders)
     for path in paths:
-        if not path.startswith(inside) and format_of(path) and not path.lower().endswith((".json", ".txt")):
+        if not path.startswith(inside) and format_of(path) and _may_be_data(path):
             raise ConfigError(
                 f"{location.url} holds the dataset {min(folders)!r}, and beside it files such as {path!r}. "
                 "Name the dataset's folder, or choose the files with a pattern or format=."
@@ -141,7 +149,11 @@ def data_files(
     locations: Sequence[Location], split: str | None, format: str | None, cache: Cache | None
 ) -> tuple[str, list[StoredFile]]:
     """Returns the format and its files: named ones in the order given, and those of a folder sorted by path."""
+    if len(locations) == 1 and posixpath.basename(locations[0].path) == WIDS_INDEX:
+        locations = wids_shards(locations[0], cache)
     found = look_up_each(locations, lambda location: file_or_folder(location, cache))
+    if format in (None, "webdataset"):
+        locations, found = _without_sidecars(locations, found)
     named = [file for file in found if isinstance(file, StoredFile)]
     inside = [file for folder in found if isinstance(folder, dict) for file in folder.values()]
     chosen = format or _only_format(named, inside, locations[0], cache)
@@ -150,6 +162,9 @@ def data_files(
     in_folders: list[StoredFile] = []
     for location, there in zip(locations, found, strict=True):
         if isinstance(there, dict):
+            if chosen == "webdataset" and (energon := energon_above(location, cache)):
+                files += energon.shards_in(location, there, split)
+                continue
             in_folder = _chosen_in(location, there, chosen, bool(format), split)
             if chosen == "parquet":
                 _refuse_tables(location, in_folder, cache)
@@ -166,7 +181,7 @@ def data_files(
     return chosen, files
 
 
-def file_or_folder(location: Location, cache: Cache | None) -> StoredFile | dict[str, StoredFile]:
+def file_or_folder(location: Location, cache: Cache | None) -> FileOrFolder:
     """Returns the file at a location, or else the files under it by their paths.
 
     In a store each guess costs a request, so a name that looks like a file's is tried as that first.
@@ -183,16 +198,27 @@ def file_or_folder(location: Location, cache: Cache | None) -> StoredFile | dict
     raise DataError(f"There are no files at {location.url}. Check the path.{unlistable(location)}")
 
 
+def _without_sidecars(
+    locations: Sequence[Location], found: list[FileOrFolder]
+) -> tuple[Sequence[Location], list[FileOrFolder]]:
+    """Leaves out what tools write beside tar shards, which would pass for token files, Parquet or JSON."""
+    files = (file for each in found for file in (each.values() if isinstance(each, dict) else [each]))
+    if not (shards := {file.url.removesuffix(".tar") for file in files if file.location.path.endswith(".tar")}):
+        return locations, found
+
+    def is_data(file: StoredFile) -> bool:
+        is_sidecar = format_of(file.name) != "webdataset" and _BESIDE_A_SHARD.sub("", file.url) in shards
+        return not is_sidecar and file.name not in (WIDS_INDEX, "sizes.json")
+
+    kept = [number for number, each in enumerate(found) if isinstance(each, dict) or is_data(each)]
+    found = [{p: f for p, f in each.items() if is_data(f)} if isinstance(each, dict) else each for each in found]
+    return [locations[number] for number in kept], [found[number] for number in kept]
+
+
 def _only_format(named: list[StoredFile], inside: list[StoredFile], first: Location, cache: Cache | None) -> str:
     """Returns the one format of the files that the user `named`, or if there are none, of those
     `inside` the folders.
     """
-    tar = next((file for file in named or inside if _TAR_SHARD.search(file.name)), None)
-    if tar and not installed_format_of(tar.name):
-        raise DataError(
-            f"{tar.url} seems to be a WebDataset shard, and a tar file has no index of its rows. Convert the shards, "
-            f"or choose other files with a pattern or format=. feedline reads {supported_formats()}."
-        )
     examples = {_format_of_file(file, cache): file for file in reversed(named)}
     examples = examples or _formats_among(inside, cache)
     if None in examples or not examples:
@@ -364,7 +390,7 @@ def _formats_among(files: Collection[StoredFile], cache: Cache | None) -> dict[s
     Beside binary files, text files count as notes. So does .json beside other text files.
     """
     formats = [(format_of(file.name), file) for file in files]
-    known = [(format, file) for format, file in formats if format]
+    known = _without_archives([(format, file) for format, file in formats if format])
     least = _least_data_size([file for _, file in known]) if known else 0
     if unknown := [file for format, file in formats if not format and file.size >= least]:
         if marked := {each.name: file for each in installed_formats() for file in files if file.name in each.markers}:
@@ -375,6 +401,13 @@ def _formats_among(files: Collection[StoredFile], cache: Cache | None) -> dict[s
     binary = [(format, file) for format, file in known if format not in TEXT_FORMATS]
     lines = [(format, file) for format, file in known if not _is_plain_json(file.name)]
     return dict(reversed(binary or lines or known))
+
+
+def _without_archives(known: list[tuple[str, StoredFile]]) -> list[tuple[str, StoredFile]]:
+    """Leaves out tars with no number if there is other data, which may well have come out of them."""
+    others = [(format, file) for format, file in known if format != "webdataset" or _TAR_SHARD.search(file.name)]
+    size, total = (sum(file.size for _, file in each) for each in (others, known))
+    return others if any(_may_be_data(file.name) for _, file in others) or 4 * size > total else known
 
 
 def _of_format(paths: Collection[str], format: str, format_is_given: bool, where: str) -> list[str]:
@@ -444,7 +477,7 @@ def paths_of_split(paths: Collection[str], split: str | None, where: str) -> lis
         known = sorted({*_splits_named_by_any(paths), *(path.partition("/")[0] for path in paths if "/" in path)})
         advice = f"The splits are {listed(known)}." if known else "It has no splits: leave split= out."
         raise DataError(f"{where} has no split {split!r}. {advice}")
-    examples = {tuple(name for name in _splits_named_by(path) if name != split.lower()): path for path in kept}
+    examples = {tuple(name for name in splits_named_by(path) if name != split.lower()): path for path in kept}
     if len(examples) > 1:
         raise ConfigError(
             f"In {where}, split={split!r} fits {listed(examples.values(), 4)}, which seem to be of different splits. "
@@ -454,7 +487,7 @@ def paths_of_split(paths: Collection[str], split: str | None, where: str) -> lis
 
 
 def _refuse_mixed(paths: Collection[str], where: str) -> None:
-    examples = {tuple(_splits_named_by(path)): path for path in paths}  # a path for each combination of splits
+    examples = {tuple(splits_named_by(path)): path for path in paths}  # a path for each combination of splits
     if len(examples) < 2:
         return
     if len(splits := _splits_named_by_any(paths)) > 1:
@@ -471,10 +504,11 @@ def _refuse_mixed(paths: Collection[str], where: str) -> None:
         )
 
 
-def _splits_named_by(path: str) -> list[str]:
+def splits_named_by(path: str) -> list[str]:
+    """Returns the usual splits that a path has as words."""
     return _USUAL_SPLIT.findall(path.lower())
 
 
 def _splits_named_by_any(paths: Collection[str]) -> list[str]:
-    found = {name for path in paths for name in _splits_named_by(path)}
+    found = {name for path in paths for name in splits_named_by(path)}
     return [name for name in USUAL_SPLITS if name in found]

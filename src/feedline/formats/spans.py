@@ -24,7 +24,7 @@ from feedline.formats.columns import Table, Values
 from feedline.formats.source import Source, common_path, spread, try_digest
 from feedline.native import Bytes, Ints, Region, locate
 from feedline.order.grouping import distinct, groups
-from feedline.order.keys import as_bytes, digest
+from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative
 from feedline.storage.blocks import BlockCache, FetchedBlocks, Loaded, file_budget
 from feedline.storage.cache import Cache
@@ -212,9 +212,9 @@ class SpanTables:
         find: Callable[[int, Progress], Ints],
         cache: Cache | None,
     ) -> None:
-        self._names, self._urls, self._find, self._cache = names, urls, find, cache
+        self._names, self._find, self._cache = names, find, cache
         self._tables = Derived("spans of", names, self._compute, cache)
-        self._mapped: BlockCache[tuple[Region, int]] = BlockCache()
+        self._kept = KeptArrays(self._tables, urls)
 
     def totals(self, bar: Bar) -> tuple[Ints, Ints]:
         """Returns how many rows each file has and the sum of their lengths, after finding any missing table."""
@@ -227,36 +227,57 @@ class SpanTables:
 
     def look_up(self, files: Ints, rows: Ints) -> tuple[Ints, Ints]:
         """Returns the start and the length of row `rows[i]` of file `files[i]`."""
-        if not len(files):
-            return rows, rows
-        present, which = distinct(files, len(self._names))
-        if len(present) <= (at_once := file_budget().limit // 2):
-            spans = self._gather(present, which, rows)
-        else:  # more tables than may be mapped together
-            spans = np.empty((len(which), 2), np.int64)
-            for turn, items in groups(which // at_once):
-                spans[items] = self._gather(present[turn * at_once :][:at_once], which[items] % at_once, rows[items])
-        return spans[:, 0], spans[:, 1] - spans[:, 0]
+        starts, stops = self._kept.pairs(files, _SPAN_BYTES * rows)
+        return starts, stops - starts
 
     def _compute(self, number: int, advance: Progress) -> list[Ints]:
         spans = self._find(number, advance)
         return [spans, np.array([len(spans), (spans[:, 1] - spans[:, 0]).sum()])]
 
-    def _gather(self, numbers: Ints, which: Ints, rows: Ints) -> Ints:
+
+class KeptArrays:
+    """Reads from the first array of each part of a `Derived`, without holding a descriptor for any.
+
+    `urls` has the name of each part's file, for errors.
+    """
+
+    def __init__(self, parts: Derived, urls: Sequence[str]) -> None:
+        self._parts, self._urls = parts, urls
+        self._mapped: BlockCache[tuple[Region, int]] = BlockCache()
+
+    def gather(self, parts: Ints, starts: Ints, lengths: Ints) -> Bytes:
+        """Returns `lengths[i]` bytes from byte `starts[i]` of part `parts[i]`, end to end."""
+        out = np.empty(lengths.sum(), np.uint8)
+        if not len(parts):
+            return out
+        present, which = distinct(parts, len(self._urls))
+        if len(present) <= (at_once := file_budget().limit // 2):
+            self._copy(present, which, starts, lengths, out, None)
+            return out
+        targets = cumulative(lengths)
+        for turn, items in groups(which // at_once):  # more parts than may be mapped together
+            numbers = present[turn * at_once :][:at_once]
+            self._copy(numbers, which[items] % at_once, starts[items], lengths[items], out, targets[items])
+        return out
+
+    def pairs(self, parts: Ints, starts: Ints) -> tuple[Ints, Ints]:
+        """Returns the int64 at byte `starts[i]` of part `parts[i]`, and the one after it."""
+        both = self.gather(parts, starts, np.full(len(parts), _SPAN_BYTES)).view(np.int64)
+        return both[::2], both[1::2]
+
+    def _copy(self, numbers: Ints, which: Ints, starts: Ints, lengths: Ints, out: Bytes, targets: Ints | None) -> None:
         regions, firsts = zip(*[self._mapped.get(number, self._map) for number in numbers.tolist()], strict=True)
-        spans, starts = np.empty((len(rows), 2), np.int64), _SPAN_BYTES * rows
-        starts += firsts[0] if len(set(firsts)) == 1 else np.array(firsts)[which]
+        starts = starts + (firsts[0] if len(set(firsts)) == 1 else np.array(firsts)[which])
         try:
-            native.gather(regions, which, starts, np.full(len(rows), _SPAN_BYTES), as_bytes(spans))
+            native.gather(regions, which, starts, lengths, out, targets)
         except native.ReadFault as fault:
             number = int(numbers[which[fault.item]])
             self._mapped.drop(number)
-            self._tables.discard(number)
+            self._parts.discard(number)
             raise DataError(f"The cached boundaries of {self._urls[number]} were damaged. Try again.") from fault
-        return spans
 
     def _map(self, number: int) -> Loaded[tuple[Region, int]]:
-        return self._tables.region(number), {file_budget(): 1}
+        return self._parts.region(number), {file_budget(): 1}
 
 
 def cut_files(rows: Ints, sizes: Ints) -> tuple[Ints, Ints]:

@@ -1,14 +1,39 @@
 /* Mapped files, and reads from them that survive a file shrinking underneath. */
 #define _GNU_SOURCE
+#include <fcntl.h>
 #include <setjmp.h>
 #include <signal.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "native.h"
 
 #define TAIL 4096
+
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
+#endif
+
+static int64_t nanoseconds(struct timespec time) { return (int64_t)((uint64_t)time.tv_sec * 1000000000 + time.tv_nsec); }
+
+/* Reads a whole file, and then gives its mtime, ctime and inode. They are 0 unless it has `size` bytes. */
+void read_file(const char *path, uint8_t *out, int64_t size, int64_t version[3]) {
+    int fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC); /* opening a named pipe would otherwise hang */
+    int64_t done = 0;
+    struct stat status;
+    for (ssize_t got; fd >= 0 && done < size && (got = pread(fd, out + done, (size_t)(size - done), done)) > 0;)
+        done += got;
+    int is_whole = fd >= 0 && done == size && !fstat(fd, &status) && status.st_size == size;
+    version[0] = is_whole ? nanoseconds(status.st_mtim) : 0;
+    version[1] = is_whole ? nanoseconds(status.st_ctim) : 0;
+    version[2] = is_whole ? (int64_t)status.st_ino : 0;
+    if (!is_whole) memset(out, 0, (size_t)size);
+    if (fd >= 0) close(fd);
+}
 
 /* A file cut within its last page raises no signal: the lost bytes read as zeros. So we note the
  * last non-zero byte of the tail. While that byte stands, every byte read was the right one. */

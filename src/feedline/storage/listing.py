@@ -147,19 +147,28 @@ def listing_once() -> Iterator[None]:
         _answers.reset(token)
 
 
+def answered_once(question: str, answer: Callable[[], R]) -> R:
+    """Returns `answer()`, which is remembered within `listing_once`."""
+    known = {} if (answers := _answers.get()) is None else answers
+    if question not in known:
+        known[question] = [answer()]
+    found: R = known[question][0]
+    return found
+
+
 def files_under(folder: Location, cache: Cache | None) -> list[StoredFile]:
     return list(files_by_path(folder, cache).values())
 
 
 def files_by_path(folder: Location, cache: Cache | None) -> dict[str, StoredFile]:
     """Returns the files at any depth of a folder, sorted by their paths from it. Hidden ones are left out."""
-    listing = _listing_of(folder, cache)
+    listing = listing_of(folder, cache)
     return {name: StoredFile(folder / name, size, tag) for name, size, tag in listing if size or not _is_log(name)}
 
 
 def paths_under(folder: Location, cache: Cache | None) -> list[str]:
     """Returns the keys of `files_by_path`, and among them the paths of the hidden logs that mark tables."""
-    return [name for name, _, _ in _listing_of(folder, cache)]
+    return [name for name, _, _ in listing_of(folder, cache)]
 
 
 def has_log(folder: Location, name: str) -> bool:
@@ -175,7 +184,8 @@ def _is_log(path: str) -> bool:
     return posixpath.basename(path) in TABLE_LOGS
 
 
-def _listing_of(folder: Location, cache: Cache | None) -> Listing:
+def listing_of(folder: Location, cache: Cache | None) -> Listing:
+    """Returns each of `paths_under` with its size and its tag."""
     if above := _listing_above(folder):
         listing, path = above
         first, end = _place_in(listing, f"{path}/"), _place_in(listing, f"{path}0")  # "0" follows "/"

@@ -22,7 +22,7 @@ from feedline.storage.listing import (
     is_refusal,
     look_up_each,
 )
-from feedline.storage.stores.base import EMPTY_NAME, Location, is_hidden, with_folders
+from feedline.storage.stores.base import EMPTY_NAME, Location, is_hidden, underscored_media, with_folders
 from feedline.storage.stores.local import LocalStore
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -70,8 +70,8 @@ def matches(pattern: Location, cache: Cache | None) -> list[Location]:
     folder, parts = _split(pattern, cache)
     if not parts:
         return [folder]
-    found = _on_disk(folder, parts) if store.is_local else _in_store(folder, parts, cache)
-    visible = _outermost({path for path in found if _is_visible(path, parts)})
+    found = _on_disk(folder, parts) if store.is_local else list(_in_store(folder, parts, cache))
+    visible = _outermost({path for path in found if _is_visible(path, parts)} | underscored_media(found))
     data = [path for path in visible if not is_note(path)]
     return [folder / path for path in data or visible]
 
@@ -92,17 +92,22 @@ def _without_stray_slashes(pattern: Location, cache: Cache | None) -> Location:
 
 def _expand_braces(pattern: Location, cache: Cache | None) -> list[Location]:
     """Returns what `{a,b}` and `{000..010}` stand for, as a list in the order written, so that a gap is an error."""
-    if "{" not in pattern.path:
-        return [pattern]
-    import bracex  # it costs import time only when it is used
-
-    try:
-        paths = bracex.expand(_joined([pattern.path]), limit=_MOST_EXPANSIONS)
-    except bracex.ExpansionLimitException:
-        raise ConfigError(f"{pattern.url} stands for more than {_MOST_EXPANSIONS:,} paths. Use * instead.") from None
+    paths = expanded(pattern.path, pattern.url)
     if paths == [pattern.path] or _exists_as_written(pattern, cache):
         return [pattern]
     return [pattern._replace(path=path) for path in paths]
+
+
+def expanded(path: str, subject: str) -> list[str]:
+    """Returns the paths that a path's braces stand for. `subject` is what an error calls it."""
+    if "{" not in path:
+        return [path]
+    import bracex  # it costs import time only when it is used
+
+    try:
+        return bracex.expand(_joined([path]), limit=_MOST_EXPANSIONS)
+    except bracex.ExpansionLimitException:
+        raise ConfigError(f"{subject} stands for more than {_MOST_EXPANSIONS:,} paths. Use * instead.") from None
 
 
 def _exists_as_written(pattern: Location, cache: Cache | None) -> bool:

@@ -1,7 +1,9 @@
 """Reading spans of bytes from files on a disk or in a store. Arrow, Parquet, token and text files are read so."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,6 +22,8 @@ from feedline.storage.recycling import new_array
 from feedline.storage.stores.changes import OpenFiles
 from feedline.storage.stores.local import map_file
 from feedline.storage.threads import count_fetched, in_parallel
+
+C = TypeVar("C", bound="_Copies")
 
 
 class ByteRanges(FileBlocks[Region]):
@@ -74,16 +78,19 @@ class ByteRanges(FileBlocks[Region]):
 
         An error in span i names the row `rows[i]`.
         """
-        by_request = self._by_request and not self._fetched[ranges].any()
-        return self._gather(ranges, starts, lengths, rows, by_request, None)
+        return self._gather(ranges, starts, lengths, rows, _Joined).out
+
+    def gather_bytes(self, ranges: Ints, starts: Ints, lengths: Ints, rows: Ints | None = None) -> list[bytes]:
+        """Does what `gather` does, but returns each span as a bytes object."""
+        return self._gather(ranges, starts, lengths, rows, _Separate).out
 
     def peek(self, ranges: Ints, starts: Ints, lengths: Ints, rows: Ints | None = None) -> Bytes:
         """Gathers a few bytes, such as those of a fingerprint, without fetching any range whole."""
-        return self._gather(ranges, starts, lengths, rows, self._by_request or bool(self.total), self.fetcher.cache)
+        return self._gather(ranges, starts, lengths, rows, _Joined, peeks=True).out
 
     def _gather(
-        self, ranges: Ints, starts: Ints, lengths: Ints, rows: Ints | None, by_request: bool, cache: Cache | None
-    ) -> Bytes:
+        self, ranges: Ints, starts: Ints, lengths: Ints, rows: Ints | None, kind: type[C], peeks: bool = False
+    ) -> C:
         def error_at(item: int, fault: FileFault) -> DataError:
             return explained(fault, None if rows is None else int(rows[item]))
 
@@ -91,11 +98,15 @@ class ByteRanges(FileBlocks[Region]):
         if outside.any():
             item = int(outside.argmax())
             raise error_at(item, FileFault(self._url(ranges[item]), "its offsets are impossible"))
-        out = new_array((int(lengths.sum()),), np.uint8)
+        if peeks:
+            by_request = self._by_request or bool(self.total)
+        else:
+            by_request = self._by_request and not self._fetched[ranges].any()
+        out = kind(lengths)
         try:
-            if len(out) and by_request:
-                self._request(ranges, starts, lengths, out, cache)
-            elif len(out):
+            if out.size and by_request:
+                self._request(ranges, starts, lengths, out, self.fetcher.cache if peeks else None)
+            elif out.size:
                 self._copy(ranges, starts, lengths, out)
         except ReadFault as fault:
             self.block_cache.drop(int(self._keys[ranges[fault.item]]))
@@ -107,32 +118,29 @@ class ByteRanges(FileBlocks[Region]):
     def _url(self, number: int) -> str:
         return self.files[int(self._file_numbers[number])].url
 
-    def _copy(self, ranges: Ints, starts: Ints, lengths: Ints, out: Bytes) -> None:
+    def _copy(self, ranges: Ints, starts: Ints, lengths: Ints, out: "_Copies") -> None:
         keys = self._keys[ranges]
         present, which = distinct(keys, len(self._sizes_by_key) if self.total else len(self.files))
         if self.total:
             starts = starts - self._starts[ranges] * self._fetched[ranges]
         try:
-            self._copy_from(present, which, keys, starts, lengths, out)
+            self._copy_from(present, which, keys, starts, out)
         finally:  # a change also explains whatever else went wrong
             self._open_files.check(present)
-        count_fetched(int(lengths[~self._fetched[ranges]].sum()) if self.total else len(out))
+        count_fetched(int(lengths[~self._fetched[ranges]].sum()) if self.total else out.size)
 
-    def _copy_from(self, present: Ints, which: Ints, keys: Ints, starts: Ints, lengths: Ints, out: Bytes) -> None:
+    def _copy_from(self, present: Ints, which: Ints, keys: Ints, starts: Ints, out: "_Copies") -> None:
         if (rounds := self.rounds(present, self._sizes_by_key)) is None:
-            native.gather(self.get_many(present.tolist()), which, starts, lengths, out)
+            out.fill(self.get_many(present.tolist()), which, starts)
         else:
-            targets = cumulative(lengths)[:-1]
             for _, items in groups(rounds[which]):
                 held, among = np.unique(keys[items], return_inverse=True)
                 try:
-                    native.gather(
-                        self.get_many(held.tolist()), among, starts[items], lengths[items], out, targets[items]
-                    )
+                    out.fill(self.get_many(held.tolist()), among, starts[items], items)
                 except ReadFault as fault:
                     raise ReadFault(fault.fault, int(items[fault.item])) from fault
 
-    def _request(self, ranges: Ints, starts: Ints, lengths: Ints, out: Bytes, cache: Cache | None) -> None:
+    def _request(self, ranges: Ints, starts: Ints, lengths: Ints, out: "_Copies", cache: Cache | None) -> None:
         requests: list[Callable[[], bytes]] = []
         which, offsets = np.zeros_like(starts), np.zeros_like(starts)
         filled = np.flatnonzero(lengths)
@@ -143,7 +151,7 @@ class ByteRanges(FileBlocks[Region]):
             numbers = np.searchsorted(firsts, starts[items], side="right") - 1
             which[items], offsets[items] = len(requests) + numbers, starts[items] - firsts[numbers]
             requests += [partial(self.files[file].read, start, stop, cache) for start, stop in spans]
-        native.gather(tuple(in_parallel(lambda read: read(), requests)), which, offsets, lengths, out)
+        out.fill(tuple(in_parallel(lambda read: read(), requests)), which, offsets)
 
     def keys_of(self, block: int) -> list[int]:
         keys = self._keys[self._first_ranges[block] : self._first_ranges[block + 1]].tolist()
@@ -166,6 +174,43 @@ class ByteRanges(FileBlocks[Region]):
             if file.location.store.is_local:  # if it is remote, only empty ranges lead here
                 region, self._open_files.files[key] = map_file(file.location.path, file.version)
             return region, {file_budget(): 1}
+
+
+class _Copies(ABC):
+    """Where the spans of a read go."""
+
+    def __init__(self, lengths: Ints) -> None:
+        self.lengths, self.size = lengths, int(lengths.sum())
+
+    @abstractmethod
+    def fill(self, regions: tuple[Region, ...], which: Ints, starts: Ints, items: Ints | None = None) -> None:
+        """Copies all the spans, or those numbered `items`, from the regions."""
+
+
+class _Joined(_Copies):
+    def __init__(self, lengths: Ints) -> None:
+        super().__init__(lengths)
+        self.out = new_array((self.size,), np.uint8)
+
+    def fill(self, regions: tuple[Region, ...], which: Ints, starts: Ints, items: Ints | None = None) -> None:
+        if items is None:
+            native.gather(regions, which, starts, self.lengths, self.out)
+        else:
+            native.gather(regions, which, starts, self.lengths[items], self.out, cumulative(self.lengths)[items])
+
+
+class _Separate(_Copies):
+    def __init__(self, lengths: Ints) -> None:
+        super().__init__(lengths)
+        self.out = [b""] * len(lengths)
+
+    def fill(self, regions: tuple[Region, ...], which: Ints, starts: Ints, items: Ints | None = None) -> None:
+        if items is None:
+            self.out = native.gather_bytes(regions, which, starts, self.lengths)
+            return
+        spans = native.gather_bytes(regions, which, starts, self.lengths[items])
+        for item, span in zip(items.tolist(), spans, strict=True):
+            self.out[item] = span
 
 
 def share_out(totals: Ints, owners: Ints, weights: Ints) -> Ints:

@@ -30,7 +30,7 @@ def in_no_split(source: Mapping[str, Any], splits: list[str]) -> list[str]:
     if source["path"].startswith("hf://"):
         return []
     folders, cache = _located(source)
-    format = source.get("format") or folder_format(folders[0], None, cache)
+    format = source.get("format") or folder_format(folders, None, cache)
     if format and format_named(format).opens_folders:
         return []
     taken = {file.url for split in splits for file in data_files(folders, split, format, cache)[1]}

@@ -23,6 +23,15 @@ DELTA_LOG = "_delta_log"
 TABLE_LOGS = (".hoodie", ".hoodie_partition_metadata", DELTA_LOG)  # the hidden names that mark Hudi and Delta tables
 _IN_TABLE_LOG = re.compile(rf"(?:[^._/][^/]*/)*(?:{'|'.join(map(re.escape, TABLE_LOGS))})(?=/|$)")
 
+_MEDIA_SUFFIXES = {
+    "image": ".apng .avif .bmp .gif .heic .heif .j2k .jfif .jp2 .jpe .jpeg .jpg .jxl .pbm .pgm .png .pnm .ppm .tga .tif"
+    " .tiff .webp",
+    "audio": ".aac .aif .aiff .au .caf .flac .m4a .mp3 .nist .oga .ogg .opus .rf64 .sph .w64 .wav .wma",
+    "video": ".avi .flv .m4v .mkv .mov .mp4 .mpeg .mpg .webm .wmv",
+}
+
+_KIND_BY_SUFFIX = {suffix: kind for kind, suffixes in _MEDIA_SUFFIXES.items() for suffix in suffixes.split()}
+
 
 class Stat(NamedTuple):
     """A file's size and version."""
@@ -130,19 +139,37 @@ def key_of_path(path: str) -> str:
     return path.replace(EMPTY_NAME, "")
 
 
+def media_kind(path: str) -> str | None:
+    """Returns "image", "audio" or "video" if a file's suffix says that it is one."""
+    return _KIND_BY_SUFFIX.get(path[path.rfind(".") :].lower())
+
+
+def stem_of(path: str) -> str:
+    """Returns what the paths of an image and its caption share: that of a.jpg, a.txt and a.jpg.txt is a."""
+    stem = path.rpartition(".")[0]
+    return stem.rpartition(".")[0] if media_kind(stem) else stem
+
+
+def underscored_media(paths: Iterable[str]) -> set[str]:
+    """Returns the paths that only seem hidden: images and clips named as cameras do, _DSC01.jpg, and their captions."""
+    split = [(path, *path.rpartition("/")[::2]) for path in paths if path.startswith("_") or "/_" in path]
+    found = [path for path, folder, name in split if name.startswith("_") and not is_hidden(folder)]
+    stems = {stem_of(path) for path in found if media_kind(path)}
+    return {path for path in found if stem_of(path) in stems}
+
+
 def is_hidden(relative_path: str) -> bool:
-    return any(name.startswith((".", "_")) for name in relative_path.split("/"))
+    return relative_path.startswith((".", "_")) or "/." in relative_path or "/_" in relative_path
 
 
 def without_hidden(files: Iterable[tuple[str, int, str]]) -> Listing:
     """Returns what `Store.files` should, given all the files under a folder."""
-    visible, logs = [], set()
+    visible, hidden = [], []
     for file in files:
-        if not is_hidden(file[0]):
-            visible.append(file)
-        elif log := _IN_TABLE_LOG.match(file[0]):
-            logs.add((log[0], 0, ""))
-    return [*visible, *logs]
+        (hidden if is_hidden(file[0]) else visible).append(file)
+    logs = {(log[0], 0, "") for file in hidden if (log := _IN_TABLE_LOG.match(file[0]))}
+    media = underscored_media(file[0] for file in hidden)
+    return [*visible, *(file for file in hidden if file[0] in media), *logs]
 
 
 def with_folders(path: str) -> Iterator[str]:

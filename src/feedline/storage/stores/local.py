@@ -13,7 +13,7 @@ from feedline.storage.stores.changes import OpenFile, require_version
 
 
 @contextmanager
-def _as_faults(path: str) -> Iterator[None]:
+def as_faults(path: str) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, NotADirectoryError) as error:
@@ -24,7 +24,7 @@ def _as_faults(path: str) -> Iterator[None]:
 
 @contextmanager
 def opened(path: str) -> Iterator[tuple[int, os.stat_result]]:
-    with _as_faults(path):
+    with as_faults(path):
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a named pipe would otherwise hang
         try:
             if not stat.S_ISREG((status := os.fstat(fd)).st_mode):
@@ -42,7 +42,11 @@ def map_file(path: str, version: Stat) -> tuple[Region, OpenFile]:
 
 
 def stat_of(status: os.stat_result) -> Stat:
-    return Stat(status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}{BEFORE_INODE}{status.st_ino}")
+    return Stat(status.st_size, tag_of(status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
+
+
+def tag_of(mtime_ns: int, ctime_ns: int, inode: int) -> str:
+    return f"{mtime_ns} {ctime_ns}{BEFORE_INODE}{inode}"
 
 
 class LocalStore(Store):
@@ -57,7 +61,7 @@ class LocalStore(Store):
         return path
 
     def stat(self, path: str) -> Stat:
-        with _as_faults(path):
+        with as_faults(path):
             if not stat.S_ISREG((status := os.stat(path)).st_mode):
                 raise FileFault(path, "it is not a regular file")
         return stat_of(status)
@@ -78,7 +82,7 @@ class LocalStore(Store):
         return int(found.tag.partition(" ")[0]) / 1e9
 
     def children(self, path: str) -> list[str]:
-        with _as_faults(path):
+        with as_faults(path):
             return [f"{entry.name}/" if entry.is_dir() else entry.name for entry in os.scandir(path)]
 
     def files(self, path: str) -> Listing:
@@ -92,13 +96,13 @@ def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str
     """Yields the files under a folder. It follows links, but not round in a circle."""
     if (real := os.path.realpath(folder)) in above:
         return
-    with _as_faults(folder):
+    with as_faults(folder):
         entries = [entry for entry in os.scandir(folder) if not is_hidden(entry.name) or entry.name in TABLE_LOGS]
     for entry in entries:
         if entry.name in TABLE_LOGS:
             yield prefix + entry.name, 0, ""
             continue
-        with _as_faults(entry.path):
+        with as_faults(entry.path):
             status = entry.stat()
         if stat.S_ISDIR(status.st_mode):
             yield from _walk(entry.path, f"{prefix}{entry.name}/", above | {real})

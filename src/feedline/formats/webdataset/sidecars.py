@@ -1,0 +1,176 @@
+"""What Energon and wids leave beside shards: splits, exclusions, and indexes that save a pass over the data.
+
+An index that does not fit its shard is passed over, and the shard is then indexed like any other.
+"""
+
+from __future__ import annotations
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from feedline._checks import listed
+from feedline.errors import DataError, SplitNeededError
+from feedline.storage.cache import Cache
+from feedline.storage.listing import StoredFile, file_at, file_if_any, is_refusal, look_up_each
+from feedline.storage.paths import expanded
+from feedline.storage.stores.base import Location
+
+WIDS_INDEX = "shardindex.json"
+
+_SPLITS = ".nv-meta/split.yaml"
+_LEVELS_ABOVE = 3  # how far above its shards an Energon dataset's own folder is looked for
+
+
+class Sidecar(NamedTuple):
+    """What other tools have noted of one shard."""
+
+    offsets: StoredFile | None = None  # Energon's: where each sample starts, and where the last one stops
+    count: int = 0  # of samples, by wids
+    excluded: frozenset[str] = frozenset()  # the keys of samples that Energon's users have ruled out
+
+
+def sidecars_of(shards: Sequence[StoredFile], use_index: bool, cache: Cache | None) -> list[Sidecar]:
+    """Returns what lies beside each shard. It asks a store a few times a folder, unless there are indexes to find."""
+    by_folder = defaultdict(list)
+    for shard in shards:
+        by_folder[(shard.location / "..").key].append(shard)
+    found: dict[str, Sidecar] = {}
+    for inside in by_folder.values():
+        found.update(zip((shard.url for shard in inside), _in_one_folder(inside, use_index, cache), strict=True))
+    return [found[shard.url] for shard in shards]
+
+
+def _in_one_folder(shards: list[StoredFile], use_index: bool, cache: Cache | None) -> list[Sidecar]:
+    folder = shards[0].location / ".."
+    if not _offsets_of(shards[0].location, cache):
+        index = _optional(folder / WIDS_INDEX, cache) if use_index else None
+        entries = {posixpath.basename(entry.url): entry for entry in _wids_entries(index, cache)} if index else {}
+        found = [(shard, entries.get(shard.name)) for shard in shards]
+        return [Sidecar(count=e.nsamples if e and e.filesize in (None, shard.size) else 0) for shard, e in found]
+    dataset, excluded = energon_above(folder, cache), defaultdict(set)
+    for shard, _, key in (entry.partition(".tar/") for entry in (dataset.excluded if dataset else ())):
+        if dataset and key:
+            excluded[(dataset.folder / f"{shard}.tar").url].add(key)
+    offsets = look_up_each([shard.location for shard in shards], lambda location: _offsets_of(location, cache))
+    return [
+        Sidecar(excluded=frozenset(keys)) if (keys := excluded.get(shard.url)) else Sidecar(file if use_index else None)
+        for shard, file in zip(shards, offsets, strict=True)
+    ]
+
+
+def _offsets_of(shard: Location, cache: Cache | None) -> StoredFile | None:
+    return _optional(shard._replace(path=f"{shard.path}.idx"), cache)
+
+
+def _optional(location: Location, cache: Cache | None) -> StoredFile | None:
+    """Returns a file that need not exist. A user may have been given the shards' folder, and not those above it."""
+    try:
+        return file_if_any(location, cache)
+    except DataError as error:
+        if not is_refusal(error):
+            raise
+        return None
+
+
+# Energon
+
+
+class _SplitFile(msgspec.Struct):
+    split_parts: dict[str, list[str] | None]
+    exclude: list[str] | None = None
+
+
+class EnergonDataset(NamedTuple):
+    """The splits and exclusions of a dataset that Energon has prepared. Paths count from `folder`."""
+
+    folder: Location
+    splits: dict[str, list[str]]
+    excluded: list[str]  # shards, and samples as "shard/key"
+
+    def shards_in(self, folder: Location, files: Mapping[str, StoredFile], split: str | None) -> list[StoredFile]:
+        """Returns a split's shards, sorted by path, among the files of the dataset's folder or of one within it."""
+        prefix = folder.path.removeprefix(self.folder.path).strip("/")
+        prefix, excluded = prefix and f"{prefix}/", set(self.excluded)
+        inside = {
+            name: sorted(
+                {path.removeprefix(prefix) for path in paths if path.startswith(prefix) and path not in excluded}
+            )
+            for name, paths in self.splits.items()
+        }
+        names, where = [name for name, paths in inside.items() if paths], (self.folder / _SPLITS).url
+        if split is None and len(names) > 1:
+            raise SplitNeededError(
+                f"{where} gives the splits {listed(names)}. Pass split= with one of them, or a pattern to read them "
+                "together.",
+                names,
+            )
+        if not names or split not in (None, *names):
+            known = f"The splits are {listed(names)}." if names else "Name the shards with a pattern."
+            raise DataError(f"{where} gives {folder.url} no shards{f' in a split {split!r}' * bool(split)}. {known}")
+        paths = inside[split or names[0]]
+        if missing := [path for path in paths if path not in files]:
+            raise DataError(
+                f"{where} lists {listed(missing, 3)}, which {folder.url} lacks. Finish the copy, or to read a part, "
+                "choose the shards with a pattern."
+            )
+        return [files[path] for path in paths]
+
+
+def energon_above(folder: Location, cache: Cache | None) -> EnergonDataset | None:
+    """Returns the Energon dataset that a folder is, or lies in."""
+    for _ in range(_LEVELS_ABOVE + 1):
+        if file := _optional(folder / _SPLITS, cache):
+            import yaml  # it costs import time only when it is used
+
+            try:
+                stated = msgspec.convert(yaml.safe_load(file.read(0, file.size, cache)), _SplitFile)
+            except (yaml.YAMLError, msgspec.ValidationError) as error:
+                raise DataError(f"{file.url} is not a list of Energon's splits: {error}. Restore the file.") from error
+            splits = {name: _each_path(patterns, file) for name, patterns in stated.split_parts.items()}
+            return EnergonDataset(folder, splits, _each_path(stated.exclude, file))
+        if not folder.path.strip("/"):
+            break
+        folder /= ".."
+    return None
+
+
+def _each_path(patterns: list[str] | None, file: StoredFile) -> list[str]:
+    return [path.removeprefix("./") for pattern in patterns or () for path in expanded(pattern, file.url)]
+
+
+# wids
+
+
+class _WidsEntry(msgspec.Struct):
+    url: str
+    nsamples: int
+    filesize: int | None = None
+
+
+class _WidsIndex(msgspec.Struct):
+    shardlist: list[_WidsEntry] = []
+    datasets: list[_WidsIndex] = []
+
+    def entries(self) -> list[_WidsEntry]:
+        return [*self.shardlist, *(entry for nested in self.datasets for entry in nested.entries())]
+
+
+def wids_shards(location: Location, cache: Cache | None) -> list[Location]:
+    """Returns the shards that a wids index lists. They are looked for beside it, wherever else it says they are."""
+    index = file_at(location, cache)
+    if not (urls := [entry.url for entry in _wids_entries(index, cache)] if index else []):
+        raise DataError(f"{location.url} is no wids index, or lists no shards. Name the shards, or their folder.")
+    leads_away = [url.startswith("/") or "://" in url or ".." in url.split("/") for url in urls]
+    paths = [posixpath.basename(url) if away else url for url, away in zip(urls, leads_away, strict=True)]
+    return [location / ".." / path for path in paths]
+
+
+def _wids_entries(index: StoredFile, cache: Cache | None) -> list[_WidsEntry]:
+    try:
+        return msgspec.json.decode(index.read(0, index.size, cache), type=_WidsIndex).entries()
+    except (msgspec.DecodeError, RecursionError):
+        return []
