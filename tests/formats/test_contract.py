@@ -70,6 +70,7 @@ def only(condition):
 
 
 in_files = only(lambda kind: not kind.load)
+in_shards = only(lambda kind: not (kind.load or kind.has_file_per_row))  # test_folders.py has these for the others
 
 
 def batches_of(loader):
@@ -111,7 +112,7 @@ def test_every_row_comes_exactly_once_over_all_ranks(corpus, window):
     assert epochs[0] != epochs[1]
 
 
-@in_files
+@in_shards
 def test_a_window_shuffle_mixes_that_many_files_at_a_time(corpus):
     ds = corpus.open()
     ids = flat(batches_of(fl.Loader(ds.shuffle(0, window=2), 2)))
@@ -245,7 +246,7 @@ def test_a_warm_cache_does_not_hide_new_data(corpus, tmp_path):
         shutil.rmtree(tmp_path / "data")
 
 
-@in_files
+@in_shards
 def test_rows_at_names_the_file_and_the_row(corpus):
     loader = fl.Loader(corpus.open().shuffle(0), ROWS)
     origins = sorted(loader.rows_at(0), key=lambda origin: origin.row_in_source)
@@ -268,7 +269,7 @@ def test_a_bucket_gives_the_same_batches_and_state(corpus, bucket, cache):
     assert not re.search("dummy-secret", repr(remote) + repr(ours.rows_at(0)))
 
 
-@in_files
+@in_shards
 def test_a_damaged_file_is_named(corpus, tmp_path):
     folder = corpus.copy(tmp_path / "data")
     file = Path(fl.Loader(corpus.open(folder), 1).rows_at(40)[0].file)

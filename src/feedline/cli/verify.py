@@ -115,7 +115,7 @@ def _each_file(
         return []
     try:
         locations = locate(path, storage_options, cache)
-        format = format or folder_format(locations[0], split, cache)
+        format = format or folder_format(locations, split, cache)
         if format == "hf":
             format, options = "arrow", {}
         if format and format_named(format).opens_folders:

@@ -59,6 +59,7 @@ class Source(ABC):
     searched: Sequence[str] = ()  # the local folders and patterns in which new files would change what is opened
     logins: Mapping[str, Mapping[str, Any]] = {}  # the options of its store, which also serve for scans kept there
     in_memory = False  # if so, `cache_key` costs a pass over the data, and is used only when the user asks for it
+    rows_are_files = False  # if so, no few files can stand for the others
     reads_in_order = False  # whether reading keeps state, and so needs one thread
     has_row_numbers = True  # whether its rows' numbers mean anything to users
     is_counted = True  # if not, `layout` starts a pass over the files, and `columns` are those of the first rows
@@ -261,6 +262,8 @@ def portable_key(source: Source) -> str | None:
     """
     if isinstance(source, Versioned):
         return source.contents
+    if source.rows_are_files:
+        return None
     if not source.layout.rows or not os.path.isfile(source.origins(np.array([0]))[0][0] or ""):
         return None
     try:

@@ -1,6 +1,7 @@
 """The hot loops, run without the GIL by the compiled module, or else by its NumPy twin."""
 
 import importlib
+import os
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -96,6 +97,22 @@ def gather(
     """Copies span i of `regions[which[i]]` to `targets[i]` in `out`, or else lays the spans end to end."""
     places = None if targets is None else _ints(targets)
     _raise_fault(*kernels.gather(regions, _ints(which), _ints(starts), _ints(lengths), places, out))
+
+
+def gather_bytes(regions: tuple[Region, ...], which: Ints, starts: Ints, lengths: Ints) -> list[bytes]:
+    """Returns span i of `regions[which[i]]` for each i, copied straight into a bytes object of its own."""
+    outcome, spans = kernels.gather_bytes(regions, _ints(which), _ints(starts), _ints(lengths))
+    _raise_fault(*outcome)
+    return spans
+
+
+def read_files(paths: list[str], sizes: list[int]) -> tuple[list[bytes], Words]:
+    """Returns the contents of whole files, and the mtime, ctime and inode that each has once it has been read.
+
+    A file that is unreadable, or has another size, gives zeros in both.
+    """
+    versions = np.empty((len(paths), 3), np.uint64)
+    return kernels.read_files(os.fsencode("\0".join([*paths, ""])), np.array(sizes, np.int64), versions), versions
 
 
 def find_mds_fields(

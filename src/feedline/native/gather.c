@@ -65,11 +65,12 @@ enum fault gather(struct reading *reading, const void *raw_job) {
 
         if (i + FAR < count) prefetch(address_of(reading, &job, i + FAR), 1);
         size_t near = i + NEAR < count ? i + NEAR : i;
+        uint8_t *to = job.outs ? job.outs[i] : job.out + target;
         if (job.out_size >= LARGE_READ && length >= LARGE_SPAN)
-            stream(job.out + target, region->data + start, (size_t)length, address_of(reading, &job, near));
+            stream(to, region->data + start, (size_t)length, address_of(reading, &job, near));
         else if (length) {
             prefetch(address_of(reading, &job, near), job.lengths[near]);
-            memcpy(job.out + target, region->data + start, (size_t)length);
+            memcpy(to, region->data + start, (size_t)length);
         }
         target += length;
     }

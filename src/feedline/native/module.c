@@ -2,6 +2,7 @@
  * their lengths, and every index into another array, are checked here. */
 #include <Python.h>
 #include <errno.h>
+#include <string.h>
 
 #include "native.h"
 
@@ -182,8 +183,61 @@ static PyObject *py_gather(PyObject *self, PyObject *args) {
     if (words(&b[STARTS]) != count || words(&b[LENGTHS]) != count ||
         (b[TARGETS].buf && words(&b[TARGETS]) != count))
         return released(refuse("the arrays differ in length"), b, COUNT(b));
-    struct gather_job job = {b[STARTS].buf, b[LENGTHS].buf, b[TARGETS].buf, b[OUT].buf, b[OUT].len};
+    struct gather_job job = {b[STARTS].buf, b[LENGTHS].buf, b[TARGETS].buf, b[OUT].buf, b[OUT].len, NULL};
     return released(read_regions(regions, &b[WHICH], gather, &job), b, COUNT(b));
+}
+
+/* Returns a list of bytes objects that are yet to be filled, and sets `outs` to the memory of each. A negative length
+ * counts as 0. The caller frees `outs`, even after an error. */
+static PyObject *blank_bytes(const int64_t *lengths, size_t count, uint8_t ***outs) {
+    *outs = PyMem_Calloc(count + 1, sizeof **outs);
+    PyObject *list = *outs ? PyList_New((Py_ssize_t)count) : PyErr_NoMemory();
+    for (size_t i = 0; list && i < count; i++) {
+        PyObject *blank = PyBytes_FromStringAndSize(NULL, lengths[i] > 0 ? (Py_ssize_t)lengths[i] : 0);
+        if (!blank || PyList_SetItem(list, (Py_ssize_t)i, blank) < 0) Py_CLEAR(list);
+        else (*outs)[i] = (uint8_t *)PyBytes_AsString(blank);
+    }
+    return list;
+}
+
+static PyObject *py_gather_bytes(PyObject *self, PyObject *args) {
+    enum { WHICH, STARTS, LENGTHS };
+    PyObject *regions;
+    Py_buffer b[3];
+    if (!PyArg_ParseTuple(args, "O!y*y*y*", &PyTuple_Type, &regions, &b[WHICH], &b[STARTS], &b[LENGTHS])) return NULL;
+    size_t count = words(&b[WHICH]);
+    if (words(&b[STARTS]) != count || words(&b[LENGTHS]) != count)
+        return released(refuse("the arrays differ in length"), b, COUNT(b));
+    uint8_t **outs;
+    PyObject *spans = blank_bytes(b[LENGTHS].buf, count, &outs);
+    struct gather_job job = {b[STARTS].buf, b[LENGTHS].buf, NULL, NULL, 0, outs};
+    for (size_t i = 0; spans && i < count; i++) job.out_size += job.lengths[i] > 0 ? job.lengths[i] : 0;
+    PyObject *outcome = spans ? read_regions(regions, &b[WHICH], gather, &job) : NULL;
+    PyObject *result = outcome ? PyTuple_Pack(2, outcome, spans) : NULL;
+    Py_XDECREF(outcome);
+    Py_XDECREF(spans);
+    PyMem_Free(outs);
+    return released(result, b, COUNT(b));
+}
+
+static PyObject *py_read_files(PyObject *self, PyObject *args) {
+    enum { PATHS, SIZES, VERSIONS };
+    Py_buffer b[3];
+    if (!PyArg_ParseTuple(args, "y*y*w*", &b[PATHS], &b[SIZES], &b[VERSIONS])) return NULL;
+    size_t count = words(&b[SIZES]), ends = 0;
+    const char *path = b[PATHS].buf;
+    for (Py_ssize_t i = 0; i < b[PATHS].len; i++) ends += !path[i];
+    if (ends != count || words(&b[VERSIONS]) != 3 * count)
+        return released(refuse("the arrays differ in length"), b, COUNT(b));
+    const int64_t *sizes = b[SIZES].buf;
+    uint8_t **outs;
+    PyObject *contents = blank_bytes(sizes, count, &outs);
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t i = 0; contents && i < count; i++, path += strlen(path) + 1)
+        read_file(path, outs[i], sizes[i] > 0 ? sizes[i] : 0, (int64_t *)b[VERSIONS].buf + 3 * i);
+    Py_END_ALLOW_THREADS
+    PyMem_Free(outs);
+    return released(contents, b, COUNT(b));
 }
 
 static PyObject *py_find_mds_fields(PyObject *self, PyObject *args) {
@@ -221,6 +275,8 @@ static PyMethodDef methods[] = {
     {"widen", py_widen, METH_VARARGS, NULL},
     {"map_file", py_map_file, METH_VARARGS, NULL},
     {"gather", py_gather, METH_VARARGS, NULL},
+    {"gather_bytes", py_gather_bytes, METH_VARARGS, NULL},
+    {"read_files", py_read_files, METH_VARARGS, NULL},
     {"find_mds_fields", py_find_mds_fields, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

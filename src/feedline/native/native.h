@@ -66,6 +66,7 @@ int number_tokens(const int64_t *sizes, const int64_t *numbers, size_t count, in
 /* regions.c */
 int map_file(int fd, int64_t size, struct region *region);
 void unmap_file(struct region *region);
+void read_file(const char *path, uint8_t *out, int64_t size, int64_t version[3]);
 void install_sigbus_handler(void);
 struct outcome read_guarded(struct reading *reading, enum fault (*kernel)(struct reading *, const void *),
                             const void *job);
@@ -85,6 +86,7 @@ struct gather_job {
     const int64_t *starts, *lengths, *targets; /* without targets, spans are laid end to end */
     uint8_t *out;
     int64_t out_size;
+    uint8_t *const *outs; /* if given, each span goes to memory of its own, and `out` is not used */
 };
 enum fault gather(struct reading *reading, const void *job);
 void widen(const void *values, size_t width, size_t count, int64_t *out); /* from unsigned ones of 2 or 4 bytes */

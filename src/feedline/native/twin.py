@@ -4,6 +4,7 @@ Functions fill the arrays that they are given. Reads return (fault, item).
 """
 
 import bisect
+import contextlib
 import functools
 import os
 import weakref
@@ -292,6 +293,34 @@ def gather(
         except _Found as found:
             return found.args[0], item
     return FaultCode.NONE, 0
+
+
+def gather_bytes(
+    regions: tuple[Any, ...], which: Ints, starts: Ints, lengths: Ints
+) -> tuple[tuple[int, int], list[bytes]]:
+    """Returns the fault and its item, and spans of the regions."""
+    _check_items(regions, which, starts, lengths)
+    spans = []
+    for item, (region, start, length) in enumerate(np.stack([which, starts, lengths], axis=1).tolist()):
+        try:
+            spans.append(bytes(_read(regions[region], start, length)))
+        except _Found as found:
+            return (found.args[0], item), []
+    return (FaultCode.NONE, 0), spans
+
+
+def read_files(paths: bytes, sizes: Ints, versions: Words) -> list[bytes]:
+    """Reads whole files, each of whose paths ends with a zero. `feedline.native.read_files` explains the rest."""
+    contents = []
+    for path, size, version in zip(paths.split(b"\0")[:-1], sizes.tolist(), versions, strict=True):
+        data, version[:] = bytes(size), 0
+        with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            read, status = file.read(size), os.fstat(file.fileno())
+            if read is not None and len(read) == status.st_size == size:
+                data = read
+                version[:] = [number % 2**64 for number in (status.st_mtime_ns, status.st_ctime_ns, status.st_ino)]
+        contents.append(data)
+    return contents
 
 
 def find_mds_fields(
