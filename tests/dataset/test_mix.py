@@ -231,3 +231,47 @@ def test_print_shows_sizes_weights_and_passes():
         "      └─ range, 10 blocks: 1,000 rows",
         "columns: id",
     ]
+
+
+@pytest.mark.parametrize("rows", [16, 17, 23, 31, 32, 40, 100])
+@pytest.mark.parametrize("window", [None, 2])
+def test_distinct_groups_have_no_row_twice_and_every_pass_is_whole(rows, window):
+    sources = {"small": numbered(0, rows, 4).shuffle(0, window), "large": numbered(1, 500).shuffle(1)}
+    ds, plain = (fl.mix(sources, [3, 1], epoch_size=320, group_size=16, distinct=each) for each in (True, False))
+    given, before = (flat(order(each, epoch) for epoch in range(4)) for each in (ds, plain))
+
+    def repeats(ids):
+        return sum(len(set(ids[start : start + 16])) < 16 for start in range(0, len(ids), 16))
+
+    assert (repeats(given), bool(repeats(before))) == (0, rows % 16 != 0)
+    assert rows_of(1, given) == rows_of(1, before)
+    small = rows_of(0, given)
+    assert all(sorted(small[start : start + rows]) == list(range(rows)) for start in range(0, 900 - rows, rows))
+    fresh = pickle.loads(pickle.dumps(fl.mix(sources, [3, 1], epoch_size=320, group_size=16, distinct=True)))
+    assert [fresh.take([position], 3)["id"][0] for position in range(319, 250, -1)] == given[:-70:-1]
+
+
+def test_distinct_groups_stay_so_through_a_remix():
+    sources, rows, state = {"a": numbered(0, 21).shuffle(0), "b": numbered(1, 50).shuffle(1)}, [], None
+    for weight in range(1, 12):
+        loader = fl.Loader(fl.mix(sources, [weight, 3], group_size=8, distinct=True), 8)
+        if state:
+            loader.load_state_dict(state, remix=True)
+        rows += global_steps([loader], 5)
+        state = loader.state_dict()
+    assert all(len(set(group)) == 8 for group in rows)
+    counts = collections.Counter(rows_of(0, flat(rows))).values()
+    assert len(counts) == 21 and max(counts) - min(counts) <= 1
+
+
+def test_what_distinct_groups_refuse():
+    ds = numbered(0, 20).shuffle(0)
+    for source, size, message in (
+        (ds, 1, "needs group_size"),
+        (ds, 32, "'a' has 20 rows, too few for a distinct group of 32"),
+        (ds.repeat(2), 4, "only once in an epoch, and 'a' may not"),
+        (fl.concat([ds, ds]), 4, "only once"),
+        (fl.mix([ds]), 4, "only once"),
+    ):
+        with pytest.raises(fl.ConfigError, match=message):
+            fl.mix({"a": source}, group_size=size, distinct=True)

@@ -1,7 +1,9 @@
 """Moving through a run."""
 
 import itertools
+import json
 
+import numpy as np
 import pytest
 from support import flat, ids, order, patch_bytes, token_corpus
 
@@ -99,9 +101,41 @@ def test_skip_passes_over_data_and_leaves_the_step():
         assert ids(each) == expected[7:10]
         assert each.batch_at(8)["id"].tolist() == expected[12]
         assert (each.stats()["rows"], each.stats()["rows_skipped"]) == ({"range": 28}, 18)
-        for too_early, step in ((each.seek, 2), (each.batch_at, 2), (each.rows_at, 0), (each.set_epoch, 1)):
+        for too_early, step in ((each.seek, 2), (each.set_epoch, 1)):
             with pytest.raises(fl.ConfigError, match="before step 3"):
                 too_early(step)
+
+
+@pytest.mark.parametrize("last", ["short", "drop"])
+def test_the_steps_before_any_skips_can_be_looked_up_after_a_restore(last):
+    rng, loader, seen = np.random.default_rng(0), fl.Loader(DS, 5, last=last), []
+    for _ in range(30):
+        seen += ids(itertools.islice(loader.stream(), rng.integers(4)))
+        loader.skip(int(rng.integers(7)))
+        previous, loader = loader, fl.Loader(DS, 5, last=last)
+        loader.load_state_dict(previous.state_dict())
+    assert [[origin.row for origin in loader.rows_at(step)] for step in range(loader.step)] == seen
+    assert ids(map(loader.batch_at, range(loader.step))) == seen
+
+
+def test_a_state_keeps_only_its_latest_skips():
+    loader = fl.Loader(DS, 5)
+    for step in range(1, 1001):
+        loader.seek(step)
+        loader.skip(1)
+    assert len(loader.get_state()) < 5000
+    assert [origin.row for origin in loader.rows_at(744)] == fl.Loader(DS, 5).batch_at(2 * 744)["id"].tolist()
+    with pytest.raises(fl.ConfigError, match="before step 744"):
+        loader.rows_at(743)
+
+
+@pytest.mark.parametrize("earlier", [[[3, 0, 0]], [[0, 0, -1]], [[0, 0, 99]], [[0, 9, 0]], [[1, 0, 5], [0, 0, 0]], [7]])
+def test_a_damaged_list_of_skips_is_refused(earlier):
+    loader = fl.Loader(DS, 5)
+    loader.seek(3)
+    loader.skip(4)
+    with pytest.raises(fl.StateError, match="tally is damaged"):
+        loader.load_state_dict({**loader.state_dict(), "tally": json.dumps([{}, 0, 0, earlier])})
 
 
 def test_a_skip_into_the_next_epoch_ends_the_loop():

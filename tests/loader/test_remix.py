@@ -82,6 +82,75 @@ def test_any_chain_of_remixes_repeats_and_skips_no_row(seed):
         assert sorted(rows_of(number, rows)) == sorted(first_draws(source, len(rows_of(number, rows))))
 
 
+@pytest.mark.parametrize("where", ["inside", "after"])
+@pytest.mark.parametrize("steps", [0, 7, 30, 41])
+def test_a_run_on_one_source_goes_on_as_part_of_a_mixture(steps, where):
+    loader = fl.Loader(SOURCES["a"].ragged(), 3)
+    rows = take(loader, steps)
+    ds = (
+        fl.mix({name: SOURCES[name].ragged() for name in "ab"})
+        if where == "inside"
+        else mixed({"a": 3, "b": 2}).ragged()
+    )
+    loader = remixed(loader, ds)
+    rows += take(loader, 80)
+    assert (loader.step, served(loader)) == (steps + 80, tally(rows))
+    for number, name in enumerate("ab"):
+        assert rows_of(number, rows) == first_draws(SOURCES[name], tally(rows)[name])
+
+
+@pytest.mark.filterwarnings("ignore:.*window")
+@pytest.mark.parametrize("seed", range(40))
+def test_any_growth_and_reweighting_of_nested_mixtures_repeats_and_skips_no_row(seed):
+    rng = np.random.default_rng(seed)
+    sources = [numbered(n, 100 + 37 * n, 3).shuffle(n, rng.choice([None, 4, 4, 8])) for n in range(7)]
+
+    def grown(tree, new):
+        """A tree is a source's number, or a dict of trees. Somewhere in it, the new source is added."""
+        if isinstance(tree, int) or rng.random() < 0.2:
+            return {f"before {new}": tree, str(new): new}
+        name = str(rng.choice(list(tree)))
+        return {**tree, str(new): new} if rng.random() < 0.3 else {**tree, name: grown(tree[name], new)}
+
+    def built(tree):
+        if isinstance(tree, int):
+            return sources[tree]
+        weights = {name: int(rng.integers(1, 4)) for name in tree}
+        return fl.mix({name: built(each) for name, each in tree.items()}, weights, epoch_size=rng.choice([None, 50]))
+
+    tree, rows, state = 0, [], None
+    for new in range(1, 7):
+        ds, world_size, batch_size = built(tree), int(rng.integers(1, 3)), int(rng.integers(1, 9))
+        for remix in (True, False):
+            loaders = ranks(ds, world_size, batch_size, last="pad", prefetch=0)
+            for loader in loaders if state else []:
+                loader.load_state_dict(through_json(state), remix=remix)
+            rows += flat(global_steps(loaders, int(rng.integers(9))))
+            state = loaders[-1].state_dict()
+            assert sum(loaders[0].stats()["rows"].values()) == len(rows)
+        tree = grown(tree, new) if rng.random() < 0.8 else tree
+    rows += flat(global_steps(loaders, 200 // (world_size * batch_size)))
+    for number, source in enumerate(sources):  # lanes run a few rows apart
+        given = collections.Counter(rows_of(number, rows))
+        assert collections.Counter(first_draws(source, max(given.total() - 24, 0))) <= given
+        assert given <= collections.Counter(first_draws(source, given.total() + 24))
+
+
+def test_a_reweighted_inner_mixture_takes_its_new_weights_and_an_older_state_undoes_that():
+    def nested(weights):
+        return fl.mix({"inner": mixed(weights).ragged(), "c": SOURCES["c"].ragged()}, {"inner": 2, "c": 1})
+
+    saved, plain = fl.Loader(nested({"a": 1, "b": 1}), 3), fl.Loader(nested({"a": 1, "b": 9}), 3)
+    rows = take(saved, 20)
+    loader = remixed(saved, nested({"a": 1, "b": 9}))
+    leg = take(loader, 50)
+    assert all(abs(tally(leg)[name] - count) <= 2 for name, count in {"a": 10, "b": 90, "c": 50}.items())
+    for number, name in enumerate("abc"):
+        assert rows_of(number, rows + leg) == first_draws(SOURCES[name], tally(rows + leg)[name])
+    loader.load_state_dict(plain.state_dict())
+    assert take(loader, 30) == take(plain, 30)
+
+
 def test_a_remix_is_the_same_at_any_world_size_and_can_be_sought_in():
     ds, saved = mixed({"a": 1, "c": 5}).ragged(), fl.Loader(mixed({"a": 1, "b": 1}).ragged(), 6)
     saved.seek(7)
@@ -137,7 +206,12 @@ def test_what_a_remix_refuses():
         (without_b, mixed({"a": 1, "b": 1}, reseeded), "'b' is not the one"),
         (saved, mixed({"a": 1, "b": 2}).shuffle(), "one fl.mix followed only by"),
         (saved, mixed({"a": 1, "b": 2}, redraw=False), "needs redraw=True"),
-        (fl.Loader(SOURCES["a"], 3), mixed({"a": 1}), "one fl.mix"),
+        (saved, SOURCES["a"], "one fl.mix"),
+        (fl.Loader(SOURCES["a"], 3), mixed({"b": 1}), "to be a source of the mixture.*for 'b', .*weight of 0"),
+        (fl.Loader(SOURCES["a"], 3), fl.mix([SOURCES["a"]] * 2), "'0', '1' are all the data that the run has read"),
+        (fl.Loader(SOURCES["a"].ragged(), 3), mixed({"a": 1}).pad(), "only the mix change"),
+        (saved, fl.mix({"a": SOURCES["a"], "more": mixed({"b": 1, "c": 1})}), "'b' has moved to another mixture"),
+        (saved, mixed({"a": 1, "b": 1}, group_size=3, distinct=True), "cannot turn it on or off"),
     ):
         with pytest.raises(fl.StateError, match=message):
             remixed(previous, ds)

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,12 @@ from feedline.dataset.resize import Resized
 from feedline.dataset.stage import (
     Correction,
     Epochs,
+    Reordered,
     Request,
     Route,
     Settings,
     Stage,
+    by_epoch,
 )
 from feedline.errors import ConfigError
 from feedline.formats.columns import Table
@@ -34,6 +37,8 @@ from feedline.order.layout import Layout
 from feedline.order.mixing import Mixing, Recipe, Start
 from feedline.order.shares import apportion, whole_weights
 from feedline.order.shuffles import shuffle_key
+
+_ROWS_CHECKED, _HEADS_KEPT = 4096, 8
 
 
 class Mixture(Combined):
@@ -48,6 +53,7 @@ class Mixture(Combined):
         seed: int,
         redraw: bool,
         group_size: int,
+        distinct: bool = False,
     ) -> None:
         super().__init__(dict(sorted(inputs.items())))
         self._given_schedule = schedule = _schedule(weights, inputs)
@@ -61,9 +67,12 @@ class Mixture(Combined):
             raise ConfigError(
                 f"epoch_size and each first_row must be a multiple of group_size={group_size}; {uneven[0]:,} is not."
             )
-        self._read_from = self.inputs  # or without `redraw`, subsets of them
+        self._read_from = self.inputs  # or views of them, without `redraw` or with `distinct`
         if not redraw:
             schedule = self._fix_subsets(schedule, group_size)
+        self._distinct = distinct
+        if distinct:
+            self._keep_groups_distinct(schedule, group_size)
         lanes = self.traits.lanes
         self.mixing = Mixing(Recipe(self.length, schedule, seed, lanes or 1, group_size))
         lanes = math.gcd(lanes, group_size) if lanes and group_size > 1 else lanes
@@ -86,6 +95,14 @@ class Mixture(Combined):
         pairs = zip(self.inputs, counts, strict=True)
         self._read_from = [Resized(stage, count * group_size, redraw=False) for stage, count in pairs]
         return [(0, counts)]
+
+    def _keep_groups_distinct(self, schedule: list[tuple[int, list[int]]], group_size: int) -> None:
+        if group_size == 1:
+            raise ConfigError("distinct=True keeps a row from coming twice in a group, so it needs group_size.")
+        self._read_from = [
+            DistinctGroups(stage, group_size, name) if any(shares[number] for _, shares in schedule) else stage
+            for number, (name, stage) in enumerate(zip(self.input_names, self._read_from, strict=True))
+        ]
 
     @property
     def layout(self) -> Layout:
@@ -118,16 +135,19 @@ class Mixture(Combined):
         reader = sources[0].joined_with(sources) if len(sources) == len(each) else None
         return JointSources(self._read_from, reader) if reader else None
 
-    def starting_from(self, start: Start | None) -> "Mixture":
-        """Returns the same mixture, taking over from another at `start`."""
+    def starting_from(self, start: Start | None, inputs: Sequence[Stage]) -> "Mixture":
+        """Returns the same mixture, taking over from another at `start`. Its inputs may have done the same."""
         resumed = copy.copy(self)
         resumed.mixing = Mixing(self.mixing.recipe, start)
+        if self._redraw and not self._distinct and inputs != self.inputs:  # only such a one has remixed inputs
+            resumed.inputs = resumed._read_from = inputs
+            vars(resumed).pop("joint", None)
         return resumed
 
     def settings(self) -> dict[str, Any]:
         recipe = self.mixing.recipe._asdict()
         weights = [[first_row, shares] for first_row, shares in recipe.pop("schedule")]
-        return {"weights": weights, "redraw": self._redraw, **recipe}
+        return {"weights": weights, "redraw": self._redraw, **recipe, **({"distinct": True} if self._distinct else {})}
 
     def with_inputs(self, inputs: Sequence[Stage], saved: Settings) -> Stage:
         recipe, names = self.mixing.recipe, self.input_names
@@ -139,7 +159,8 @@ class Mixture(Combined):
         )
         epoch_size = self._epoch_size_over(inputs, saved["epoch_size"])
         named = dict(zip(names, inputs, strict=True))
-        return Mixture(named, None if is_by_size else weights, epoch_size, recipe.seed, self._redraw, recipe.group_size)
+        options = recipe.seed, self._redraw, recipe.group_size, self._distinct
+        return Mixture(named, None if is_by_size else weights, epoch_size, *options)
 
     def _epoch_size_over(self, inputs: Sequence[Stage], saved: int) -> int | None:
         """Returns None for the default. The user's formula may take the length of one source, or of all."""
@@ -178,6 +199,7 @@ class Mixture(Combined):
     def label(self) -> str:
         recipe = self.mixing.recipe
         grouped = f", group_size={recipe.group_size}" if recipe.group_size > 1 else ""
+        grouped += ", distinct=True" * self._distinct
         changes = [f"{row:,}" for row, _ in recipe.schedule[1:]]
         scheduled = f", new weights at row {_first_few(changes, ' and ')}" if changes else ""
         return f"mix(seed={recipe.seed}, redraw={self._redraw}{grouped}){scheduled}"
@@ -242,6 +264,89 @@ def _schedule(weights: Any, inputs: Mapping[str, Stage]) -> list[tuple[int, list
     if unnamed := [name for name in inputs if name not in named]:
         raise ConfigError(f"There is no weight for {listed(unnamed)}. Give every source one, even if it is 0.")
     return schedule
+
+
+# Groups with no row twice
+
+
+class DistinctGroups(Reordered):
+    """This stage reads a source pass after pass, so that no group of draws has a row twice.
+
+    Only a group that spans two passes could. So a row that ended one pass in that group, and would begin the next in
+    it too, changes places with the first row of the following group that did not. Every pass still has all its rows.
+    """
+
+    op = "distinct"
+
+    def __init__(self, input: Stage, group_size: int, name: str) -> None:
+        super().__init__(input, input.length, lanes=input.traits.lanes)
+        self._group_size = group_size
+        self._heads: dict[int, Ints] = {}  # by pass, the input's positions that its first `group_size` draws take
+        if input.length < group_size:
+            raise ConfigError(
+                f"Source {name!r} has {input.length:,} rows, too few for a distinct group of {group_size:,}. "
+                "Lower group_size, or join it to another source with fl.concat."
+            )
+        leaves = list(dict.fromkeys(_leaves(input)))
+        self._first_rows = dict(zip(leaves, accumulate((each.length for each in leaves), initial=0), strict=False))
+        checked = np.arange(min(input.length, _ROWS_CHECKED))
+        has_repeats = any(len(np.unique(self._rows(checked, epoch))) < len(checked) for epoch in (0, 1))
+        if has_repeats or input.traits.repeats_rows or mixture_in(input):
+            raise ConfigError(
+                f"distinct=True needs sources that give a row only once in an epoch, and {name!r} may not. "
+                "In place of a repeat or a nested mixture, mix its sources directly with higher weights."
+            )
+
+    @property
+    def layout(self) -> Layout:
+        return self.input.layout
+
+    def locate(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Epochs]:
+        early, moved = np.flatnonzero(positions < self._group_size), positions.copy()
+        if len(early):
+            for epoch, items in by_epoch(epochs if isinstance(epochs, int) else epochs[early]):
+                moved[early[items]] = self._head(epoch)[positions[early[items]]]
+        return moved, epochs
+
+    def _head(self, epoch: int) -> Ints:
+        """In a source of under two groups, a pass may end with rows that were moved, so earlier passes come first."""
+        size, heads, first = self._group_size, self._heads, epoch
+        while first not in heads and self.length - self._spill(first) < size:
+            first -= 1
+        head = heads[first] if first in heads else self._head_after(np.arange(size), first)
+        for later in range(first + 1, epoch + 1):
+            head = self._head_after(head, later)
+        self._heads = dict([*heads.items(), (epoch, head)][-_HEADS_KEPT:])
+        return head
+
+    def _spill(self, epoch: int) -> int:
+        """Counts the rows of the pass before that are in the group with which a pass begins."""
+        return epoch * self.length % self._group_size
+
+    def _head_after(self, before: Ints, epoch: int) -> Ints:
+        size, spill, head = self._group_size, self._spill(epoch), np.arange(self._group_size)
+        if spill:
+            tail = np.arange(self.length - spill, self.length)
+            tail[tail < size] = before[tail[tail < size]]
+            is_taken = np.isin(self._rows(head, epoch), self._rows(tail, epoch - 1))
+            clashes = np.flatnonzero(is_taken[: size - spill])
+            spares = size - spill + np.flatnonzero(~is_taken[size - spill :])[: len(clashes)]
+            head[clashes], head[spares] = spares, clashes
+        return head
+
+    def _rows(self, positions: Ints, epoch: int) -> Ints:
+        """Returns a number for the stored row or the pack at each position, which is equal for equal ones."""
+        rows = np.empty_like(positions)
+        for traced in trace(self.input, positions, epoch, into_packs=False):
+            rows[traced.items] = self._first_rows[traced.stage] + traced.rows
+        return rows
+
+    def settings(self) -> dict[str, Any]:
+        return {}
+
+
+def _leaves(stage: Stage) -> list[Stage]:
+    return [stage] if stage.makes_rows else [leaf for each in stage.inputs for leaf in _leaves(each)]
 
 
 # Reading like sources as one

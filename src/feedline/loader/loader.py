@@ -49,6 +49,7 @@ EPOCH_HOOKS: list[Callable[["Loader"], None]] = []
 """These run when a trainer announces an epoch to a loader. One may load a state into it if it has not moved yet."""
 
 _MOST_WORKERS = 1024
+_MOST_SKIPS_KEPT = 256  # each takes about 20 bytes of a state
 
 
 class BaseLoader(ABC):
@@ -223,6 +224,7 @@ class Loader(BaseLoader):
         )
         self._prefetcher = self._new_prefetcher()
         self._anchor = Cursor(0, 0, 0)  # steps count from here
+        self._earlier: tuple[Cursor, ...] = ()  # the anchors that skips have replaced, oldest first
         self._counts = RowCounts({}, 0, 0)  # at the anchor
         self._counted = self._anchor, self._anchor, self._counts  # the last counts, after their anchor and step
         self._remix: Handover | None = None
@@ -265,6 +267,8 @@ class Loader(BaseLoader):
 
     def seek(self, step: int) -> None:
         """Moves to the start of a step."""
+        if (step := check_int("step", step)) < self._anchor.step:
+            raise _before(f"Step {step:,}", self._anchor)
         self._prefetcher.move(self._cursor_at(step))
 
     def skip(self, steps: int) -> None:
@@ -275,6 +279,8 @@ class Loader(BaseLoader):
         there = timeline.advance(here, steps)
         with signals_deferred():
             self._counts = counts._replace(skipped=counts.skipped + timeline.rows_between(here, there))
+            if self._anchor.step < here.step:
+                self._earlier = (*self._earlier, self._anchor)[-_MOST_SKIPS_KEPT:]
             self._anchor = there._replace(step=here.step)
             self._prefetcher.move(self._anchor)
 
@@ -283,7 +289,7 @@ class Loader(BaseLoader):
         if (epoch := check_int("epoch", epoch)) == self.epoch:
             return
         if (epoch, 0) < (self._anchor.epoch, self._anchor.position):
-            raise self._before_anchor(f"The start of epoch {epoch:,}")
+            raise _before(f"The start of epoch {epoch:,}", self._anchor)
         self.seek(self._setup.schedule.timeline.start_of(epoch, self._anchor).step)
 
     def batch_at(self, step: int) -> Any:
@@ -310,19 +316,22 @@ class Loader(BaseLoader):
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the position after the last batch delivered. It is small, JSON-able and equal on every rank."""
-        return State.of(self._setup, self._prefetcher.delivered, self._anchor, self._counts, self._remix).to_dict()
+        cursor = self._prefetcher.delivered
+        return State.of(self._setup, cursor, self._anchor, self._earlier, self._counts, self._remix).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], remix: bool = False) -> None:
         """Resumes from any rank's state, saved at any world size. On an error, nothing changes.
 
-        With `remix`, a mixture may have new weights or sources. Each source goes on at its next unseen row.
+        With `remix`, a mixture may have new weights or sources, and a single source may become one of a mixture's.
+        Each source goes on at its next unseen row.
         """
         with signals_deferred():  # a handler would save the start of the run, or half of each state
             restored = restore(State.from_dict(state), self._setup, remix)
             restored.setup.schedule.check_pieces(restored.cursor, self._setup.output.pieces)
             self._replace_setup(restored.setup)
             self._prefetcher.move(restored.cursor)
-            self._anchor, self._counts, self._remix = restored.anchor, restored.counts, restored.remix
+            self._anchor, self._earlier = restored.anchor, restored.earlier
+            self._counts, self._remix = restored.counts, restored.remix
             self._restored = True
 
     def get_state(self) -> bytes:
@@ -348,9 +357,11 @@ class Loader(BaseLoader):
             self.set_epoch(epoch)
 
     def _cursor_at(self, step: int) -> Cursor:
-        if (step := check_int("step", step)) < self._anchor.step:
-            raise self._before_anchor(f"Step {step:,}")
-        return self._setup.schedule.timeline.advance(self._anchor, step - self._anchor.step)
+        step, anchors = check_int("step", step), (*self._earlier, self._anchor)
+        if step < anchors[0].step:
+            raise _before(f"Step {step:,}", anchors[0])
+        anchor = max(each for each in anchors if each.step <= step)
+        return self._setup.schedule.timeline.advance(anchor, step - anchor.step)
 
     def _request_at(self, step: int) -> Request:
         self._check_rank()
@@ -368,12 +379,6 @@ class Loader(BaseLoader):
         counts = counts.after(partial(rows_before, self._setup.stage), self._setup.schedule.timeline, since, here)
         self._counted = self._anchor, here, counts
         return counts
-
-    def _before_anchor(self, what: str) -> ConfigError:
-        return ConfigError(
-            f"{what} lies before step {self._anchor.step:,}, where a skip, a remix or a new batch size changed "
-            "how steps map to rows. To go there, load a state that was saved before then."
-        )
 
 
 class EvalLoader(BaseLoader):
@@ -532,6 +537,13 @@ class _EpochIterator(Iterator[T]):
             self._epochs = range(0)  # a finished iterator stays so
             raise StopIteration
         return self._take()
+
+
+def _before(what: str, anchor: Cursor) -> ConfigError:
+    return ConfigError(
+        f"{what} lies before step {anchor.step:,}, where a skip, a remix or a new batch size changed "
+        "how steps map to rows. To go there, load a state that was saved before then."
+    )
 
 
 def _checked_stage(ds: object) -> Stage:

@@ -1,7 +1,7 @@
 """A loader's state, as docs/state.md specifies it, and restoring one.
 
 A state is a cursor, with the anchor from which its steps count. A skip, a remix or a new batch size moves the anchor,
-since from there on steps map to other rows.
+since from there on steps map to other rows. A skip keeps the earlier anchors, so the steps before it can be looked up.
 """
 
 import json
@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,7 +19,7 @@ import msgspec
 from feedline._checks import MAX_ROWS, check_int, listed, schedule_of
 from feedline.dataset.descriptions import Pinning, difference, with_corrections
 from feedline.dataset.mix import mixture_in, rows_before
-from feedline.dataset.remix import Handover, handed_over, remix, saved_mixing
+from feedline.dataset.remix import Handover, Remix, Saved, handed_over
 from feedline.dataset.stage import Correction, Description, Stage
 from feedline.errors import ConfigError, StateError
 from feedline.loader.batches import LoaderSetup
@@ -72,11 +73,21 @@ class RowCounts(NamedTuple):
         return RowCounts(dict(delivered), dropped, self.skipped)
 
 
+class _Tally(NamedTuple):
+    """This is the key "tally". It also holds the earlier anchors, since a state's keys are fixed."""
+
+    delivered: dict[str, int]
+    dropped: int
+    skipped: int
+    earlier: tuple[tuple[int, int, int], ...] = ()
+
+
 class State(NamedTuple):
     """A state holds all that is needed to go on with a run, on any number of ranks."""
 
     cursor: Cursor
     anchor: Cursor  # steps count from here
+    earlier: tuple[Cursor, ...]  # the anchors that skips have replaced, oldest first
     step_sizes: StepSizes
     micro_sizes: str  # how the cursor's step is cut; empty between steps
     pipeline: Description
@@ -85,16 +96,24 @@ class State(NamedTuple):
 
     @classmethod
     def of(
-        cls, setup: LoaderSetup, cursor: Cursor, anchor: Cursor, counts: RowCounts, remix: Handover | None
+        cls,
+        setup: LoaderSetup,
+        cursor: Cursor,
+        anchor: Cursor,
+        earlier: tuple[Cursor, ...],
+        counts: RowCounts,
+        remix: Handover | None,
     ) -> "State":
         sizes = StepSizes.of(setup.schedule.timeline)
         cut = _micro_sizes(setup.schedule.sharding) if cursor.delivered else ""
-        return cls(cursor, anchor, sizes, cut, setup.stage.describe(), counts, remix)
+        return cls(cursor, anchor, earlier, sizes, cut, setup.stage.describe(), counts, remix)
 
     def to_dict(self) -> dict[str, Any]:
         """Returns a flat dict with fixed keys, since torch's distributed checkpoint fills in a fresh one."""
         numbers = STATE_VERSION, ORDER_VERSION, *self.cursor, *self.anchor[:3]
-        texts = _to_json(self.step_sizes), self.micro_sizes, *map(_to_json, (self.pipeline, self.counts, self.remix))
+        tally = [*self.counts, [each[:3] for each in self.earlier]] if self.earlier else self.counts
+        remix = self.remix and (self.remix if self.remix.nested else self.remix[:-1])
+        texts = _to_json(self.step_sizes), self.micro_sizes, *map(_to_json, (self.pipeline, tally, remix))
         return dict(zip(_NUMBERS + _TEXTS, numbers + texts, strict=True))
 
     @classmethod
@@ -113,13 +132,15 @@ class State(NamedTuple):
             raise _malformed(f"it has the unknown keys {listed(unknown)}")
         if bool(_number(saved, "micro_batches")) != bool(_text(saved, "micro_sizes")):
             raise _malformed("micro_batches and micro_sizes do not agree")
+        *counts, earlier = _from_json(saved, "tally", _Tally)
         return cls(
             Cursor(*(_number(saved, key) for key in _CURSOR)),
             Cursor(*(_number(saved, key) for key in _ANCHOR)),
+            tuple(Cursor(*each) for each in earlier),
             _from_json(saved, "step_sizes", StepSizes),
             _text(saved, "micro_sizes"),
             _from_json(saved, "pipeline", list[dict[str, Any]]),
-            _from_json(saved, "tally", RowCounts),
+            RowCounts(*counts),
             _from_json(saved, "remix", Handover | None),
         )
 
@@ -179,6 +200,7 @@ class Restored(NamedTuple):
     setup: LoaderSetup
     cursor: Cursor
     anchor: Cursor
+    earlier: tuple[Cursor, ...]
     counts: RowCounts  # at the anchor
     remix: Handover | None
 
@@ -220,10 +242,10 @@ def _placed(saved: State, setup: LoaderSetup, may_remix: bool) -> Restored:
     saved, found = saved._replace(pipeline=pipeline), difference(pipeline, setup.stage.describe())
     if correction is Correction.ROWS:  # how far each source had been read is then unknown, so nothing can be remixed
         saved, may_remix = saved if found else _at_its_step(saved, setup.stage.length), False
-    both_mix = bool(mixture_in(setup.stage) and saved.pipeline and saved.pipeline[0].get("op") == "mix")
-    if found and not (may_remix and both_mix):
-        raise StateError(f"The state is for other data or another pipeline: {found}. {_remedy(both_mix, may_remix)}")
-    if saved.remix and not (both_mix and saved.remix.is_sound() and saved.remix[:2] <= saved.anchor[1:3]):
+    is_mixture, was_mixture = bool(mixture_in(setup.stage)), Saved(saved.pipeline, None).is_mixture
+    if found and not (may_remix and is_mixture):
+        raise StateError(f"The state is for other data or another pipeline: {found}. {_remedy(is_mixture, may_remix)}")
+    if saved.remix and not (was_mixture and saved.remix.is_sound() and saved.remix[:2] <= saved.anchor[1:3]):
         raise _malformed("remix is damaged")
     restored = _remixed(saved, setup) if found else _continued(saved, setup)
     restored.setup.schedule.check_tails(restored.cursor)
@@ -249,14 +271,15 @@ def _at_its_step(saved: State, rows: int) -> State:
     )
     here = timeline.advance(anchor, saved.cursor.step - anchor.step)
     sizes = saved.micro_sizes and "unknown"  # a step that was under way starts again
-    return saved._replace(cursor=here._replace(delivered=saved.cursor.delivered), anchor=anchor, micro_sizes=sizes)
+    cursor = here._replace(delivered=saved.cursor.delivered)
+    return saved._replace(cursor=cursor, anchor=anchor, earlier=(), micro_sizes=sizes)
 
 
-def _remedy(both_mix: bool, may_remix: bool) -> str:
-    if both_mix:
+def _remedy(is_mixture: bool, may_remix: bool) -> str:
+    if is_mixture:
         return "If the mixture is meant to change, pass remix=True."
     if may_remix:
-        return "remix=True needs, before and after, one fl.mix followed only by stages that keep rows in place."
+        return "remix=True needs one fl.mix followed only by stages that keep rows in place."
     return "Resume with the dataset that it was saved for, or leave the state out to start afresh."
 
 
@@ -271,17 +294,23 @@ def _continued(saved: State, setup: LoaderSetup) -> Restored:
         cursor = cursor.step_start
     elif cursor.delivered and cursor.delivered >= schedule.batches_in(schedule.steps_from(cursor)):
         raise _malformed(f"its step does not have more than {cursor.delivered:,} micro-batches")
-    return Restored(setup, cursor, saved.anchor, saved.counts, saved.remix)
+    return Restored(setup, cursor, saved.anchor, saved.earlier, saved.counts, saved.remix)
 
 
 def _remixed(saved: State, setup: LoaderSetup) -> Restored:
     """Places a state in a changed mixture, in which each source goes on at its next unseen row."""
-    (names, mixing), here = saved_mixing(saved.pipeline, saved.remix), saved.cursor.step_start
-    old = _saved_timeline(saved, mixing.recipe.epoch_size)
-    handover = remix(saved.pipeline, saved.remix, here.epoch, here.position, setup.stage)
+    was, here = Saved(saved.pipeline, saved.remix), saved.cursor.step_start
+    remix = Remix(was, setup.stage)
+    old = _saved_timeline(saved, remix.saved_rows)
+    handover = remix.handover_at(here.epoch, here.position)
     if not handover.is_sound():  # or else the next state would be refused
         raise _malformed("its counts of rows have passed 2^63")
-    counts = saved.counts.after(lambda *place: mixing.rows_before(names, *place), old, saved.anchor, here)
+    if remix.heir:  # all rows so far count as that source's
+        counts = saved.counts.after(lambda epoch, position: {"": epoch * old.rows + position}, old, saved.anchor, here)
+        counts = counts._replace(delivered={remix.heir: sum(counts.delivered.values())})
+    else:
+        names, mixing = was.mixing()
+        counts = saved.counts.after(partial(mixing.rows_before, names), old, saved.anchor, here)
     start = Cursor(here.step, handover.epoch, handover.position)
     return _anchored_at(start, _after_remix(handover, setup), counts, handover)
 
@@ -290,7 +319,7 @@ def _anchored_at(here: Cursor, setup: LoaderSetup, counts: RowCounts, handover: 
     """Makes steps count from here, or from the next epoch's start if no step fits before that."""
     anchor = setup.schedule.timeline.settle(here)
     counts = counts._replace(dropped=counts.dropped + setup.schedule.timeline.rows_between(here, anchor))
-    return Restored(setup, anchor, anchor, counts, handover)
+    return Restored(setup, anchor, anchor, (), counts, handover)
 
 
 def _after_remix(handover: Handover | None, setup: LoaderSetup) -> LoaderSetup:
@@ -324,4 +353,8 @@ def _saved_timeline(saved: State, rows: int) -> Timeline:
             f"The state's step, epoch and position ({here.step:,}, {here.epoch:,}, {here.position:,}) do not "
             "agree. Load it unchanged, then move with seek, skip or set_epoch."
         )
+    for earlier, later in pairwise([*saved.earlier, anchor]):
+        is_in_order = min(earlier) >= 0 and earlier.step < later.step and earlier[1:] <= later[1:]
+        if not is_in_order or timeline.settle(earlier) != earlier:
+            raise _malformed("tally is damaged")
     return timeline
