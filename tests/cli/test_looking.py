@@ -1,10 +1,11 @@
 """`inspect`, `show`, `order` and `bench`."""
 
+import json
 import time
 
 import numpy as np
 import pytest
-from support import FIXTURES, flat, global_steps, ids, order, ranks, tokens_of
+from support import FIXTURES, even_corpus, flat, global_steps, ids, order, ranks, tokens_of
 
 import feedline as fl
 from feedline.dataset.pad import Padded
@@ -65,10 +66,9 @@ def test_show_follows_a_states_skips_and_sizes(cli, corpus, config, tmp_path):
     loader.skip(7)
     next(iter(loader))
     (tmp_path / "state.json").write_bytes(loader.get_state())
-    for step, args in ((5, ()), (9, ("--step", 9))):
+    for step, args in ((5, ()), (9, ("--step", 9)), (4, ("--step", 4))):
         report = cli.json("show", path, "--state", tmp_path / "state.json", *args)
         assert [row["origins"] for row in report["rows"]] == [[origin._asdict()] for origin in loader.rows_at(step)]
-    assert "lies before step 5" in cli.refusal("show", path, "--state", tmp_path / "state.json", "--step", 4)
     assert "other data" in cli.refusal("show", corpus, "--state", tmp_path / "state.json")
 
 
@@ -171,3 +171,22 @@ def test_a_bad_row_is_told_whole_once_and_as_text(cli, config, tmp_path):
     assert "Mend the line" in printed and "row 2" in printed
     result = cli("bench", path, "--seconds", 0.05)
     assert result.err.count("feedline: warning: Masked a bad row") == 1 and "\x1b" not in result.err
+
+
+def test_show_writes_origins_that_exclude_knows_again_in_a_copy_and_not_in_other_data(cli, config, tmp_path):
+    web, code = even_corpus(tmp_path / "web", 2, 10), even_corpus(tmp_path / "code", 2, 10, hashes=["sha1"])
+    path, out = config({"path": web, "steps": [{"pack": 16}]}, loader={"global_batch_size": 2}), tmp_path / "bad.jsonl"
+    (tmp_path / "report.json").write_text(cli.text("show", path, "--step", 1, "--out", out, "--json"))
+    assert "Pass --force" in cli.refusal("show", path, "--step", 1, "--out", out)
+    listed = [json.loads(line) for line in out.read_text().splitlines()]
+    assert [each["text"] for each in listed] == [
+        " ".join(map(str, tokens_of(each["row_in_source"]))) for each in listed
+    ]
+    moved = web.rename(tmp_path / "moved")
+    for file in (out, tmp_path / "report.json"):
+        valid = fl.open(moved).exclude(file).take(range(20))["_valid"]
+        assert np.flatnonzero(~valid).tolist() == sorted(each["row_in_source"] for each in listed)
+    with pytest.raises(fl.ConfigError, match="listed in .*bad.jsonl, cannot be excluded: it is from other data"):
+        fl.open(code).exclude(out)
+    report = cli.json("show", config({"path": moved, "steps": [{"exclude": out}]}), "--step", 0, "--batch-size", 20)
+    assert [row["filler"] for row in report["rows"]] == (~valid).tolist()

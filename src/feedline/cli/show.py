@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from feedline.cli.common.arguments import add_data, loader_of, pipeline_of, whole_number, with_options
-from feedline.cli.common.output import Report, add_full, counted, indented, rows_of, shown
+from feedline.cli.common.output import Report, add_full, counted, indented, new_file, require_free, rows_of, shown
 from feedline.config.pipeline import Pipeline
+from feedline.dataset.origins import as_lines
 from feedline.dataset.pipeline import (
     Origin,
     by_row,
@@ -23,6 +24,7 @@ from feedline.loader.schedule import step_sizes
 from feedline.loader.state import State, StepSizes, from_bytes
 
 _TOKEN_COLUMNS = ("input_ids", "tokens")
+_PREVIEW = 200  # tokens or characters
 _LARGEST_STATE = 64 << 20
 
 
@@ -35,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--rank", type=whole_number(0), metavar="R", help="show only this rank's rows")
     parser.add_argument("--tokenizer", metavar="NAME", help="a name or path, to decode with; by default the config's")
+    parser.add_argument("--out", metavar="FILE", help="also write the documents' origins to a file, for ds.exclude")
+    parser.add_argument("--force", action="store_true", help="replace that file if it exists")
     add_full(parser)
 
 
@@ -43,6 +47,8 @@ def run(args: argparse.Namespace) -> Report:
         raise ConfigError("Pass --step, --state, or both.")
     if args.resumed and args.state is None:
         raise ConfigError("--resumed needs --state.")
+    if args.out is not None:
+        require_free(args.out, args.force)
     pipeline = pipeline_of(args)
     if args.rank is not None and args.rank >= pipeline.options["world_size"]:
         raise ConfigError(f"There is no rank {args.rank} among {pipeline.options['world_size']}. Pass --world-size.")
@@ -51,13 +57,20 @@ def run(args: argparse.Namespace) -> Report:
     stage, schedule = internals.stage, internals.schedule
     cursor = internals.cursor_at(loader.step if args.step is None else args.step)
     decode, rows = _decoder(args.tokenizer or pipeline.tokenizer, stage), []
+    documents: list[tuple[Origin, str]] = []
     for rank in range(loader.world_size) if args.rank is None else [args.rank]:
         request, _ = schedule._replace(sharding=replace(schedule.sharding, rank=rank)).next(cursor)
         read = rows_of(stage, request := by_row(stage, request))
+        valid = stage.prepared(request).valid
         for item, origin in enumerate(origins_of(stage, request.positions, cursor.epoch, request.members)):
-            filler = request.valid is not None and not request.valid[item]
+            filler = valid is not None and not valid[item]
+            if args.out is not None and not filler:
+                documents += _with_previews(origin, read[item], decode)
             values = shown({**read[item], **_decoded(read[item], decode)}, args)
             rows.append({"rank": rank, "filler": filler, "origins": _documents(origin), "values": values})
+    if args.out is not None:
+        with new_file(args.out, args.force) as file:
+            file.writelines(as_lines(documents, stage))
     place = {"step": cursor.step, "epoch": cursor.epoch, "position": cursor.position}
     return {**place, "world_size": loader.world_size, "rows": rows}
 
@@ -129,6 +142,20 @@ def _with_saved_sizes(pipeline: Pipeline, saved_sizes: StepSizes, args: argparse
 def _documents(origin: Origin) -> list[Report]:
     """Returns where a row is stored, or for a pack where each of its documents is."""
     return [document._asdict() for document in getattr(origin, "documents", [origin])]
+
+
+def _with_previews(
+    origin: Origin, row: dict[str, Any], decode: Callable[[list[int]], str] | None
+) -> Iterator[tuple[Origin, str]]:
+    """Yields each of a row's documents with its beginning, by which a reader of the file can tell them apart."""
+    is_pack = hasattr(origin, "documents") and "segment_ids" in row
+    for segment, document in enumerate(getattr(origin, "documents", [origin]), start=1):
+        if ids := [np.asarray(row[name]).reshape(-1) for name in _TOKEN_COLUMNS if name in row]:
+            tokens = (ids[0][np.asarray(row["segment_ids"]) == segment] if is_pack else ids[0])[:_PREVIEW]
+            texts = [*_decoded({_TOKEN_COLUMNS[0]: tokens}, decode).values(), " ".join(map(str, tokens.tolist()))]
+        else:
+            texts = [value for value in row.values() if isinstance(value, str)]
+        yield document, "".join(texts[:1])[:_PREVIEW]
 
 
 def _decoder(name: str | None, stage: Stage) -> Callable[[list[int]], str] | None:

@@ -9,6 +9,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -64,6 +65,22 @@ class MdsIndex(NamedTuple):
     def names(self) -> list[str]:
         """Returns the names of all files."""
         return list(filter(None, self.texts[: self.text_starts[self.sizes.size]].tobytes().decode().split("\0")))
+
+    def only(self, shards: np.ndarray) -> MdsIndex:
+        """Returns the index of the shards that a mask keeps."""
+        kept = np.tile(shards, (len(self.text_starts) - 1) // len(shards))
+        lengths = np.diff(self.text_starts)
+        hashes = b"".join(compress(re.findall(rb"[^}]*}", self.raw_hashes.tobytes()), shards))
+        used, schema_ids = np.unique(self.schema_ids[shards], return_inverse=True)
+        return MdsIndex(
+            [self.schemas[number] for number in used],
+            schema_ids,
+            self.rows[shards],
+            self.sizes[..., shards],
+            cumulative(lengths[kept]),
+            self.texts[np.repeat(kept, lengths)],
+            np.frombuffer(hashes, np.uint8),
+        )
 
     def is_all_hashed(self) -> bool:
         """Returns whether the index gives a hash for every file, judged by the lengths of their JSON."""

@@ -35,14 +35,22 @@ class ShardVersions:
         index_version: Its version when it was read.
         names: All files that the index lists, or None if there are too many to note now.
         needs_noting: False if every read of a shard will be checked against its hash.
+        part: What tells these shards from the index's others, if a snapshot has chosen only some.
     """
 
     def __init__(
-        self, index: Location, index_version: Stat, names: list[str] | None, needs_noting: bool, cache: Cache | None
+        self,
+        index: Location,
+        index_version: Stat,
+        names: list[str] | None,
+        needs_noting: bool,
+        cache: Cache | None,
+        part: str = "",
     ) -> None:
         self._index, self._index_version, self._cache = index, index_version, cache
         self._folder, self._opened_at = index / "..", time.time()
-        self.identity = f"{index.key} {index_version.size} {index_version.lasting_tag}"
+        self._tag = index_version.lasting_tag + part
+        self.identity = f"{index.key} {index_version.size} {self._tag}"
         self.needs_noting = needs_noting
         self.noted = self._look_up(names, _MOST_ASKED) if names and needs_noting else {}
         self._seen: dict[str, Stat] = {}  # of files that were not noted, from their first read
@@ -92,7 +100,7 @@ class ShardVersions:
     def _look_up(self, names: list[str], most_requests: int) -> dict[str, Stat]:
         """Returns the versions of those files that exist, or of none if that takes too many requests."""
         if not self._folder.store.is_local:
-            question = f"shards of {self._index_version.lasting_tag}, by {min(most_requests, len(names))} requests, in"
+            question = f"shards of {self._tag}, by {min(most_requests, len(names))} requests, in"
             listing = ask_store(question, self._folder, self._cache, partial(self._ask, names, most_requests))
             return {name: Stat(size, tag) for name, size, tag in listing}
         found, prefix = {}, f"{self._folder.path}/"
