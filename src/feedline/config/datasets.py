@@ -127,6 +127,7 @@ def _path(given: dict[Any, Any], place: Place, context: Context) -> Opener:
         path = arguments[key]
         arguments[key] = list(map(place.pattern, path)) if isinstance(path, list) else place.pattern(path)
     arguments["cache"] = place.path(arguments.get("cache"))
+    arguments.update({key: place.path(arguments[key]) for key in ("snapshot", "since") if key in arguments})
     if "scans" in arguments:
         arguments["scans"] = place.path(arguments["scans"])
     merged = {**(arguments.get("storage_options") or {}), **context.for_sources.get("storage_options", {})}
@@ -232,6 +233,8 @@ def _step(step: Any, place: Place, tokenizers: Tokenizers) -> Step:
     else:
         given = by_name(parameters, _rows(value, place) if name == "select" else value, place)
         arguments = checked(parameters, tokenizers.fill(parameters, given, place), place)
+    if isinstance(arguments.get("origins"), str):
+        arguments["origins"] = place.path(arguments["origins"])
     if "cache" in arguments:
         arguments["cache"] = place.path(arguments["cache"])
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from feedline._checks import check_int, one_of, positions_in
+from feedline._lazy import cached_property
 from feedline.dataset.map import MappedBatches, MappedRows
 from feedline.dataset.pad import Padded, Ragged
 from feedline.dataset.pipeline import by_row, cut, read_rows, tree_lines
@@ -33,10 +34,19 @@ class Dataset:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
 
+    @cached_property
+    def _last(self) -> Stage:
+        """Rows are read through this stage. Further stages go on `_stage`, so that their scans see every row."""
+        if not self._stage.traits.excludes:
+            return self._stage
+        from feedline.dataset.exclude import Excluding  # it costs import time only when it is used
+
+        return Excluding(self._stage)
+
     @property
     def columns(self) -> list[str]:
         """These are the names of the columns."""
-        return self._stage.columns
+        return self._last.columns
 
     @property
     def source_names(self) -> list[str]:
@@ -58,7 +68,7 @@ class Dataset:
         if not -len(self) <= index < len(self):
             raise PositionError(f"There is no row {index:,} in a dataset of {len(self):,} rows.")
         request = by_row(self._stage, Request.of(np.array([index % len(self)]), 0))
-        return read_rows(self._stage, request)[0] if request.members is None else loose_batch(self._stage, request)
+        return read_rows(self._last, request)[0] if request.members is None else loose_batch(self._last, request)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Yields the rows of epoch 0."""
@@ -66,7 +76,7 @@ class Dataset:
             yield from map(self.__getitem__, range(len(self)))
             return
         for start in range(0, len(self), _ROWS_PER_READ):
-            yield from read_rows(self._stage, Request.of(np.arange(start, min(start + _ROWS_PER_READ, len(self))), 0))
+            yield from read_rows(self._last, Request.of(np.arange(start, min(start + _ROWS_PER_READ, len(self))), 0))
 
     def take(self, positions: Sequence[int] | np.ndarray, epoch: int = 0) -> Batch:
         """Returns the batch at these positions of an epoch."""
@@ -74,7 +84,7 @@ class Dataset:
         if not len(wanted):
             return {name: [] for name in self.columns}
         request = by_row(self._stage, Request.of(wanted, epoch))
-        return cut(self._stage, self._stage.read(request), request)[0]
+        return cut(self._last, self._last.read(request), request)[0]
 
     def shuffle(self, seed: int = 0, window: int | None = None) -> "Dataset":
         """Gives each epoch a new order: a full permutation, or one that mixes `window` blocks at a time."""
@@ -98,6 +108,20 @@ class Dataset:
         With a `cache_key`, the result is kept and reused. Change the key whenever `fn` changes.
         """
         return Dataset(filter_rows(self._stage, fn, columns, cache_key))
+
+    def exclude(self, origins: str | os.PathLike[str] | Iterable[Any]) -> "Dataset":
+        """Leaves out stored rows, and moves no other. A state ignores this, so it may be added when a run resumes.
+
+            ds = ds.exclude(loader.rows_at(4200)[3])
+
+        In a pack they become padding. Any other row is replaced, has no labels, and is False in the column `_valid`.
+
+        Args:
+            origins: What `rows_at` returns, or any part of it, or a file from `feedline show --out`.
+        """
+        from feedline.dataset.exclude import exclude  # it costs import time only when it is used
+
+        return Dataset(exclude(self._stage, origins))
 
     def split(self, shares: Mapping[str, float], seed: int = 0) -> dict[str, "Dataset"]:
         """Returns disjoint random parts, from fractions that add up to 1 or row counts that add up to the length."""
@@ -285,4 +309,9 @@ class Dataset:
 
 def stage_of(dataset: Dataset) -> Stage:
     """Returns the last stage of a dataset's pipeline, through which the rest of feedline reads it."""
+    return dataset._last
+
+
+def input_of(dataset: Dataset) -> Stage:
+    """Returns the stage on which to put further stages. Excluded rows are still in it."""
     return dataset._stage

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from feedline.dataset.exclude import Exclusions
 from feedline.dataset.pipeline import Origin, where
 from feedline.dataset.scan import loose_batch
 from feedline.dataset.stage import Description, Request, RowFilter, Stage
@@ -51,6 +52,7 @@ class GroupReader:
     def __init__(self, stage: Stage, who: str) -> None:
         self._stage, self._branches = stage, list(_branches(stage, [], who))
         each = [branch.source.file_sizes() for branch in self._branches]
+        self._exclusions = Exclusions(stage)
         self._first_files = cumulative(np.array(list(map(len, each))))
         self.file_sizes: Ints = np.concatenate(each)  # in bytes as stored; `Part.file` counts along them
 
@@ -83,6 +85,11 @@ class GroupReader:
         name = self._locate(file)[0].source.name
         files, numbers = group.origins(rows)
         return [Origin(name, url, number, -1) for url, number in zip(files, numbers.tolist(), strict=True)]
+
+    def excluded(self, file: int, group: Group) -> np.ndarray:
+        """Tells which of a group's stored rows the pipeline excludes."""
+        branch, number = self._locate(file)
+        return self._exclusions.in_group(branch.source, number, group)
 
     def describe(self) -> Description:
         """Returns what `Stage.describe` does, from the listing and the first file."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from feedline._checks import check_flag, check_int, seed_of
 from feedline.dataset.concat import Concatenated
-from feedline.dataset.dataset import Dataset, stage_of
+from feedline.dataset.dataset import Dataset, input_of
 from feedline.dataset.decoding import Undecoded
 from feedline.dataset.mix import Mixture
 from feedline.dataset.stage import Stage
@@ -26,6 +26,8 @@ def open(
     split: str | None = None,
     columns: Iterable[str] | None = None,
     format: str | None = None,
+    snapshot: str | os.PathLike[str] | None = None,
+    since: str | os.PathLike[str] | None = None,
     decode: bool = True,
     cache: CacheOption = None,
     cache_limit: int | str | None = None,
@@ -44,14 +46,19 @@ def open(
     are the format's own, such as `seq_len` and `dtype` for token files, `version` for Lance and Delta, and
     `dtypes` and `allow_pickle` for MDS: see docs/formats.md.
 
+    For a corpus that grows, `snapshot` is a file in which the first open lists the data's files, and which keeps every
+    later one to those. `since` is an earlier snapshot, whose files are left out.
+
     With `decode=False`, images, audio and video come as their stored bytes. Other columns are read as usual.
     """
     from feedline.formats.detect import open_source
+    from feedline.formats.snapshots import Snapshots
 
     check_flag("decode", decode)
     logins = logins_for(path, storage_options)
     found = with_shared_scans(find_cache(cache, cache_limit, offline), scans, logins)
-    source = open_source(path, split, columns, format, found, storage_options, options)
+    snapshots = None if snapshot is None and since is None else Snapshots(snapshot, since)
+    source = open_source(path, split, columns, format, found, storage_options, options, snapshots)
     source.logins = logins
     return Dataset(Stored(source) if decode else Undecoded(Stored(source)))
 
@@ -91,6 +98,7 @@ def mix(
     seed: int = 0,
     redraw: bool = True,
     group_size: int = 1,
+    distinct: bool = False,
 ) -> Dataset:
     """Interleaves named sources in exact proportion. It never shuffles them: shuffle each one first.
 
@@ -100,20 +108,21 @@ def mix(
         epoch_size: Rows in an epoch. By default, the sum of the sizes.
         redraw: Whether a source reads on from epoch to epoch, or gives the same rows in each.
         group_size: Rows drawn together from one source. The global batch size gives one source a batch.
+        distinct: Whether to keep a row from coming twice in a group where a source's passes meet.
     """
     if isinstance(datasets, list | tuple):
         datasets = {str(number): dataset for number, dataset in enumerate(datasets)}
     if not isinstance(datasets, Mapping) or not all(isinstance(name, str) and name for name in datasets):
         raise ConfigError("mix takes a dict of datasets by name, such as {'web': web, 'code': code}.")
     inputs, group_size = _stages("mix", datasets), check_int("group_size", group_size, 1)
-    return Dataset(Mixture(inputs, weights, epoch_size, seed_of(seed), bool(redraw), group_size))
+    return Dataset(Mixture(inputs, weights, epoch_size, seed_of(seed), bool(redraw), group_size, bool(distinct)))
 
 
 def _stages(op: str, datasets: Mapping[str, Dataset]) -> dict[str, Stage]:
     for name, dataset in datasets.items():
         if not isinstance(dataset, Dataset):
             raise ConfigError(f"Source {name!r} of {op} is a {type(dataset).__name__}, not a feedline dataset.")
-    return {name: stage_of(dataset) for name, dataset in datasets.items()}
+    return {name: input_of(dataset) for name, dataset in datasets.items()}
 
 
 def _block_size(given: int | None) -> int | None:

@@ -150,6 +150,8 @@ class Buffered(Sampled):
         # A bad row must not fail its whole run, and labels must know of filler. So those rows are read apart.
         is_readable = np.array([table is not None for table in run_tables])
         is_held = is_readable[which] if request.valid is None else is_readable[which] & request.valid
+        if request.excluded and self.traits.packs:
+            is_held &= ~request.excluded.within(self, positions, epochs)
         held, others, tables = np.flatnonzero(is_held), np.flatnonzero(~is_held), []
         if len(held):
             parts = [table for table in run_tables if table]
@@ -158,7 +160,8 @@ class Buffered(Sampled):
         if len(others):
             part = request.part(others)
             rows, _ = self.locate(part.positions, epochs)
-            tables.append(self._read_from.read(Request.of(rows, epochs, columns, part.bounds, part.valid)))
+            apart = Request.of(rows, epochs, columns, part.bounds, part.valid)._replace(excluded=part.excluded)
+            tables.append(self._read_from.read(apart))
         return merge(tables, [items for items in (held, others) if len(items)])
 
     def _hold(self, runs: Ints, epoch: int, positions: Ints, columns: tuple[str, ...]) -> list[Table | None]:

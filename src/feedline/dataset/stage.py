@@ -15,7 +15,7 @@ import enum
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +46,16 @@ Description = list[dict[str, Any]]
 """A state describes a pipeline by the settings of its stages, from the source on."""
 
 
+class ExcludedRows(Protocol):
+    """This knows which stored rows a pipeline excludes."""
+
+    def within(self, stage: "Stage", positions: Ints, epochs: Epochs) -> NDArray[np.bool_]:
+        """Tells which positions have an excluded row, or hold one as a pack does."""
+
+    def remove_labels(self, batch: Batch, valid: NDArray[np.bool_]) -> None:
+        """Takes the labels out of the rows that are not valid."""
+
+
 class Request(NamedTuple):
     """A request asks a stage for at least one row, at valid positions. An item is an index into `positions`."""
 
@@ -59,6 +69,7 @@ class Request(NamedTuple):
     valid: NDArray[np.bool_] | None  # False for filler
     members: Ints | None = None  # where a position is a whole batch, which of its rows each item is; see `by_row`
     memo: dict[Any, Any] | None = None  # what functions have made of rows, if the read may be tried again
+    excluded: ExcludedRows | None = None  # the stored rows that packs must turn into padding
 
     @classmethod
     def of(
@@ -89,7 +100,7 @@ class Request(NamedTuple):
         members = None if self.members is None else self.members[items]
         positions, final_positions = self.positions[items], self.final_positions[items]
         finals = final_positions, final_epochs
-        return Request(positions, epochs, self.columns, *finals, bounds, valid, members, self.memo)
+        return Request(positions, epochs, self.columns, *finals, bounds, valid, members, self.memo, self.excluded)
 
 
 def by_epoch(epochs: Epochs) -> Iterator[tuple[int, Ints | slice]]:
@@ -158,6 +169,7 @@ class Traits(NamedTuple):
     has_chats: bool = False  # whether some rows are conversations, each with a response to learn
     is_bucketed: bool = False  # whether each position is a whole batch
     has_source_ids: bool = False  # whether rows say which of the pipeline's sources they came from
+    excludes: bool = False  # whether `exclude` was called on some of the rows
     is_ragged: bool = False  # whether arrays of unequal shapes are batched as lists
     is_padded: bool = False  # whether the rows of a batch are padded to one length
     stays_padded: bool = False  # whether that also holds when they share the batch with another source's rows
@@ -256,6 +268,10 @@ class Stage(ABC):
         raise ConfigError(f"{self.op} cannot be made again.")
 
     # A stage overrides the rest only where the default is wrong for it.
+
+    def prepared(self, request: Request) -> Request:
+        """Returns a caller's request as the last stage will read it, which tells which of its rows are valid."""
+        return request
 
     def batch_sizes(self, positions: Ints) -> Ints:
         """Returns the number of rows at each position of a stage that makes its own. Only `bucket` has several."""

@@ -19,6 +19,7 @@ from feedline.formats.registry import (
     format_of,
     supported_formats,
 )
+from feedline.formats.snapshots import Snapshots
 from feedline.formats.source import Source
 from feedline.order.layout import Layout
 from feedline.storage.cache import Cache
@@ -48,12 +49,20 @@ def open_source(
     cache: Cache | None,
     storage_options: Mapping[str, Any] | None,
     options: dict[str, Any],
+    snapshots: Snapshots | None = None,
 ) -> Source:
     """Returns the source for the arguments of `fl.open`."""
 
     def opened(found: Format, subject: str, *what: Any) -> Source:
         found.check_options(options, subject)
-        return found.load_opener()(*what, columns, cache, **options)
+        if not snapshots:
+            return found.load_opener()(*what, columns, cache, **options)
+        if found.name != "mds":
+            raise ConfigError(
+                f"snapshot and since choose among files, but {found.title} must be read whole. A Lance or Delta table "
+                "stays on its version with version=, and rows appended since are ds.select(slice(old_length, None))."
+            )
+        return found.load_opener()(*what, columns, cache, snapshots, **options)
 
     def opened_mds(locations: list[Location]) -> Source:
         with _explaining_litdata(locations[0] / (split or ""), cache):
@@ -78,6 +87,8 @@ def open_source(
 
     with listing_once():
         locations = locate(path, storage_options, cache)
+        if snapshots:
+            snapshots.require_outside(locations)
         if format is None and _may_be_remote_mds(locations[0], cache, options):
             try:
                 return opened_mds(locations)
@@ -94,7 +105,7 @@ def open_source(
         elif format and format_named(format).opens_folders:
             source = opened(format_named(format), "", locations, split)
         else:
-            format, files = data_files(locations, split, format, cache)
+            format, files = data_files(locations, split, format, cache, snapshots)
             if format == "parquet" and _patterns_in(path):
                 refuse_stale_matches(files, cache)
             source = open_files(format_named(format), files, columns, cache, options)

@@ -25,6 +25,7 @@ from feedline.formats.registry import (
     supported_formats,
     without_codec,
 )
+from feedline.formats.snapshots import Snapshots
 from feedline.formats.tables import TableFolder, tables_at
 from feedline.formats.webdataset.sidecars import WIDS_INDEX, energon_above, wids_shards
 from feedline.storage.cache import Cache
@@ -146,7 +147,11 @@ def _refuse_files_beside(paths: Collection[str], folders: set[str], location: Lo
 
 
 def data_files(
-    locations: Sequence[Location], split: str | None, format: str | None, cache: Cache | None
+    locations: Sequence[Location],
+    split: str | None,
+    format: str | None,
+    cache: Cache | None,
+    snapshots: Snapshots | None = None,
 ) -> tuple[str, list[StoredFile]]:
     """Returns the format and its files: named ones in the order given, and those of a folder sorted by path."""
     if len(locations) == 1 and posixpath.basename(locations[0].path) == WIDS_INDEX:
@@ -173,7 +178,9 @@ def data_files(
         elif there in wanted:
             files.append(there)
     refuse_duplicates(files)
-    _refuse_gaps(in_folders)
+    if not (snapshots and snapshots.is_made):  # an export that is still arriving is no part of it
+        _refuse_gaps(in_folders)
+    files = snapshots.files_among(files) if snapshots else files
     if not format_named(chosen).may_be_compressed:
         for file in files:
             if without_codec(file.name) != file.name:

@@ -182,6 +182,7 @@ def _make_in_worker(
 
 
 def _read_and_cut(stage: Stage, request: Request, options: BatchOptions) -> list[Any]:
+    request = stage.prepared(request)
     if options.collate is None:
         batches: list[Any] = cut(stage, options.convert(stage.read(request)), request)
     else:
@@ -189,6 +190,8 @@ def _read_and_cut(stage: Stage, request: Request, options: BatchOptions) -> list
     if request.valid is not None:
         for batch, (start, stop) in zip(batches, pairwise(request.bounds), strict=True):
             _add_valid(batch, request.valid[start:stop])
+            if options.collate and request.excluded:  # a collator may make labels of its own
+                request.excluded.remove_labels(batch, request.valid[start:stop])
     return list(map(options.finish, batches)) if options.finish else batches
 
 
@@ -213,7 +216,7 @@ def _collated(stage: Stage, request: Request, collate: Collate, lock: ProcessLoc
 def _add_valid(batch: Any, valid: np.ndarray) -> None:
     if not isinstance(batch, MutableMapping):
         raise ConfigError(
-            f"last='pad' and on_error='mask' add {VALID!r} to each batch, so collate must return a dict, "
+            f"exclude, last='pad' and on_error='mask' add {VALID!r} to each batch, so collate must return a dict, "
             f"not a {type(batch).__name__}."
         )
     if VALID in batch:

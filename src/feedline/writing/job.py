@@ -26,7 +26,7 @@ from feedline.dataset.descriptions import difference
 from feedline.dataset.pipeline import (
     sources_of,
 )
-from feedline.dataset.stage import Stage
+from feedline.dataset.stage import VALID, Stage
 from feedline.errors import ConfigError, FeedlineError
 from feedline.formats.memory import ArraySource
 from feedline.formats.source import Source, portable_key
@@ -193,6 +193,8 @@ def job_for(
     folder = local_folder(folder)
     if not (stage := stage_of(ds)).length:
         raise ConfigError("The dataset has no rows, and readers refuse an empty one.")
+    if stage.traits.excludes and VALID in stage.columns:
+        raise ConfigError("exclude puts a stand-in in a row's place, which would be written. Use select or filter.")
     flags = check_flag("overwrite", overwrite), check_flag("restart", restart)
     return WriteJob(stage, _format(stage, format, options), folder, _shard_size(shard_size), *flags)
 

@@ -62,6 +62,7 @@ class PackTable:
     table: Table
     origins: list[Origin | Uncounted]
     bounds: Ints  # where each pack's segments begin, and then their number
+    excluded: np.ndarray  # whether each segment is to become padding
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -75,7 +76,9 @@ class PackTable:
         bounds = cumulative(counts)
         which, rows = np.repeat(which, counts), np.repeat(firsts - bounds[:-1], counts) + np.arange(bounds[-1])
         table = {name: pick([part.table[name] for part in parts], which, rows) for name in parts[0].table}
-        return cls(table, [parts[n].origins[row] for n, row in zip(which.tolist(), rows.tolist(), strict=True)], bounds)
+        origins = [parts[n].origins[row] for n, row in zip(which.tolist(), rows.tolist(), strict=True)]
+        firsts = cumulative(np.array([len(part.excluded) for part in parts]))
+        return cls(table, origins, bounds, np.concatenate([part.excluded for part in parts])[firsts[which] + rows])
 
 
 class Tally(NamedTuple):
@@ -98,6 +101,7 @@ class _Documents(NamedTuple):
     table: Table
     origins: list[Origin | Uncounted]
     lengths: Ints
+    excluded: np.ndarray
 
 
 _Groups = Generator[tuple[int, Group], None, None]
@@ -203,15 +207,26 @@ class BlockMaker:
         """Returns a group's documents, if it has any, and what is wrong with each row that is left out."""
         options, carried = self._options, self.carried
         per_token, others = [options.column, *carried.per_token], [*carried.media, *carried.unknown]
+        excluded = self.reader.excluded(part.file, group)
+        skips = options.skips or bool(excluded.any())
+
+        def counted(skipped: dict[int, str]) -> dict[int, str]:
+            """An excluded row that cannot be read has no length, so it is left out of the packs, and is no error."""
+            skipped = {row: reason for row, reason in skipped.items() if not excluded[row]}
+            if skipped and not options.skips:
+                raise RowError(skipped[min(skipped)])
+            return skipped
+
         with self._one_thread:
-            table, rows, skipped = self.reader.read(part.file, group, pass_number, per_token + others, options.skips)
+            table, rows, skipped = self.reader.read(part.file, group, pass_number, per_token + others, skips)
+        skipped = counted(skipped)
         if not len(rows):
             return None, skipped
         origins = self._origins(part, group, rows)
         stage = self.stage_of(table, origins)
-        good, vectors, reasons = read_good(stage, np.arange(len(rows)), per_token, options.skips)
+        good, vectors, reasons = read_good(stage, np.arange(len(rows)), per_token, skips)
         if reasons:
-            skipped = skipped | dict(zip(np.delete(rows, good).tolist(), reasons, strict=True))
+            skipped = skipped | counted(dict(zip(np.delete(rows, good).tolist(), reasons, strict=True)))
             origins = [origins[row] for row in good.tolist()]
             table = {name: pick([table[name]], np.zeros_like(good), good) for name in others if len(good)}
         if not len(good):
@@ -219,7 +234,7 @@ class BlockMaker:
         lengths = vectors[options.column].lengths
         check_group(stage, good, lengths, options.packer, carried)
         table = {name: table[name] for name in others} | {name: _narrowed(each) for name, each in vectors.items()}
-        return _Documents(table, origins, lengths), skipped
+        return _Documents(table, origins, lengths, excluded[rows[good]]), skipped
 
     def _tokens_kept(self, lengths: Ints) -> int:
         packer = self._options.packer
@@ -241,7 +256,8 @@ class BlockMaker:
                 table[name] = _with_first_segments(columns, documents, starts)
             else:
                 table[name] = _segments(columns, cumulative(lengths)[documents] + starts, sizes)
-        return PackTable(table, [origins[document] for document in documents.tolist()], bounds)
+        excluded = np.concatenate([group.excluded for group in groups])[documents]
+        return PackTable(table, [origins[document] for document in documents.tolist()], bounds, excluded)
 
     # Origins
 

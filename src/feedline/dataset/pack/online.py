@@ -90,7 +90,7 @@ class PackedOnline(View):
         documents = _AsDocuments(self._maker, packs)
         sizes = as_vectors(packs.table[self._options.column]).lengths
         members = Members(Segments(np.arange(len(sizes)), np.zeros_like(sizes), sizes), sizes, np.diff(packs.bounds))
-        return self._columns.read(members, documents, request.columns)
+        return self._columns.read(members, documents, request.columns, packs.excluded)
 
     def route(self, positions: Ints, epochs: Epochs) -> Iterator[Route]:
         """Unlike other stages, this one must read its documents to know them, unless it holds their blocks."""

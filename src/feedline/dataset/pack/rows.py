@@ -19,7 +19,7 @@ from feedline.errors import ConfigError, RowError
 from feedline.formats.columns import Column, Dense, Table, Values, Vectors
 from feedline.formats.media import Media
 from feedline.formats.source import Shape
-from feedline.native import Ints
+from feedline.native import Ints, Segments
 from feedline.order.keys import as_bytes
 from feedline.order.layout import cumulative
 from feedline.order.packing import Packer
@@ -65,11 +65,17 @@ class PackColumns:
         """Returns what `print(ds)` says about the columns."""
         return [f"without {listed(self._dropped)}"] if self._dropped else []
 
-    def read(self, members: Members, source: DocumentReader, wanted: Sequence[str] | None) -> Table:
-        """Returns some columns, or all, of the packs that have these members."""
-        rows, table = _PackRows(members, self._packer), {}
-        if wanted is None and self._carried.unknown and members.counts.any():
-            _check_no_media(np.unique(members.segments.documents), source, self._carried.unknown)
+    def read(
+        self, members: Members, source: DocumentReader, wanted: Sequence[str] | None, excluded: np.ndarray | None = None
+    ) -> Table:
+        """Returns some columns, or all, of the packs that have these members.
+
+        The `excluded` segments are not read. They become padding where they lie, and the others keep their numbers.
+        """
+        kept = np.ones(len(members.lengths), bool) if excluded is None else ~excluded
+        rows, table = _PackRows(members, self._packer, kept), {}
+        if wanted is None and self._carried.unknown and kept.any():
+            _check_no_media(np.unique(members.segments.documents[kept]), source, self._carried.unknown)
         wanted = wanted or self.names
         if fills := {name: fill for name, fill in self._fills.items() if self._renamed(name) in wanted}:
             table = {self._renamed(name): column for name, column in rows.filled(source, fills).items()}
@@ -78,16 +84,16 @@ class PackColumns:
         if BOUNDS in wanted or LONGEST in wanted:
             table |= rows.bounds()
         if media := [name for name in self._carried.media if name in wanted]:
-            table |= _lists(members, source, media)
+            table |= _lists(members, kept, source, media)
         return {name: table[name] for name in wanted}
 
     def _renamed(self, name: str) -> str:
         return TOKENS if name == self._column else name
 
 
-def _lists(members: Members, source: DocumentReader, columns: Sequence[str]) -> Table:
+def _lists(members: Members, kept: np.ndarray, source: DocumentReader, columns: Sequence[str]) -> Table:
     """Returns a list for each pack, in the order of its segments. A document's items go with its first segment."""
-    is_first = members.segments.starts == 0
+    is_first = (members.segments.starts == 0) & kept
     documents = members.segments.documents[is_first]
     table = source.others(documents, columns) if len(documents) else dict.fromkeys(columns, Values([]))
     bounds = list(pairwise(cumulative(is_first.astype(np.int64))[cumulative(members.counts)].tolist()))
@@ -113,8 +119,8 @@ def _check_no_media(documents: Ints, source: DocumentReader, columns: Sequence[s
 class _PackRows:
     """This lays out some packs. Each is a series of runs: its segments, and then its padding, which may be empty."""
 
-    def __init__(self, members: Members, packer: Packer) -> None:
-        self._members, self._shape = members, (len(members.counts), packer.length)
+    def __init__(self, members: Members, packer: Packer, kept: np.ndarray) -> None:
+        self._members, self._kept, self._shape = members, kept, (len(members.counts), packer.length)
         self._counts_through_padding = packer.multiple is not None
         firsts, tokens = cumulative(members.counts), members.segments.sizes
         sizes = tokens + -tokens % packer.multiple if packer.multiple else tokens
@@ -125,9 +131,9 @@ class _PackRows:
         self._sizes[self._segments] = sizes
         self._sizes[self._paddings] = packer.length - np.diff(cumulative(sizes)[firsts])
         self._starts = cumulative(self._sizes)
-        # A gap is what no token fills: a pack's padding, or the end of a segment that is padded to a multiple.
+        # A gap is what no token fills: a pack's padding, an excluded segment, or what pads a segment to a multiple.
         gaps = self._sizes.copy()
-        gaps[self._segments] -= tokens
+        gaps[self._segments] -= tokens * kept
         self._gap_sizes, self._gap_starts = gaps[gaps > 0], (self._starts[1:] - gaps)[gaps > 0]
 
     def numbering(self) -> Table:
@@ -135,7 +141,7 @@ class _PackRows:
         counts = self._members.counts
         numbers = np.arange(1, len(self._sizes) + 1) - np.repeat(self._paddings - counts, counts + 1)
         if not self._counts_through_padding:
-            numbers[self._paddings] = 0
+            numbers[self._paddings] = numbers[self._segments[~self._kept]] = 0
         positions, segments = new_array(self._shape, np.int64), new_array(self._shape, np.int64)
         native.number_tokens(self._sizes, numbers, positions, segments)
         if self._counts_through_padding:
@@ -152,15 +158,15 @@ class _PackRows:
         arrays = {name: new_array(self._shape, fill.dtype) for name, fill in fills.items()}
         for name, fill in fills.items():
             self._fill_gaps(arrays[name], fill)
-        segments = self._members.segments
+        segments, runs = Segments(*(each[self._kept] for each in self._members.segments)), self._segments[self._kept]
         documents, which = np.unique(segments.documents, return_inverse=True)
         lengths = np.empty_like(documents)
-        lengths[which] = self._members.lengths
+        lengths[which] = self._members.lengths[self._kept]
         for some, rows, table in source.read(documents, lengths, list(fills)):
             row_of = np.full(len(documents), -1)
             row_of[some] = rows
             items = np.flatnonzero(row_of[which] >= 0)
-            sizes, targets = segments.sizes[items], self._starts[self._segments[items]]
+            sizes, targets = segments.sizes[items], self._starts[runs[items]]
             for name, out in arrays.items():
                 _check_dtype(source, name, table[name], out.dtype, documents[some], rows)
                 starts = table[name].starts[row_of[which[items]]] + segments.starts[items]

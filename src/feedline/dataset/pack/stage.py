@@ -69,7 +69,9 @@ class Packed(View):
         return self._columns.shapes()
 
     def read(self, request: Request) -> Table:
-        return self._columns.read(self._plan.members(request.positions), self._documents, request.columns)
+        members = self._plan.members(request.positions)
+        excluded = request.excluded.within(self.input, members.segments.documents, 0) if request.excluded else None
+        return self._columns.read(members, self._documents, request.columns, excluded)
 
     def _remedy(self) -> str:
         rescan = f"delete {self._plan.folder} or pass a new cache_key" if self._plan.folder else "call pack again"

@@ -8,6 +8,7 @@ import posixpath
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from feedline._checks import columns_among, listed, one_of
 from feedline.errors import ConfigError, DataError, NoIndexError, RowError, printable
 from feedline.formats.columns import Table, absent, merge
-from feedline.formats.mds.index import DATA, INDEX_NAME, ZIPPED, MdsIndex, ShardCatalog, ShardSchema, read_index
+from feedline.formats.mds.index import DATA, INDEX_NAME, RAW, ZIPPED, MdsIndex, ShardCatalog, ShardSchema, read_index
 from feedline.formats.mds.rows import (
     TEXT_TYPES,
     BadShardRow,
@@ -29,6 +30,7 @@ from feedline.formats.mds.rows import (
 )
 from feedline.formats.mds.shards import RangedShards, ShardBytes, ShardStarts, WholeShards
 from feedline.formats.mds.versions import ShardVersions
+from feedline.formats.snapshots import Snapshots
 from feedline.formats.source import CHANGED, UNFETCHED, Shape, Source, common_path, spread
 from feedline.formats.spans import numeric_dtype
 from feedline.native import Ints, ReadFault, Region, locate
@@ -54,6 +56,7 @@ def open_mds(
     split: str | None,
     columns: str | Iterable[str] | None,
     cache: Cache | None,
+    snapshots: Snapshots | None = None,
     *,
     dtypes: Mapping[str, Any] | None = None,
     allow_pickle: bool = False,
@@ -70,6 +73,8 @@ def open_mds(
     _refuse_overlap(folders)
     since = max(map(fresh_since, folders))
     indexes, index_versions = zip(*in_parallel(lambda root: _index_in(root, split, cache, since), roots), strict=True)
+    if snapshots:
+        folders, indexes, index_versions = _chosen(snapshots, folders, indexes, index_versions)
 
     is_remote = not any(folder.store.is_local for folder in folders)
     is_raw = all((index.sizes[DATA, ZIPPED] < 0).all() for index in indexes)
@@ -82,7 +87,8 @@ def open_mds(
         folder, index = folders[number], indexes[number]
         needs_noting = folder.store.is_local or by_range or not index.is_all_hashed()
         names = index.names() if are_few else None
-        return ShardVersions(folder / INDEX_NAME, index_versions[number], names, needs_noting, cache)
+        part = digest("\n".join(index.names())) if snapshots else ""
+        return ShardVersions(folder / INDEX_NAME, index_versions[number], names, needs_noting, cache, part)
 
     numbers = range(len(folders))
     catalog = ShardCatalog(
@@ -92,6 +98,21 @@ def open_mds(
         RangedShards(catalog, cache) if by_range else WholeShards(catalog, cache, since, copy_local=fetch == "blocks")
     )
     return MdsSource(shards, columns, cache, numeric, allow_pickle)
+
+
+def _chosen(
+    snapshots: Snapshots, folders: Sequence[Location], indexes: Sequence[MdsIndex], versions: Sequence[Stat]
+) -> tuple[Any, Any, Any]:
+    """Returns those folders that have chosen shards, with indexes of these alone, and the indexes' versions."""
+    urls = [
+        [(folder / index.file(DATA, RAW, shard)[0]).url for shard in range(len(index.rows))]
+        for folder, index in zip(folders, indexes, strict=True)
+    ]
+    sizes = np.concatenate([index.sizes[DATA, RAW] for index in indexes]).tolist()
+    chosen = set(snapshots.among(dict(zip(chain(*urls), sizes, strict=True))))
+    masks = [np.array([url in chosen for url in each], bool) for each in urls]
+    kept = [number for number, mask in enumerate(masks) if mask.any()]
+    return [folders[n] for n in kept], [indexes[n].only(masks[n]) for n in kept], [versions[n] for n in kept]
 
 
 def _index_in(root: Location, split: str | None, cache: Cache | None, since: float) -> tuple[MdsIndex, Stat]:
