@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from feedline._versions import LOWEST, PIP_NAMES
+from feedline._versions import LOWEST, PIP_NAMES, requirements_of
 from feedline.errors import URL_AS_PATH, ConfigError, MissingExtraError, PositionError
 from feedline.native import Ints
 
@@ -110,8 +110,10 @@ def require(module: str, extra: str, needed_for: str) -> None:
     try:
         importlib.import_module(module)
     except ImportError as error:
+        # It names the libraries, which works however feedline itself was installed.
+        wanted = " ".join(f'"{requirement}"' for requirement in requirements_of(extra))
         raise MissingExtraError(
-            f'{needed_for} needs {module.partition(".")[0]} ({error}). Run: pip install "feedline[{extra}]"'
+            f"{needed_for} needs {module.partition('.')[0]} ({error}). Run: pip install {wanted}"
         ) from error
     check_version(module, needed_for)
 

@@ -1,4 +1,4 @@
-"""The lowest version that works of each library. setup.py declares these, and `make test-lowest` tests them.
+"""The libraries of each extra, and their lowest versions. setup.py declares these, and `make test-lowest` tests them.
 
 This file imports nothing, because setup.py reads it before anything is installed.
 """
@@ -53,3 +53,43 @@ LOWEST = {
 
 # The libraries that are imported by another name than pip's, beyond "_" in place of "-".
 PIP_NAMES = {"lance": "pylance", "PIL": "pillow"}
+
+# brotli, cramjam and backports.zstd are the MDS codecs that the standard library lacks. Each is imported on first use.
+_ALWAYS = "backports.zstd bracex brotli cloudpickle cramjam msgspec numpy pyyaml tqdm wcmatch xxhash"
+
+EXTRAS = {
+    "accelerate": "accelerate",
+    "array-record": "array-record",
+    "arrow": "pyarrow",
+    "audio": "soundfile soxr",
+    "cloud": "obstore google-auth[requests]",
+    "delta": "deltalake pyarrow",
+    "fsspec": "fsspec",
+    "grain": "grain",
+    "hub": "datasets filelock huggingface-hub pyarrow requests",
+    "images": "pillow simplejpeg cykooz-resizer",
+    "jax": "jax",
+    "lance": "pylance pyarrow",
+    "lightning": "lightning",
+    "plot": "matplotlib",
+    "ray": "ray[train]",
+    "s3": "obstore botocore",
+    "text": "tokenizers huggingface-hub jinja2",
+    "torch": "torch",
+    "torchtitan": "torchtitan",
+    "transformers": "transformers accelerate",
+}
+
+_MARKERS = {
+    "backports.zstd": "; python_version < '3.14'",
+    "cykooz-resizer": "; platform_machine == 'x86_64' or sys_platform == 'darwin'",  # elsewhere Pillow resizes
+}
+
+
+def requirements_of(extra: str | None) -> list[str]:
+    """Returns the libraries of an extra, or else those that are always installed, as pip takes them."""
+    requirements = []
+    for name in (EXTRAS[extra] if extra else _ALWAYS).split():
+        library = name.partition("[")[0]
+        requirements.append(name + (f">={LOWEST[library]}" if library in LOWEST else "") + _MARKERS.get(library, ""))
+    return requirements

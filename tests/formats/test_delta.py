@@ -151,7 +151,7 @@ def test_other_tables_that_their_files_would_misrepresent_are_refused(tmp_path):
 def test_without_the_library_the_extra_is_named(tmp_path, monkeypatch):
     table_with_deletion(tmp_path)
     monkeypatch.setitem(sys.modules, "deltalake", None)
-    with pytest.raises(ImportError, match=r"feedline\[delta\]"):
+    with pytest.raises(ImportError, match=r'pip install "deltalake>=[\d.]+" "pyarrow>='):
         fl.open(tmp_path)
 
 

@@ -101,7 +101,7 @@ def test_pickles_need_consent():
 
 def test_images_without_pillow_name_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
-    with pytest.raises(fl.ConfigError, match=r'pip install "feedline\[images\]"'):
+    with pytest.raises(fl.ConfigError, match=r'pip install "pillow>='):
         fl.open(FIXTURES / "mds_encodings/data")[0]
     assert fl.open(FIXTURES / "mds_encodings/data", columns=["c_int"])[0] == {"c_int": -3000}
 

@@ -41,7 +41,7 @@ def test_tensors_move_to_the_device():
 
 def test_without_torch_the_error_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ImportError, match=r'pip install "feedline\[torch\]"'):
+    with pytest.raises(ImportError, match=r'pip install "torch"'):
         fl.Loader(fl.range(4), 2, output="torch")
 
 

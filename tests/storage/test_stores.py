@@ -129,10 +129,10 @@ def test_other_urls_go_through_fsspec(tmp_path, cache):
         fl.open("nonsense://data")
 
 
-@pytest.mark.parametrize(("module", "url", "extra"), [("obstore", "s3://b", "s3"), ("fsspec", "memory://d", "fsspec")])
-def test_a_missing_extra_gives_the_install_command(monkeypatch, module, url, extra):
+@pytest.mark.parametrize(("module", "url"), [("obstore", "s3://b"), ("fsspec", "memory://d")])
+def test_a_missing_extra_gives_the_install_command(monkeypatch, module, url):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(fl.ConfigError, match=rf'pip install "feedline\[{extra}\]"'):
+    with pytest.raises(fl.ConfigError, match=f'pip install "{module}>='):
         fl.open(url)
 
 
