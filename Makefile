@@ -8,6 +8,7 @@ PEERS := .venv-peers
 WHEEL := .venv-wheel
 LOWEST := .venv-lowest
 NEWEST := .venv-3.14
+SITE := .venv-docs
 NATIVE := $(wildcard src/feedline/native/*.[ch])
 METADATA := pyproject.toml setup.py src/feedline/_versions.py
 SOURCE := $(METADATA) $(shell find src/feedline -name '*.py') $(NATIVE)
@@ -26,7 +27,7 @@ TEST_TOOLS := pytest pytest-xdist 'moto[server]' omegaconf polars scipy catalogu
 # These need later versions of the other libraries than the lowest, so they are laid over $(VENV) instead.
 FRAMEWORKS := accelerate lightning ray transformers
 
-.PHONY: demo test test-slow test-wheel test-frameworks test-lowest test-3.14 lint fuzz bench clean
+.PHONY: demo test test-slow test-wheel test-frameworks test-lowest test-3.14 lint docs fuzz bench clean
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -59,6 +60,13 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
+# The site has the repository's own layout, so that a link leads to the same place in both.
+docs: $(SITE)/.ready
+	rm -rf $(SITE)/pages
+	mkdir $(SITE)/pages
+	cp -R README.md CHANGELOG.md LICENSE docs examples $(SITE)/pages
+	NO_MKDOCS_2_WARNING=1 $(SITE)/bin/mkdocs build --strict
+
 fuzz:
 	PYTHON=$(PYTHON) fuzz/run
 
@@ -68,7 +76,7 @@ bench: $(PEERS)/.ready $(WHEEL)/.ready
 	$(WHEEL)/bin/python benchmarks/tokenizing.py
 
 clean:
-	rm -rf $(VENV) $(PEERS) $(WHEEL) $(LOWEST) $(NEWEST) build src/*.egg-info src/feedline/native/*.so benchmarks/.data
+	rm -rf $(VENV) $(PEERS) $(WHEEL) $(LOWEST) $(NEWEST) $(SITE) site build src/*.egg-info src/feedline/native/*.so benchmarks/.data
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -124,6 +132,11 @@ $(NEWEST)/.ready: $(SOURCE)
 	$(UV) --python $(NEWEST)/standard --reinstall-package feedline $(TEST_TOOLS) '.[array-record,images,lance,s3,text]'
 	$(UV) --python $(NEWEST)/standard --no-deps $(STREAMING)
 	CFLAGS=-O0 $(UV) --python $(NEWEST)/free-threaded --reinstall-package feedline pytest .
+	touch $@
+
+$(SITE)/.ready:
+	$(PYTHON) -m venv $(SITE)
+	$(SITE)/bin/pip install --quiet 'mkdocs<2' mkdocs-material 'mkdocstrings[python]' ruff
 	touch $@
 
 $(PEERS)/.ready: benchmarks/requirements.txt $(METADATA) $(NATIVE)
