@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from feedline._checks import check_int, one_of
 from feedline._signals import signal_handlers, signals_deferred
-from feedline.dataset.dataset import Dataset, stage_of
+from feedline.dataset.dataset import Dataset, input_of, stage_of
 from feedline.dataset.mix import rows_before
 from feedline.dataset.pipeline import (
     Origin,
@@ -80,7 +80,7 @@ class BaseLoader(ABC):
             raise ConfigError(f"collate must be a function of a list of rows, not {collate!r}.")
         masks = one_of("on_error", on_error, ("raise", "mask")) == "mask"
         adds_valid = one_of("last", last, ("short", "drop", "pad")) == "pad" or masks
-        if adds_valid and not stage.traits.runs_users_code and VALID in ds.columns:
+        if adds_valid and not stage.traits.runs_users_code and VALID in input_of(ds).columns:
             raise valid_is_taken()
 
         chosen_output = choose_output(output, device, mesh, data_axes)
