@@ -1,6 +1,7 @@
-"""Image files for tests."""
+"""Images and other media for tests."""
 
 import io
+import tarfile
 
 import numpy as np
 from PIL import Image
@@ -26,3 +27,31 @@ def file_of(image, format="JPEG", orientation=None, **options):
 
 def opened(data):
     return Image.open(io.BytesIO(data))
+
+
+def make_media(folder):
+    """The shards of shapes, speech and videos that the manual reads."""
+    import av
+    import soundfile
+    from make_images import make_images
+
+    def speech(seconds):
+        soundfile.write(file := io.BytesIO(), np.zeros(8000 * seconds), 8000, format="FLAC")
+        return {"flac": file.getvalue(), "json": b'{"seconds": %d}' % seconds}
+
+    def video(frames):
+        with av.open(file := io.BytesIO(), "w", format="mp4") as container:
+            stream = container.add_stream("mpeg4", rate=10, width=32, height=32)
+            for frame in [*(av.VideoFrame.from_image(photo(32, 32, n)) for n in range(frames)), None]:
+                container.mux(stream.encode(frame))
+        return {"mp4": file.getvalue()}
+
+    make_images(folder / "shapes", 40)
+    for name, samples in (("speech", map(speech, [1, 2, 3] * 3)), ("videos", map(video, [4, 6]))):
+        (folder / name).mkdir()
+        with tarfile.open(folder / name / "0.tar", "w") as tar:
+            for key, sample in enumerate(samples):
+                for extension, data in sample.items():
+                    member = tarfile.TarInfo(f"{key}.{extension}")
+                    member.size = len(data)
+                    tar.addfile(member, io.BytesIO(data))

@@ -4,6 +4,7 @@ import re
 
 import pytest
 from make_corpus import make_corpus
+from pictures import make_media
 from support import ROOT
 
 import feedline as fl
@@ -18,6 +19,8 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
     for name in ("web", "code"):
         make_corpus(tmp_path / "data" / name, 600)
     text = page.read_text()
+    if page.name == "media.md":
+        make_media(tmp_path / "data")
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
     assert capsys.readouterr().out == "".join(re.findall(r"```text\n(.*?)```", text, re.DOTALL))
 

@@ -119,6 +119,7 @@ def test_every_kind_of_file(mode):
         *(file_of(image, format) for format in ("BMP", "GIF", "TIFF", "WEBP")),
         file_of(clear, "PNG"),
         jpeg + b"a trailer",
+        file_of(image, restart_marker_rows=1).replace(b"\xff\xd0", b"stray" * 4 + b"\xff\xd0", 1),
         jpeg.replace(b"\xff\xdb", b"stray\xff\xdb", 1),
     ]
     for size in ((40, 30), None):
@@ -148,7 +149,8 @@ def test_deep_pixels_are_scaled(size):
 def test_damaged_images_name_their_rows_and_are_masked(tmp_path):
     good = file_of(photo(64, 64))
     huge = good.replace(b"\x08\x00\x40\x00\x40", b"\x08\xf0\x00\xf0\x00")
-    files = [good, good[:-200], good, b"", good[:100], file_of(photo(64, 64), "PNG")[:-200], huge, good]
+    two_starts = good[:-400] + b"\xff\xd8" + good[-398:]  # a warning first, and then an error
+    files = [good, good[:-200], two_starts, b"", good[:100], file_of(photo(64, 64), "PNG")[:-200], huge, good]
     ds = fl.open(write_mds(tmp_path, {"image": "jpeg"}, [{"image": data} for data in files]))
     ds = ds.map_batches(DecodeImages(**TRAINING, threads=4), seed=0)
     with pytest.raises(fl.DataError, match="row 1 of .*shard.00000.mds: its image does not decode"):
@@ -198,6 +200,15 @@ def test_crops_are_the_same_however_they_are_loaded(tmp_path):
     for loader in resumed:
         loader.load_state_dict(through_json(stopped.state_dict()))
     assert before | crops(*resumed) == expected
+
+
+def test_each_batch_may_have_its_own_size():
+    ds = fl.from_arrays({"image": [file_of(photo(60, 50))] * 6, "width": [8, 8, 9, 9, 8, 8]})
+    ds = ds.map_batches(DecodeImages(size=lambda batch: (batch["width"][0], 5)))
+    assert [batch["image"].shape for batch in fl.Loader(ds, 2)] == [(2, 5, 8, 3), (2, 5, 9, 3), (2, 5, 8, 3)]
+    ds = fl.from_arrays({"image": [file_of(photo(60, 50))] * 3 + [b"junk"]})
+    (batch,) = fl.Loader(ds.map_batches(DecodeImages(size=lambda batch: (len(batch["image"]), 5))), 4, on_error="mask")
+    assert batch["image"].shape == (4, 5, 4, 3)
 
 
 def test_a_list_of_images_in_each_row():

@@ -79,7 +79,7 @@ class FileDecoder(ReadyMade, ABC):
 
     def remembering(self, memo: dict[Any, Any]) -> Self:
         decoder = copy.copy(self)
-        decoder._memo = memo
+        decoder._memo = memo if self.is_row_wise else None
         return decoder
 
     @abstractmethod

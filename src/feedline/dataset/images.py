@@ -11,7 +11,7 @@ import math
 import numbers
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +45,8 @@ class DecodeImages(FileDecoder):
     """Turns a column of images into upright Pillow images in one `mode`, or with a `size` into one uint8 array.
 
     Args:
-        size: (width, height). The batch has the shape (rows, height, width, channels), with no channels for "L".
+        size: (width, height), or a function of the batch that returns it. The images then have the shape
+            (rows, height, width, channels), with no channels for "L".
         crop: "random" is torchvision's `RandomResizedCrop`, and "center" its `Resize(256)` and `CenterCrop(224)` in
             proportion. None keeps as much about the centre as fits.
         flip: Whether to mirror half of the images, at random.
@@ -63,7 +64,7 @@ class DecodeImages(FileDecoder):
         self,
         column: str = "image",
         mode: str | None = "RGB",
-        size: Sequence[int] | None = None,
+        size: Sequence[int] | Callable[[Batch], Sequence[int]] | None = None,
         *,
         crop: str | None = None,
         flip: bool = False,
@@ -78,12 +79,10 @@ class DecodeImages(FileDecoder):
         self._crop, self._flip = one_of("crop", crop, ("random", "center", None)), check_flag("flip", flip)
         if size is None and (crop or flip):
             raise ConfigError("crop and flip need a size, such as size=(224, 224).")
-        if size is not None and (not isinstance(size, list | tuple) or len(size) != 2 or mode is None):
-            raise ConfigError(f"size must be (width, height), and needs a mode; it is {size!r}.")
-        self._size = size and (
-            check_int("width", size[0], 1, _LARGEST_SIDE),
-            check_int("height", size[1], 1, _LARGEST_SIDE),
-        )
+        if size is not None and mode is None:
+            raise ConfigError("A size needs a mode, since the images of one array must all have the same channels.")
+        self._size = size if size is None or callable(size) else _checked_size(size)
+        self.is_row_wise = not callable(size)
         self._scale, self._ratio = _bounds("scale", scale, 1), _bounds("ratio", ratio, _LARGEST_SIDE)
         if not _is_within(crop_pct, 1) or crop_pct < 0.01:
             raise ConfigError(f"crop_pct must be a share from 0.01 to 1, such as 0.875, not {crop_pct!r}.")
@@ -92,7 +91,8 @@ class DecodeImages(FileDecoder):
     def _columns_from(self, files: Files, batch: Batch) -> Batch:
         if not self._size or not self._mode:
             return {self._column: self._each(files, lambda _, value: _whole(_source(value), self._mode))}
-        size, mode, count = self._size, self._mode, len(files.values)
+        size = _checked_size(self._size(batch)) if callable(self._size) else self._size
+        mode, count = self._mode, len(files.values)
         if files.keys is None and (self._flip or self._crop == "random"):
             raise ConfigError("Random crops and flips need a key for each row, which ds.map_batches gives.")
         keys = np.zeros(count, np.uint64) if files.keys is None else files.keys
@@ -118,6 +118,12 @@ class DecodeImages(FileDecoder):
         zoom = min(image[0] / size[0], image[1] / size[1])
         left, top = (max(side - zoom * wanted, 0) / 2 for side, wanted in zip(image, size, strict=True))
         return left, top, image[0] - left, image[1] - top
+
+
+def _checked_size(size: Any) -> Size:
+    if not isinstance(size, list | tuple) or len(size) != 2:
+        raise ConfigError(f"size must be (width, height), not {size!r}.")
+    return check_int("width", size[0], 1, _LARGEST_SIDE), check_int("height", size[1], 1, _LARGEST_SIDE)
 
 
 def _is_within(value: Any, most: float) -> bool:
@@ -280,6 +286,8 @@ class _Frame(NamedTuple):
 
 def _plain_frame(data: bytes) -> _Frame | None:
     """Returns the header of a whole JPEG with 8 bits of grey or colour. Pillow must judge any other file."""
+    from PIL import Image
+
     at, frame, has_metadata = 2, None, False
     if not data.endswith(b"\xff\xd9"):
         return None
@@ -288,7 +296,7 @@ def _plain_frame(data: bytes) -> _Frame | None:
         if marker == 0xDA:  # the pixels begin
             return frame and _Frame(*frame, has_metadata)
         is_frame = marker in (0xC0, 0xC1, 0xC2) and bits == 8 and channels in (1, 3)
-        if is_frame and 0 < width * height <= (pillow().MAX_IMAGE_PIXELS or math.inf):
+        if is_frame and 0 < width * height <= (Image.MAX_IMAGE_PIXELS or math.inf):
             frame = (width, height), at + 5, marker == 0xC2
         has_metadata |= marker == 0xE1
         at += 2 + length
@@ -310,10 +318,19 @@ class _PlainJpeg(_Picture):
         if (lines := (bottom + 4) * shrink) < height and not self._frame.is_progressive:
             data, height = bytearray(data), lines
             struct.pack_into(">H", data, at, height)
-        least = {"min_width": -(-width // shrink), "min_height": -(-height // shrink)} if shrink > 1 else {}
-        colours = "GRAY" if self._mode == "L" else self._mode
-        # Like Pillow, it must pass over stray bytes, as which the lines that it leaves unread count too.
-        pixels: np.ndarray = _library("simplejpeg").decode_jpeg(data, colours, strict=False, **least)
+        width, height = -(-width // shrink), -(-height // shrink)
+        pixels = np.empty((height, width, *_CHANNELS[self._mode]), np.uint8)
+        least = {"min_width": width, "min_height": height} if shrink > 1 else {}
+        try:
+            # With `strict=False` it would hide any error that follows a warning, and leave pixels unset.
+            _library("simplejpeg").decode_jpeg(
+                data, "GRAY" if self._mode == "L" else self._mode, buffer=pixels, **least
+            )
+        except ValueError as error:
+            if "extraneous bytes before marker" not in str(error):  # as which it reports the lines that it left unread
+                judge = _PillowPicture(self._file.opened(), 1, self._mode, is_unread_jpeg=True)
+                judge._shrink(shrink)
+                return judge._pixels(region, shrink)
         return pixels[top:bottom, left:right]
 
 
