@@ -175,6 +175,14 @@ def test_the_training_example_resumes_to_the_same_losses(tmp_path):
     assert float(unbroken[-1].split()[-1]) < 0.8 * float(unbroken[0].split()[-1])
 
 
+def test_the_image_example_learns_and_scores_each_image_once(tmp_path):
+    subprocess.run([sys.executable, ROOT / "examples/make_images.py", tmp_path], check=True)
+    out = torchrun(2, ROOT / "examples/train_images.py", "--data", tmp_path)
+    scores = [(int(line.split()[2]), int(line.split()[4])) for line in out.splitlines() if line.endswith(" right")]
+    assert [count for _, count in scores] == [201] * 5
+    assert scores[-1][0] > 160
+
+
 def test_arrays_nested_by_collate_become_tensors():
     (batch,) = fl.Loader(fl.range(2), 2, output="torch", collate=lambda _: {"in": {"x": np.ones(2, np.uint16)}})
     assert batch["in"]["x"].dtype == torch.int64
