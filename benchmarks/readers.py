@@ -48,9 +48,11 @@ PARQUET = "Parquet", corpora.parquet_tokens
 ARRAY_RECORD = "ArrayRecord", corpora.array_record_tokens
 LITDATA = "LitData", corpora.litdata_tokens
 WINDOWED = {"settings": each("window", ours.WINDOW), "shuffle": WINDOW}  # it decodes every block in every epoch
+OUR_FRAGMENTS, OF_FRAGMENTS = partial(lance.fragment_sampler, module="feedline.compat"), "of fragments"
 
 READERS = [
     Reader("numpy", "NumPy gather", *TOKEN_FILE, memmap.gather),
+    Reader("numpy-int64", "NumPy gather, int64 torch tensors", *TOKEN_FILE, memmap.gather_int64),
     Reader("fl-tokens", "feedline", *TOKEN_FILE, ours.token_file),
     Reader("fl-tokens-shards", SHARDED, "Token file", SMALL_TOKEN_FILES, ours.few_open_token_files),
     Reader("fl-tokens-mix", MIXED, "Token file", partial(corpora.token_files, count=100), ours.mixed_token_files),
@@ -77,6 +79,8 @@ READERS = [
         each("readahead", 16, 64),
         "runs of 64 rows stay whole",
     ),
+    Reader("fl-fragments", "feedline.compat's fragment sampler", *LANCE, OUR_FRAGMENTS, shuffle=OF_FRAGMENTS),
+    Reader("lance-fragments", "Lance ShardedFragmentSampler", *LANCE, lance.fragment_sampler, shuffle=OF_FRAGMENTS),
     Reader("lance-take", "Lance `take(64)`", *LANCE, lance.take),
     Reader("fl-parquet-window", "feedline, window", *PARQUET, ours.shuffled, **WINDOWED),
     Reader("fl-parquet", "feedline", *PARQUET, ours.shuffled, first_epoch=True),

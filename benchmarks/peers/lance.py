@@ -1,4 +1,6 @@
-"""Lance's own two ways to shuffle."""
+"""Lance's own ways to shuffle."""
+
+from importlib import import_module
 
 from harness import BATCH
 
@@ -19,3 +21,11 @@ def batch_sampler(path, readahead):
 
     dataset, sampler = lance.dataset(path), ShardedBatchSampler(rank=0, world_size=1, randomize=True)
     return lambda: map(arrow_tokens, sampler(dataset, batch_size=BATCH, batch_readahead=readahead))
+
+
+def fragment_sampler(path, module="lance.sampler"):
+    """`module` may also be "feedline.compat"."""
+    import lance
+
+    dataset, sampler = lance.dataset(path), import_module(module).ShardedFragmentSampler(0, 1, randomize=True)
+    return lambda: map(arrow_tokens, sampler(dataset, batch_size=BATCH))

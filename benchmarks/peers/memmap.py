@@ -17,6 +17,14 @@ def gather(path):
     return lambda: (tokens[batch] for batch in batches)
 
 
+def gather_int64(path):
+    """The yardstick for torch's tensors."""
+    import torch
+
+    epoch = gather(path)
+    return lambda: (torch.from_numpy(batch.astype(np.int64)) for batch in epoch())
+
+
 def under_torch(path, workers):
     """A row at a time, as nanoGPT-style code reads. The array itself is the map-style dataset."""
     return through_torch(mapped_rows(path), workers, lambda rows: {"input_ids": np.array(rows)}, shuffle=True)

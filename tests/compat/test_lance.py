@@ -155,3 +155,17 @@ def test_from_torch(path, tmp_path, kind, monkeypatch):
     finally:
         torch.distributed.destroy_process_group()
     assert ids(LanceDataset(path, 4, sampler=sampler)) == steps(ranks(path, kind, 1, 4))
+
+
+@pytest.mark.parametrize("stable", [False, True])
+@pytest.mark.parametrize("options", [{}, {"columns": {"next": "id + 1"}}, {"columns": ["twice"], "with_row_id": True}])
+def test_scanning_long_runs_gives_the_batches_that_taking_them_gives(tmp_path, monkeypatch, stable, options):
+    dataset = lance.dataset(write(tmp_path / "data.lance", enable_stable_row_ids=stable))
+
+    def batches():
+        return [list(ShardedFragmentSampler(rank, 2, True)(dataset, batch_size=7, **options)) for rank in range(2)]
+
+    taken = batches()
+    monkeypatch.setattr("feedline.compat.lance._SHORTEST_SCAN", 1)
+    monkeypatch.setattr(lance.LanceDataset, "take", None)
+    assert batches() == taken

@@ -1,11 +1,13 @@
 """Lance's samplers, with equal work for all ranks and a position that can be saved."""
 
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 from lance.sampler import Sampler
 
 from feedline._checks import check_int, check_version, seed_of
@@ -22,7 +24,9 @@ from feedline.order.shuffles import BlockShuffle, RunShuffle, along_lanes
 check_version("lance", __name__)
 
 _BYTES_PER_READ = 8 << 20
-_ROWS_PER_READ = 1 << 15
+_ROWS_PER_READ = 1 << 18
+_THREADS = 2
+_SHORTEST_SCAN = 1 << 10
 
 
 class _ResumableSampler(Sampler):  # type: ignore[misc]
@@ -231,24 +235,35 @@ class _LanceRows:
     def batches(
         self, count: int, rows_at: Callable[[Ints], Ints], batch_size: int, columns: Any, readahead: int
     ) -> Iterator[Any]:
-        """Yields items 0..count-1 as RecordBatches. One read serves many, and the next is under way meanwhile."""
+        """Yields items 0..count-1 as RecordBatches. One read serves many, and the next are under way meanwhile."""
 
         def read(start: int, batches: int) -> Any:
             return self._take(rows_at(np.arange(start, min(start + batches * batch_size, count))), columns)
 
-        with ThreadPoolExecutor(1, "feedline-lance") as thread:
-            done, coming = 0, thread.submit(read, 0, 1) if count else None
+        with ThreadPoolExecutor(_THREADS, "feedline-lance") as threads:
+            asked, coming = batch_size, deque([threads.submit(read, 0, 1)] if count else [])
             while coming:
-                table = coming.result()
-                done += len(table)
-                batches = max(_rows_to_read_after(table) // batch_size, readahead, 1)
-                coming = thread.submit(read, done, batches) if done < count else None
+                table = coming.popleft().result()
+                batches = max(_rows_to_read_after(table) // batch_size, 1)
+                # Large reads are slow, so it is more of them that make up `readahead`.
+                while asked < count and (len(coming) < _THREADS or len(coming) * batches < readahead):
+                    coming.append(threads.submit(read, asked, batches))
+                    asked += batches * batch_size
                 yield from _cut(table, batch_size)
 
     def _take(self, rows: Ints, columns: Any) -> Any:
-        if self._ids is None:
-            return self._dataset.take(rows.tolist(), columns)
-        return self._dataset._take_rows(self._ids[rows].tolist(), columns)
+        if self._ids is not None:
+            return self._dataset._take_rows(self._ids[rows].tolist(), columns)
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1) if _is_worth_scanning(rows) else []
+        scans = (
+            self._dataset.to_table(columns, offset=int(run[0]), limit=len(run), batch_size=len(run)) for run in runs
+        )
+        return pa.concat_tables(scans) if runs else self._dataset.take(rows.tolist(), columns)
+
+
+def _is_worth_scanning(rows: Ints) -> bool:
+    """Tells whether rows lie in long runs. A scan costs more to start than a take, and far less for each row."""
+    return bool(len(rows) >= _SHORTEST_SCAN * (1 + np.count_nonzero(np.diff(rows) != 1)))
 
 
 def _rows_to_read_after(table: Any) -> int:
