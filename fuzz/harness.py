@@ -22,6 +22,7 @@ WATCHED = {  # the packages whose coverage guides each target's search
     "tokens": ["formats/tokens"],
     "arrow": ["formats/arrow"],
     "text": ["formats/text"],
+    "tars": ["formats/webdataset"],
     "kernels": ["native"],
     "state": ["loader", "order"],
 }

@@ -27,7 +27,7 @@ from feedline.formats.registry import (
 )
 from feedline.formats.snapshots import Snapshots
 from feedline.formats.tables import TableFolder, tables_at
-from feedline.formats.webdataset.sidecars import WIDS_INDEX, energon_above, wids_shards
+from feedline.formats.webdataset.sidecars import WIDS_INDEX, energon_above, require_wids_shards, wids_shards
 from feedline.storage.cache import Cache
 from feedline.storage.listing import (
     StoredFile,
@@ -43,7 +43,7 @@ from feedline.storage.stores.base import Location
 
 _MDS_SHARD = re.compile(r"\.mds(\.\w+)?$")
 _TAR_SHARD = re.compile(r"\d\.(tar(\.\w+)?|tgz)$", re.IGNORECASE)  # one with no number may be a mere archive
-_BESIDE_A_SHARD = re.compile(r"(\.tar\.\w+|\.idx|\.parquet|_stats\.json)$")  # indexes, and img2dataset's logs
+_BESIDE_A_SHARD = re.compile(r"(\.tar\.index|\.idx|\.parquet|_stats\.json)$")  # indexes, and img2dataset's logs
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})[-_]of[-_](\d{1,9})(.*)")  # as in train-00002-of-00004.parquet
 _SHARD_HASH = re.compile(r"[-_.][0-9a-f]{8,}\b")  # which the Hub's older exports put after the numbers
 _DIGITS = re.compile(r"\d+")
@@ -154,11 +154,12 @@ def data_files(
     snapshots: Snapshots | None = None,
 ) -> tuple[str, list[StoredFile]]:
     """Returns the format and its files: named ones in the order given, and those of a folder sorted by path."""
-    if len(locations) == 1 and posixpath.basename(locations[0].path) == WIDS_INDEX:
+    name = posixpath.basename(locations[0].path) if len(locations) == 1 else ""
+    if (format is None and name == WIDS_INDEX) or (format == "webdataset" and _is_plain_json(name)):
         locations = wids_shards(locations[0], cache)
     found = look_up_each(locations, lambda location: file_or_folder(location, cache))
     if format in (None, "webdataset"):
-        locations, found = _without_sidecars(locations, found)
+        locations, found = _without_sidecars(locations, found, cache)
     named = [file for file in found if isinstance(file, StoredFile)]
     inside = [file for folder in found if isinstance(folder, dict) for file in folder.values()]
     chosen = format or _only_format(named, inside, locations[0], cache)
@@ -206,15 +207,19 @@ def file_or_folder(location: Location, cache: Cache | None) -> FileOrFolder:
 
 
 def _without_sidecars(
-    locations: Sequence[Location], found: list[FileOrFolder]
+    locations: Sequence[Location], found: list[FileOrFolder], cache: Cache | None
 ) -> tuple[Sequence[Location], list[FileOrFolder]]:
     """Leaves out what tools write beside tar shards, which would pass for token files, Parquet or JSON."""
     files = (file for each in found for file in (each.values() if isinstance(each, dict) else [each]))
-    if not (shards := {file.url.removesuffix(".tar") for file in files if file.location.path.endswith(".tar")}):
+    if not (tars := [file.url for file in files if file.location.path.endswith(".tar")]):
         return locations, found
+    shards = {url.removesuffix(".tar") for url in tars if _TAR_SHARD.search(url)}
+    for each in found:
+        if isinstance(each, dict):
+            require_wids_shards(each, cache)
 
     def is_data(file: StoredFile) -> bool:
-        is_sidecar = format_of(file.name) != "webdataset" and _BESIDE_A_SHARD.sub("", file.url) in shards
+        is_sidecar = file.name.endswith(".tar.idx") or _BESIDE_A_SHARD.sub("", file.url) in shards
         return not is_sidecar and file.name not in (WIDS_INDEX, "sizes.json")
 
     kept = [number for number, each in enumerate(found) if isinstance(each, dict) or is_data(each)]

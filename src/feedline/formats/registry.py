@@ -110,7 +110,7 @@ _BINARY = (
         ".riegeli",
     ),
     _built_in("tokens", "tokens.groups:open_tokens", "token files", ".bin", ".idx", ".npy", magic=(b"\x93NUMPY",)),
-    _built_in("webdataset", "webdataset.source:WebDatasetSource", "WebDataset", ".tar", ".tgz", may_be_compressed=True),
+    _built_in("webdataset", "webdataset.source:ListedShards", "WebDataset", ".tar", ".tgz", may_be_compressed=True),
     _built_in("imagefolder", "folders.source:open_images", "folders of images", opens_folders=True),
     _built_in("audiofolder", "folders.source:open_audio", "folders of audio", opens_folders=True),
     _built_in("videofolder", "folders.source:open_videos", "folders of videos", opens_folders=True),

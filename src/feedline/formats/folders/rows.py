@@ -87,10 +87,10 @@ def _without_class_names(paths: Iterable[str]) -> list[str]:
 
     def under(folder: str) -> set[str]:
         words = {name: splits_named_by(name) for name in names_in[folder]}
-        are_splits, examples = 2 * sum(map(bool, words.values())) >= len(words), {}
+        are_splits, examples = 2 * sum(map(bool, words.values())) >= len(words), dict[tuple[str, ...], str]()
         for name, found in words.items():
             shown = name if not found or are_splits or name.lower() in USUAL_SPLITS else "*"
-            path = posixpath.join(folder, name) if folder else name
+            path = posixpath.join(folder, name)
             for example in [f"{shown}/{rest}" for rest in sorted(under(path))] if path in names_in else [shown]:
                 examples.setdefault(tuple(splits_named_by(example) if example != name else found), example)
         return set(examples.values())
@@ -107,7 +107,7 @@ def rows_of_files(
     where: str,
 ) -> Rows:
     """Returns a row for each of the chosen files, with the caption beside it and the label of its folder."""
-    rows, beside = Rows({kind: np.array(chosen, np.int64)}), defaultdict(dict[str, int])
+    rows, beside = Rows({kind: np.array(chosen, np.int64)}), defaultdict[str, dict[str, int]](dict)
     for number, path in enumerate(paths):
         if column := CAPTIONS.get(path[path.rfind(".") :].lower()):
             beside[column][path.rpartition(".")[0]] = number

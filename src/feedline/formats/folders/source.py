@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from feedline import native
-from feedline._checks import columns_among, listed, one_of
+from feedline._checks import check_flag, columns_among, listed, one_of
 from feedline._lazy import cached_property
 from feedline.errors import ConfigError, DataError, error_for_row
 from feedline.formats.columns import Column, Dense, Table, Values
@@ -69,7 +69,7 @@ def _opener(kind: str) -> Callable[..., FolderSource]:
 
         metadata, found = (
             None,
-            [] if one_of("drop_metadata", drop_metadata, (False, True)) else tree.survey.metadata,
+            [] if check_flag("drop_metadata", drop_metadata) else tree.survey.metadata,
         )
         if found:
             (numbers,) = tree.kept(f"{kind} metadata {split!a}", lambda: [metadata_for(paths(), chosen(), found)])
@@ -98,7 +98,7 @@ def _open_metadata(files: list[StoredFile], cache: Cache | None) -> Source | Non
     examples = {format_of(file.name): file.url for file in files}
     if len(examples) > 1:
         raise DataError(f"There is metadata of several kinds: {listed(examples.values())}. Keep only one kind.")
-    return open_files(format_named(next(iter(examples))), files, None, cache, {}) if files else None
+    return open_files(format_named(next(iter(examples))), files, None, cache, {}).counted() if files else None
 
 
 class FolderSource(Source):

@@ -7,11 +7,8 @@ sample's headers are walked each time that it is read.
 
 from __future__ import annotations
 
-import contextlib
-import os
-import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice, pairwise
 
@@ -23,30 +20,25 @@ from feedline.errors import printable
 from feedline.formats.spans import KeptArrays, cut_files
 from feedline.formats.text.blocks import ComputedFile
 from feedline.formats.webdataset.sidecars import Sidecar
-from feedline.formats.webdataset.tar import END_MARKER, HEADER, BadTar, Reader, is_header, is_padding, samples
+from feedline.formats.webdataset.tar import END_MARKER, HEADER, BadTar, Reader, is_padding, samples
+from feedline.formats.webdataset.walking import tar_in, walking
 from feedline.native import Ints, locate
 from feedline.order.grouping import groups
 from feedline.order.keys import as_bytes, digest
 from feedline.order.layout import Layout, cumulative
 from feedline.storage.cache import Cache
-from feedline.storage.codecs import BadCompression, codec_of, decompress_stream
-from feedline.storage.derived import Bar, Derived, Progress, derived_arrays, find_derived_arrays, no_progress
-from feedline.storage.faults import FileFault, explained, file_changed
+from feedline.storage.derived import Bar, Derived, Progress, derived_arrays, find_derived_arrays
+from feedline.storage.faults import FileFault, explained
 from feedline.storage.listing import StoredFile
 from feedline.storage.ranges import ByteRanges, share_out
-from feedline.storage.stores.base import CHUNK, Span
-from feedline.storage.stores.changes import require_version
-from feedline.storage.stores.local import opened, stat_of
-from feedline.storage.threads import in_parallel, pause
+from feedline.storage.threads import in_parallel
 
 KEY = "__key__"
-EVERYTHING = sys.maxsize
 
 _VERSION = 1  # of all that is kept; raise it when a pass would find something else
 _MOST_FIELDS = 4096
 _FIRST_SAMPLES, _DIGESTED_BYTES = 16, 1 << 10
 _MEMORY_PER_SCAN = 16 << 20
-_FIRST_PIECE, _UNPACKED_PIECE = 1 << 14, 1 << 20
 _OFFSET = np.dtype("<i8")
 
 Fields = dict[str, list[bytes | None]]
@@ -99,7 +91,7 @@ class ShardIndex:
         self._shards, self._sidecars, self._cache = shards, sidecars, cache
         pairs = list(zip(shards, sidecars, strict=True))
         self._names = [f"{shard.identity} {digest(*sorted(sidecar.excluded))}" for shard, sidecar in pairs]
-        self._is_counted = np.zeros(len(shards), bool)  # by wids, and not yet compared with the shard
+        self._is_unchecked = np.zeros(len(shards), bool)  # whether wids' count has yet to be compared with the shard
         self._tables = Derived(f"tar index {_VERSION}", self._names, self._table_of, cache)
         self._records = KeptArrays(self._tables, [shard.url for shard in shards])
         self._copies = Derived("tar offsets", [_identity(each.offsets) for each in sidecars], self._offsets_of, cache)
@@ -107,7 +99,7 @@ class ShardIndex:
 
         self._summaries = summaries = self._summarise()
         self._has_offsets = np.array([summary.has_offsets for summary in summaries])
-        self._is_counted = np.array([summary.fields is None for summary in summaries]) & ~self._has_offsets
+        self._is_unchecked = np.array([summary.fields is None for summary in summaries]) & ~self._has_offsets
         self._first_blocks = cumulative(np.array([len(summary.block_rows) for summary in summaries]))
         self.layout = Layout([rows for summary in summaries for rows in summary.block_rows])
         self.first_rows = self.layout.starts[self._first_blocks]  # of each shard, and then the number of rows
@@ -136,11 +128,11 @@ class ShardIndex:
     def _read_by_index(
         self, shards: Ints, blocks: Ints, rows: Ints, items: list[int], keys: list[str], fields: Fields, seen: set[str]
     ) -> None:
-        if (is_unchecked := self._is_counted[shards]).any():
+        if (is_unchecked := self._is_unchecked[shards]).any():
             in_parallel(self._check_count, np.unique(shards[is_unchecked]).tolist(), self.ranges.block_size)
         starts, stops = self._records.pairs(shards, rows * _OFFSET.itemsize)
-        records = _RECORDS.decode(b"[%b]" % self._records.gather(shards, starts, stops - starts)[:-1].data)
-        found = []  # for each member to read, its number among these rows, its start and its length
+        records = _RECORDS.decode(b"[%b]" % self._records.gather(shards, starts, stops - starts)[:-1].tobytes())
+        found: list[int] = []  # for each member to read, its number among these rows, its start and its length
         places: list[tuple[list[bytes | None], int]] = []
         for number, (item, (key, spans)) in enumerate(zip(items, records, strict=True)):
             keys[item] = key
@@ -176,11 +168,11 @@ class ShardIndex:
 
     def _summarise(self) -> list[Summary]:
         """Returns each shard's summary. They are kept together too, so that a later start reads one entry."""
-        noted = (f"{_identity(sidecar.offsets)} {sidecar.count}" for sidecar in self._sidecars)
+        noted = (f"{_identity(sidecar.offsets)} {sidecar.samples}" for sidecar in self._sidecars)
         key = f"tar summaries {_VERSION} {digest(*self._names, *noted, size=16)}"
         if not (kept := find_derived_arrays(key, cache=self._cache)):
             summaries: list[Summary | None] = [None] * len(self._shards)
-            if any(sidecar.offsets or sidecar.count for sidecar in self._sidecars):
+            if any(sidecar.offsets or sidecar.samples for sidecar in self._sidecars):
                 summaries = in_parallel(self._by_sidecar, range(len(summaries)))
             others = [number for number, summary in enumerate(summaries) if summary is None]
             for number, summary in zip(others, self._indexed(others), strict=True):
@@ -194,7 +186,7 @@ class ShardIndex:
         if not shard.name.lower().endswith(".tar"):
             return None
         if sidecar.offsets is None:  # its samples may lie anywhere, so it is one block
-            return Summary([sidecar.count], [0, shard.size]) if 0 < sidecar.count <= shard.size // HEADER else None
+            return Summary([sidecar.samples], [0, shard.size]) if 0 < sidecar.samples <= shard.size // HEADER else None
         count, rest = divmod(sidecar.offsets.size - _OFFSET.itemsize, _OFFSET.itemsize)
         if rest or not 0 < count <= shard.size // HEADER:
             return None
@@ -219,16 +211,16 @@ class ShardIndex:
     def _check_count(self, number: int) -> None:
         """Indexes a shard that wids has counted, and compares the counts."""
         count = sum(msgspec.json.decode(self._tables[number][1].data, type=Summary).block_rows)
-        if count != (stated := self._sidecars[number].count):
+        if count != (stated := self._sidecars[number].samples):
             reason = f"it has {count:,} samples, and its wids index says {stated:,}"
             raise explained(WrongIndex(self._shards[number].url, reason))
-        self._is_counted[number] = False
+        self._is_unchecked[number] = False
 
     def _table_of(self, number: int, advance: Progress) -> list[np.ndarray]:
         """Indexes a shard. Its table is where each row's record starts, and then the records: a key and its spans."""
         shard, excluded = self._shards[number], self._sidecars[number].excluded
         starts, records, fields, keys, parted = [], [], dict[str, object](), set[str](), list[str]()
-        with walking(shard, advance, self._downloaded(number)) as (reader, is_compressed):
+        with walking(shard, self._cache, advance, self._is_unchecked[number]) as (reader, is_compressed):
             for key, start, spans, _ in samples(reader):
                 if key in excluded:
                     continue
@@ -246,17 +238,6 @@ class ShardIndex:
         offsets = cumulative(np.array(list(map(len, records)), np.int64)) + (len(records) + 1) * _OFFSET.itemsize
         table = np.frombuffer(b"".join([as_bytes(offsets.astype(_OFFSET)).data, *records]), np.uint8)
         return [table, _packed(Summary(*blocks, list(fields), is_compressed, split_key=split_key))]
-
-    def _downloaded(self, number: int) -> Callable[[int, int], bytes] | None:
-        """Returns a way to read a counted shard from the node's copy, since its rows are about to be read from that."""
-        if not (self._is_counted[number] and self.ranges.fetched_sizes[block := self._first_blocks[number]]):
-            return None
-
-        def fetch(start: int, stop: int) -> bytes:
-            length = min(stop, self._shards[number].size) - start
-            return self.ranges.gather_bytes(*np.array([[block], [start], [length]]))[0] if length > 0 else b""
-
-        return fetch
 
     def _warn_of_split_samples(self) -> None:
         for shard, summary in zip(self._shards, self._summaries, strict=True):
@@ -280,7 +261,7 @@ class _ShardRanges(ByteRanges):
         self.sizes = stops - starts
         self._downloads = share_out(np.array([shard.size for shard in shards]), shard_of, self.sizes)
         files = [
-            ComputedFile.of(shard, summary.block_bounds[-1], f"tar in {shard.identity}", partial(_tar_in, shard))
+            ComputedFile.of(shard, summary.block_bounds[-1], f"tar in {shard.identity}", partial(tar_in, shard, cache))
             if summary.is_compressed and summary.block_rows
             else shard
             for shard, summary in zip(shards, summaries, strict=True)
@@ -303,63 +284,3 @@ def _identity(file: StoredFile | None) -> str:
 
 def _packed(value: object) -> np.ndarray:
     return np.frombuffer(msgspec.json.encode(value), np.uint8)
-
-
-# Going through a shard
-
-
-@contextlib.contextmanager
-def walking(
-    shard: StoredFile, advance: Progress = no_progress, fetch: Callable[[int, int], bytes] | None = None
-) -> Iterator[tuple[Reader, bool]]:
-    """Yields a reader of the tar in a shard, and whether that is compressed. Damage becomes a DataError."""
-    done = 0
-
-    def read(start: int, stop: int) -> bytes:
-        nonlocal done
-        pause()
-        data = stored(start, stop)
-        advance(reached := max(min(stop, shard.size) - done, 0))
-        done += reached
-        return data
-
-    try:
-        with contextlib.nullcontext(fetch) if fetch else _reading(shard) as stored:
-            first = (reader := Reader(read)).read(0, HEADER)
-            codec = None if is_header(first) else codec_of(first)
-            yield Reader.of_stream(_unpacked(codec, reader.read)) if codec else reader, bool(codec)
-    except (BadTar, BadCompression) as error:
-        raise explained(FileFault(shard.url, str(error))) from error
-    except FileFault as fault:
-        raise explained(fault) from fault
-
-
-@contextlib.contextmanager
-def _reading(shard: StoredFile) -> Iterator[Callable[[int, int], bytes]]:
-    """Yields a function that reads a span of a shard. A local one stays open, since each photo takes a read."""
-    if not shard.location.store.is_local:
-        yield shard.read
-        return
-    with opened(shard.location.path) as (fd, _):
-        try:
-            yield lambda start, stop: os.pread(fd, min(stop, shard.size) - start, start) if start < shard.size else b""
-        finally:  # a change also explains whatever else went wrong
-            require_version(shard.url, stat_of(os.fstat(fd)), shard.version)
-
-
-def _unpacked(codec: str, read: Callable[[int, int], bytes]) -> Iterator[bytes]:
-    def pieces() -> Iterator[bytes]:
-        start = 0
-        while piece := read(start, min(start + _FIRST_PIECE, _UNPACKED_PIECE // 4)):
-            start += len(piece)
-            yield piece
-
-    return decompress_stream(codec, pieces(), _UNPACKED_PIECE)
-
-
-def _tar_in(shard: StoredFile, span: Span) -> Iterator[bytes]:
-    with walking(shard) as (reader, _):
-        for start in range(*span, CHUNK):
-            if len(chunk := reader.read(start, length := min(CHUNK, span[1] - start))) < length:
-                raise file_changed(shard.url)
-            yield chunk

@@ -29,7 +29,7 @@ class Sidecar(NamedTuple):
     """What other tools have noted of one shard."""
 
     offsets: StoredFile | None = None  # Energon's: where each sample starts, and where the last one stops
-    count: int = 0  # of samples, by wids
+    samples: int = 0  # by wids' count
     excluded: frozenset[str] = frozenset()  # the keys of samples that Energon's users have ruled out
 
 
@@ -49,12 +49,13 @@ def _in_one_folder(shards: list[StoredFile], use_index: bool, cache: Cache | Non
     if not _offsets_of(shards[0].location, cache):
         index = _optional(folder / WIDS_INDEX, cache) if use_index else None
         entries = {posixpath.basename(entry.url): entry for entry in _wids_entries(index, cache)} if index else {}
-        found = [(shard, entries.get(shard.name)) for shard in shards]
-        return [Sidecar(count=e.nsamples if e and e.filesize in (None, shard.size) else 0) for shard, e in found]
+        return [
+            Sidecar(samples=entries[shard.name].samples_in(shard) if shard.name in entries else 0) for shard in shards
+        ]
     dataset, excluded = energon_above(folder, cache), defaultdict(set)
-    for shard, _, key in (entry.partition(".tar/") for entry in (dataset.excluded if dataset else ())):
-        if dataset and key:
-            excluded[(dataset.folder / f"{shard}.tar").url].add(key)
+    if dataset:
+        for path, _, key in (entry.partition(".tar/") for entry in dataset.excluded if ".tar/" in entry):
+            excluded[(dataset.folder / f"{path}.tar").url].add(key)
     offsets = look_up_each([shard.location for shard in shards], lambda location: _offsets_of(location, cache))
     return [
         Sidecar(excluded=frozenset(keys)) if (keys := excluded.get(shard.url)) else Sidecar(file if use_index else None)
@@ -74,6 +75,14 @@ def _optional(location: Location, cache: Cache | None) -> StoredFile | None:
         if not is_refusal(error):
             raise
         return None
+
+
+def _incomplete(index: str, missing: list[str]) -> DataError:
+    names = listed((posixpath.basename(url.partition("?")[0]) for url in missing), 3)  # a query may hold a secret
+    return DataError(
+        f"{index} lists {names}, which the folder lacks. Finish the copy, or to read a part, choose the shards with a "
+        "pattern."
+    )
 
 
 # Energon
@@ -113,10 +122,7 @@ class EnergonDataset(NamedTuple):
             raise DataError(f"{where} gives {folder.url} no shards{f' in a split {split!r}' * bool(split)}. {known}")
         paths = inside[split or names[0]]
         if missing := [path for path in paths if path not in files]:
-            raise DataError(
-                f"{where} lists {listed(missing, 3)}, which {folder.url} lacks. Finish the copy, or to read a part, "
-                "choose the shards with a pattern."
-            )
+            raise _incomplete(where, missing)
         return [files[path] for path in paths]
 
 
@@ -150,6 +156,9 @@ class _WidsEntry(msgspec.Struct):
     nsamples: int
     filesize: int | None = None
 
+    def samples_in(self, shard: StoredFile) -> int:
+        return self.nsamples if self.filesize in (None, shard.size) else 0
+
 
 class _WidsIndex(msgspec.Struct):
     shardlist: list[_WidsEntry] = []
@@ -167,6 +176,14 @@ def wids_shards(location: Location, cache: Cache | None) -> list[Location]:
     leads_away = [url.startswith("/") or "://" in url or ".." in url.split("/") for url in urls]
     paths = [posixpath.basename(url) if away else url for url, away in zip(urls, leads_away, strict=True)]
     return [location / ".." / path for path in paths]
+
+
+def require_wids_shards(files: Mapping[str, StoredFile], cache: Cache | None) -> None:
+    """Raises a DataError if a folder, whose files these are, lacks a shard that its wids index lists."""
+    if index := files.get(WIDS_INDEX):
+        names = {file.name for file in files.values()}
+        if missing := [each.url for each in _wids_entries(index, cache) if posixpath.basename(each.url) not in names]:
+            raise _incomplete(index.url, missing)
 
 
 def _wids_entries(index: StoredFile, cache: Cache | None) -> list[_WidsEntry]:

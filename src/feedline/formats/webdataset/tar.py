@@ -84,8 +84,10 @@ class Reader:
         """How far it has read, which after the last sample is the size of the tar."""
         return self._start + len(self._buffer)
 
-    def expect_gap(self) -> None:
-        self._size = _FIRST_READ
+    def step_over(self, start: int, length: int) -> None:
+        """Takes note of a member that is not wanted, or no longer."""
+        if length >= _WORTH_SKIPPING and start + length > self.end:
+            self._size = _FIRST_READ
 
 
 def samples(reader: Reader, stop: int | None = None, data_size: int = 0) -> Iterator[Sample]:
@@ -160,8 +162,7 @@ def _members(reader: Reader, stop: int | None) -> Iterator[tuple[str, int, int, 
             raise BadTar(f"its member at byte {at:,} is a sparse file, as `tar --sparse` writes them")
         if kind in _REGULAR:
             yield name.decode(errors="backslashreplace"), first_header, start, size
-        if size >= _WORTH_SKIPPING:
-            reader.expect_gap()
+        reader.step_over(start, size)
         at = first_header = start if kind in _WITHOUT_DATA else start + size + -size % HEADER
 
 

@@ -164,7 +164,7 @@ def is_hidden(relative_path: str) -> bool:
 
 def without_hidden(files: Iterable[tuple[str, int, str]]) -> Listing:
     """Returns what `Store.files` should, given all the files under a folder."""
-    visible, hidden = [], []
+    visible, hidden = Listing(), Listing()
     for file in files:
         (hidden if is_hidden(file[0]) else visible).append(file)
     logs = {(log[0], 0, "") for file in hidden if (log := _IN_TABLE_LOG.match(file[0]))}
