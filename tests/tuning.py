@@ -13,6 +13,8 @@ CONSTANTS = {
     "csv_slab": "feedline.formats.text.csv._SLAB",
     "csv_slab_per_column": "feedline.formats.text.csv._SLAB_PER_COLUMN",
     "file_block": "feedline.formats.spans._BLOCK_BYTES",
+    "files_worth_keeping": "feedline.formats.folders.tree.WORTH_KEEPING",
+    "coarse_tick": "feedline.formats.folders.tree._COARSE_TICK",
     "token_scan_chunk": "feedline.formats.tokens.rows.CHUNK",
     "parquet_largest_whole": "feedline.formats.parquet.source.LARGEST_WHOLE",
     "parquet_largest_part": "feedline.formats.parquet.source.LARGEST_PART",
