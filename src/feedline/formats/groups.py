@@ -30,7 +30,7 @@ QUICK_TO_COUNT = 1 << 26
 """The rows in this many bytes are counted just to name one in a message."""
 
 _GOLDEN_RATIO = 0x9E3779B9  # its multiples spread evenly over WHOLE, however few there are
-_LOOKED_AHEAD = 256
+_LOOKED_AHEAD = 256  # groups
 _MOST_WAITING = 32  # groups that a shared pass keeps for a lane that has fallen behind
 _LARGEST_READ = 4 << 20
 
@@ -104,26 +104,46 @@ class _Follower:
         self.part, self.wanted, self.waiting = part, first, deque[Group]()
         self.followed: _Pass | None = None  # a pass lives as long as it has followers
 
+    def offer(self, group: Group) -> bool:
+        """Takes the next group of a pass if it is this part's, and returns False if there is no room for it."""
+        if group.number >= self.wanted and self.part.has(group.number):
+            if len(self.waiting) == _MOST_WAITING:
+                return False
+            self.waiting.append(group)
+        self.wanted = max(self.wanted, group.number + 1)
+        return True
+
 
 class _Pass:
-    def __init__(self, groups: Iterator[Group]) -> None:
-        self.groups, self.next_number = groups, 0.0  # infinite after an error, so that nobody can follow
-        self.followers: WeakSet[_Follower] = WeakSet()
+    """It keeps its latest groups, so that a lane which is a little behind can join it."""
+
+    def __init__(self, groups: Iterator[Group], kept: int) -> None:
+        self._groups, self._latest, self._kept = groups, deque[Group](), kept
+        self._followers: WeakSet[_Follower] = WeakSet()
+        self.first_kept, self.reached = 0.0, 0
+
+    def admit(self, follower: _Follower) -> None:
+        if follower not in self._followers:
+            if follower.followed:
+                follower.followed._followers.discard(follower)
+            follower.followed = self
+            if all(map(follower.offer, self._latest)):
+                self._followers.add(follower)
 
     def advance(self) -> bool:
-        """Hands the next group to the follower that has it, and returns whether there was one."""
-        reached, self.next_number = self.next_number, math.inf
-        if (group := next(self.groups, None)) is None:
-            self.next_number = reached
+        """Offers the next group to the followers, and returns whether there was one."""
+        try:
+            group = next(self._groups, None)
+        except BaseException:
+            self.first_kept = math.inf  # it cannot go on, so nobody may follow it
+            raise
+        if group is None:
             return False
-        self.next_number = group.number + 1
-        for follower in list(self.followers):
-            if group.number >= follower.wanted and follower.part.has(group.number):
-                if len(follower.waiting) < _MOST_WAITING:
-                    follower.waiting.append(group)
-                    follower.wanted = group.number + 1
-                else:
-                    self.followers.remove(follower)
+        self._latest.append(group)
+        self.reached = group.number
+        if len(self._latest) > self._kept:
+            self.first_kept = self._latest.popleft().number + 1
+        self._followers -= {follower for follower in self._followers if not follower.offer(group)}
         return True
 
 
@@ -133,17 +153,16 @@ class _Passes:
         self._lock = threading.Lock()
 
     def next_for(self, follower: _Follower, new_pass: Callable[[], Iterator[Group]]) -> Group | None:
+        part = follower.part
         with self._lock:
             while not follower.waiting:
-                follower.wanted = follower.part.next_number(follower.wanted)
-                usable = (each for each in self._all if each.next_number <= follower.wanted)
-                chosen = max(usable, key=attrgetter("next_number"), default=None) or _Pass(new_pass())
-                if follower.followed:
-                    follower.followed.followers.discard(follower)
-                follower.followed = chosen
-                chosen.followers.add(follower)
-                self._all.add(chosen)
-                if not chosen.advance():
+                follower.wanted = part.next_number(follower.wanted)
+                usable = (each for each in self._all if each.first_kept <= follower.wanted)
+                if not (chosen := max(usable, key=attrgetter("reached"), default=None)):
+                    chosen = _Pass(new_pass(), min(3 * WHOLE // (part.stop - part.start), _LOOKED_AHEAD))
+                    self._all.add(chosen)
+                chosen.admit(follower)
+                if not (follower.waiting or chosen.advance()):
                     return None
             return follower.waiting.popleft()
 

@@ -77,6 +77,10 @@ class ListedSource(Source):
     def open_all(self) -> Source:
         """Opens all of the files, and counts their rows."""
 
+    def alone(self, file: int) -> Source | None:
+        """Opens one file with its row numbers, if the format can. It may refuse a file that has no rows."""
+        return None
+
     @abstractmethod
     def groups(self, part: Part, size: int, start: int = 0) -> Iterator[Group]: ...
 
@@ -202,6 +206,9 @@ class ListedFiles(ListedSource):
         if self.check_counted:
             self.check_counted(source)
         return source
+
+    def alone(self, file: int) -> Source:
+        return self._opener([self.files[file]])
 
     def probes(self) -> list[str | None]:
         return self._first.fingerprint()

@@ -14,14 +14,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from feedline.formats.arrow.rows import BadValue
+from feedline.formats.arrow.rows import BadValue, to_table
 from feedline.formats.arrow.source import ArrowTypedSource, undecodable_row
 from feedline.formats.arrow.types import decoders_of
 from feedline.formats.columns import Table
 from feedline.formats.decoded import block_column, pick_rows
-from feedline.formats.groups import WHOLE, Group, Part, from_shared_pass, next_read_size
+from feedline.formats.groups import WHOLE, Group, Part, from_shared_pass, mean_size, next_read_size
 from feedline.formats.listed import ListedSource
 from feedline.formats.parquet.footers import (
+    DECODED_SIZE,
+    IS_CODED,
+    LENGTH,
+    START,
     Partitions,
     chunk_fields,
     damaged,
@@ -47,7 +51,7 @@ from feedline.storage.processes import library_call
 
 # These two shape the order.
 _LARGE_ROW_GROUP = 64 << 20  # bytes as decoded; lanes that share a larger one take its groups by turns
-_LONGEST_GUESS = 1 << 12  # bytes, for a text that is stored as a dictionary's code
+_MEASURED_ROWS = 64
 
 _BUFFER = 1 << 15  # pyarrow's own, which only has to cover a page's header
 
@@ -139,35 +143,51 @@ class _FileReader:
         paths = enumerate(footer.reader.column_paths)
         leaves = {leaf: path[0] for leaf, path in paths if path[0] in schema.names and path[0] not in values}
         widths = {leaf: width_of(footer.schema.column(leaf)) for leaf in leaves}
-        self._stored = list(dict.fromkeys(leaves.values()))
+        may_be_coded = {leaf for leaf, name in leaves.items() if may_stay_coded(schema.field(name).type)}
+        self._leaves, self._stored = leaves, list(dict.fromkeys(leaves.values()))
+        metadata, sizes, spans = self._metadata, {}, []
+        coded: dict[int, list[int]] = {}
+        for number in range(metadata.num_row_groups):
+            if (row_group := metadata.row_group(number)).num_rows > 0:
+                chunks = {leaf: chunk_fields(row_group.column(leaf), widths[leaf]) for leaf in leaves}
+                spans += [(chunk[START], chunk[START] + chunk[LENGTH]) for chunk in chunks.values()]
+                sizes[number] = row_group.num_rows, sum(chunk[DECODED_SIZE] for chunk in chunks.values())
+                coded[number] = [leaf for leaf, chunk in chunks.items() if chunk[IS_CODED] and leaf in may_be_coded]
+        if not sizes or not all(0 <= start <= stop <= file.size for start, stop in spans):
+            raise damaged(file, "its footer places data outside the file")
+        self._read = _ReadAhead(file, np.array(spans, np.int64).reshape(-1, 2), len(leaves), size)
+
+        # The footer does not tell how long the texts are that a dictionary's codes stand for.
+        first = next((number for number in coded if coded[number]), None)
+        least = 1 if first is None else self._row_size(first, min(sizes[first][0], _MEASURED_ROWS), coded[first])
         self.row_groups: list[_RowGroup] = []
-        spans, first_row, first_group = [], 0, 0
-        for number in range(self._metadata.num_row_groups):
-            row_group = self._metadata.row_group(number)
-            if (rows := row_group.num_rows) <= 0:
-                continue
-            total, coded = rows, []
-            for leaf, name in leaves.items():
-                start, length, decoded_size, is_coded = chunk_fields(chunk := row_group.column(leaf), widths[leaf])
-                if min(start, length, decoded_size) < 0 or start + length > file.size:
-                    raise damaged(file, "its footer places data outside the file")
-                spans.append((start, start + length))
-                total += max(decoded_size, _size_of_coded_text(chunk))
-                coded += [leaf] if is_coded and may_stay_coded(schema.field(name).type) else []
+        first_row = first_group = 0
+        for number, (rows, total) in sizes.items():
+            total = max(total, rows * (least if coded[number] else 1))
             step = -(-rows // -(-total // size))
             numbers = range(first_group, first_group + -(-rows // step))
-            self.row_groups.append(_RowGroup(number, range(first_row, first_row + rows), total, step, numbers, coded))
-            first_row, first_group = first_row + rows, numbers.stop
-        if first_row != self._metadata.num_rows:
-            raise damaged(file, "its row groups do not add up to its rows")
-        self._read = _ReadAhead(file, np.array(spans, np.int64).reshape(-1, 2), len(leaves), size)
+            in_file = range(first_row, first_row + rows)
+            self.row_groups.append(_RowGroup(number, in_file, total, step, numbers, coded[number]))
+            first_row, first_group = in_file.stop, numbers.stop
+
+    def _decoder(self, number: int, names: Sequence[str], step: int, coded: list[int]) -> RowGroupDecoder:
+        file, metadata = self._file, self._metadata
+        return RowGroupDecoder(
+            file, metadata, number, names, self._read, rows_at_a_time=step, buffer=_BUFFER, coded=coded
+        )
+
+    def _row_size(self, number: int, rows: int, coded: list[int]) -> int:
+        """Returns the bytes in a row of some leaves' columns, going by a row group's first rows."""
+        names = list(dict.fromkeys(self._leaves[leaf] for leaf in coded))
+        try:
+            return mean_size(to_table(self._decoder(number, names, rows, []).next_rows(rows)), rows)
+        except BadValue:  # whoever reads that row gets the error
+            return 1
 
     def groups(self, row_group: _RowGroup, numbers: range) -> Iterator[Group]:
         """Yields some of a row group's groups. It must decode those before them too."""
-        step, options = row_group.step, {"buffer": _BUFFER, "coded": row_group.coded}
-        decoder = RowGroupDecoder(
-            self._file, self._metadata, row_group.number, self._stored, self._read, rows_at_a_time=step, **options
-        )
+        step = row_group.step
+        decoder = self._decoder(row_group.number, self._stored, step, row_group.coded)
         for number in range(row_group.numbers.start, numbers.stop) if numbers else ():
             rows = row_group.rows[(number - row_group.numbers.start) * step :][:step]
             table = decoder.next_rows(len(rows)) if self._stored else None
@@ -178,16 +198,6 @@ class _FileReader:
         if table is None or name not in self._stored:
             return repeated(self._values.get(name), self.schema.field(name).type, rows)
         return table[name].chunk(0) if table[name].num_chunks == 1 else table[name].combine_chunks()
-
-
-def _size_of_coded_text(chunk: pq.ColumnChunkMetaData) -> int:
-    """Guesses how many bytes the dictionary codes in a chunk stand for, from how many bits a code takes."""
-    first = chunk.dictionary_page_offset or 0
-    if chunk.physical_type != "BYTE_ARRAY" or not 0 < first < chunk.data_page_offset or chunk.num_values <= 0:
-        return 0
-    dictionary = chunk.data_page_offset - first
-    bits = 8 * max(chunk.total_compressed_size - dictionary, 0) // chunk.num_values
-    return int(chunk.num_values * min(2 * dictionary >> min(bits, 63), _LONGEST_GUESS))
 
 
 class _ReadAhead:

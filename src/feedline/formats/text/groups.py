@@ -209,11 +209,11 @@ class ListedText(ListedSource):
         cache: Cache | None,
         settings: TextOptions,
         types_of: Callable[[Indexes, Columns], dict[str, str]],
-        open_all: Callable[[Columns], Source],
+        indexed: Callable[[Sequence[StoredFile], Columns], Source],
         given_types: Collection[str] = (),
     ) -> None:
         super().__init__(settings.format, files, cache)
-        self.settings, self._open_all, self.given_types = settings, open_all, given_types
+        self.settings, self._indexed, self.given_types = settings, indexed, given_types
         self.chosen = columns if columns is None or isinstance(columns, str) else list(columns)
         file, start = _first_rows(files, settings, cache)
         self.first_url, index, self._probe, is_all = (
@@ -241,7 +241,10 @@ class ListedText(ListedSource):
         return self.format == "jsonl" and self.chosen is None and not (self.is_counted or self._has_seen_all)
 
     def open_all(self) -> Source:
-        return self._open_all(self.chosen)
+        return self._indexed(self.files, self.chosen)
+
+    def alone(self, file: int) -> Source:
+        return self._indexed([self.files[file]], self.chosen)
 
     def probes(self) -> list[str | None]:
         return [digest(self._probe, self.settings.encoding, self.settings.options, size=4)]
@@ -302,8 +305,12 @@ def _first_rows(files: Sequence[StoredFile], settings: TextOptions, cache: Cache
         with _explaining_faults():
             if (start := start_of(file)).index.kinds:
                 return file, start
+    raise no_columns(files)
+
+
+def no_columns(files: Sequence[StoredFile]) -> DataError:
     others = f", nor have the other {len(files) - 1:,} files" if len(files) > 1 else ""
-    raise DataError(f"{files[0].url} has no columns{others}. If it is empty, check that the writer finished.")
+    return DataError(f"{files[0].url} has no columns{others}. If it is empty, check that the writer finished.")
 
 
 def _look_at(file: StoredFile, settings: TextOptions) -> _Start:

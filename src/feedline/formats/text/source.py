@@ -14,7 +14,7 @@ from feedline.formats.columns import Table, merge
 from feedline.formats.source import Shape, Source, common_path, spread
 from feedline.formats.text.blocks import TextBlocks
 from feedline.formats.text.csv import TableOptions
-from feedline.formats.text.groups import ListedText
+from feedline.formats.text.groups import ListedText, no_columns
 from feedline.formats.text.index import TextIndex, TextOptions, indexes_of
 from feedline.formats.text.json import JsonField, detect_json
 from feedline.formats.text.stream import known_encoding
@@ -52,8 +52,8 @@ def open_jsonl(
     elif field is not None and field is not False:
         raise ConfigError(f"field must be the key that holds the rows, such as 'data', or False, not {field!r}.")
     types_of = partial(json_types, may_need_field=field is None)
-    open_all = partial(_indexed, files, cache, settings, types_of)
-    return ListedText(files, columns, cache, settings, partial(types_of, has_more_files=len(files) > 1), open_all)
+    indexed = partial(_indexed, cache, settings, types_of)
+    return ListedText(files, columns, cache, settings, partial(types_of, has_more_files=len(files) > 1), indexed)
 
 
 def open_lines(
@@ -66,9 +66,7 @@ def open_lines(
 ) -> ListedText:
     syntax = Lines(bool(one_of("keep_blank_lines", keep_blank_lines, (False, True))))
     settings = TextOptions("text", known_encoding(encoding), partial(_known_syntax, syntax), str(syntax.keep_blank))
-    return ListedText(
-        files, columns, cache, settings, json_types, partial(_indexed, files, cache, settings, json_types)
-    )
+    return ListedText(files, columns, cache, settings, json_types, partial(_indexed, cache, settings, json_types))
 
 
 def _table_opener(format: str, default_delimiter: str) -> Callable[..., ListedText]:
@@ -92,8 +90,8 @@ def _table_opener(format: str, default_delimiter: str) -> Callable[..., ListedTe
         one_of("decimal", decimal, (None, ","))
         given = _dtypes(dtypes)
         types_of = partial(table_types, dtypes=given, decimal=decimal)
-        open_all = partial(_indexed, files, cache, settings, types_of)
-        return ListedText(files, columns, cache, settings, types_of, open_all, given)
+        indexed = partial(_indexed, cache, settings, types_of)
+        return ListedText(files, columns, cache, settings, types_of, indexed, given)
 
     return open_table
 
@@ -107,13 +105,15 @@ def _known_syntax(syntax: Syntax, head: bytes) -> tuple[Syntax, int]:
 
 
 def _indexed(
-    files: Sequence[StoredFile],
     cache: Cache | None,
     settings: TextOptions,
     types_of: Callable[[Indexes, Columns], dict[str, str]],
+    files: Sequence[StoredFile],
     columns: Columns,
 ) -> TextSource:
     indexes = indexes_of(files, settings, cache)
+    if not any(index.kinds for index in indexes):
+        raise no_columns(files)
     types = types_of({file.url: index for file, index in zip(files, indexes, strict=True) if index.kinds}, columns)
     return TextSource(files, indexes, types, settings, cache)
 

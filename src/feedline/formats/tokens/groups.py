@@ -119,9 +119,8 @@ class ListedTokens(ListedSource):
         has_rule = options.window or indexes or catalog.widths.any()
         self._offsets = [None] * len(files) if has_rule else offset_files(files, cache)
         self._finds_documents = not has_rule and options.eos_id is not None
-        self._probe = digest(
-            catalog.checksums.astype("<i8"), ascii((options.window, options.tail == "keep", options.eos_id)), size=4
-        )
+        rule = options.window, options.tail == "keep", options.eos_id
+        self._probe = digest(files[self._model].read(0, 2 * HEADER_BYTES, cache), ascii(rule), size=4)
 
         catalog = self._catalog([self._model], cache)
         if self._is_scanned(self._model):
