@@ -5,6 +5,7 @@ CONSTANTS = {
     "text_local_read": "feedline.formats.text.stream._LOCAL_READ",
     "text_remote_read": "feedline.formats.text.stream._REMOTE_READ",
     "text_chunk": "feedline.formats.text.stream.CHUNK",
+    "text_group_chunk": "feedline.formats.text.stream._GROUP_CHUNK",
     "text_head": "feedline.formats.text.stream._LOOKED_AT",
     "text_line_marks": "feedline.formats.text.blocks._MARK_EVERY",
     "text_longest_row": "feedline.formats.text.syntax.LONGEST_ROW",
