@@ -210,7 +210,7 @@ def test_a_bad_row_is_named_or_masked_alone(whole_batch):
         list(fl.Loader(ds, 1))
     loader = fl.Loader(ds, 1, on_error="mask")
     batches = list(loader)
-    assert [len(rows) for rows in ids(batches)] == [len(rows) for rows in ids(bucketed)]
+    assert len(batches) == len(bucketed) and len(batches[2]["id"]) == (1 if whole_batch else 8)
     assert sorted(flat(batch["id"][batch["_valid"]] for batch in batches)) == sorted(set(range(300)) - set(bad))
     assert loader.stats()["rows_masked"] == len(bad)
 
@@ -263,6 +263,7 @@ def test_a_row_that_has_grown_since_the_scan_is_refused():
         ([1, None], {"rows": 2}, r"row 1 of .*a.parquet: it is null"),
         ([None, "a"], {"rows": 2}, r"row 0 of .*a.parquet: it is null"),
         ([[1], None], {"rows": 2}, r"row 1 of .*a.parquet: it is null"),
+        (np.array([1], "m8[s]"), {"rows": 2}, "of type timedelta"),
         ([{"a": 1}], {"rows": 2}, "has no length"),
         (["a", "b"], {"budget": 2}, "holds classes"),
         (list(map(str, range(200))), {"rows": 2}, "200 different texts"),

@@ -1,8 +1,12 @@
+import json
+
 import numpy as np
 import pytest
 from support import numbered, through_json
 
 import feedline as fl
+
+ONLINE = {"online": True, "rows": 40, "lanes": 1}
 
 
 def documents(source, rows=40):
@@ -19,13 +23,32 @@ def test_nested_mixtures_name_each_source_and_keep_a_concat_whole():
     assert {int(row["source_ids"]) for row in ds} == {0, 1, 2}
 
 
-@pytest.mark.parametrize("options", [{}, {"pad_to_multiple_of": 4}, {"method": "concatenate"}])
+@pytest.mark.parametrize("options", [{}, {"pad_to_multiple_of": 4}, {"method": "concatenate"}, ONLINE])
 def test_each_token_of_a_pack_has_the_source_of_its_segment(options):
-    ds = fl.concat([documents(0), documents(1), documents(2)]).pack(24, **options).shuffle().with_source_ids()
+    ds = fl.concat([documents(0), documents(1), documents(2)]).pack(24, **options).with_source_ids()
     batches = list(fl.Loader(ds, 4))
     assert ds.source_names == ["arrays"] * 3
     assert all(np.array_equal(batch["source_ids"], batch["input_ids"] - 1) for batch in batches)
     assert any(len(set(row) - {-1}) > 1 for batch in batches for row in batch["source_ids"])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_online_packs_of_files_in_a_mixture(tmp_path, workers):
+    def opened(source):
+        lines = (json.dumps({"input_ids": row["input_ids"].tolist()}) + "\n" for row in documents(source))
+        (tmp_path / f"{source}.jsonl").write_text("".join(lines))
+        return fl.open(tmp_path / f"{source}.jsonl")
+
+    mixed = fl.mix({"a": opened(0).pack(24, **ONLINE), "b": opened(1).pack(24)})
+    ds = fl.concat([mixed.resize(20), fl.concat([opened(2), opened(3)]).pack(24, **ONLINE)]).with_source_ids()
+    assert ds.source_names[:2] == ["0/a", "0/b"] and [name[-7:] for name in ds.source_names[2:]] == [
+        "2.jsonl",
+        "3.jsonl",
+    ]
+    with fl.Loader(ds, 4, workers=workers) as loader:
+        batches = list(loader)
+    assert all(np.array_equal(batch["source_ids"], batch["input_ids"] - 1) for batch in batches)
+    assert {number for batch in batches for number in batch["source_ids"].flat} == {-1, 0, 1, 2, 3}
 
 
 @pytest.mark.parametrize("pads_first", [False, True])

@@ -1,4 +1,5 @@
 import importlib
+import itertools
 import json
 
 import numpy as np
@@ -76,6 +77,13 @@ def test_an_epoch_trains_each_token_once_from_its_own_document(build, name):
     assert sorted(found) == [document.tolist() for document in DOCUMENTS]
 
 
+@pytest.mark.parametrize("name", PIPELINES)
+def test_excluded_documents_leave_no_tokens_and_no_padding_in_between(build, name):
+    ds = PIPELINES[name](stored()).exclude([("arrays", None, row, row) for row in range(0, 41, 2)])
+    found = [tokens[~is_padding].tolist() for each in build(ds) for tokens, _, is_padding in sequences(each)]
+    assert sorted(found) == [document.tolist() for document in DOCUMENTS[1::2]]
+
+
 def test_only_what_the_dataset_labels_is_trained_and_counted_at_each_depth(build):
     labels = [np.where(document % 100 > 3, document, -100) for document in DOCUMENTS]
     microbatches = list(build(stored(labels=labels).pack(16), num_mtp_layers=1))
@@ -83,6 +91,17 @@ def test_only_what_the_dataset_labels_is_trained_and_counted_at_each_depth(build
     assert trained == [label for row in labels for label in row if label != -100]
     counts = sum(each.loss_token_counts for each in microbatches)
     assert counts.tolist() == [len(trained), len(trained)]
+
+
+def test_online_packs_resume_on_another_size(build):
+    ds = stored().pack(16, online=True, rows=40, lanes=4)
+    steps = np.stack([each.input for each in build(ds, num_tokens_per_train_step=64)]).reshape(10, 64)
+    first = build(ds, num_tokens_per_train_step=64)
+    list(itertools.islice(first, 6))
+    resumed = [build(ds, rank, 2, num_tokens_per_train_step=64) for rank in range(2)]
+    for loader in resumed:
+        loader.load_state_dict(first.state_dict())
+    assert np.array_equal(np.hstack([[each.input for each in loader] for loader in resumed]), steps[3:])
 
 
 def test_a_mixture_can_be_reweighted_and_the_config_can_be_logged(build):

@@ -313,7 +313,9 @@ def _first_value(stage: Stage, column: str) -> Any:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float | np.integer | np.floating | np.bool_)
+    return isinstance(value, int | float | np.integer | np.floating | np.bool_) and not isinstance(
+        value, np.timedelta64
+    )
 
 
 def _kind_of(value: Any) -> str:

@@ -73,12 +73,18 @@ class WithSourceIds(Transformed):
         items: Ints,
         segments: Ints | None,
         path: _Path,
-    ) -> Iterator[tuple[Ints, Ints | None, int]]:
+    ) -> Iterator[tuple[Ints, Ints | None, int | Ints]]:
         """Yields the items and segments of each source. Unlike `trace`, it stops as soon as the source is known."""
         if path in self._ids:
             yield items, segments, self._ids[path]
             return
         place = positions, epochs
+        if known := stage.segment_sources(*place):
+            bounds, numbers = known
+            packs = np.repeat(np.arange(len(items)), np.diff(bounds))
+            first = min(number for its_path, number in self._ids.items() if its_path[: len(path)] == path)
+            yield items[packs], np.arange(len(packs)) - bounds[packs], first + numbers
+            return
         for route in stage.route(*place) if members is None else stage.route_members(*place, members[items]):
             if route.segments is not None and segments is not None:
                 raise ConfigError("A segment of a pack of packs may hold several sources, so it has no one source id.")
@@ -100,14 +106,18 @@ def source_names(stage: Stage) -> list[str]:
 
 
 def _sources(stage: Stage, path: _Path = (), names: tuple[str, ...] = ()) -> Iterator[tuple[_Path, str]]:
-    holds_mixture = any(each.names_rows for each in stages_of(stage))
-    if stage.source or (names and not holds_mixture):
+    if stage.source or (names and not _holds_mixture(stage)):
         yield path, "/".join(names) or name_of(stage)
     elif not stage.input_names:
         yield from _sources(stage.inputs[0], path, names)
     else:
         for number, (name, each) in enumerate(zip(stage.input_names, stage.inputs, strict=True)):
-            yield from _sources(each, (*path, number), (*names, name) if holds_mixture else names)
+            is_named = bool(names) or _holds_mixture(each) or stage.names_rows
+            yield from _sources(each, (*path, number), (*names, name) if is_named else names)
+
+
+def _holds_mixture(stage: Stage) -> bool:
+    return any(each.names_rows for each in stages_of(stage))
 
 
 def _by_token(segments: Column, ids: Ints) -> Column:
