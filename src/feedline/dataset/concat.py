@@ -26,6 +26,13 @@ class Combined(Stage):
         if not inputs:
             raise ConfigError(f"{self.op} needs at least one dataset.")
         self.input_names, self.inputs = list(inputs), list(inputs.values())
+        if len({stage.traits.is_bucketed for stage in self.inputs}) > 1:
+            raise ConfigError(
+                f"Some sources of {self.op} are bucketed, so that each position is a whole batch, and others are not. "
+                "Call bucket on each of them."
+            )
+        if any(stage.traits.has_source_ids for stage in self.inputs):
+            raise ConfigError(f"Each source would number its own. Call with_source_ids after {self.op}, not before.")
         if not self.joins_inputs:
             _ = [stage.length for stage in self.inputs]  # they are needed at once, and may add to the columns
         self._columns = self._common_columns()

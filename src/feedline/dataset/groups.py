@@ -56,8 +56,12 @@ class GroupReader:
         self._first_files = cumulative(np.array(list(map(len, each))))
         self.file_sizes: Ints = np.concatenate(each)  # in bytes as stored; `Part.file` counts along them
 
+    def source_number(self, file: int) -> int:
+        """Returns which of the pipeline's sources has a file, counting them in the order of its `concat`s."""
+        return int(np.searchsorted(self._first_files, file, side="right")) - 1
+
     def _locate(self, file: int) -> tuple[_Branch, int]:
-        number = int(np.searchsorted(self._first_files, file, side="right")) - 1
+        number = self.source_number(file)
         return self._branches[number], file - int(self._first_files[number])
 
     def groups(self, part: Part, size: int, start: int = 0) -> Iterator[Group]:

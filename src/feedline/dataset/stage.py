@@ -290,6 +290,13 @@ class Stage(ABC):
         """Returns a counted stage with some of the first rows, before any filter that has not run yet."""
         return self
 
+    def segment_sources(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Ints] | None:
+        """Returns where each pack's segments begin, and each segment's source by its number among the stage's own.
+
+        Only online packs need this, since their routes pass their inputs by.
+        """
+        return None
+
     def label(self) -> str:
         """Returns this stage's line in the printed tree."""
         options = (f"{name}={value}" for name, value in self.settings().items() if name != "rows")

@@ -271,6 +271,8 @@ def _one_batch(stage: Stage, request: Request, options: BatchOptions) -> tuple[A
     if members is not None and good.members is not None:
         members = np.where(is_good, members, good.members)
     mended = Request.of(positions, request.epochs, None, request.bounds, request.valid & is_good, members)
+    if members is not None and not is_good.any():  # many copies of another bucket's row could exceed the budget
+        mended = mended.part(np.arange(1))
     (batch,) = _read_and_cut(stage, mended._replace(memo=request.memo), options)
     return batch, [reason for item, reason in bad.items() if request.valid[item]]
 

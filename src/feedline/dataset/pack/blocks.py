@@ -22,14 +22,17 @@ from feedline.dataset.pipeline import Origin
 from feedline.dataset.stage import Stage
 from feedline.dataset.stored import Stored
 from feedline.errors import ConfigError, DataError, RowError
-from feedline.formats.columns import Column, Table, Values, Vectors, pick
+from feedline.formats.columns import Column, Dense, Table, Values, Vectors, pick
 from feedline.formats.media import Media
 from feedline.formats.source import Source
-from feedline.native import Ints, gather
+from feedline.native import Ints, gather, locate
 from feedline.order import lanes as order
 from feedline.order.keys import as_bytes, derive_key
 from feedline.order.layout import Layout, cumulative
 from feedline.storage.threads import in_parallel
+
+SOURCE_NUMBERS = "_source_numbers"
+"""This column of a block's table says which of the input's sources each segment came from."""
 
 _PROBED_BYTES = 1 << 14
 _SMALL_FILES, _SMALL_FILES_BYTES = 16, 1 << 18  # so many are fetched at once, since each waits for its store
@@ -175,7 +178,8 @@ class BlockMaker:
             rows += group.rows
             skipped |= {(part.file, group.number, row): reason for row, reason in reasons.items()}
             if documents and (tokens := self._tokens_kept(documents.lengths)):
-                found.append(documents)
+                numbers = np.full(len(documents.lengths), self.reader.source_number(part.file))
+                found.append(documents._replace(table={**documents.table, SOURCE_NUMBERS: Dense(numbers)}))
                 wanted -= tokens
             if wanted <= 0:
                 end = Bookmark(0, start.pass_number, number, group.number + 1)
@@ -252,7 +256,9 @@ class BlockMaker:
         table: Table = {}
         for name in groups[0].table:
             columns = [group.table[name] for group in groups]
-            if name in self.carried.media or name in self.carried.unknown:
+            if name == SOURCE_NUMBERS:
+                table[name] = pick(columns, *locate(cumulative(np.array([len(g.lengths) for g in groups])), documents))
+            elif name in self.carried.media or name in self.carried.unknown:
                 table[name] = _with_first_segments(columns, documents, starts)
             else:
                 table[name] = _segments(columns, cumulative(lengths)[documents] + starts, sizes)

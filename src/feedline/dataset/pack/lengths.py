@@ -81,7 +81,7 @@ def cache_for(stage: Stage, option: CacheOption, cache_key: str | None) -> Cache
         return cache
     if option:
         raise ConfigError(
-            "pack cannot tell when data in memory, or a function given to map, has changed. To keep the scan in "
+            "Nothing tells when data in memory, or a function given to map, has changed. To keep the scan in "
             "cache=, pass a cache_key= too, and change it whenever they do."
         )
     return None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline._checks import check_int
-from feedline.dataset.pack.blocks import BlockMaker, PackTable
+from feedline.dataset.pack.blocks import SOURCE_NUMBERS, BlockMaker, PackTable
 from feedline.dataset.pack.documents import as_vectors, where_is
 from feedline.dataset.pack.lanes import Counts, Lanes
 from feedline.dataset.pack.lengths import scans_for
@@ -101,6 +101,10 @@ class PackedOnline(View):
         names, sources = factorize([origin.source for origin in origins])
         for source, own in groups(sources):
             yield Route(self._maker.stage_of({}, origins, names[source]), own, 0, items[own], segments=segments[own])
+
+    def segment_sources(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Ints]:
+        packs = self.lanes.packs(self.numbers(positions, epochs))
+        return packs.bounds, packs.table[SOURCE_NUMBERS].batches([0, packs.bounds[-1]])[0]
 
     def with_inputs(self, inputs: Sequence[Stage], saved: Settings) -> Stage:
         return PackedOnline(inputs[0], self._options, self.length, saved["lanes"], self._maker.block_size)
