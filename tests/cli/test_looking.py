@@ -174,7 +174,7 @@ def test_a_bad_row_is_told_whole_once_and_as_text(cli, config, tmp_path):
 
 
 def test_show_writes_origins_that_exclude_knows_again_in_a_copy_and_not_in_other_data(cli, config, tmp_path):
-    web, code = even_corpus(tmp_path / "web", 2, 10), even_corpus(tmp_path / "code", 2, 10, hashes=["sha1"])
+    web, code = even_corpus(tmp_path / "web", 2, 10), even_corpus(tmp_path / "code", 2, 10, 500)
     path, out = config({"path": web, "steps": [{"pack": 16}]}, loader={"global_batch_size": 2}), tmp_path / "bad.jsonl"
     (tmp_path / "report.json").write_text(cli.text("show", path, "--step", 1, "--out", out, "--json"))
     assert "Pass --force" in cli.refusal("show", path, "--step", 1, "--out", out)

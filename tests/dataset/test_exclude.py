@@ -7,6 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
+from formats.writers import FORMATS, parts_of
 from support import even_corpus, flat, ids, numbered, ranks
 
 import feedline as fl
@@ -262,6 +263,17 @@ def test_origins_hold_where_the_data_is_mounted_elsewhere_and_not_for_other_data
     assert set(batch["id"][batch["_valid"]]) == {*range(120), *range(500, 620)} - {5, 90}
 
 
+@pytest.mark.parametrize("name", ["mds_zstd", "arrow_file", "parquet", "lance", "megatron", "csv", "tar", "images"])
+def test_each_kind_of_format_knows_its_rows_again(tmp_path, name):
+    (tmp_path / "a").mkdir()
+    FORMATS[name].write(tmp_path / "a", parts_of([6, 3, 5]))
+    listed = origins(fl.open(tmp_path / "a", **dict(FORMATS[name].options)), [1, 7, 13])
+    moved = fl.open((tmp_path / "a").rename(tmp_path / "b"), **dict(FORMATS[name].options))
+    assert [number for number, row in enumerate(moved.exclude(listed)) if not row["_valid"]] == [1, 7, 13]
+    with pytest.raises(fl.ConfigError, match="Row 99 of .* has only"):
+        moved.exclude([{"file": listed[0].file, "row": 99}])[0]
+
+
 def test_origins_hold_in_a_corpus_that_has_grown(tmp_path):
     listed = origins(fl.open(write_jsonl(tmp_path / "web" / "b")), [5, 90])
     write_jsonl(tmp_path / "web" / "a", 500)
@@ -281,6 +293,16 @@ def test_two_cuts_of_one_token_file_keep_their_own_rows(tmp_path):
         ds.exclude([origin])
 
 
+def test_exclusions_follow_a_table_back_to_the_version_of_a_state(tmp_path):
+    lance, pa = pytest.importorskip("lance"), pytest.importorskip("pyarrow")
+    lance.write_dataset(pa.table({"id": range(10)}), tmp_path / "t.lance")
+    saved = fl.Loader(fl.open(tmp_path / "t.lance"), 10)
+    lance.write_dataset(pa.table({"id": range(10, 20)}), tmp_path / "t.lance", mode="append")
+    loader = fl.Loader(fl.open(tmp_path / "t.lance").exclude(saved.rows_at(0)[4]), 10)
+    loader.load_state_dict(saved.state_dict())
+    assert [np.flatnonzero(~batch["_valid"]).tolist() for batch in loader] == [[4]]
+
+
 def test_what_exclude_refuses(folder, tmp_path):
     stored, (origin,) = fl.open(folder), origins(fl.open(folder), [5])
     (tmp_path / "cut.jsonl").write_text('{"file": "a", "row": 1}\n{"file": ')
@@ -296,7 +318,7 @@ def test_what_exclude_refuses(folder, tmp_path):
         (stored, [origin._replace(row=-1)], "is none"),
         (stored, [{"file": origin.file}], "an origin needs a `row`"),
         (stored, tmp_path / "none.jsonl", "Cannot read the origins in .*none.jsonl"),
-        (stored, tmp_path / "cut.jsonl", "cut.jsonl must hold origins as JSON"),
+        (stored, tmp_path / "cut.jsonl", "cut.jsonl must hold origins as JSON.*line 2"),
         (fl.range(1), one, "range has only 1 rows"),
         (twins, [("arrays", None, 1, 1)], "2 sources go by that name"),
         (fl.range(5), [("web", None, 1, 1)], "call exclude on that mixture"),

@@ -116,6 +116,28 @@ def test_ranks_that_list_a_moment_apart_read_the_same_files(tmp_path, monkeypatc
     assert not list(tmp_path.glob("*.part"))
 
 
+@pytest.mark.parametrize("snapshot", [None, "run.json"])
+@pytest.mark.parametrize("kind", ["folder", "pattern", "bucket", "mds"])
+def test_without_a_snapshot_the_rank_that_listed_too_early_says_so(tmp_path, request, caplog, kind, snapshot):
+    data, bucket = tmp_path / "data", request.getfixturevalue("bucket") if kind == "bucket" else None
+    options = {"snapshot": snapshot and tmp_path / snapshot, "storage_options": bucket and bucket.options}
+    loaders = []
+    for rank in range(2):
+        if kind == "mds":
+            even_corpus(tmp_path / str(rank), rank + 1)
+            data.mkdir(exist_ok=True)
+            for name in (f"shard.{rank:05}.mds", "index.json"):
+                shutil.copy(tmp_path / str(rank) / name, data)
+        else:
+            arrive(data / f"{rank}.jsonl", 10 * rank)
+        path = bucket.upload(data) if bucket else f"{data}/*.jsonl" if kind == "pattern" else data
+        loaders.append(fl.Loader(fl.open(path, cache=False, **options), 1, rank=rank, world_size=2))
+    for loader, warns in zip(loaders, (not snapshot, False), strict=True):
+        caplog.clear()
+        assert len([*loader, *loader]) >= 10
+        assert caplog.text.count("has grown since this rank opened it") == warns
+
+
 def test_what_snapshots_refuse(tmp_path):
     data, snapshot = tmp_path / "data", tmp_path / "1.json"
     for number in range(2):

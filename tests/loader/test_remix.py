@@ -217,10 +217,14 @@ def test_what_a_remix_refuses():
             remixed(previous, ds)
 
 
-def test_a_damaged_state_of_a_mixture_is_a_state_error_or_still_usable():
-    loader = fl.Loader(mixed({"a": 1, "b": 1}), 3)
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_damaged_state_of_a_mixture_is_a_state_error_or_still_usable(nested):
+    def built(weights):
+        return fl.mix({"inner": mixed(weights)}) if nested else mixed(weights)
+
+    loader = fl.Loader(built({"a": 1, "b": 1}), 3)
     take(loader, 4)
-    state = remixed(loader, mixed({"a": 1, "c": 1})).state_dict()
+    state = remixed(loader, built({"a": 1, "c": 1})).state_dict()
 
     def variants(value):
         yield from (None, -1, 0, 2**70, "x", [], {})
@@ -234,7 +238,7 @@ def test_a_damaged_state_of_a_mixture_is_a_state_error_or_still_usable():
     refused = 0
     for key in ("pipeline", "remix"):
         for variant, ds in itertools.product(variants(json.loads(state[key])), ({"a": 1, "c": 1}, {"a": 1, "b": 4})):
-            loader = fl.Loader(mixed(ds), 3, prefetch=0)
+            loader = fl.Loader(built(ds), 3, prefetch=0)
             try:
                 loader.load_state_dict({**state, key: json.dumps(variant)}, remix=True)
             except fl.StateError:

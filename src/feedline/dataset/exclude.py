@@ -135,6 +135,9 @@ class Excluding(_Unchanged):
     def with_inputs(self, inputs: Sequence[Stage], saved: Settings) -> Stage:
         return self if inputs[0] is self.input else Excluding(inputs[0])
 
+    def label(self) -> str:
+        return self.op
+
     def prepared(self, request: Request) -> Request:
         if request.excluded:
             return request

@@ -6,10 +6,12 @@ that, and else refused.
 """
 
 import functools
+import io
 import json
 import operator
 import os
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
@@ -72,19 +74,21 @@ class OriginList:
         return ConfigError(f"Row {self.rows[item]} of {file or source}{listed_in} cannot be excluded: {reason}")
 
 
-def _read(path: str) -> Any:
-    """Returns the values in a file of JSON Lines, or of JSON."""
+def _read(path: str) -> Iterator[Any]:
+    """Yields the values in a file of JSON Lines, or the one in a file of JSON."""
     refuse_url_as_path(path)
     try:
         with open(os.path.expanduser(path), "rb") as file:
             data = file.read()
-        text = data.decode(json.detect_encoding(data))
+        data = data.decode(json.detect_encoding(data)).encode()
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"Cannot read the origins in {path}: {getattr(error, 'strerror', error)}.") from error
-    try:
-        return msgspec.json.Decoder().decode_lines(text)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise ConfigError(f"{path} must hold origins as JSON, one on each line, but {error}.") from error
+    is_indented = re.match(rb"\s*[\[{]\s*\n|\s*\[.*,\s*\n", data)
+    for number, line in enumerate([data] if is_indented else io.BytesIO(data), start=1):
+        try:
+            yield msgspec.json.decode(line) if line.strip() else ()
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ConfigError(f"{path} must hold origins as JSON, one a line. In line {number:,}: {error}.") from error
 
 
 def _flattened(value: Any) -> Iterator[Any]:
@@ -144,7 +148,8 @@ class SourceFiles:
         self._stored = {file.url: file for file in source.files}
         urls = list(self._stored)
         if source.is_counted and source.layout.rows and source.origins(np.array([0]))[0][0]:
-            urls += filter(None, source.origins(source.layout.starts[:-1])[0])
+            rows = np.arange(source.layout.rows) if source.rows_are_files else source.layout.starts[:-1]
+            urls += filter(None, source.origins(rows)[0])
         self.urls = {without_codec(url): url for url in urls}
 
     def by_path_in_folder(self) -> dict[str, str]:
@@ -153,9 +158,27 @@ class SourceFiles:
         return {name.removeprefix(folder).lstrip("/"): name for name in self.urls}
 
     def checksum(self, name: str) -> str:
-        """Tells one of the files from that of the same name in other data."""
-        if file := self._stored.get(self.urls[without_codec(name)]):
+        """Tells one of the files from that of the same name in other data.
+
+        It is the file's own. Where a format does not list its files, that may be out of reach, so the source's follows.
+        """
+        url = self.urls[without_codec(name)]
+        if url in self._stored:
+            return self._own_checksum(url)
+        is_raw = without_codec(url) == url  # a copy of an MDS dataset may be read from either form of a shard
+        return f"{self._own_checksum(url) if is_raw else ''} {self._source_checksum}"
+
+    def has_checksum(self, name: str, checksum: str) -> bool:
+        pairs = zip(self.checksum(name).split(" "), str(checksum).split(" "), strict=False)
+        return next((ours == theirs for ours, theirs in pairs if ours and theirs), False)
+
+    def _own_checksum(self, url: str) -> str:
+        if file := self._stored.get(url):
             return digest(str(file.size), file.read(0, _HEAD))
+        return _checksum_of(url) if os.path.isfile(url) else ""
+
+    @cached_property
+    def _source_checksum(self) -> str:
         return self.source.checksum() or ""
 
     def differs_from(self, path: str, name: str) -> bool:
@@ -163,13 +186,13 @@ class SourceFiles:
         url = self.urls[name]
         if posixpath.basename(path) != posixpath.basename(url):  # only one of them is compressed
             return False
-        if url in self._stored:
-            return _checksum_of(path) != self.checksum(name)
-        return os.path.isfile(url) and _checksum_of(path) != _checksum_of(url)
+        return self._own_checksum(url) not in ("", _checksum_of(path))
 
     @cached_property
     def row_counts(self) -> dict[str, int]:
         """These are the rows of each file with which a block ends."""
+        if self.source.rows_are_files:
+            return dict.fromkeys(self.urls, 1)
         starts = self.source.layout.starts
         files, last_rows = self.source.origins(starts[1:] - 1)
         following = [*self.source.origins(starts[:-1])[0][1:], None]
@@ -333,7 +356,7 @@ class _Matcher:
 def _is_copy(place: _Place, files: SourceFiles, name: str, depth: int) -> bool | None:
     """Tells whether our file is the origin's, or returns None if only the last `depth` parts of its path say so."""
     assert place.file
-    if place.checksum and place.checksum != files.checksum(name):
+    if place.checksum and not files.has_checksum(name, place.checksum):
         return False
     if os.path.isfile(place.file) and os.access(place.file, os.R_OK):
         return not files.differs_from(place.file, name)

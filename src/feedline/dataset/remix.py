@@ -49,7 +49,12 @@ def handed_over(stage: Stage, handover: Handover | None) -> Stage:
     if stage is not mixture:
         return stage.with_inputs([handed_over(stage.inputs[0], handover)], {})
     names, nested = mixture.input_names, handover.nested if handover else {}
-    inputs = [handed_over(each, nested.get(name)) for name, each in zip(names, mixture.inputs, strict=True)]
+    inputs = []
+    for name, each in zip(names, mixture.inputs, strict=True):
+        inner, used = nested.get(name), handover.draws.get(name, Draws()).used if handover else 0
+        if inner and not (inner.position < each.length and inner.epoch * each.length + inner.position <= used):
+            raise _damaged()  # a source's remix cannot lie ahead of where it has been read to
+        inputs.append(handed_over(each, inner))
     return mixture.starting_from(handover and handover.start(names), inputs)
 
 

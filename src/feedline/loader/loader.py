@@ -27,6 +27,7 @@ from feedline.dataset.stage import VALID, Request, Stage
 from feedline.errors import ConfigError, printable
 from feedline.loader.advice import shuffle_warnings
 from feedline.loader.batches import BadRowLimit, BatchOptions, Collate, LoaderSetup, valid_is_taken
+from feedline.loader.growth import GrowthCheck
 from feedline.loader.output import choose_output
 from feedline.loader.prefetch import Prefetcher
 from feedline.loader.ranks import Axes, check_unchanged, find_coordinates, mesh_coordinates
@@ -229,6 +230,7 @@ class Loader(BaseLoader):
         self._counted = self._anchor, self._anchor, self._counts  # the last counts, after their anchor and step
         self._remix: Handover | None = None
         self._restored = False
+        self._growth = GrowthCheck(self._setup.stage) if self.world_size > 1 else None
 
     @property
     def epoch(self) -> int:
@@ -251,19 +253,19 @@ class Loader(BaseLoader):
 
     def __iter__(self) -> Iterator[Any]:
         self._check_rank()
-        return _EpochIterator(self._prefetcher, self._prefetcher.next_batch)
+        return _EpochIterator(self._prefetcher, self._watched(self._prefetcher.next_batch))
 
     def steps(self) -> Iterator[list[Any]]:
         """Yields the rest of this epoch, as a list of micro-batches for each step."""
         self._check_rank()
-        return _EpochIterator(self._prefetcher, self._prefetcher.next_step)
+        return _EpochIterator(self._prefetcher, self._watched(self._prefetcher.next_step))
 
     def stream(self, epochs: int | None = None) -> Iterator[Any]:
         """Yields batches across epochs, until the run as a whole has had `epochs` of them, or for ever."""
         end = FOREVER if epochs is None else check_int("epochs", epochs)
         self._prefetcher.end_with(end - 1)
         self._check_rank()
-        return _EpochIterator(self._prefetcher, self._prefetcher.next_batch, end)
+        return _EpochIterator(self._prefetcher, self._watched(self._prefetcher.next_batch), end)
 
     def seek(self, step: int) -> None:
         """Moves to the start of a step."""
@@ -344,6 +346,9 @@ class Loader(BaseLoader):
 
     def _prefetchers(self) -> list[Prefetcher]:
         return [self._prefetcher]
+
+    def _watched(self, take: Callable[[], T]) -> Callable[[], T]:
+        return partial(self._growth.before, take, self._prefetcher) if self._growth else take
 
     @property
     def _is_fresh(self) -> bool:

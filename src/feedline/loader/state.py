@@ -280,7 +280,10 @@ def _remedy(is_mixture: bool, may_remix: bool) -> str:
         return "If the mixture is meant to change, pass remix=True."
     if may_remix:
         return "remix=True needs one fl.mix followed only by stages that keep rows in place."
-    return "Resume with the dataset that it was saved for, or leave the state out to start afresh."
+    return (
+        "Resume with the dataset that it was saved for, or leave the state out to start afresh. If files have been "
+        "added, see 'A corpus that grows' in docs/mixing.md."
+    )
 
 
 def _continued(saved: State, setup: LoaderSetup) -> Restored:
