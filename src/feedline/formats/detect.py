@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from feedline.errors import ConfigError, DataError, NoIndexError, StoreDownError
@@ -59,8 +60,9 @@ def open_source(
             return found.load_opener()(*what, columns, cache, **options)
         if found.name != "mds":
             raise ConfigError(
-                f"snapshot and since choose among files, but {found.title} must be read whole. A Lance or Delta table "
-                "stays on its version with version=, and rows appended since are ds.select(slice(old_length, None))."
+                f"snapshot and since choose among files, but not for {found.title}. A Lance or Delta table "
+                "stays on its version with version=, and rows appended since are ds.select(slice(old_length, None)). "
+                "Keep other new data in a folder of its own."
             )
         return found.load_opener()(*what, columns, cache, snapshots, **options)
 
@@ -109,10 +111,19 @@ def open_source(
             if format == "parquet" and _patterns_in(path):
                 refuse_stale_matches(files, cache)
             source = open_files(format_named(format), files, columns, cache, options)
+            may_grow = _patterns_in(path) or {file.location for file in files} != set(locations)
+            can_list_again = isinstance(path, str | os.PathLike | list | tuple) and not locations[0].store.is_offline
+            if may_grow and can_list_again and not (snapshots and snapshots.is_made):
+                source.has_grown = partial(_has_more_files, path, storage_options, format, split, len(files))
     # An MDS folder's index says what is read, whatever else lies there.
     folders = [] if format == "mds" else [each.path for each in locations if each.store.is_local]
     source.searched = [*folders, *(pattern for pattern in _patterns_in(path) if "://" not in pattern)]
     return source
+
+
+def _has_more_files(path: Any, options: Mapping[str, Any] | None, format: str, split: str | None, count: int) -> bool:
+    with listing_once():
+        return len(data_files(locate(path, options, None), split, format, None)[1]) > count
 
 
 def open_files(

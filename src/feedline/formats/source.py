@@ -58,6 +58,7 @@ class Source(ABC):
     files: Sequence[StoredFile] = ()  # as they were listed, if the source is made of such
     searched: Sequence[str] = ()  # the local folders and patterns in which new files would change what is opened
     logins: Mapping[str, Mapping[str, Any]] = {}  # the options of its store, which also serve for scans kept there
+    has_grown: Callable[[], bool] | None = None  # lists the data again, if no snapshot keeps it from growing
     in_memory = False  # if so, `cache_key` costs a pass over the data, and is used only when the user asks for it
     rows_are_files = False  # if so, no few files can stand for the others
     reads_in_order = False  # whether reading keeps state, and so needs one thread

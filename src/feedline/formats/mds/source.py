@@ -97,7 +97,15 @@ def open_mds(
     shards = (
         RangedShards(catalog, cache) if by_range else WholeShards(catalog, cache, since, copy_local=fetch == "blocks")
     )
-    return MdsSource(shards, columns, cache, numeric, allow_pickle)
+    source = MdsSource(shards, columns, cache, numeric, allow_pickle)
+    if not (snapshots and snapshots.is_made) and not folders[0].store.is_offline:
+        source.has_grown = partial(_has_longer_index, folders, index_versions)
+    return source
+
+
+def _has_longer_index(folders: Sequence[Location], versions: Sequence[Stat]) -> bool:
+    found = in_parallel(lambda folder: (folder / INDEX_NAME).stat(), folders)
+    return any(now.size > before.size for now, before in zip(found, versions, strict=True))
 
 
 def _chosen(
