@@ -28,7 +28,7 @@ CORES, SIDE, SHARDS = 2, 224, 4
 MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 
 # For each size: its JPEG quality, the rows of a pass, and how many different photos they hold.
-CORPORA = {(500, 375): (96, 2560, 128), (1600, 1200): (90, 512, 16)}
+CORPORA = {(500, 375): (96, 1536, 128), (1600, 1200): (90, 256, 16)}
 
 
 def photo(size, rng):
@@ -156,8 +156,8 @@ LOADERS = {
 def rates(name, folder, rows):
     """Images for each second of CPU, and for each second by the clock."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
-    next(iter(LOADERS[name](folder, BATCH)))  # for imports, and for the shards' index
-    time.sleep(0.5)  # and for what it had begun to prefetch
+    if LOADERS[name] in (feedline, dali):  # for their late imports, and for the shards' index
+        next(LOADERS[name](folder, BATCH))
     cpu, clock = sum(os.times()[:4]), time.perf_counter()
     count = sum(map(len, LOADERS[name](folder, rows)))
     assert count == rows, (name, count)

@@ -13,6 +13,8 @@ from support import write_mds
 
 import feedline as fl
 from feedline.cli import main
+from feedline.sources import ImageFile as StoredImage
+from feedline.sources import Layout, Media, Source
 from feedline.transforms import DecodeImages
 
 FILES = [file_of(photo(40, 30)), file_of(photo(40, 30, 1), orientation=6), file_of(photo(40, 30, 2), "PNG")]
@@ -156,3 +158,25 @@ def test_a_damaged_image_under_a_map_names_its_row(tmp_path):
             with pytest.raises(fl.DataError, match=f"row {row} of .*shard.00000.mds"):
                 mapped.take([0, row])
         assert next(iter(fl.Loader(mapped, 3, on_error="mask")))["_valid"].tolist() == [True, False, False]
+
+
+def test_an_added_format_is_fingerprinted_by_its_files_bytes():
+    class Pictures(Source):
+        columns, layout = ("image",), Layout([1])
+
+        def __init__(self, data):
+            self.data = data
+
+        def read(self, rows, columns):
+            return {"image": Media([StoredImage(self.data)])}
+
+    assert len({tuple(Pictures(data).fingerprint()) for data in [*FILES, b"junk"]}) == 4
+
+
+@pytest.mark.parametrize("decode", [True, False])
+def test_media_pass_through_pad_and_ragged_as_lists(decode, tmp_path):
+    plain = fl.open(parquet(tmp_path), decode=decode)
+    ds, expected = plain.map(lambda row: {**row, "ids": np.arange(row["label"] + 1)}), plain.take(range(3))
+    for batched in (ds.pad(), ds.ragged(), ds.pad(4).map_batches(dict)):
+        (batch,) = fl.Loader(batched, 3, output="torch")
+        assert (batch["image"], batch["audio"]) == (expected["image"], expected["audio"])

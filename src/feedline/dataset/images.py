@@ -160,12 +160,8 @@ def _center_box(image: Size, size: Size, share: float) -> Box:
     (width, height), across, down = image, int(size[0] / share), int(size[1] / share)
     across, down = max(across, down * width // height), max(down, across * height // width)
     left, top = round((across - size[0]) / 2), round((down - size[1]) / 2)
-    return (
-        left * width / across,
-        top * height / down,
-        (left + size[0]) * width / across,
-        (top + size[1]) * height / down,
-    )
+    right, bottom = left + size[0], top + size[1]
+    return left * width / across, top * height / down, right * width / across, bottom * height / down
 
 
 # Decoding
@@ -233,15 +229,8 @@ class _Picture(ABC):
             top, bottom = height - bottom, height - top
         target = target[:: -1 if self._mirrors_down else 1, :: -1 if self._mirrors_across != mirrored else 1]
         if self._is_transposed:
-            left, top, right, bottom, width, height, target = (
-                top,
-                left,
-                bottom,
-                right,
-                height,
-                width,
-                target.swapaxes(0, 1),
-            )
+            left, top, right, bottom, width, height = top, left, bottom, right, height, width
+            target = target.swapaxes(0, 1)
         zooms = (right - left) / target.shape[1], (bottom - top) / target.shape[0]
 
         shrink = self._shrink(max((each for each in (2, 4, 8) if each <= min(zooms)), default=1))
@@ -321,13 +310,13 @@ class _PlainJpeg(_Picture):
         width, height = -(-width // shrink), -(-height // shrink)
         pixels = np.empty((height, width, *_CHANNELS[self._mode]), np.uint8)
         least = {"min_width": width, "min_height": height} if shrink > 1 else {}
+        colours = "GRAY" if self._mode == "L" else self._mode
         try:
             # With `strict=False` it would hide any error that follows a warning, and leave pixels unset.
-            _library("simplejpeg").decode_jpeg(
-                data, "GRAY" if self._mode == "L" else self._mode, buffer=pixels, **least
-            )
+            _library("simplejpeg").decode_jpeg(data, colours, buffer=pixels, **least)
         except ValueError as error:
-            if "extraneous bytes before marker" not in str(error):  # as which it reports the lines that it left unread
+            # This warning, of stray bytes or of the lines that it left unread, comes after it has set every pixel.
+            if "extraneous bytes before marker" not in str(error):
                 judge = _PillowPicture(self._file.opened(), 1, self._mode, is_unread_jpeg=True)
                 judge._shrink(shrink)
                 return judge._pixels(region, shrink)
@@ -343,10 +332,8 @@ def _resize_into(target: np.ndarray, pixels: np.ndarray, box: Box) -> None:
     left, top, right, bottom = box
     if simd := _library("cykooz_resizer"):
         kind = {1: simd.PixelType.U8, 3: simd.PixelType.U8x3, 4: simd.PixelType.U8x4}[channels]
-        source, result = (
-            simd.ImageData(*pixels.shape[1::-1], kind, pixels.tobytes()),
-            simd.ImageData(width, height, kind),
-        )
+        source = simd.ImageData(pixels.shape[1], pixels.shape[0], kind, pixels.tobytes())
+        result = simd.ImageData(width, height, kind)
         bilinear = simd.ResizeAlg.convolution(simd.FilterType.bilinear)
         options = simd.ResizeOptions(bilinear, crop_box=simd.CropBox(left, top, right - left, bottom - top))
         simd.Resizer().resize(source, result, options)
