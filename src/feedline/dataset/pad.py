@@ -35,6 +35,7 @@ from feedline.formats.columns import (
     as_arrays,
     is_tensor,
 )
+from feedline.formats.media import Media
 from feedline.native import Ints
 from feedline.order.keys import as_bytes
 from feedline.order.layout import cumulative
@@ -250,7 +251,7 @@ def _may_hold_vectors(column: Column) -> bool:
         value = next(filterfalse(_is_blank, column.values), None)
         array = value if are_foreign_floats([value]) else as_array(value)
         return array is not None and array.ndim == 1
-    return True
+    return not isinstance(column, Media)
 
 
 @dataclass(eq=False)

@@ -17,6 +17,7 @@ from feedline._lazy import cached_property
 from feedline.errors import DataError, RowError, StoreDownError, printable
 from feedline.formats.columns import Table
 from feedline.formats.groups import Group, Part, mean_size
+from feedline.formats.media import Media
 from feedline.native import Ints
 from feedline.order.keys import digest, digest_of_value, is_plain
 from feedline.order.layout import Layout, cumulative
@@ -83,7 +84,9 @@ class Source(ABC):
 
         def digest_of(rows: Ints) -> str:
             table = self.read(rows, names)
-            return digest_of_value([table[name].rows() for name in names], size=4)
+            columns = [table[name] for name in names]
+            stored = [column.undecoded() if isinstance(column, Media) else column for column in columns]
+            return digest_of_value([column.rows() for column in stored], size=4)
 
         return [try_digest(self.name, partial(digest_of, rows)) for rows in self.rows_to_probe()]
 
