@@ -53,11 +53,11 @@ def planning(count):
 
     from feedline.dataset.pack.columns import Carried
     from feedline.dataset.pack.options import packer_for
-    from feedline.dataset.pack.plan import Plan, write_plan
+    from feedline.dataset.pack.plan import Plan, Skipped, write_plan
 
     lengths, packer, file = log_normal(count), packer_for(LENGTH, 0, "best_fit", None, "split", None), io.BytesIO()
     groups = np.split(lengths, range(packer.group_size, count, packer.group_size))
-    took = seconds(lambda: write_plan(file, packer, groups, Carried()))
+    took = seconds(lambda: write_plan(file, packer, groups, Carried(), Skipped()))
     return count / took, lengths.sum() / LENGTH / Plan(file.getvalue(), file.tell(), None).group_starts[-1]
 
 

@@ -1,9 +1,11 @@
 """`feedline prepare`."""
 
 import argparse
+import contextlib
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -24,9 +26,13 @@ from feedline.cli.common.output import Report, counted, size
 from feedline.cli.common.tracing import NodeRows
 from feedline.errors import ConfigError, DataError
 from feedline.loader.loader import Internals
+from feedline.loader.workers import Work
 from feedline.storage.blocks import placed
 from feedline.storage.cache import CacheFull
-from feedline.storage.threads import Meter, in_parallel, metered
+from feedline.storage.derived import Arrays, Spread, spread_by
+from feedline.storage.threads import Meter, in_parallel, metered, usable_cores
+from feedline.writing.job import pool_for
+from feedline.writing.pools import Pool
 
 _AT_ONCE = 1 << 18
 
@@ -36,6 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--node", type=whole_number(0), metavar="I", help="fetch only this node's share, from 0")
     add_nodes(parser, default=None)
     add_epoch(parser)
+    group = parser.add_argument_group("scans")
+    group.add_argument("--workers", type=whole_number(0), metavar="N", help="by default one for each core")
+    group.add_argument("--ray", action="store_true", help="scan on the Ray cluster that is running")
+    group.add_argument("--no-fetch", action="store_true", help="only scan, and leave the cache of downloads as it is")
 
 
 def run(args: argparse.Namespace) -> Report:
@@ -48,10 +58,11 @@ def run(args: argparse.Namespace) -> Report:
         pipeline = on_nodes(pipeline, args)
     elif not has_batch_size(pipeline):
         pipeline = with_options(pipeline, batch_size=1, last="drop")
-    loader = Internals(loader_on_nodes(pipeline, args.nodes or 1))
-    blocks = BlockCosts(loader.stage, loader.placements)
-    blocks.read_at(np.array([0]), args.epoch)  # a sampler may build its ids on first use
-    wanted = np.flatnonzero(blocks.cached).tolist()
+    with spread_by(_spread_for(args)):
+        loader = Internals(loader_on_nodes(pipeline, args.nodes or 1))
+        blocks = BlockCosts(loader.stage, loader.placements)
+        blocks.read_at(np.array([0]), args.epoch)  # a sampler may build its ids on first use
+    wanted = [] if args.no_fetch else np.flatnonzero(blocks.cached).tolist()
     if wanted and (is_share or len(_fitting(blocks, wanted)) < len(_for_disk(blocks, wanted))):
         wanted = _as_needed(loader, blocks, args)
     for_disk, chosen = _for_disk(blocks, wanted), _fitting(blocks, wanted)
@@ -60,6 +71,7 @@ def run(args: argparse.Namespace) -> Report:
     caches = [cache.folder for source in blocks.sources if (cache := source.cache())]
     return {
         "caches": list(dict.fromkeys(caches)),
+        "fetches": not args.no_fetch,
         "blocks_ready": len(chosen),
         "bytes_ready": int(blocks.cached[chosen].sum()),
         "bytes_fetched": downloaded,
@@ -76,8 +88,29 @@ def lines(report: Report) -> Iterator[str]:
         yield f"The cache has no room for {counted(left, 'more block')}, which the job will fetch as it goes."
     if left := report["blocks_for_memory"]:
         yield f"The job will keep {counted(left, 'block')} in memory. For disk, name a cache here and in the job."
-    if not (ready or report["blocks_without_room"] or report["blocks_for_memory"]):
+    if not report["fetches"]:
+        yield "The scans are done."
+    elif not (ready or report["blocks_without_room"] or report["blocks_for_memory"]):
         yield "There is nothing to fetch: the data is read or decoded where it is. Any scans are done."
+
+
+def _spread_for(args: argparse.Namespace) -> Spread | None:
+    """Returns how to spread scans. A few parts are quicker in this process, whose tokenizer uses all the cores."""
+    make_pool, workers = pool_for(args.workers, args.ray), usable_cores() if args.workers is None else args.workers
+    if not args.ray and workers < 2:
+        return None
+    return Spread(partial(_in_pool, make_pool), 2 if args.ray else max(workers // 4, 2))
+
+
+def _in_pool(
+    make_pool: Callable[[Work], Pool], compute: Callable[[int], Arrays | None], parts: Iterator[int]
+) -> Iterator[tuple[int, Arrays | None] | None]:
+    with contextlib.closing(make_pool(partial(_numbered, compute))) as pool:
+        yield from pool.run(parts)
+
+
+def _numbered(compute: Callable[[int], Arrays | None], part: int) -> tuple[int, Arrays | None]:
+    return part, compute(part)
 
 
 def _as_needed(loader: Internals, blocks: BlockCosts, args: argparse.Namespace) -> list[int]:

@@ -52,7 +52,7 @@ def tells_its_changes(stage: Stage) -> bool:
 
     Nothing tells when a `map`, data in memory or a user's own object has changed.
     """
-    are_known = all(not source.in_memory and source.cache_key() for source in sources_of(stage))
+    are_known = all(not source.in_memory and source.listing_key() for source in sources_of(stage))
     return are_known and not stage.traits.runs_users_code
 
 

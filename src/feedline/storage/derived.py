@@ -36,11 +36,8 @@ Arrays = Sequence[np.ndarray]
 Progress = Callable[[int], object]
 """A function that is told how much more of the work has been done, in rows or in bytes."""
 
-Spread = Callable[[Callable[[int], Arrays | None], Iterator[int]], Iterator[tuple[int, Arrays | None] | None]]
-"""Calls a function on numbers in other processes, and yields each number with its result, or None while it waits."""
-
 _shared: ContextVar[Cache | None] = ContextVar("feedline.shared", default=None)
-_spread: ContextVar[Spread | None] = ContextVar("feedline.spread", default=None)
+_spread: ContextVar["Spread | None"] = ContextVar("feedline.spread", default=None)
 _is_within_a_part = ContextVar("feedline.within_a_part", default=False)  # that part's own bar shows the progress
 
 _WORTH_MAPPING = 1 << 16  # a smaller entry is read, since a map holds a descriptor
@@ -53,6 +50,16 @@ class Bar(NamedTuple):
     doing: str
     sizes: Sequence[int]
     unit: str = " rows"
+
+
+class Spread(NamedTuple):
+    """Has other processes compute parts, where at least `fewest` are missing.
+
+    `run` calls a function on each number, and yields the number with its result, or None now and then while it waits.
+    """
+
+    run: Callable[[Callable[[int], Arrays | None], Iterator[int]], Iterator[tuple[int, Arrays | None] | None]]
+    fewest: int
 
 
 def derived(
@@ -169,8 +176,8 @@ class Derived:
         def each(action: Callable[[int], None], parts: Sequence[int]) -> None:
             _ = list(map(action, parts)) if memory is None else in_parallel(action, parts, memory)
 
-        if (spread := _spread.get()) and self._cache and len(missing) > 1:
-            for result in spread(self._elsewhere, iter(queue)):
+        if (spread := _spread.get()) and self._cache and len(missing) >= spread.fewest:
+            for result in spread.run(self._elsewhere, iter(queue)):
                 part, arrays = result or (-1, None)
                 if arrays is not None and self._find(part) is None:  # that machine has another cache
                     self._keep(part, arrays)

@@ -51,7 +51,7 @@ class ProcessPool(Pool):
             for process in (ready := _finished(busy)):
                 busy.remove(process)
                 idle.append(process)
-                yield process.result("writing. Run the same again to resume, perhaps with fewer workers")
+                yield process.result("working on a part. Run the same again to resume, perhaps with fewer workers")
             if not ready:
                 yield None
 
@@ -78,7 +78,7 @@ class RayPool(Pool):
     """This pool joins a running cluster, and starts none. Ray runs a task again if its worker or node is lost."""
 
     def __init__(self, work: Work, count: int | None) -> None:
-        require("ray", "ray", "Writing on a cluster")
+        require("ray", "ray", "Using a Ray cluster")
         import ray
 
         payload = pickled(work, cloudpickle.dumps, "on a Ray cluster")
@@ -110,7 +110,7 @@ class RayPool(Pool):
                 ready, self._running = ray.wait(self._running, timeout=_LONGEST_WAIT)
                 yield unwrapped(ray.get(ready[0])) if ready else None
         except ray.exceptions.RayError as error:
-            raise FeedlineError(f"Ray could not write a part: {error}\nRun the same again to resume.") from error
+            raise FeedlineError(f"Ray could not finish a part: {error}\nRun the same again to resume.") from error
 
     def close(self) -> None:
         import ray

@@ -67,7 +67,7 @@ def reads(monkeypatch, tune):
 def test_a_warm_start_neither_reads_nor_plans(data, reads, monkeypatch):
     before, expected = snapshot(data), packs(fl.open(data).pack(16))
     reads.clear()
-    monkeypatch.setattr(planning, "measured", None)
+    monkeypatch.setattr(planning.LengthScan, "measure", None)
     ds = pickle.loads(pickle.dumps(fl.open(data).pack(16)))
     assert (list(reads), packs(ds), snapshot(data)) == ([], expected, before)
 

@@ -19,7 +19,7 @@ from feedline.dataset.pack.documents import (
     read_good,
     where_is,
 )
-from feedline.dataset.pack.options import PackOptions
+from feedline.dataset.pack.options import PackOptions, check_bad_rows
 from feedline.dataset.pad import IGNORED_LABEL, MASK, label_column
 from feedline.dataset.stage import Request, Stage
 from feedline.errors import ConfigError, RowError
@@ -31,6 +31,7 @@ from feedline.order.packing import Packer
 _PROBED = 16
 _CHATS_PER_READ = 64
 _MOST_PROBED = 1 << 16
+_MOST_BAD_PROBED = 1 << 12
 _LONGEST_DIGEST = 64  # bytes; no image or clip is as short
 
 
@@ -156,10 +157,12 @@ def _check_unpadded(stage: Stage, positions: Ints, masks: list[np.ndarray | None
 
 def _first_documents(stage: Stage, options: PackOptions) -> Ints:
     """Returns the positions of the first few documents that are neither empty nor skipped."""
-    start, found = 0, np.empty(0, np.int64)
+    start, found, bad_rows = 0, np.empty(0, np.int64), 0
     while start < stage.length and not len(found):
         positions = np.arange(start, min(start + min(start + _PROBED, _MOST_PROBED), stage.length))
-        good, table, _ = read_good(stage, positions, [options.column], options.skips)
+        good, table, reasons = read_good(stage, positions, [options.column], options.skips)
+        if reasons and (bad_rows := bad_rows + len(reasons)) > _MOST_BAD_PROBED:
+            check_bad_rows(bad_rows, stage.length, options.max_bad_rows, reasons[0])
         found = good[table[options.column].lengths > 0]
         start += len(positions)
     return found[:_PROBED]

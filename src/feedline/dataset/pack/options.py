@@ -53,7 +53,7 @@ class PackOptions(NamedTuple):
         if not isinstance(self.cache_key, str | None):
             raise ConfigError(f"cache_key must be a string or None, not {self.cache_key!r}.")
         one_of("on_error", self.on_error, ("raise", "skip"))
-        if not _is_share(self.max_bad_rows):
+        if not is_share(self.max_bad_rows):
             check_int("max_bad_rows, unless it is a share such as 0.01,", self.max_bad_rows)
         if (columns := self.columns) is not None:
             columns = columns_in(input, [self.column, *([columns] if isinstance(columns, str) else columns)])
@@ -119,14 +119,14 @@ class SkippedRows:
             _log.warning("pack leaves out a bad row. %s%s", printable(reason), last)
 
 
-def check_bad_rows(count: int, rows: int, most: float, latest: str) -> None:
+def check_bad_rows(count: int, rows: int, most: float, example: str) -> None:
     """Raises DataError if `count` bad rows among `rows` are more than `max_bad_rows` allows."""
-    if count > (max(most * rows, _ALWAYS_ALLOWED) if _is_share(most) else most):
+    if count > (max(most * rows, _ALWAYS_ALLOWED) if is_share(most) else most):
         raise DataError(
             f"{count:,} of {rows:,} documents are bad, which is more than pack's max_bad_rows={most} allows. "
-            f"Mend the data, or raise that. The latest: {latest}"
+            f"Mend the data, or raise that. For example: {example}"
         )
 
 
-def _is_share(most: float) -> bool:
+def is_share(most: float) -> bool:
     return isinstance(most, float) and 0 < most <= 1

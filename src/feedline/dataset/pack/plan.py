@@ -25,10 +25,18 @@ BYTES_PER_SEGMENT = 16
 _ENDING = struct.Struct("<QQ")
 
 
+class Skipped(msgspec.Struct):
+    """These are the documents that were left out because they are bad."""
+
+    count: int = 0
+    example: str = ""  # what is wrong with the first
+
+
 class Summary(msgspec.Struct, frozen=True):
     carried: Carried
     digest: str  # of the lengths
     group_size: int
+    skipped: Skipped
     tokens: int = 0  # in packs
     empty_documents: int = 0
     split_documents: int = 0
@@ -47,7 +55,8 @@ class Members(NamedTuple):
     counts: Ints  # by pack
 
 
-def write_plan(file: BinaryIO, packer: Packer, groups: Iterable[Ints], carried: Carried) -> None:
+def write_plan(file: BinaryIO, packer: Packer, groups: Iterable[Ints], carried: Carried, skipped: Skipped) -> None:
+    """`skipped` is looked at only after the groups, among which such documents are empty."""
     offsets, packs, hasher = [0], [0], hashlib.sha256()
     totals: Counter[str] = Counter()
     for group, lengths in enumerate(groups):
@@ -57,8 +66,9 @@ def write_plan(file: BinaryIO, packer: Packer, groups: Iterable[Ints], carried: 
         packs.append(packs[-1] + len(bounds) - 1)
         hasher.update(lengths.astype("<u4").data)
         totals.update(_counted(packer, lengths, records))
+    totals["empty_documents"] -= skipped.count
     table = np.array([offsets, packs], "<i8").tobytes()
-    summary = msgspec.json.encode(Summary(carried, hasher.hexdigest()[:8], packer.group_size, **totals))
+    summary = msgspec.json.encode(Summary(carried, hasher.hexdigest()[:8], packer.group_size, skipped, **totals))
     file.write(table + summary + _ENDING.pack(len(table), len(summary)))
 
 

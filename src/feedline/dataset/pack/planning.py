@@ -10,23 +10,19 @@ from typing import BinaryIO
 import numpy as np
 
 from feedline import native
+from feedline._checks import check_int
 from feedline._progress import progress_bar
 from feedline.dataset.pack.columns import Carried, carried_columns, check_group
-from feedline.dataset.pack.lengths import cache_for, key_of, measured
-from feedline.dataset.pack.options import PackOptions
+from feedline.dataset.pack.lengths import Lengths, LengthScan
+from feedline.dataset.pack.options import PackOptions, check_bad_rows
 from feedline.dataset.pack.plan import BYTES_PER_SEGMENT, Plan, write_plan
-from feedline.dataset.stage import (
-    Stage,
-)
+from feedline.dataset.stage import Stage
 from feedline.errors import DataError, RowError
 from feedline.native import Ints
 from feedline.order import ORDER_VERSION
 from feedline.storage.cache import Cache, CacheFull, Entry
-from feedline.storage.derived import Derived
 
-_WITHOUT_BAD_ROWS = """pack must measure every document. To leave out all that cannot be read:
-    batches = fl.EvalLoader(ds.pad(1, truncate=True), 1024, rank=0, world_size=1, on_error="mask")
-    ds = ds.select(np.concatenate([batch["_valid"] for batch in batches])[: len(ds)])"""
+_MOST_DOCUMENTS = 2**40
 
 
 class Planner:
@@ -34,22 +30,37 @@ class Planner:
 
     def __init__(self, stage: Stage, options: PackOptions) -> None:
         self._stage, self._options, self._packer = stage, options, options.packer
-        self._cache = cache_for(stage, options.cache, options.cache_key)
-        self._lengths_key = key_of(stage, [options.column, options.cache_key], self._cache) if self._cache else ""
-        self._key = json.dumps(["packs", ORDER_VERSION, self._lengths_key, options.packer, options.columns])
+        self._scan = LengthScan(stage, options.column, options.cache, options.cache_key)
+        with self._scan.sharing():
+            self._cache, columns = self._scan.cache, options.columns or stage.columns
+            settings = [options.packer, columns, options.columns is None, options.skips]
+            self._key = json.dumps(["packs", ORDER_VERSION, self._scan.key, *settings])
 
     def plan(self) -> Plan:
-        if plan := self._kept():
-            return plan
-        try:
-            carried = carried_columns(self._stage, self._options)
-            lengths = measured(self._stage, self._options.column, self._cache, self._lengths_key)
-        except RowError as error:
-            error.add_note(_WITHOUT_BAD_ROWS)
-            raise
+        """Returns the plan, with the rows of the stage counted."""
+        with self._scan.sharing():
+            try:
+                plan = self._kept() or self._made()
+            except RowError as error:
+                if not self._options.skips:
+                    error.add_note("pack must measure every document. To leave out bad ones, give it on_error='skip'.")
+                raise
+            documents, skipped = self._stage.length, plan.summary.skipped
+        check_bad_rows(skipped.count, documents, self._options.max_bad_rows, skipped.example)
+        return plan
+
+    def _made(self) -> Plan:
+        # The first rows tell the columns, and show most mistakes before the scan.
+        options, first_rows = self._options, self._stage.head() if self._scan.opens_files_alone else self._stage
+        if not self._scan.opens_files_alone:
+            check_int("The number of documents to pack", self._stage.length, 0, _MOST_DOCUMENTS)
+        first = carried_columns(first_rows, options)
+        checked = [options.column, *(first.per_token if options.skips else ())]
+        lengths = self._scan.measure(checked, options.max_bad_rows if options.skips else None)
 
         def write(file: BinaryIO) -> str:
-            write_plan(file, self._packer, self._checked(lengths, carried), carried)
+            carried = first if first_rows is self._stage else carried_columns(self._stage, options)
+            write_plan(file, self._packer, self._checked(lengths, carried), carried, lengths.skipped)
             return ""
 
         if cache := self._cache:
@@ -70,7 +81,7 @@ class Planner:
                 return _mapped(self._cache, entry)
         return None
 
-    def _checked(self, lengths: Derived, carried: Carried) -> Iterator[Ints]:
+    def _checked(self, lengths: Lengths, carried: Carried) -> Iterator[Ints]:
         """Yields the groups' lengths, and refuses the documents that may not be cut."""
         size = self._packer.group_size
         with progress_bar("Packing", self._stage.length) as progress:
@@ -80,10 +91,10 @@ class Planner:
                 progress.update(len(group))
 
 
-def _in_groups(lengths: Derived, size: int) -> Iterator[Ints]:
+def _in_groups(lengths: Lengths, size: int) -> Iterator[Ints]:
     """Yields the lengths in order, `size` at a time."""
     waiting, count = [], 0
-    for (part,) in lengths:
+    for part in lengths:
         waiting.append(part.astype(np.int64))
         count += len(part)
         if count >= size:
@@ -96,4 +107,4 @@ def _in_groups(lengths: Derived, size: int) -> Iterator[Ints]:
 
 def _mapped(cache: Cache, entry: Entry) -> Plan:
     with entry:
-        return Plan(native.map_file(entry.file.fileno(), entry.size), entry.size, cache.folder)
+        return Plan(native.map_file(entry.file.fileno(), entry.size), entry.size, cache.place)

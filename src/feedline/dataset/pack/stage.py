@@ -1,5 +1,6 @@
 """The stage that `ds.pack` makes from a plan."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from feedline.dataset.pack.planning import Planner
 from feedline.dataset.pack.rows import PackColumns
 from feedline.dataset.pad import Fills, label_column
 from feedline.dataset.stage import Correction, Epochs, Packs, Request, Route, Settings, Stage, View
-from feedline.errors import DataError
+from feedline.errors import DataError, printable
 from feedline.formats.columns import Table
 from feedline.formats.source import Shape
 from feedline.native import Ints
@@ -22,7 +23,8 @@ from feedline.order.layout import Layout, cumulative
 from feedline.order.packing import blocks_of, usual_block_size
 
 _MANY_READS = 32
-_MOST_DOCUMENTS = 2**40
+
+_log = logging.getLogger("feedline")
 
 
 class Packed(View):
@@ -36,10 +38,12 @@ class Packed(View):
             usual_block_size(packer.length) if block_size is None else check_int("block_size", block_size, 1)
         )
         Fills(input, options.value, options.column)  # a wrong value is refused before the scan
-        check_int("The number of documents to pack", input.length, 0, _MOST_DOCUMENTS)
         self._planner = Planner(input, options)
         self._plan = self._planner.plan()
         self._summary, length = self._plan.summary, int(self._plan.group_starts[-1])
+        if (skipped := self._summary.skipped).count:
+            counts, example = f"{skipped.count:,} of {input.length:,}", printable(skipped.example)
+            _log.warning("pack leaves out %s documents, which are bad. The first: %s", counts, example)
         packs = (Packs(length, self._summary.tokens, options.cu_seqlens), *input.traits.packs)
         super().__init__(
             input, length, input.traits._replace(lanes=None, changes_rows=True, is_ragged=False, packs=packs)
@@ -50,7 +54,7 @@ class Packed(View):
     @cached_property
     def _plan(self) -> Plan:
         """`__init__` sets this. A mapped plan is left out of a pickle, and the copy finds it again here."""
-        if (plan := self._planner.plan()).summary != self._summary:
+        if (plan := self._planner.plan()).summary.digest != self._summary.digest:
             raise DataError("The documents' lengths have changed since this packed dataset was made. Make it again.")
         return plan
 
@@ -135,4 +139,6 @@ class Packed(View):
             notes.append(f"{summary.dropped_documents:,} dropped ({summary.dropped_tokens:,} tokens lost)")
         if summary.empty_documents:
             notes.append(f"{summary.empty_documents:,} empty")
+        if summary.skipped.count:
+            notes.append(f"{summary.skipped.count:,} bad and skipped")
         return ", ".join(notes + self._columns.notes())
