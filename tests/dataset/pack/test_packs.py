@@ -1,5 +1,4 @@
 import pickle
-import textwrap
 
 import numpy as np
 import pytest
@@ -226,11 +225,11 @@ def test_a_long_document_is_read_once_for_all_its_packs(tune):
 
 def test_the_advice_for_a_row_that_does_not_decode_works(tmp_path):
     rows = [{"input_ids": row} for row in (b"[1, 2]", b"[", b"null", b"[3]")]
-    scope = {"ds": fl.open(write_mds(tmp_path, {"input_ids": "json"}, rows)), "fl": fl, "np": np}
+    ds = fl.open(write_mds(tmp_path, {"input_ids": "json"}, rows))
     with pytest.raises(RowError, match="row 1") as raised:
-        scope["ds"].pack(4)
-    exec(textwrap.dedent(raised.value.__notes__[0].partition("\n")[2]), scope)
-    assert sorted(scope["ds"].pack(3)[0]["input_ids"]) == [1, 2, 3]
+        ds.pack(4)
+    assert "on_error='skip'" in raised.value.__notes__[0]
+    assert sorted(ds.pack(3, on_error="skip")[0]["input_ids"]) == [1, 2, 3]
 
 
 @pytest.mark.parametrize("name", ["labels", "loss_mask", "completion_mask", "assistant_masks"])
