@@ -217,7 +217,7 @@ class Dataset:
             max_bad_rows: How many may be left out, as a count or a share. A share always allows 100.
             group_size: How many consecutive documents are packed together.
             block_size: About how many packs make a block, for `shuffle(window=...)`.
-            cache: Where to keep the scan, such as a folder that all nodes share. By default, the data's cache.
+            cache: Where to keep the scan, such as a folder or a bucket for all nodes. By default, the data's cache.
             cache_key: Needed to keep a scan of a `map`, or of data in memory. Change it whenever they change.
         """
         from feedline.dataset.pack.online import PackedOnline  # these cost import time only when they are used

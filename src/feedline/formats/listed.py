@@ -6,6 +6,7 @@ one, and never has them counted.
 
 from __future__ import annotations
 
+import contextlib
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from feedline._lazy import Once
+from feedline.errors import ConfigError, DataError
 from feedline.formats.columns import Table
 from feedline.formats.groups import Group, Part
 from feedline.formats.source import (
@@ -76,10 +78,6 @@ class ListedSource(Source):
     @abstractmethod
     def open_all(self) -> Source:
         """Opens all of the files, and counts their rows."""
-
-    def alone(self, file: int) -> Source | None:
-        """Opens one file with its row numbers, if the format can. It may refuse a file that has no rows."""
-        return None
 
     @abstractmethod
     def groups(self, part: Part, size: int, start: int = 0) -> Iterator[Group]: ...
@@ -177,7 +175,24 @@ class ListedSource(Source):
         return self.counted().joined_with([source.counted() for source in sources]) if are_counted else None
 
 
-class ListedFiles(ListedSource):
+class IndependentFiles(ListedSource):
+    """Here a file's rows depend on no other file, so what a pass finds in them can be kept for that file."""
+
+    @abstractmethod
+    def alone(self, file: int) -> Source:
+        """Opens one file with its row numbers. It may have fewer columns than all have, or be refused if empty."""
+
+    def file_key(self, file: int) -> str:
+        """Says which stored bytes a file is and how they are read, for caches, wherever they are mounted."""
+        stored = self.files[file]
+        how = f"{self.format} {self._options_key or (self._first.schema(), self.probes())}"
+        if stored.location.store.is_local:
+            with contextlib.suppress(ConfigError, DataError):  # it cannot be opened by itself
+                return f"{how} {stored.name} {stored.size} {stored.tag.partition(' ')[0]} {self.alone(file).checksum()}"
+        return f"{how} {stored.identity}"
+
+
+class ListedFiles(IndependentFiles):
     """This serves any format whose `opener` takes some of the files and returns their source. It must pickle.
 
     With no index of the whole, a file is read by opening it alone, with `open_one` if that is given.

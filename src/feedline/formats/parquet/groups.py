@@ -20,7 +20,7 @@ from feedline.formats.arrow.types import decoders_of
 from feedline.formats.columns import Table
 from feedline.formats.decoded import block_column, pick_rows
 from feedline.formats.groups import WHOLE, Group, Part, from_shared_pass, mean_size, next_read_size
-from feedline.formats.listed import ListedSource
+from feedline.formats.listed import IndependentFiles, ListedSource
 from feedline.formats.parquet.footers import (
     DECODED_SIZE,
     IS_CODED,
@@ -101,7 +101,7 @@ class ListedRowGroups(ListedSource):
                 yield from reader.groups(each, range(max(low, start), high))
 
 
-class ListedParquet(ListedRowGroups):
+class ListedParquet(ListedRowGroups, IndependentFiles):
     """Plain Parquet files, with the columns of the first that has rows, and any that the names of folders hold."""
 
     def __init__(self, files: Sequence[StoredFile], columns: str | Iterable[str] | None, cache: Cache | None) -> None:
@@ -115,6 +115,9 @@ class ListedParquet(ListedRowGroups):
 
     def open_all(self) -> Source:
         return open_row_groups(self.files, self._chosen, self._cache)
+
+    def alone(self, file: int) -> Source:
+        return open_row_groups([self.files[file]], self._chosen, self._cache)
 
     def probes(self) -> list[str | None]:
         return [f"{self._checksum:08x}"]

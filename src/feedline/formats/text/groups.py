@@ -17,7 +17,7 @@ from feedline._lazy import cached_property
 from feedline.errors import ConfigError, DataError, RowError
 from feedline.formats.columns import Table
 from feedline.formats.groups import QUICK_TO_COUNT, Group, Part, from_shared_pass
-from feedline.formats.listed import ONLY_FIRST_ROWS, FirstRows, ListedSource
+from feedline.formats.listed import ONLY_FIRST_ROWS, FirstRows, IndependentFiles
 from feedline.formats.source import Source
 from feedline.formats.text.csv import Delimited
 from feedline.formats.text.index import TextIndex, TextOptions
@@ -199,7 +199,7 @@ def _explaining_faults() -> Iterator[None]:
 # The source
 
 
-class ListedText(ListedSource):
+class ListedText(IndependentFiles):
     """Text files whose first rows have told the columns and their types. Counting them lets all rows tell."""
 
     def __init__(
