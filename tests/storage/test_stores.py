@@ -8,9 +8,22 @@ import shutil
 import sys
 
 import fsspec
+import numpy as np
 import pytest
 from servers import KEYS, Bucket, Proxy, file_server, moto_server
-from support import FIXTURES, checked_ids, even_corpus, finish, flat, ids, order, run_python, snapshot, start_python
+from support import (
+    FIXTURES,
+    checked_ids,
+    even_corpus,
+    finish,
+    flat,
+    ids,
+    order,
+    run_python,
+    snapshot,
+    start_python,
+    write_mds,
+)
 
 import feedline as fl
 
@@ -285,3 +298,24 @@ def test_a_star_matches_a_merged_index_as_well_as_its_parts(bucket, place):
         fl.open(root, split="train", storage_options=options)
     whole, parts = (fl.open(path, columns="id", storage_options=options) for path in (root, f"{root}/part*"))
     assert order(parts) == order(whole)
+
+
+@pytest.mark.parametrize("format", ["mds", "hashed", "tokens"])
+def test_the_first_rows_do_not_wait_for_large_shards_unless_a_hash_must_be_checked(bucket, tmp_path, format):
+    tokens, options = np.random.default_rng(0).integers(0, 2**16, (2200, 2048), np.uint16), {}
+    if format == "tokens":
+        (tmp_path / "data").mkdir()
+        tokens.tofile(tmp_path / "data" / "tokens.bin")
+        options = {"dtype": "uint16", "seq_len": 2048}
+    else:
+        rows = ({"input_ids": row} for row in tokens)
+        write_mds(tmp_path / "data", {"input_ids": "ndarray:uint16"}, rows, hashes=["xxh64"] * (format == "hashed"))
+    ds = fl.open(bucket.upload(tmp_path / "data"), storage_options=bucket.options, **options)
+
+    def downloaded(rows):
+        with fl.Loader(ds.select(rows), len(rows), prefetch=0) as loader:
+            assert np.array_equal(next(iter(loader))["input_ids"], tokens[rows])
+            return loader.stats()["bytes_fetched"]
+
+    first, later = downloaded([2100, 3, 900]), downloaded(list(range(1100)))
+    assert (first > tokens.nbytes) if format == "hashed" else (first < tokens.nbytes / 100 < tokens.nbytes <= later)

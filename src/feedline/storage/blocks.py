@@ -53,6 +53,10 @@ _lock = ProcessLock()
 
 _SWEEPS_PER_CACHE_FILL = 16
 
+# A source's first rows are requested by range, ahead of their blocks, if those are slow to download.
+_SLOW_BLOCK = 8 << 20  # bytes
+_FIRST_ROWS = 1024
+
 
 class BlockCache(Generic[T]):
     """Holds what one source has loaded, by integer keys, until a budget needs the room.
@@ -299,6 +303,7 @@ class FileBlocks(FetchedBlocks, Generic[T]):
 
     block_cache: BlockCache[T]
     _bytes_until_sweep = 0
+    _first_rows_left = _FIRST_ROWS
 
     @abstractmethod
     def file_of(self, key: int) -> FileContents:
@@ -325,6 +330,21 @@ class FileBlocks(FetchedBlocks, Generic[T]):
         to_fetch = [key for key, block in found.items() if block is None and self.is_fetched(key)]
         found.update(zip(to_fetch, in_parallel(self.get, to_fetch, self.block_size), strict=True))
         return tuple([self.get(key) if block is None else block for key, block in found.items()])
+
+    def takes_first_rows(self, keys: Ints, size: int) -> bool:
+        """Decides whether a read should request its rows, of `size` bytes in all, and not wait for their blocks.
+
+        `keys` has an entry for each row. Only the first reads may, as read-ahead has the blocks in time for later ones.
+        """
+        if not self.is_remote or self.block_size < _SLOW_BLOCK or self._first_rows_left < 0:
+            return False
+        self._first_rows_left -= len(keys)
+        if self._first_rows_left < 0:
+            return False
+        wanted = [key for key in set(keys.tolist()) if self.is_fetched(key)]
+        is_small = size <= len(wanted) * self.block_size // 8
+        are_at_hand = (key in self.block_cache.held or self.fetcher.has(self.file_of(key)) for key in wanted)
+        return is_small and not all(are_at_hand)
 
     def rounds(self, wanted: Ints, sizes: Ints) -> Ints | None:
         """Returns the round in which to read each of some distinct items, or None if all can be held at once.

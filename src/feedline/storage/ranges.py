@@ -53,6 +53,7 @@ class ByteRanges(FileBlocks[Region]):
         is_remote = np.array([not file.location.store.is_local for file in files], bool)
         is_computed = np.array([file.is_computed for file in files], bool)
         self._by_request = bool(is_remote.any()) and (fetch == "ranges" or (fetch is None and cache is None))
+        self._may_take_rows = fetch is None and bool(is_remote.all()) and not is_computed.any()
         is_copied = is_computed | ((is_remote | (fetch == "blocks")) & (not self._by_request))
         self._fetched = is_copied[file_of] & (stops > starts)
         self._keys = np.where(self._fetched, len(files) + np.arange(len(file_of)), file_of)
@@ -102,6 +103,7 @@ class ByteRanges(FileBlocks[Region]):
             by_request = self._by_request or bool(self.total)
         else:
             by_request = self._by_request and not self._fetched[ranges].any()
+            by_request |= self._may_take_rows and self.takes_first_rows(self._keys[ranges], int(lengths.sum()))
         out = kind(lengths)
         try:
             if out.size and by_request:
