@@ -221,3 +221,21 @@ def test_random_damage_is_an_error_or_whole_rows(tmp_path):
             assert "row 0 of" in str(error)
             errors += 1
     assert errors > 50
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"), [("count", "it holds 7 rows"), ("later", "changed"), ("gone", "missing")]
+)
+def test_one_bad_shard_among_many_that_are_opened_together(tmp_path, damage, message):
+    rows = ({"id": number} for number in range(400))
+    folder = write_mds(tmp_path, {"id": "int"}, rows, size_limit=400)
+    shard = folder / "shard.00011.mds"
+    if damage == "count":
+        shard.write_bytes(b"\7" + shard.read_bytes()[1:])
+    ds = fl.open(folder)
+    if damage == "later":
+        os.utime(shard, (1, 1))
+    elif damage == "gone":
+        shard.unlink()
+    with pytest.raises(fl.DataError, match=f"shard.00011.mds.*{message}"):
+        ds.take(range(400))

@@ -288,6 +288,15 @@ class ShardCatalog:
         """Returns the size of a shard's table, in which the row count and each offset take four bytes."""
         return 8 + 4 * int(self.rows[shard])
 
+    def noted_file(self, shard: int) -> tuple[str, Stat] | None:
+        """Returns the path and noted version of a shard that is one local, uncompressed file of the right size."""
+        number, schema = bisect_right(self.firsts, shard) - 1, self.schema(shard)
+        if schema.codec or schema.format != "mds" or not (folder := self.folders[number]).store.is_local:
+            return None
+        name, _ = self.indexes[number].file(DATA, RAW, shard - self.firsts[number])
+        version = self.versions[number].noted.get(name)
+        return (f"{folder.path}/{name}", version) if version and version.size == self.sizes[shard] else None
+
     def file(self, shard: int, part: int) -> FileContents:
         """Describes a part of a shard. Its compressed form comes first, since that is the one that its writer left."""
         folder = bisect_right(self.firsts, shard) - 1

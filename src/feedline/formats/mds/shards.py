@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from feedline import native
+from feedline._locks import ProcessLock
 from feedline.formats.mds.index import DATA, META, RAW, ZIPPED, ShardCatalog
 from feedline.native import Ints, Region
 from feedline.order.grouping import groups
@@ -22,10 +23,11 @@ from feedline.storage.faults import Changed, FileFault, Garbled, Missing, Unreac
 from feedline.storage.fetching import FileContents, StoredForm, blank_copy, joined_spans, new_hasher, read_span
 from feedline.storage.stores.base import Span, Stat
 from feedline.storage.stores.changes import OpenFile, OpenFiles
-from feedline.storage.stores.local import map_file
+from feedline.storage.stores.local import blocks_read, map_file, start_reading_ends
 from feedline.storage.threads import count_fetched, in_parallel
 
 _MOST_SHARDS_AT_ONCE = 1024
+_MANY_TO_OPEN = 8
 _ALWAYS_HASHED = 64 << 20  # bytes in a dataset that is read in place; a larger one would be slow to start
 _WORTH_KEEPING = 1 << 20  # bytes in a file whose check takes longer than looking up the result
 
@@ -57,11 +59,15 @@ class WholeShards(FileBlocks[Region]):
 
     def __init__(self, catalog: ShardCatalog, cache: Cache | None, since: float, copy_local: bool) -> None:
         self.catalog, self._copy_local, self._checks = catalog, copy_local, ContentChecks(catalog, cache)
+        self._has_hashes, self._opening = any(index.has_hashes for index in catalog.indexes), ProcessLock()
         self._is_small = int(catalog.sizes.sum()) <= _ALWAYS_HASHED
         self.open_files = [OpenFiles(len(catalog.rows)) for _ in (DATA, META)]
         is_remote = not all(folder.store.is_local for folder in catalog.folders)
         sizes = np.concatenate([self._fetched_sizes(folder) for folder in range(len(catalog.folders))])
         self._in_place = sizes == 0
+        # Only a whole shard can be decompressed, or checked against its hash.
+        is_plain = not self._has_hashes and not any(schema.codec for schema in catalog.schemas)
+        self._by_range = RangedShards(catalog, cache) if is_remote and is_plain and not copy_local else None
         wants_disk = cache is not None and (cache.chosen or copy_local or is_remote)
         in_memory = not wants_disk and memory_budget().set_aside(self, self, int(sizes.sum()))
         region_count = len(catalog.indexes[0].sizes) * int(np.count_nonzero(catalog.rows))
@@ -80,7 +86,35 @@ class WholeShards(FileBlocks[Region]):
         return sizes
 
     def regions(self, shards: Ints, which: Ints, rows: Ints, part: int) -> tuple[Region, ...]:
-        return self.get_many((2 * shards + part).tolist())
+        if self._by_range:
+            size = int((self.catalog.sizes[shards] // self.catalog.rows[shards])[which].sum())
+            if self.takes_first_rows(2 * shards[which] + part, size):
+                return self._by_range.regions(shards, which, rows, part)
+        keys, held = (2 * shards + part).tolist(), self.block_cache.held
+        if len(held) < self._key_count and not self.total and sum(key not in held for key in keys) >= _MANY_TO_OPEN:
+            with self._opening:  # two threads would hand each other the GIL at every system call
+                self._open_together([key // 2 for key in keys if key not in held])
+        return self.get_many(keys)
+
+    def _open_together(self, shards: list[int]) -> None:
+        """Maps local shards in far less time than `load` takes. It leaves to `load` any that raises a doubt."""
+        files = {shard: file for shard in shards if (file := self.catalog.noted_file(shard)) and self._is_sure(shard)}
+        mapped, before = {}, blocks_read()
+        for number, (shard, (path, version)) in enumerate(files.items()):
+            if number == _MANY_TO_OPEN // 2 and blocks_read() > before:  # a cold disk is quicker if asked for all
+                start_reading_ends(path for path, _ in list(files.values())[number:])
+            with contextlib.suppress(FileFault):
+                mapped[shard] = map_file(path, version)
+        with contextlib.suppress(native.ReadFault):
+            counts = _row_counts(tuple(region for region, _ in mapped.values()))
+            for (shard, (region, file)), count in zip(mapped.items(), counts, strict=True):
+                if count == self.catalog.rows[shard]:
+                    self.open_files[DATA].files[shard] = file
+                    self.block_cache.keep(2 * shard + DATA, region, {file_budget(): 1})
+
+    def _is_sure(self, shard: int) -> bool:
+        """Tells whether a shard's version is enough to go by, or its hash must be checked."""
+        return not (self._has_hashes and (self._is_small or self._checks.mismatch_near(shard)))
 
     def region(self, shard: int, part: int) -> Region:
         return self.get(2 * shard + part)
@@ -250,13 +284,18 @@ def _raw_path(file: FileContents) -> str | None:
     return location.path if location.store.is_local and os.path.exists(location.path) else None
 
 
+def _row_counts(tables: tuple[Region, ...]) -> list[int]:
+    which, counts = np.arange(len(tables)), np.empty(4 * len(tables), np.uint8)
+    native.gather(tables, which, np.zeros_like(which), np.full_like(which, 4), counts)
+    return list(counts.view("<u4").tolist())
+
+
 def row_count_problem(table: Region, catalog: ShardCatalog, shard: int) -> str | None:
-    count = np.empty(4, np.uint8)
     try:
-        native.gather((table,), np.array([0]), np.array([0]), np.array([4]), count)
+        (rows,) = _row_counts((table,))
     except native.ReadFault as fault:
         return str(fault)
-    rows, expected = int(count.view("<u4")[0]), int(catalog.rows[shard])
+    expected = int(catalog.rows[shard])
     return None if rows == expected else f"it holds {rows:,} rows, where the index says {expected:,}"
 
 

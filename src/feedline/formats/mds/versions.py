@@ -62,8 +62,10 @@ class ShardVersions:
 
     def require_same(self, name: str, found: Stat) -> None:
         """Raises a fault unless a file of this version is the one that the index meant on opening."""
+        if found == (known := self.noted.get(name) or self._seen.get(name)):
+            return
         url = (self._folder / name).url
-        if known := self.noted.get(name) or self._seen.get(name):
+        if known:
             require_version(url, found, known)
             return
         try:

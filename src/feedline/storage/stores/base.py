@@ -54,6 +54,8 @@ class Stat(NamedTuple):
         A local file must have the same mtime, and either the same inode or the same ctime. FUSE mounts renumber an
         unchanged file, and chmod moves its ctime, but a file that has taken its place differs in both.
         """
+        if tag == self.tag:
+            return True
         if BEFORE_INODE not in tag:
             return _comparable(self.tag) == _comparable(tag)
         (mtime, ctime, inode), other = (each.replace(BEFORE_INODE, " ").split() for each in (self.tag, tag))

@@ -1,15 +1,18 @@
 """Local files."""
 
 import os
+import resource
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 from feedline import native
 from feedline.native import Region
 from feedline.storage.faults import FileFault, Missing
 from feedline.storage.stores.base import BEFORE_INODE, CHUNK, TABLE_LOGS, Listing, Span, Stat, Store, is_hidden
 from feedline.storage.stores.changes import OpenFile, require_version
+
+_END = 1 << 16  # bytes
 
 
 @contextmanager
@@ -39,6 +42,19 @@ def map_file(path: str, version: Stat) -> tuple[Region, OpenFile]:
     with opened(path) as (fd, status):
         require_version(path, stat_of(status), version)
         return native.map_file(fd, version.size), OpenFile.of(path, status)
+
+
+def blocks_read() -> int:
+    """Returns how much this process has had to read from disks, rather than from the page cache."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+
+
+def start_reading_ends(paths: Iterable[str]) -> None:
+    """Has the kernel begin to read the first and last pages of some files, on systems that take such advice."""
+    for path in paths if hasattr(os, "posix_fadvise") else ():
+        with suppress(FileFault), opened(path) as (fd, status):  # whoever reads the file gets the error
+            for start in {0, max(status.st_size - _END, 0)}:
+                os.posix_fadvise(fd, start, _END, os.POSIX_FADV_WILLNEED)
 
 
 def stat_of(status: os.stat_result) -> Stat:
