@@ -48,3 +48,21 @@ def test_damaged_clips_name_their_rows_and_are_masked():
         ds.take(range(4))
     (batch,) = fl.Loader(ds, 4, on_error="mask")
     assert batch["_valid"].tolist() == [True, False, False, False]
+
+
+@pytest.mark.parametrize("format", ["WAV", "AIFF", "AU", "W64", "RF64", "OGG", "MP3"])
+def test_a_clip_that_is_cut_short_is_a_bad_row(format):
+    samples = np.random.default_rng(0).uniform(-0.1, 0.1, 48_000)
+    pytest.importorskip("soundfile").write(file := io.BytesIO(), samples, 16_000, format=format)
+    whole = file.getvalue()
+    ds = fl.from_arrays({"audio": [whole, whole[: len(whole) * 2 // 3]]}).map_batches(DecodeAudio())
+    assert len(ds[0]["audio"]) == 48_000
+    with pytest.raises(fl.DataError, match="row 1.*cut short"):
+        ds[1]
+
+
+def test_a_wav_that_was_written_to_a_pipe_has_no_size():
+    pytest.importorskip("soundfile").write(file := io.BytesIO(), np.zeros(100), 16_000, format="WAV")
+    data = bytearray(file.getvalue())
+    data[4:8] = data[40:44] = b"\xff" * 4
+    assert len(fl.from_arrays({"audio": [bytes(data)]}).map_batches(DecodeAudio())[0]["audio"]) == 100

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
@@ -24,6 +25,8 @@ from feedline.storage.threads import usable_cores
 _DEFAULT_THREADS = 8  # at most; beyond that they mostly wait for the GIL
 _HIGHEST_RATE = 1 << 20
 _FRAMES_PER_READ = 1 << 20
+_SIZE_IN_LOG = re.compile(r"^ *(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
+_UNKNOWN_SIZE = 0x7F000000  # a writer to a pipe cannot go back to its header, and leaves at least this there
 
 
 class Undecoded(Transformed):
@@ -165,6 +168,8 @@ class DecodeAudio(FileDecoder):
                 parts = [file.read(_FRAMES_PER_READ, "float32", always_2d=True)]
                 while len(parts[-1]) == _FRAMES_PER_READ:
                     parts.append(file.read(_FRAMES_PER_READ, "float32", always_2d=True))
+                if _is_cut_short(file, sum(map(len, parts)), data):
+                    raise ValueError("the file is cut short")
         except soundfile.LibsndfileError as error:  # its own text has an address in memory
             raise ValueError(error.error_string) from error
         samples = np.concatenate(parts) if len(parts) > 1 else parts[0]
@@ -172,3 +177,11 @@ class DecodeAudio(FileDecoder):
             samples = samples[:, 0] if file.channels == 1 else sum(samples.T) / np.float32(file.channels)
         rate = self._rate or file.samplerate
         return samples if rate == file.samplerate else soxr.resample(samples, file.samplerate, rate), rate
+
+
+def _is_cut_short(file: Any, frames: int, data: bytes) -> bool:
+    """libsndfile reads such a file as a shorter clip, which would no longer match its transcript. Only its log tells."""
+    if file.format == "MP3":  # without a Xing header, its length is only an estimate
+        return frames < 0.99 * file.frames and re.search(rb"(Xing|Info)\0\0\0", data) is not None
+    sizes = _SIZE_IN_LOG.findall(log := file.extra_info)
+    return "lacks an end-of-stream" in log or any(int(found) + 1 < int(told) < _UNKNOWN_SIZE for told, found in sizes)
