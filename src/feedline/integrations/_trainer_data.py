@@ -1,8 +1,11 @@
 """Loaders as the Hugging Face Trainer takes them."""
 
+import copy
+import math
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +17,9 @@ from feedline.dataset.pack.documents import POSITIONS, SEGMENTS, TOKENS
 from feedline.dataset.pad import IGNORED_LABEL
 from feedline.dataset.stage import VALID, Request
 from feedline.errors import ConfigError
+from feedline.integrations._other_trainers import Repeats, Row, replaced
 from feedline.integrations._packed_inputs import transformers_model_in
+from feedline.integrations._resuming import steps_left
 from feedline.loader.batches import Collate
 from feedline.loader.loader import EvalLoader, Internals, Loader
 
@@ -120,17 +125,120 @@ def _keeps_tokens(batch: Mapping[str, Any], tokens: np.ndarray | None) -> bool:
     return bool((collated == tokens).all() or (((collated == tokens) | is_label).all() and not np.all(is_label)))
 
 
+def gathering_unevenly(accelerator: Any) -> AbstractContextManager[None]:
+    """Lets ranks gather tensors of unequal lengths. A trainer does that for its logs, even in a short step."""
+    gather = accelerator.gather
+
+    def gathered(tensor: Any) -> Any:
+        if not tensor.ndim:
+            return gather(tensor)
+        lengths = gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
+        filled = torch.cat([tensor, tensor.new_zeros(max(lengths) - len(tensor), *tensor.shape[1:])])
+        by_rank = gather(filled).unflatten(0, (len(lengths), max(lengths)))
+        return torch.cat([values[:length] for values, length in zip(by_rank, lengths, strict=True)])
+
+    return replaced(accelerator, gather=lambda values: recursively_apply(gathered, values))
+
+
 class TrainingBatches:
     """It has no `set_epoch`: the loader knows its epoch, and after a change of data the Trainer does not."""
 
+    steps_per_read = 1  # the Trainer's steps in each of the loader's
+
     def __init__(self, loader: Loader, adapt: Adapt) -> None:
         self.loader, self.dataset, self._adapt = loader, Internals(loader).dataset, adapt
+        self._first_step = 0  # the Trainer's step at the loader's step 0, which is later after a change of data
+        self._steps_done = 0  # of the loader's next step, by a run that was resumed within it
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self._adapt, self.loader)
+
+    def start(self, step: int, goes_on: bool) -> int:
+        """Takes the loader's place for that of the Trainer's `step`, and returns the Trainer's steps left in the epoch.
+
+        `goes_on` tells whether the steps before it count as part of this run.
+        """
+        self._steps_done = step % self.steps_per_read if goes_on else 0
+        self._first_step = step - self._steps_done - self.loader.step * self.steps_per_read
+        return steps_left(self.loader) * self.steps_per_read - self._steps_done
+
+    def state_at(self, step: int) -> bytes:
+        """Returns the loader's state for the Trainer's step. It may have given batches that are not yet trained on."""
+        internals = Internals(self.loader)
+        here, trained = internals.cursor, (step - self._first_step) // self.steps_per_read
+        if (here.step, here.delivered) <= (trained, 0):
+            return self.loader.get_state()
+        self.loader.seek(trained)
+        state = self.loader.get_state()
+        internals.cursor = here
+        return state
+
+
+class Groups(NamedTuple):
+    """This gives one rank its part of a batch in which each row comes several times, as GRPO needs.
+
+    A group of copies may span ranks, so every rank reads all the rows.
+    """
+
+    copies: int
+    rank: int
+    world_size: int
+
+    def own_rows(self, rows: list[Row]) -> list[Row]:
+        """A short batch is filled up with whole groups from its start, until it divides among the ranks."""
+        unit = self.world_size // math.gcd(self.copies, self.world_size)
+        share = math.ceil(len(rows) / unit) * unit * self.copies // self.world_size
+        places = range(self.rank * share, (self.rank + 1) * share)
+        return [copy.deepcopy(rows[place // self.copies % len(rows)]) for place in places]
+
+
+class RepeatedBatches(TrainingBatches):
+    """These are the batches of TRL's `RepeatSampler`. Each generation batch is read once, and given several times.
+
+    A step of the loader holds the fewest generation batches that fill whole steps of the Trainer.
+    """
+
+    def __init__(self, loader: Loader, adapt: Adapt, times: int, accumulated: int) -> None:
+        super().__init__(loader, adapt)
+        self._times, self._accumulated = times, accumulated
+        self.steps_per_read = math.lcm(times, accumulated) // accumulated
+
+    @staticmethod
+    def prompts_per_read(repeats: Repeats, accumulated: int) -> int:
+        return repeats.prompts * math.lcm(repeats.times, accumulated) // repeats.times
+
+    def __len__(self) -> int:
+        return len(self.loader) * self._times
+
+    def __iter__(self) -> Iterator[Any]:
+        given, self._steps_done = self._steps_done * self._accumulated, 0
+        return map(self._adapt, islice((batch for batch in self.loader for _ in range(self._times)), given, None))
+
+
+class RepeatedEvaluation:
+    """This gives a trainer the batches of `RepeatSampler` to evaluate."""
+
+    def __init__(self, loader: Loader, adapt: Adapt, accelerator: Any) -> None:
+        self.loader, self.dataset = loader, Internals(loader).dataset
+        self._adapt, self._accelerator, self._own_rows = adapt, accelerator, 0
+
+    is_short = False  # every rank has as many rows as the others
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.loader.seek(0)
+        for batch in map(self._adapt, self.loader):
+            self._own_rows = len(batch)
+            yield batch
+
+    def gather(self, values: Any) -> Any:
+        """The Trainer gives a batch's loss once for each row of a full batch."""
+        return self._accelerator.gather(recursively_apply(lambda tensor: tensor[: self._own_rows], values))
 
 
 class EvaluationBatches:

@@ -1,10 +1,10 @@
-"""For the Hugging Face Trainer."""
+"""For the Hugging Face Trainer, and the trainers of TRL and sentence-transformers that extend it."""
 
 import inspect
 import math
 import warnings
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -17,28 +17,52 @@ require("accelerate", "transformers", __name__)
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.trainer_utils import RemoveColumnsCollator
 
 from feedline.dataset.dataset import Dataset, stage_of
 from feedline.dataset.labels import CausalLM, shifted_labels_error
 from feedline.dataset.pack.documents import BOUNDS, SEGMENTS
 from feedline.dataset.stage import VALID
 from feedline.errors import ConfigError, ShortStepError, StateError
+from feedline.integrations._other_trainers import (
+    SENTENCE_TRANSFORMERS,
+    TRL,
+    Batching,
+    Preparation,
+    TrlCollator,
+    View,
+    batching_of,
+    is_from,
+    refusal,
+    refusing_changes,
+    replaced,
+    rows_of,
+    uncollated,
+    unviewed,
+    viewed,
+    without_excluded,
+)
 from feedline.integrations._packed_inputs import packed_inputs, transformers_model_in
 from feedline.integrations._resuming import OnNewData, checked_policy, resume, steps_left
 from feedline.integrations._trainer_data import (
     PACK_COLUMNS,
     Adapt,
     EvaluationBatches,
+    Groups,
     PackCollator,
     PackInputs,
+    RepeatedBatches,
+    RepeatedEvaluation,
     TrainingBatches,
     as_collated,
     check_unshifted,
+    gathering_unevenly,
     has_pack_columns,
     refusing_dropped_inputs,
     with_pad_id,
 )
-from feedline.loader.loader import BaseLoader, EvalLoader, Loader
+from feedline.loader.batches import Collate
+from feedline.loader.loader import BaseLoader, EvalLoader, Internals, Loader
 from feedline.loader.state import from_bytes
 
 __all__ = ["Trainer", "TrainerMixin", "packed_inputs"]
@@ -51,6 +75,10 @@ _OPTIONS = ("prefetch", "workers", "locality")
 class TrainerMixin:
     """Put it before any Trainer class, whose datasets may then be feedline's. Other datasets work as before.
 
+        class Mine(TrainerMixin, trl.SFTTrainer): ...
+
+    A trainer is refused if it chooses its rows in a way that the dataset's own order would replace.
+
     Args:
         loader_options: `prefetch`, `workers` or `locality`, for the loaders. The Trainer's arguments set the rest.
         on_new_data: What to do with a checkpoint for other data: "error", "restart" or "remix".
@@ -59,6 +87,11 @@ class TrainerMixin:
     args: Any
     state: Any
     accelerator: Any
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
+            raise ConfigError(f"TrainerMixin must come first: class {cls.__name__}(TrainerMixin, ...).")
 
     def __init__(
         self,
@@ -77,9 +110,41 @@ class TrainerMixin:
             raise ConfigError(f"loader_options takes {listed(_OPTIONS)}, not {listed(unknown)}.")
         self.loader: Loader | None = None
         """The training loader, once `train` has begun."""
-        self._evaluating: EvaluationBatches | None = None
-        self._steps_ahead = 0  # the loader's steps less the Trainer's, which differ after a change of data
-        super().__init__(*args, **options)
+        self._training: TrainingBatches | None = None
+        self._evaluating: EvaluationBatches | RepeatedEvaluation | None = None
+        self._is_uneven = False  # whether the ranks' batches may differ in size in this training step
+        self._preparation: Preparation | None = None
+        if self._insists_on_datasets:
+            self._init_on_views(args, options)
+        else:
+            super().__init__(*args, **options)
+
+    @property
+    def _insists_on_datasets(self) -> bool:
+        """Whether the trainer takes only the classes of the datasets library, and so is shown views of ours."""
+        return is_from(self, TRL) or is_from(self, SENTENCE_TRANSFORMERS)
+
+    def _init_on_views(self: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        with refusing_changes(self):
+            self._base.__init__(*map(viewed, args), **{name: viewed(value) for name, value in options.items()})
+        self.train_dataset, self.eval_dataset = unviewed(self.train_dataset), unviewed(self.eval_dataset)
+        if _is_ours(options.get("train_dataset")) and self.train_dataset is not options["train_dataset"]:
+            raise refusal(self, "it trains on a dataset that it makes itself")
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **options: Any) -> Any:
+        """TRL tokenizes a whole dataset here. One of ours gets the same preparation later, batch by batch."""
+        prepare = self._base._prepare_dataset
+        if self._preparation is None and is_from(self, TRL):
+            self._preparation = Preparation(lambda rows: prepare(rows, *args, **options), set(next(iter(dataset))))
+        return dataset if isinstance(dataset, View) else prepare(dataset, *args, **options)
+
+    def add_model_card_callback(self: Any, *args: Any, **options: Any) -> None:
+        """sentence-transformers describes its datasets here, which it can do only for Arrow tables."""
+        ours = [
+            name for name in ("train_dataset", "eval_dataset") if unviewed(vars(self)[name]) is not vars(self)[name]
+        ]
+        with replaced(self, **dict.fromkeys(ours)):
+            self._base.add_model_card_callback(*args, **options)
 
     @property
     def _base(self) -> Any:
@@ -93,70 +158,101 @@ class TrainerMixin:
             if self.loader is not None:
                 self.loader.close()
 
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **options: Any) -> Any:
+        with refusing_changes(self):
+            shown = viewed(eval_dataset) if self._insists_on_datasets else eval_dataset
+            return self._base.evaluate(shown, *args, **options)
+
     def get_train_dataloader(self: Any) -> Any:
-        self.loader = None
-        if not _is_ours(ds := self.train_dataset):
+        self.loader = self._training = None
+        if isinstance(ds := self.train_dataset, dict) and any(map(_is_ours, ds.values())):
+            remedy = "Make one dataset of them with fl.mix, whose group_size= keeps each batch to one source"
+            raise refusal(self, "it was given a dict of them to train on", remedy)
+        if not _is_ours(ds):
             return self._base.get_train_dataloader()
-        self._check_order(ds)
-        options, size = self._options(ds), self._train_batch_size
-        step = size * self.args.gradient_accumulation_steps * options["world_size"]
-        last: Any = "drop" if self.args.dataloader_drop_last else "short"
+        if self._preparation:
+            self._preparation.check(self, ds)
+        batching = batching_of(self, ds, self._own_train_dataloader)
+        self._check_order(ds, batching)
+        self._training = (self._repeated_batches if batching.repeats else self._training_batches)(ds, batching)
+        self.loader = self._training.loader
+        return self._training
+
+    def _own_train_dataloader(self, dataset: Any) -> Any:
+        with replaced(self, train_dataset=dataset):
+            return self._base.get_train_dataloader()
+
+    def _training_batches(self: Any, ds: Dataset, batching: Batching) -> TrainingBatches:
+        ds, options, adapt = self._reading(ds, batching)
+        step = batching.size * self.args.gradient_accumulation_steps * options["world_size"]
+        last: Any = "drop" if batching.drops_last else "short"
         try:
-            self.loader = Loader(ds, size, global_batch_size=step, last=last, **options)
+            return TrainingBatches(Loader(ds, batching.size, global_batch_size=step, last=last, **options), adapt)
         except ShortStepError as error:
             raise ConfigError(f"{error.problem} Set dataloader_drop_last=True.") from None
-        return TrainingBatches(self.loader, self._adapter(ds))
+
+    def _repeated_batches(self: Any, ds: Dataset, batching: Batching) -> RepeatedBatches:
+        """Like TRL's sampler, it leaves out the prompts at an epoch's end that do not fill a batch."""
+        repeats, accumulated = batching.repeats, self.args.gradient_accumulation_steps
+        assert repeats
+        prompts, options, adapt = self._reading_groups(ds, batching, repeats.copies)
+        if prompts != repeats.prompts:
+            raise refusal(self, f"its sampler repeats {repeats.prompts} rows at a time, and its batches hold {prompts}")
+        if (step := RepeatedBatches.prompts_per_read(repeats, accumulated)) > len(ds):
+            raise ConfigError(f"A step needs {step:,} prompts, but the dataset has {len(ds):,}. Use a smaller batch.")
+        loader = Loader(ds, prompts, global_batch_size=step, last="drop", **options)
+        return RepeatedBatches(loader, adapt, repeats.times, accumulated)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader if self.loader is not None else self._base.get_resumed_dataloader(dataloader, num_batches)
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, *args: Any, **options: Any) -> Any:
         """The loader ends the epoch. After a change of batch size, the Trainer would misjudge its last step."""
-        most = num_batches if self.loader is None else self.args.gradient_accumulation_steps
-        return self._base.get_batch_samples(epoch_iterator, most, *args, **options)
+        if self.loader is not None:
+            num_batches = self.args.gradient_accumulation_steps
+            self._is_uneven = steps_left(self.loader) == 1 or Internals(self.loader).stage.traits.is_bucketed
+        return self._base.get_batch_samples(epoch_iterator, num_batches, *args, **options)
 
     def get_eval_dataloader(self: Any, eval_dataset: Any = None) -> Any:
         ds = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
-        ds = self.eval_dataset if ds is None else ds
-        return self._evaluation(ds) if _is_ours(ds) else self._base.get_eval_dataloader(eval_dataset)
+        ds = self.eval_dataset if ds is None else unviewed(ds)
+        own_loader = self._base.get_eval_dataloader
+        return self._evaluation(ds, own_loader) if _is_ours(ds) else own_loader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        if _is_ours(test_dataset):
-            return self._evaluation(test_dataset)
-        return self._base.get_test_dataloader(test_dataset)
+        own_loader = self._base.get_test_dataloader
+        return self._evaluation(test_dataset, own_loader) if _is_ours(test_dataset) else own_loader(test_dataset)
 
     def evaluation_loop(self: Any, dataloader: Any, *args: Any, **options: Any) -> Any:
-        if not isinstance(dataloader, EvaluationBatches):
+        if not isinstance(dataloader, EvaluationBatches | RepeatedEvaluation):
             return self._base.evaluation_loop(dataloader, *args, **options)
-        gather = self.gather_function
-        self.gather_function, self._evaluating = dataloader.gather, dataloader
-        try:
-            with dataloader.loader:
-                return self._base.evaluation_loop(dataloader, *args, **options)
-        finally:
-            self.gather_function, self._evaluating = gather, None
+        with replaced(self, gather_function=dataloader.gather, _evaluating=dataloader), dataloader.loader:
+            return self._base.evaluation_loop(dataloader, *args, **options)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
-        with self._checking_calls(model, inputs):
+        with self._step_on(model, inputs, self._is_uneven):
             return self._base.training_step(model, inputs, *args, **options)
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
         """In a short step each rank's loss must be the mean of its own rows, since that is how it is weighted."""
-        averages = self.args.average_tokens_across_devices
-        if self._evaluating is not None and self._evaluating.is_short:
-            self.args.average_tokens_across_devices = False
-        try:
-            with self._checking_calls(model, inputs):
-                return self._base.prediction_step(model, inputs, *args, **options)
-        finally:
-            self.args.average_tokens_across_devices = averages
+        is_short = self._evaluating is not None and self._evaluating.is_short
+        averages = self.args.average_tokens_across_devices and not is_short
+        with (
+            replaced(self.args, average_tokens_across_devices=averages),
+            self._step_on(model, inputs, is_short),
+        ):
+            return self._base.prediction_step(model, inputs, *args, **options)
 
-    def _checking_calls(self: Any, model: Any, inputs: Any) -> AbstractContextManager[None]:
-        """A subclass that computes the loss itself may hand the model only the inputs that it knows of."""
-        has_own_loss = type(self).compute_loss is not transformers.Trainer.compute_loss
-        if has_own_loss and isinstance(inputs, PackInputs):
-            return refusing_dropped_inputs(model, inputs)
-        return nullcontext()
+    @contextmanager
+    def _step_on(self: Any, model: Any, inputs: Any, is_uneven: bool) -> Iterator[None]:
+        """A subclass that computes the loss itself may drop inputs that it does not know, or gather a value by row."""
+        with ExitStack() as stack:
+            if type(self).compute_loss is not transformers.Trainer.compute_loss:
+                if isinstance(inputs, PackInputs):
+                    stack.enter_context(refusing_dropped_inputs(model, inputs))
+                if is_uneven and self.args.world_size > 1:
+                    stack.enter_context(gathering_unevenly(self.accelerator))
+            yield
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         """The Trainer would add up a pack's mask, which marks pairs of tokens, as if it marked tokens."""
@@ -169,12 +265,12 @@ class TrainerMixin:
     ) -> Any:
         """Returns the epoch to start in and its batches done, which the Trainer would work out from its step."""
         place = self._base._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, *args)
-        if (loader := self.loader) is None:
+        if (batches := self._training) is None:
             return place
         if checkpoint is not None and not self.args.ignore_data_skip:
-            self._load_loader(loader, Path(checkpoint, _STATE_FILE))
-        self._steps_ahead = loader.step - self.state.global_step
-        epoch, done = loader.epoch, max(steps_per_epoch - steps_left(loader), 0)
+            self._load_loader(batches.loader, Path(checkpoint, _STATE_FILE))
+        left = batches.start(self.state.global_step, goes_on=not self.args.ignore_data_skip)
+        epoch, done = batches.loader.epoch, max(steps_per_epoch - left, 0)
         if self.state.global_step >= max_steps:  # the Trainer would take one step before it noticed
             epoch = epochs
         elif self.args.max_steps > 0:  # leave its loop enough epochs to get there
@@ -192,18 +288,13 @@ class TrainerMixin:
 
     def _save_checkpoint(self: Any, model: Any, trial: Any, *args: Any, **options: Any) -> None:
         """The loader's state goes first, so a checkpoint that the Trainer has finished always has it."""
-        if (loader := self.loader) is not None and self.args.should_save:
+        if self._training is not None and self.args.should_save:
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
             folder.mkdir(parents=True, exist_ok=True)
-            step, trained = loader.step, self.state.global_step + self._steps_ahead
-            if step > trained:  # on a signal, the Trainer saves with a step's batches drawn but not yet trained on
-                loader.seek(trained)
-            (folder / _STATE_FILE).write_bytes(loader.get_state())
-            if step > trained:
-                loader.seek(step)
+            (folder / _STATE_FILE).write_bytes(self._training.state_at(self.state.global_step))
         self._base._save_checkpoint(model, trial, *args, **options)
 
-    def _evaluation(self, ds: Dataset) -> EvaluationBatches:
+    def _evaluation(self: Any, ds: Dataset, own_loader: Callable[[Any], Any]) -> EvaluationBatches | RepeatedEvaluation:
         if self.args.eval_use_gather_object:
             raise ConfigError("eval_use_gather_object=True cannot leave out filler rows. Return tensors instead.")
         if stage_of(ds).traits.is_bucketed:
@@ -211,61 +302,103 @@ class TrainerMixin:
                 "The Trainer gathers predictions by a fixed batch size, and bucketed batches differ. Evaluate on the "
                 "dataset from before bucket."
             )
-        loader = EvalLoader(ds, self.args.eval_batch_size, **{**self._options(ds), "locality": False})
-        return EvaluationBatches(loader, self._adapter(ds), self.accelerator)
+        batching = batching_of(self, ds, own_loader)
+        if batching.repeats:
+            prompts, options, adapt = self._reading_groups(ds, batching, batching.repeats.copies)
+            return RepeatedEvaluation(Loader(ds, prompts, **options), adapt, self.accelerator)
+        ds, options, adapt = self._reading(ds, batching)
+        return EvaluationBatches(
+            EvalLoader(ds, batching.size, **options | {"locality": False}), adapt, self.accelerator
+        )
 
-    def _check_order(self, ds: Dataset) -> None:
+    def _check_order(self, ds: Dataset, batching: Batching) -> None:
         strategy = getattr(self.args, "train_sampling_strategy", "random")
         if strategy not in ("random", "sequential"):
             raise ConfigError(
                 f"A feedline dataset has its own order, so train_sampling_strategy={strategy!r} cannot apply. "
                 "Leave it out. To spare padding, use ds.pack or ds.bucket."
             )
-        if strategy == "random" and not stage_of(ds).traits.varies_by_epoch:
+        if strategy == "random" and batching.shuffles and not stage_of(ds).traits.varies_by_epoch:
             warnings.warn(
                 "The Trainer does not shuffle a feedline dataset, and this one has the same order in every epoch. "
                 "Pass ds.shuffle(seed=0), or set train_sampling_strategy='sequential' if that is meant.",
                 stacklevel=3,
             )
 
-    def _options(self: Any, ds: Dataset) -> dict[str, Any]:
+    def _options(self: Any) -> dict[str, Any]:
         if self.accelerator.split_batches:
             raise ConfigError("split_batches does not apply to a feedline dataset. Give each device's own batch size.")
         if self.get_sp_size() > 1:
             raise ConfigError("DeepSpeed's sequence parallelism needs a torch DataLoader, not a feedline dataset.")
         peers = self.get_tp_size() * self.get_cp_size()  # these axes are the innermost
-        collate = None if self._stacks(ds) else self._get_collator_with_removed_columns(self.data_collator)
-        if collate is not None and self._needs_packed_inputs():
-            collate = PackCollator(collate, _is_packed(ds))
         rank, world_size = self.args.process_index // peers, self.args.world_size // peers
-        return {"rank": rank, "world_size": world_size, "output": "torch", "collate": collate, **self._loader_options}
+        return {"rank": rank, "world_size": world_size, "output": "torch", **self._loader_options}
 
-    def _stacks(self: Any, ds: Dataset) -> bool:
-        """Whether the loader stands in for a collator that the Trainer chose.
+    def _reading(self: Any, ds: Dataset, batching: Batching) -> tuple[Dataset, dict[str, Any], Adapt]:
+        """Returns the dataset to read, the loader's options, and what turns its batches into the model's inputs."""
+        self._set_signature_columns_if_needed()
+        options, collate = self._options(), batching.collate
+        holds_packs = self._preparation is not None and (_is_packed(ds) or has_pack_columns(dict.fromkeys(ds.columns)))
+        if self._preparation and getattr(self.args, "packing", False) and not holds_packs:
+            raise refusal(self, "packing=True packs a whole dataset", "Use ds.tokenize(...).pack(length) instead")
+        if self._stacks(ds, collate, holds_packs):
+            if holds_packs and "labels" not in ds.columns:
+                ds = ds.map_batches(CausalLM())
+            return ds, options, self._adapter(ds, stacks=True)
+        if is_from(self, SENTENCE_TRANSFORMERS):  # its collator uses the model, as evaluators do in this thread
+            return ds, options | {"collate": uncollated}, lambda batch: collate(rows_of(self, batch))
+        if self._preparation:
+            collate = TrlCollator(self, ds, collate, self._preparation)
+        if self._needs_packed_inputs():
+            collate = PackCollator(collate, _is_packed(ds))
+        return ds, options | {"collate": collate}, self._adapter(ds, stacks=False)
 
-        With a tokenizer it chooses one that pads tokens but not labels. Packs and padded rows need neither.
+    def _reading_groups(self: Any, ds: Dataset, batching: Batching, copies: int) -> tuple[int, dict[str, Any], Adapt]:
+        """Returns the prompts in a batch over all ranks, and the options and adapter of a loader for them all."""
+        options = self._options()
+        groups = Groups(copies, options["rank"], options["world_size"])
+        prompts, rest = divmod(batching.size * groups.world_size, copies)
+        if rest:
+            raise ConfigError(f"A batch of {batching.size * groups.world_size} rows does not hold groups of {copies}.")
+        if self._preparation:
+            raise refusal(self, "it both prepares its rows and repeats them")
+
+        def adapt(batch: Any) -> Any:
+            return batching.collate(groups.own_rows(rows_of(self, batch)))
+
+        return prompts, options | {"rank": 0, "world_size": 1, "collate": uncollated}, adapt
+
+    def _stacks(self: Any, ds: Dataset, collate: Collate, holds_packs: bool) -> bool:
+        """Whether the loader stands in for a collator that the trainer chose.
+
+        With a tokenizer the Trainer chooses one that pads tokens but not labels. Packs and padded rows need neither.
+        TRL's would take a pack for one document.
         """
-        pads = self.data_collator == transformers.DataCollatorWithPadding(self.processing_class)
-        return self.data_collator is transformers.default_data_collator or (
-            pads and (_is_packed(ds) or stage_of(ds).traits.is_padded)
-        )
+        collator = collate.data_collator if isinstance(collate, RemoveColumnsCollator) else collate
+        if holds_packs and type(collator).__module__ == "trl.trainer.sft_trainer":
+            return True
+        pads = collator == transformers.DataCollatorWithPadding(self.processing_class)
+        is_full = _is_packed(ds) or stage_of(ds).traits.is_padded
+        is_default = collator is transformers.default_data_collator or (pads and is_full)
+        return is_default and (is_full or not self._preparation)
 
     def _needs_packed_inputs(self: Any) -> bool:
         """Whether the model is a transformers model that does not read the documents' bounds from a batch itself."""
         parameters = inspect.signature(self.model.forward).parameters
         return transformers_model_in(self.model) is not None and SEGMENTS not in parameters and BOUNDS not in parameters
 
-    def _adapter(self: Any, ds: Dataset) -> Adapt:
+    def _adapter(self: Any, ds: Dataset, stacks: bool) -> Adapt:
         """Returns the function that turns a loader's batch into the model's inputs."""
-        stacks, is_packed, separates = self._stacks(ds), _is_packed(ds), self._needs_packed_inputs()
+        is_packed, separates = _is_packed(ds), self._needs_packed_inputs()
         if shifts := _is_causal_lm(transformers_model_in(self.model)):
             _check_no_shift(ds)
-        self._set_signature_columns_if_needed()
         wanted = self._signature_columns if self.args.remove_unused_columns else None
         pad_id = getattr(getattr(self.data_collator, "tokenizer", None), "pad_token_id", None)
 
         def adapt(batch: Any) -> Any:
             inputs = with_pad_id(as_collated(batch, wanted), pad_id) if stacks else batch
+            if self._preparation and not stacks and VALID in batch:
+                inputs = without_excluded(self, batch)
             if separates and (is_packed or has_pack_columns(batch)):
                 return self._inputs_for_packs(batch, inputs)
             if shifts:
