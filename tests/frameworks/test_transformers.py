@@ -4,9 +4,10 @@ import tokenizers
 import torch
 import transformers
 from support import flat, ids
+from torch.utils import data
 
 import feedline as fl
-from feedline.integrations.transformers import Trainer
+from feedline.integrations.transformers import Trainer, TrainerMixin
 from feedline.transforms import CausalLM
 
 pytestmark = pytest.mark.filterwarnings("ignore:'pin_memory' argument")
@@ -163,3 +164,51 @@ def test_misuse_is_refused(tmp_path):
     ]:
         with pytest.raises(fl.ConfigError, match=message):
             train(tmp_path, **options)
+
+
+def with_method(name, method):
+    return type("Mine", (TrainerMixin, type("Theirs", (transformers.Trainer,), {name: method})), {})
+
+
+def test_a_trainers_own_loader_gives_its_collator_and_batch_size(tmp_path):
+    def collate(rows):
+        return {"id": torch.tensor([-row["id"] for row in rows]), "labels": torch.zeros(len(rows), dtype=torch.int64)}
+
+    def own_loader(self):
+        return self.accelerator.prepare(data.DataLoader(self.train_dataset, 3, shuffle=True, collate_fn=collate))
+
+    steps = train(tmp_path, kind=with_method("get_train_dataloader", own_loader), save_strategy="no")
+    assert list(steps.values()) == [[-row for row in rows] for rows in ids(fl.Loader(DS, 6).stream(2))]
+
+
+class Backwards(data.SequentialSampler):
+    def __iter__(self):
+        return reversed(range(len(self)))
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "message"),
+    [
+        ("_get_train_sampler", lambda _, ds: data.WeightedRandomSampler([1] * 22, 22), "own WeightedRandomSampler"),
+        ("_get_train_sampler", lambda _, ds: data.RandomSampler(ds, replacement=True), "own RandomSampler"),
+        ("_get_train_sampler", lambda _, ds: data.SequentialSampler(range(5)), "own SequentialSampler"),
+        ("_get_train_sampler", lambda _, ds: Backwards(ds), "own Backwards"),
+        ("_get_train_sampler", lambda _, ds: ds["label"], "needs more than rows"),
+        ("get_train_dataloader", lambda self: data.DataLoader(self.train_dataset, batch_sampler=[[0]]), "own list"),
+        ("get_train_dataloader", lambda self: data.DataLoader(data.Subset(self.train_dataset, [0])), "own loader"),
+        ("get_train_dataloader", lambda self: iter(data.DataLoader(self.train_dataset)), "own loader"),
+    ],
+)
+def test_a_trainer_that_chooses_its_own_rows_is_refused(tmp_path, name, method, message):
+    for kind in with_method(name, method), *[type("Mine", (Trainer,), {name: method})] * name.startswith("_"):
+        with pytest.raises(fl.ConfigError, match=f"Mine cannot take a feedline dataset.*{message}"):
+            train(tmp_path, kind=kind)
+
+
+def test_a_sampler_for_evaluation_and_the_wrong_order_of_classes_are_refused(tmp_path):
+    trainer = with_method("_get_eval_sampler", lambda _, ds: Backwards(ds))(Recorder(), arguments(tmp_path))
+    for run in trainer.evaluate, trainer.predict:
+        with pytest.raises(fl.ConfigError, match="own Backwards"):
+            run(DS)
+    with pytest.raises(fl.ConfigError, match="must come first"):
+        type("Mine", (transformers.Trainer, TrainerMixin), {})

@@ -256,7 +256,7 @@ class TrainerMixin:
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         """The Trainer would add up a pack's mask, which marks pairs of tokens, as if it marked tokens."""
-        if len(getattr(inputs.get("attention_mask"), "shape", ())) != 2:
+        if isinstance(inputs, Mapping) and len(getattr(inputs.get("attention_mask"), "shape", ())) != 2:
             inputs = {name: values for name, values in inputs.items() if name != "attention_mask"}
         self._base._track_num_input_tokens(inputs)
 

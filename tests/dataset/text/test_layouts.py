@@ -265,9 +265,11 @@ def test_from_yaml_with_states_and_pickles(letters, tmp_path):
     records = [{"q": [user(letter)], "a": [assistant(letter)], "b": [assistant("h")]} for letter in "abcdef"]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, records)))
 
+    folder = letters(template=PLAIN)
+
     def loader(arguments):
         steps = f"[tokenize: {{{arguments}}}, shuffle, pad]"
-        config = f"tokenizer: {letters(template=PLAIN)}\ndataset: {{path: rows.jsonl, steps: {steps}}}\nloader: {{batch_size: 2}}"
+        config = f"tokenizer: {folder}\ndataset: {{path: rows.jsonl, steps: {steps}}}\nloader: {{batch_size: 2}}"
         (tmp_path / "data.yaml").write_text(config)
         return fl.from_config(tmp_path / "data.yaml")
 
