@@ -23,6 +23,7 @@ TOKENIZER = make_tokenizer()
 COMPLETION, PAIR = {"prompt": "prompt", "completion": "completion"}, {"chosen": "chosen", "rejected": "rejected"}
 CHATS = [{"messages": row["prompt"] + row["completion"]} for row in completions(7, chat=True)]
 WHOLE_PAIRS = [{name: row["prompt"] + row[name] for name in PAIR} for row in records(7, chat=True)]
+UNPREPARED = {"dataset_kwargs": {"skip_prepare_dataset": True}}
 LABELLED = [{**row, "label": number % 2 == 0} for number, row in enumerate(completions(8))]
 
 
@@ -60,6 +61,7 @@ def as_it_is(ds):
         ("SFT", CHATS, as_it_is, {"assistant_only_loss": True, "padding_free": True, "max_length": None}),
         ("SFT", completions(7), tokenized(**COMPLETION, eos=True), {}),
         ("SFT", completions(7, chat=True), lambda ds: ds.tokenize(TOKENIZER, **COMPLETION).pad(16), {}),
+        ("SFT", [{"input_ids": [*range(4, 6 + row)]} for row in range(7)], fl.Dataset.pad, UNPREPARED),
         ("DPO", records(7, chat=True), as_it_is, {}),
         ("DPO", records(7), tokenized(prompt="prompt", **PAIR, eos=True), {"loss_type": ["ipo", "sft"]}),
         ("DPO", WHOLE_PAIRS, lambda ds: ds.tokenize(TOKENIZER, **PAIR).pad(), {"loss_type": ["ipo", "sft"]}),
@@ -124,6 +126,13 @@ def test_trainers_that_shuffle_for_themselves_train_alike_in_their_own_order(tmp
     )
 
 
+def test_tokenized_pairs_go_to_trls_collator_in_any_loop(tmp_path):
+    stock = make_trainer("DPO", tmp_path, datasets.Dataset.from_list(records(5)), ours=False)
+    ds = fl.from_source(records(5)).tokenize(TOKENIZER, prompt="prompt", **PAIR, eos=True)
+    (batch,) = fl.Loader(ds, 5, collate=stock.data_collator)
+    torch.testing.assert_close(batch, stock.data_collator(list(stock.train_dataset)))
+
+
 @pytest.mark.parametrize("has_labels", [True, False])
 def test_a_step_on_packs_is_trls_step_on_their_documents(tmp_path, has_labels):
     rows = completions(7) if has_labels else [{"text": row["prompt"] + row["completion"]} for row in completions(7)]
@@ -150,7 +159,7 @@ def test_killed_on_two_ranks_and_resumed_on_three(launch, tmp_path):
         seen, ranks = [], flat(resumed.of(name))
         alone = elastic_trainer(name, tmp_path / "alone", 6, seen)
         expected, losses = results(alone)[0], list(ranks[0]["losses"].values())
-        assert len(losses) == len(expected)
+        assert len(losses) == len(expected) and len({rank["eval_loss"] for rank in ranks}) == 1
         if name == "GRPO":  # each rank samples with its own generator, so only the prompts are the same
             assert [flat(parts) for parts in zip(*(rank["trained"] for rank in ranks), strict=True)] == seen[1:]
             evaluated = flat(map(flat, zip(*(rank["evaluated"] for rank in ranks), strict=True)))

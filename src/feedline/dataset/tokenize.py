@@ -4,6 +4,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -431,7 +432,7 @@ class TokenizedCompletions(TokenizedResponses):
 
     def __init__(self, input: Stage, tokenizer: Tokenizer, texts: Sequence[str], options: Options) -> None:
         super().__init__(input, tokenizer, texts, options)
-        self._head, self._tail = _special_tokens_around(tokenizer) if self._special_tokens else (_NO_TOKENS,) * 2
+        self._head, self._tail = _special_tokens_around(tokenizer, self._special_tokens)
         self._text_eos = None if self._eos in self._tail[-1:] else self._eos  # the tokenizer may add it already
 
     def _encode(self, table: Table, request: Request) -> list[Vectors]:
@@ -518,7 +519,8 @@ class TokenizedPreferences(TokenizedCompletions):
         made = _columns_of([self._split(row, pair) for row, pair in enumerate(self._examples(table, request))])
         prompts, chosen, rejected = (column.lengths for column in made)
         self._check_lengths(prompts + np.maximum(chosen, rejected))
-        return made
+        # TRL's collator joins a row's ids with `+`, which would add arrays.
+        return [replace(column, python_numbers=True) for column in made]
 
     def _split(self, row: int, pair: Sequence[_Example]) -> tuple[np.ndarray, ...]:
         """Returns the ids of the prompt, and the rest of each example's."""
@@ -536,9 +538,9 @@ def _columns_of(rows: Sequence[tuple[np.ndarray, ...]]) -> list[Vectors]:
     return [Vectors(np.concatenate(column), np.array(list(map(len, column)))) for column in zip(*rows, strict=True)]
 
 
-def _special_tokens_around(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+def _special_tokens_around(tokenizer: Tokenizer, special_tokens: bool) -> tuple[np.ndarray, np.ndarray]:
     """Returns the ids that a tokenizer puts before a text, and those that it puts after."""
-    bare, whole = (tokenizer.encode(["a"], special_tokens)[0].values for special_tokens in (False, True))
+    bare, whole = (tokenizer.encode(["a"], each)[0].values for each in (False, special_tokens))
     start = next(at for at in range(len(whole) + 1) if np.array_equal(whole[at : at + len(bare)], bare))
     return whole[:start].copy(), whole[start + len(bare) :].copy()
 

@@ -191,7 +191,8 @@ def _takes_each_row_once(sampler: Any, rows: int) -> bool:
         return False
     if not _iterates_as(sampler, *_PLAIN_SAMPLERS):
         return False
-    return len(sampler.dataset if isinstance(sampler, data.DistributedSampler) else sampler.data_source) == rows
+    source: Any = sampler.dataset if isinstance(sampler, data.DistributedSampler) else sampler.data_source
+    return len(source) == rows
 
 
 # TRL's preparation of rows
@@ -217,20 +218,20 @@ class TrlCollator:
     TRL prepares a streamed dataset lazily. So it is given one that holds only the rows of the present batch.
     """
 
-    def __init__(self, trainer: Any, ds: Dataset, collate: Collate, preparation: Preparation) -> None:
+    def __init__(self, trainer: Any, ds: Dataset, collate: Collate, preparation: Preparation | None) -> None:
         import datasets
 
         self._collate, self._unpads = collate, is_from(trainer.data_collator, TRL)
-        has_pairs, takes_prompts = _PROMPT in ds.columns, _PROMPT in (trainer._signature_columns or ())
+        has_pairs, takes_prompts = _PROMPT in ds.columns, _PROMPT in trainer._signature_columns
         self._joins_pairs = has_pairs and not takes_prompts  # a reward model scores each whole text
         self._longest_prompt, self._prepared = None, None
         if has_pairs and takes_prompts:  # they are prepared, and only the collator's truncation is left
             cuts_end = getattr(trainer.args, "truncation_mode", None) == "keep_start"
             self._longest_prompt = trainer.args.max_length - 1 if cuts_end and trainer.args.max_length else None
-            return
-        self._rows = rows = [self._as_stored(next(iter(View(ds))))]
-        with replaced(trainer.args, shuffle_dataset=False):
-            self._prepared = preparation.apply(datasets.IterableDataset.from_generator(lambda: map(dict, rows)))
+        elif preparation:
+            self._rows = rows = [self._as_stored(next(iter(View(ds))))]
+            with replaced(trainer.args, shuffle_dataset=False):
+                self._prepared = preparation.apply(datasets.IterableDataset.from_generator(lambda: map(dict, rows)))
 
     def __call__(self, rows: list[Row]) -> Any:
         rows = [self._as_stored(as_python(row)) for row in rows]

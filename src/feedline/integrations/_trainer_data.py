@@ -221,11 +221,11 @@ class RepeatedBatches(TrainingBatches):
 class RepeatedEvaluation:
     """This gives a trainer the batches of `RepeatSampler` to evaluate."""
 
+    is_short = False  # every rank has as many rows as the others
+
     def __init__(self, loader: Loader, adapt: Adapt, accelerator: Any) -> None:
         self.loader, self.dataset = loader, Internals(loader).dataset
         self._adapt, self._accelerator, self._own_rows = adapt, accelerator, 0
-
-    is_short = False  # every rank has as many rows as the others
 
     def __len__(self) -> int:
         return len(self.loader)

@@ -338,7 +338,7 @@ class TrainerMixin:
         """Returns the dataset to read, the loader's options, and what turns its batches into the model's inputs."""
         self._set_signature_columns_if_needed()
         options, collate = self._options(), batching.collate
-        holds_packs = self._preparation is not None and (_is_packed(ds) or has_pack_columns(dict.fromkeys(ds.columns)))
+        holds_packs = is_from(self, TRL) and (_is_packed(ds) or has_pack_columns(dict.fromkeys(ds.columns)))
         if self._preparation and getattr(self.args, "packing", False) and not holds_packs:
             raise refusal(self, "packing=True packs a whole dataset", "Use ds.tokenize(...).pack(length) instead")
         if self._stacks(ds, collate, holds_packs):
@@ -347,7 +347,7 @@ class TrainerMixin:
             return ds, options, self._adapter(ds, stacks=True)
         if is_from(self, SENTENCE_TRANSFORMERS):  # its collator uses the model, as evaluators do in this thread
             return ds, options | {"collate": uncollated}, lambda batch: collate(rows_of(self, batch))
-        if self._preparation:
+        if is_from(self, TRL):
             collate = TrlCollator(self, ds, collate, self._preparation)
         if self._needs_packed_inputs():
             collate = PackCollator(collate, _is_packed(ds))
@@ -397,7 +397,7 @@ class TrainerMixin:
 
         def adapt(batch: Any) -> Any:
             inputs = with_pad_id(as_collated(batch, wanted), pad_id) if stacks else batch
-            if self._preparation and not stacks and VALID in batch:
+            if not stacks and VALID in batch and is_from(self, TRL):
                 inputs = without_excluded(self, batch)
             if separates and (is_packed or has_pack_columns(batch)):
                 return self._inputs_for_packs(batch, inputs)
