@@ -180,7 +180,7 @@ class DecodeAudio(FileDecoder):
 
 
 def _is_cut_short(file: Any, frames: int, data: bytes) -> bool:
-    """libsndfile reads such a file as a shorter clip, which would no longer match its transcript. Only its log tells."""
+    """libsndfile would give a shorter clip, which no longer matches its transcript. Only its log tells."""
     if file.format == "MP3":  # without a Xing header, its length is only an estimate
         return frames < 0.99 * file.frames and re.search(rb"(Xing|Info)\0\0\0", data) is not None
     sizes = _SIZE_IN_LOG.findall(log := file.extra_info)
