@@ -148,16 +148,22 @@ class _Reading:
     def __init__(self, branch: _Branch, group: Group, key: int, epoch: int, skips: bool) -> None:
         self._branch, self._group, self._epoch, self._skips = branch, group, epoch, skips
         self.rows = np.arange(group.rows)
-        self._keys = (mix(subkeys(key, self.rows)) >> np.uint64(1)).astype(np.int64)
+        self._key = key
         self.skipped: dict[int, str] = {}
         self.stage: Stage = branch.kind(GroupSource(branch.source, group, self.rows))
 
     def _request(self, positions: Ints, columns: Sequence[str] | None) -> Request:
-        return Request.of(positions, self._epoch, columns)._replace(final_positions=self._keys[self.rows[positions]])
+        request = Request.of(positions, self._epoch, columns)
+        if not self.stage.traits.runs_users_code and self._branch.kind is Stored:
+            return request
+        keys = mix(subkeys(self._key, self.rows[positions])) >> np.uint64(1)  # positions are never negative
+        return request._replace(final_positions=keys.astype(np.int64))
 
     def read(self, columns: Sequence[str] | None) -> Table:
         """Returns the stage's rows, and takes the bad ones out of `rows`."""
         good = list(self._good_runs(np.arange(len(self.rows)), columns)) if len(self.rows) else []
+        if len(good) == 1 and len(good[0][0]) == len(self.rows):
+            return good[0][1]
         self.rows = self.rows[np.concatenate([np.empty(0, np.int64), *(positions for positions, _ in good)])]
         ends = cumulative(np.array([len(positions) for positions, _ in good]))
         return merge([table for _, table in good], np.split(np.arange(ends[-1]), ends[1:-1])) if good else {}

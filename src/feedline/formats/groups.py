@@ -67,7 +67,7 @@ class Group(ABC):
 
     @abstractmethod
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
-        """Returns some columns of at least one row. Raises RowError for a row that does not decode."""
+        """Returns some columns of at least one row. The rows rise. Raises RowError for a row that does not decode."""
 
     @abstractmethod
     def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:

@@ -10,6 +10,7 @@ import contextlib
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ class ListedSource(Source):
 
     def __init__(self, format: str, files: Sequence[StoredFile], cache: Cache | None) -> None:
         self.format, self.files, self._cache = format, files, cache
-        self.name = common_path(file.url for file in files)
+        self.name = common_path(file.url for file in _outermost(files))
         self._all: Once[Source] = Once()
 
     @abstractmethod
@@ -173,6 +174,14 @@ class ListedSource(Source):
     def joined_with(self, sources: Sequence[Source]) -> JointReader | None:
         are_counted = all(source.is_counted for source in sources)
         return self.counted().joined_with([source.counted() for source in sources]) if are_counted else None
+
+
+def _outermost(files: Sequence[StoredFile]) -> Sequence[StoredFile]:
+    """Returns a few files whose URLs share no more than those of all do."""
+    if len({file.location.store for file in files}) > 1:
+        return files
+    by_path = attrgetter("location.path")
+    return [min(files, key=by_path), max(files, key=by_path)]
 
 
 class IndependentFiles(ListedSource):

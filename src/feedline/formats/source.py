@@ -316,7 +316,5 @@ def spread(count: int, most: int) -> list[int]:
 
 def common_path(urls: Iterable[str]) -> str:
     """Returns the path that some URLs share, which serves as the name of their source."""
-    folders = [f"{url}/" for url in urls] or ["/"]
-    ends = min(folders), max(folders)  # what these two share, all do
-    levels = zip(*(url[:-1].split("/") for url in ends), strict=False)
+    levels = zip(*(url.split("/") for url in urls), strict=False)
     return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)) or "/"

@@ -41,6 +41,7 @@ from feedline.storage.blocks import FetchedBlocks, file_budget
 from feedline.storage.cache import Cache
 from feedline.storage.faults import Changed, Denied, FileFault, Missing, Unreachable, explained
 from feedline.storage.fetching import fresh_since
+from feedline.storage.listing import paths_under
 from feedline.storage.stores.base import Location, Stat, with_folders
 from feedline.storage.stores.changes import OpenFile, OpenFiles
 from feedline.storage.threads import count_fetched, in_parallel
@@ -128,19 +129,26 @@ def _index_in(root: Location, split: str | None, cache: Cache | None, since: flo
     try:
         return read_index(location, cache, since)
     except Missing as fault:
-        raise NoIndexError(f"{location.url} is missing. {_where_else(root, split)}") from fault
+        raise NoIndexError(f"{location.url} is missing. {_where_else(root, split, cache)}") from fault
     except FileFault as fault:
         raise explained(fault) from fault
 
 
-def _where_else(root: Location, split: str | None) -> str:
+def _where_else(root: Location, split: str | None, cache: Cache | None) -> str:
     def has_index(folder: Location) -> bool:
         with contextlib.suppress(FileFault):
             return bool((folder / INDEX_NAME).stat())
         return False
 
-    with contextlib.suppress(FileFault):
-        if splits := [name for name in sorted(root.store.folders(root.path))[:30] if has_index(root / name)]:
+    def indexed_folders() -> list[str]:
+        if root.store.is_local:
+            return [name for name in sorted(root.store.folders(root.path))[:30] if has_index(root / name)]
+        # A look for other formats follows, which needs this listing anyway.
+        indexes = (path for path in paths_under(root, cache) if path.endswith(f"/{INDEX_NAME}"))
+        return [posixpath.dirname(path) for path in indexes if path.count("/") == 1][:30]
+
+    with contextlib.suppress(FileFault, DataError):
+        if splits := indexed_folders():
             together = "leave split= out" if split and has_index(root) else f"open '{root.url}/*'"
             return f"Pass split= with one of {listed(splits)}, or {together} to read them all."
     if split and has_index(root):

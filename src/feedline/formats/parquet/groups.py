@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from feedline.formats.arrow.rows import BadValue, to_table
+from feedline.formats.arrow.rows import BadValue, to_column, to_table
 from feedline.formats.arrow.source import ArrowTypedSource, undecodable_row
 from feedline.formats.arrow.types import decoders_of
 from feedline.formats.columns import Table
@@ -234,9 +234,12 @@ class _ParquetGroup(Group):
         with library_call():
             for name in columns:
                 kind = reader.schema.field(name).type
-                column = block_column(reader.column(self._table, name, self.rows), kind)
+                array, decode = reader.column(self._table, name, self.rows), reader.decoders.get(name)
                 try:
-                    table[name] = pick_rows([column], np.zeros_like(rows), rows, kind, reader.decoders.get(name))
+                    if len(rows) == self.rows and array.type == pa.string():  # plain text needs no copy first
+                        table[name] = to_column(array, decode)
+                    else:
+                        table[name] = pick_rows([block_column(array, kind)], np.zeros_like(rows), rows, kind, decode)
                 except BadValue as error:
                     raise undecodable_row(reader.url, self._first_row + int(rows[error.item]), name, error) from error
         return table

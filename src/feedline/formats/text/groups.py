@@ -42,7 +42,6 @@ from feedline.formats.text.types import (
     shapes_of,
 )
 from feedline.native import Ints, gather
-from feedline.order.grouping import groups as by_number
 from feedline.order.keys import digest
 from feedline.order.layout import cumulative
 from feedline.storage.cache import Cache
@@ -58,6 +57,10 @@ class _Before(NamedTuple):
 
     rows: int
     lines: int
+
+    def after(self, found: FoundRows, rows: int, size: int) -> _Before:
+        """Returns what comes before the end of the first `size` bytes of some text, which hold so many rows."""
+        return _Before(self.rows + rows, self.lines + found.lines_before(size))
 
 
 class _Rows(NamedTuple):
@@ -112,10 +115,7 @@ class TextFile:
             for found in splitter.find_rows(chunks):
                 yield found, offset, before
                 offset += found.used
-                if before:
-                    before = _Before(
-                        before.rows + len(found.starts), before.lines + count_lines(found.text, found.used)
-                    )
+                before = before and before.after(found, len(found.starts), found.used)
             self.syntax.check_end(splitter.rest)
         except BadText as fault:
             raise self.refusal(fault, splitter.rest, offset, before.lines if before else None) from None
@@ -128,19 +128,21 @@ class TextFile:
         for found, offset, before in pieces:
             if group:
                 group.text.append(memoryview(found.text)[: found.used])
-            for number, rows in by_number((offset + found.starts) // self._size):
+            row = 0
+            while row < len(found.starts):
+                start = int(found.starts[row])
+                number = (offset + start) // self._size
                 if group and group.number != number:
                     yield group.closed()
                     group = None
                 if not group:
-                    start = int(found.starts[rows[0]])
-                    its_before = before and _Before(
-                        before.rows + int(rows[0]), before.lines + count_lines(found.text, start)
-                    )
+                    text = memoryview(found.text)[start : found.used]
                     group = _OpenGroup(
-                        number, offset + start, its_before, [memoryview(found.text)[start : found.used]], []
+                        number, offset + start, before and before.after(found, row, start), [text], [], []
                     )
-                group.spans.append(np.stack([found.starts[rows], found.stops[rows]]) + (offset - group.offset))
+                first, row = row, int(found.starts.searchsorted((number + 1) * self._size - offset))
+                group.starts.append(found.starts[first:row] + (offset - group.offset))
+                group.stops.append(found.stops[first:row] + (offset - group.offset))
             reached = (offset + found.used) // self._size
             if group and group.number < reached:
                 yield group.closed()
@@ -164,10 +166,11 @@ class _OpenGroup(NamedTuple):
     offset: int
     before: _Before | None
     text: list[memoryview]
-    spans: list[Ints]
+    starts: list[Ints]
+    stops: list[Ints]
 
     def closed(self) -> _Rows:
-        starts, stops = np.concatenate(self.spans, axis=1)
+        starts, stops = np.concatenate(self.starts), np.concatenate(self.stops)
         *whole, last = self.text
         rest = int(stops[-1]) - sum(map(len, whole))
         text = b"".join([*whole, last[:rest]]) if rest >= 0 else b"".join(whole)[: stops[-1]]
@@ -277,7 +280,7 @@ class ListedText(IndependentFiles):
         with _explaining_faults():
             for found in Splitter(text.syntax).find_rows(stored_bytes(text.file, text.text_start + known)):
                 rows += int(np.searchsorted(found.starts, offset - known))
-                lines += count_lines(found.text, min(found.used, offset - known))
+                lines += found.lines_before(min(found.used, offset - known))
                 if (known := known + found.used) >= offset:
                     break
         return self._counts.setdefault((file, offset), _Before(rows, lines))

@@ -93,6 +93,10 @@ class FoundRows(NamedTuple):
     used: int
     field_ends: Ints | None = None  # by row and column, if finding the rows has told that
     line: int = 0  # on which the text starts, if that is known
+    line_breaks: Ints | None = None  # where they are, if finding the rows has told that
+
+    def lines_before(self, stop: int) -> int:
+        return count_lines(self.text, stop) if self.line_breaks is None else int(self.line_breaks.searchsorted(stop))
 
 
 class Cells(msgspec.Struct, array_like=True):
@@ -236,14 +240,15 @@ class _LinesInference(TypeInference):
 
 def split_lines(text: bytes, keep_blank: bool = False) -> FoundRows:
     used = finished_size(text)
-    stops = np.flatnonzero(line_ends(text, used))
-    starts = np.r_[0, stops + 1][:-1]
+    (stops,) = line_ends(text, used).nonzero()
+    starts = np.zeros_like(stops)
+    np.add(stops[:-1], 1, out=starts[1:])
     if keep_blank:
         codes = np.frombuffer(text, np.uint8)
         wanted = ~((stops > 0) & (codes[stops - 1] == CR) & (codes[stops] == LF))  # a CRLF ends only one line
     else:
         wanted = are_not_blank(text, starts, stops)
-    return FoundRows(text, starts[wanted], stops[wanted], used)
+    return FoundRows(text, starts[wanted], stops[wanted], used, line_breaks=None if b"\r" in text else stops)
 
 
 # Kinds of value
@@ -294,8 +299,9 @@ def are_not_blank(text: bytes, starts: Ints, stops: Ints, filler: bytes = b" \t"
     codes, is_filler = np.frombuffer(text, np.uint8), np.zeros(256, bool)
     is_filler[list(filler)] = True
     filled: np.ndarray = stops > starts
-    doubtful = np.flatnonzero(filled & is_filler[codes[starts]] & is_filler[codes[stops - 1]])
-    filled[doubtful] = [bool(row.strip(filler)) for row in slices(text, starts[doubtful], stops[doubtful])]
+    if len(doubtful := (filled & is_filler[codes[starts]]).nonzero()[0]):
+        doubtful = doubtful[is_filler[codes[stops[doubtful] - 1]]]
+        filled[doubtful] = [bool(row.strip(filler)) for row in slices(text, starts[doubtful], stops[doubtful])]
     return filled
 
 
