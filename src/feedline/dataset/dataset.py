@@ -103,9 +103,10 @@ class Dataset:
     def filter(
         self, fn: Callable[[Batch], Any], columns: Iterable[str] | None = None, *, cache_key: str | None = None
     ) -> "Dataset":
-        """Keeps the rows for which `fn`, given a batch of `columns`, returns True. It scans those columns now.
+        """Keeps the rows for which `fn`, given a batch of `columns`, returns True.
 
-        With a `cache_key`, the result is kept and reused. Change the key whenever `fn` changes.
+        It scans when row numbers are first needed. With a `cache_key`, the result is kept and reused. Change the
+        key whenever `fn` changes.
         """
         return Dataset(filter_rows(self._stage, fn, columns, cache_key))
 

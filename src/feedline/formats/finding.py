@@ -1,11 +1,12 @@
 """Finding which files hold a dataset, in which format, and of which split."""
 
+import functools
 import os
 import posixpath
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from statistics import median_low
 from typing import NamedTuple
 
@@ -19,9 +20,10 @@ from feedline.formats.registry import (
     all_formats,
     format_named,
     format_of,
+    formats_of,
     installed_format_of,
     installed_formats,
-    suffix_of,
+    suffixes_of,
     supported_formats,
     without_codec,
 )
@@ -47,6 +49,7 @@ _BESIDE_A_SHARD = re.compile(r"(\.tar\.index|\.idx|\.parquet|_stats\.json)$")  #
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})[-_]of[-_](\d{1,9})(.*)")  # as in train-00002-of-00004.parquet
 _SHARD_HASH = re.compile(r"[-_.][0-9a-f]{8,}\b")  # which the Hub's older exports put after the numbers
 _DIGITS = re.compile(r"\d+")
+_AS_ZEROS = str.maketrans("123456789", "0" * 9)
 _YEAR = re.compile(r"(19|20)\d\d")
 _CALLER_OF_OPEN = 5  # as a warning's stacklevel
 
@@ -126,10 +129,11 @@ def _among_other_data(table: TableFolder, other: str) -> ConfigError:
 
 def _marked_folders(paths: Collection[str]) -> tuple[str | None, set[str]]:
     """Returns a folder format, and the folders that are in it. Other tools write a dataset_info.json too."""
-    markers = [path for path in paths if posixpath.basename(path) in HF_MARKERS]
+    names = [(path, posixpath.basename(path)) for path in paths if path.endswith(".json")]
+    markers = [path for path, name in names if name in HF_MARKERS]
     if markers and (any(path.endswith(".arrow") for path in paths) or all(map(is_note, paths))):
         return "hf", set(map(posixpath.dirname, markers))
-    if any(posixpath.basename(path) == MDS_MARKER or _MDS_SHARD.search(path) for path in paths):
+    if any(name == MDS_MARKER for _, name in names) or any(_MDS_SHARD.search(path) for path in paths if ".mds" in path):
         return "mds", set()
     tables = {posixpath.dirname(posixpath.dirname(path)) for path in paths if path.endswith(".lance")}
     return ("lance" if tables else None), tables
@@ -297,6 +301,10 @@ def refuse_duplicates(files: list[StoredFile]) -> None:
 
     Two links to a file elsewhere are two files, since a Hub snapshot links equal files to one blob.
     """
+    stores, names = {file.location.store for file in files}, {without_codec(file.location.path) for file in files}
+    if len(stores) == 1 and len(names) == len(files) and not stores.pop().is_local:  # which is quicker to tell
+        return
+    real_folder = functools.cache(os.path.realpath)
     by_name: dict[str, StoredFile] = {}
     by_version: dict[tuple[int, str], StoredFile] = {}
     for file in files:
@@ -309,18 +317,19 @@ def refuse_duplicates(files: list[StoredFile]) -> None:
         by_name[name] = file
         if file.location.store.is_local and file.size:
             first = by_version.setdefault((file.size, file.tag), file)
-            if first is not file and _is_one_file(first.url, file.url):
+            if first is not file and _is_one_file(first.url, file.url, real_folder):
                 raise ConfigError(
                     f"{first.url} and {file.url} are one file, so its rows would come twice. Name the folder or the "
                     "files without the link. To repeat data, use ds.repeat."
                 )
 
 
-def _is_one_file(a: str, b: str) -> bool:
+def _is_one_file(a: str, b: str, real_folder: Callable[[str], str]) -> bool:
     """Returns whether one path leads to the other, or both to one entry of one folder."""
-    entries = {os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)) for path in (a, b)}
-    real = os.path.realpath(a)
-    return real == os.path.realpath(b) and (real in entries or len(entries) == 1)
+    entries = {(real_folder(folder or "/"), name) for folder, _, name in (a.rpartition("/"), b.rpartition("/"))}
+    if len(entries) == 1:
+        return True
+    return os.path.islink(a) != os.path.islink(b) and os.path.realpath(a) == os.path.realpath(b)
 
 
 # Numbered shards
@@ -363,12 +372,11 @@ def _exports_among(files: Iterable[StoredFile]) -> dict[tuple[str, str], list[_S
     """Groups the numbered shards by their folder and by the rest of their names."""
     exports, padded = defaultdict(list), set()
     for file in files:
-        folder, _, name = file.url.rpartition("/")
-        if "of" in name and (found := _NUMBERED.fullmatch(without_codec(name))):
+        if "of" in (name := file.name) and (found := _NUMBERED.fullmatch(without_codec(name))):
             before, number, total, after = found.groups()
             if int(number) > int(total) or (_YEAR.fullmatch(total) and len(number) < len(total)):
                 continue
-            key = folder, f"{before}*{_SHARD_HASH.sub('', after)}"
+            key = file.url.rpartition("/")[0], f"{before}*{_SHARD_HASH.sub('', after)}"
             exports[key].append(_Shard(file, int(number), int(total)))
             if number.startswith("0"):
                 padded.add(key)
@@ -401,7 +409,10 @@ def _formats_among(files: Collection[StoredFile], cache: Cache | None) -> dict[s
 
     Beside binary files, text files count as notes. So does .json beside other text files.
     """
-    formats = [(format_of(file.name), file) for file in files]
+    found = list(formats_of([file.location.path for file in files]))
+    if len(set(found)) == 1 and found[0]:  # as in most large folders
+        return {found[0]: next(iter(files))}
+    formats = list(zip(found, files, strict=True))
     known = _without_archives([(format, file) for format, file in formats if format])
     least = _least_data_size([file for _, file in known]) if known else 0
     if unknown := [file for format, file in formats if not format and file.size >= least]:
@@ -411,7 +422,7 @@ def _formats_among(files: Collection[StoredFile], cache: Cache | None) -> dict[s
     if not known and (first := next(iter(files), None)) and (format := _format_by_magic(first, cache)):
         return {format: first}
     binary = [(format, file) for format, file in known if format not in TEXT_FORMATS]
-    lines = [(format, file) for format, file in known if not _is_plain_json(file.name)]
+    lines = [(format, file) for format, file in known if not _is_plain_json(file.location.path)]
     return dict(reversed(binary or lines or known))
 
 
@@ -428,7 +439,8 @@ def _of_format(paths: Collection[str], format: str, format_is_given: bool, where
     If no file has the format's suffix, those with no known suffix, or else all if they have the same one.
     """
     suffixes = format_named(format).suffixes
-    kept = [path for path in paths if suffix_of(path) in suffixes] or [path for path in paths if not format_of(path)]
+    kept = [path for path, suffix in zip(paths, suffixes_of(paths), strict=True) if suffix in suffixes]
+    kept = kept or [path for path in paths if not format_of(path)]
     if not kept and format_is_given and len(set(map(format_of, paths))) == 1:
         return list(paths)
     if not kept:
@@ -455,6 +467,8 @@ def _overlooked(
         suffixes = name.lower().split(".")[1:]
         return not suffixes or any(f".{suffix}" in own_suffixes for suffix in suffixes)
 
+    if len(kept) == len(files):
+        return []
     own_suffixes, least = format_named(format).suffixes, _least_data_size([files[path] for path in kept])
     others = sorted(files.keys() - set(kept))
     return [path for path in others if files[path].size >= least and may_hold_rows(files[path].name)]
@@ -499,7 +513,8 @@ def paths_of_split(paths: Collection[str], split: str | None, where: str) -> lis
 
 
 def _refuse_mixed(paths: Collection[str], where: str) -> None:
-    examples = {tuple(splits_named_by(path)): path for path in paths}  # a path for each combination of splits
+    alike = dict(zip("\0".join(paths).translate(_AS_ZEROS).split("\0"), paths, strict=False))  # but for their numbers
+    examples = {tuple(splits_named_by(path)): path for path in alike.values()}  # a path for each combination of splits
     if len(examples) < 2:
         return
     if len(splits := _splits_named_by_any(paths)) > 1:

@@ -7,10 +7,9 @@ time, so they are loaded only when the built-in formats do not account for a nam
 import functools
 import importlib
 import inspect
-import posixpath
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from feedline._checks import listed
@@ -23,7 +22,7 @@ HF_MARKERS = ("state.json", "dataset_info.json", "dataset_dict.json")
 LFS_POINTER = b"version https://git-lfs"  # how a file begins in a clone that has not fetched its data
 
 _SUFFIX = re.compile(r"(\.[a-z0-9_-]+?)(?:-\d+-of-\d+)?$")
-_CODEC = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
+_CODECS = {"gz", "gzip", "zst", "zstd", "bz2", "xz"}
 
 
 class Format(NamedTuple):
@@ -183,9 +182,29 @@ def installed_format_of(path: str) -> str | None:
 
 def suffix_of(path: str) -> str:
     """Returns a file's suffix in lower case, less any for compression or an ending such as -00001-of-00004."""
-    name = without_codec(posixpath.basename(path)).lower()
-    return found[1] if name != MDS_MARKER and (found := _SUFFIX.search(name)) else ""
+    name = without_codec(path).rpartition("/")[2].lower()
+    return "" if name == MDS_MARKER else _as_suffix(name[name.rfind(".") :])
+
+
+def suffixes_of(paths: Iterable[str]) -> Iterator[str]:
+    """Yields `suffix_of` each path. It is several times as quick where one path ends like the one before."""
+    ending, suffix = "\0", ""
+    for path in paths:
+        if not path.endswith(ending) or (suffix == ".json" and "index" in path.lower()):
+            suffix = suffix_of(path)
+            ending = path[without_codec(path).rfind(".") :] if suffix else "\0"
+        yield suffix
+
+
+def formats_of(paths: Iterable[str]) -> Iterator[str | None]:
+    return map(_BY_SUFFIX.get, suffixes_of(paths))
+
+
+@functools.lru_cache(maxsize=64)
+def _as_suffix(ending: str) -> str:
+    return found[1] if (found := _SUFFIX.match(ending)) else ""
 
 
 def without_codec(path: str) -> str:
-    return _CODEC.sub("", path)
+    stem, dot, last = path.rpartition(".")
+    return stem if dot and last.lower() in _CODECS else path

@@ -53,7 +53,7 @@ class StoredFile(NamedTuple):
 
     @property
     def name(self) -> str:
-        return posixpath.basename(self.location.path)
+        return self.location.path.rpartition("/")[2]
 
     @property
     def identity(self) -> str:
@@ -134,7 +134,7 @@ def is_note(path: str) -> bool:
 
     That includes the results of `datasets`' map.
     """
-    return bool(_NOTE.fullmatch(posixpath.basename(path)))
+    return bool(_NOTE.fullmatch(path, path.rfind("/") + 1))
 
 
 @contextmanager
@@ -163,7 +163,12 @@ def files_under(folder: Location, cache: Cache | None) -> list[StoredFile]:
 def files_by_path(folder: Location, cache: Cache | None) -> dict[str, StoredFile]:
     """Returns the files at any depth of a folder, sorted by their paths from it. Hidden ones are left out."""
     listing = listing_of(folder, cache)
-    return {name: StoredFile(folder / name, size, tag) for name, size, tag in listing if size or not _is_log(name)}
+    store, prefix = folder.store, (folder / "a").path[:-1]  # a listing's paths need no normalising
+    return {
+        name: StoredFile(Location(store, prefix + name), size, tag)
+        for name, size, tag in listing
+        if size or not _is_log(name)
+    }
 
 
 def paths_under(folder: Location, cache: Cache | None) -> list[str]:
