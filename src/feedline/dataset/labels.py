@@ -22,6 +22,9 @@ _LARGEST_ID = 2**32 - 1
 class CausalLM(ReadyMade):
     """Adds `labels` for next-token prediction. It leaves out what `labels` or a mask such as `completion_mask` does.
 
+    The masks are `loss_mask`, `label_mask`, `completion_mask` and `assistant_masks`. Labels are int64, and none
+    predicts one document from another. `segment_ids` or `eos_id` tells the documents apart.
+
     Args:
         shift: Whether label t is token t + 1. By default it is token t, since transformers' models shift.
         eos_id: The token that ends a document, for rows that were not packed by `ds.pack`.

@@ -31,6 +31,8 @@ class MapDataset(data.Dataset[dict[str, Any]]):
     """This presents a feedline dataset as a torch one, with one read for each batch.
 
     Index `epoch * len(ds) + position` is that position of that epoch, so persistent workers need no telling.
+
+    Give it to `BatchSampler` too, and each epoch has its own order.
     """
 
     def __init__(self, ds: Dataset) -> None:
@@ -108,7 +110,10 @@ class BatchSampler(data.Sampler[list[int]]):
             order._placements = self._internals.placements
 
     def track(self, dataloader: data.DataLoader[Any]) -> "TrackedLoader":
-        """Wraps the DataLoader, so that the state counts the batches that you have taken, and not the workers'."""
+        """Wraps the DataLoader, so that the state counts the batches that you have taken, and not the workers'.
+
+        Looping over the DataLoader without this is an error. Epochs follow each other with no call to `set_epoch`.
+        """
         if getattr(dataloader, "batch_sampler", None) is not self:
             raise ConfigError("track takes the DataLoader(dataset, batch_sampler=sampler) of this very sampler.")
         if not getattr(dataloader, "in_order", True):

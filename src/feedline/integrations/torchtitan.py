@@ -32,6 +32,10 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
         config.dataloader = DataLoader.Config(dataset=ds, num_tokens_per_train_step=2**20)
 
     It shifts the labels itself. `loader` is the `fl.Loader` within, for `rows_at`, `skip` and the like.
+
+    Each microbatch has its documents end to end, and then padding whose positions count upwards. It also has its count
+    of trained tokens, which torchtitan adds up over the step. `max_num_documents` and `num_mtp_layers` work as in
+    torchtitan's own loader, and a microbatch with more documents is an error.
     """
 
     @dataclass(kw_only=True, slots=True)

@@ -170,19 +170,34 @@ class Loader(BaseLoader):
 
     Args:
         batch_size: Rows in each batch of this rank.
-        global_batch_size: Rows in a step over all ranks, or a schedule of (first_row, size). With both
-            sizes, a step is several micro-batches.
-        rank, world_size: Data-parallel coordinates. By default, the process group's or the launcher's.
-        mesh, data_axes: A torch or JAX device mesh, to take the coordinates from, and the axes that split the
-            data. By default their names tell.
+        global_batch_size: Rows in a step over all ranks, up to 2^26, or a schedule [(first_row, size), ...] in rows of
+            the run. With both sizes, a step is several micro-batches, equally many on every rank.
+        rank, world_size: Data-parallel coordinates. By default the first of these decides: an initialised torch group;
+            an initialised JAX group; RANK and WORLD_SIZE; the variables of Open MPI or MVAPICH; torch_xla's launcher;
+            the variables of PMI; a Slurm step; a single process.
+        mesh, data_axes: A torch or JAX device mesh, to take the coordinates from, and all the axes that split the data,
+            by name or number. By default their names tell, ignoring case. The data is split by batch, data,
+            data_parallel, ddp, dp, dp_replicate, dp_shard, replica, replicate and shard. It is shared along cp, mp, pp,
+            seq, sp, stage and tp, and along context, model, pipeline, sequence and tensor with or without "_parallel".
+            fsdp and hsdp split it in a JAX mesh, or beside a context or sequence axis. Any other axis must have size 1.
         last: What becomes of an epoch's partial last step: "short", "drop" or "pad".
         output, device: "numpy", "torch" or "jax", and where the arrays go. A JAX sharding gives global arrays.
         collate: Makes a batch from a list of rows, in place of stacking.
-        prefetch: The most batches to read ahead; 0 reads in the caller's thread. By default, a few megabytes.
+        prefetch: The most batches to read ahead, but at least a step for each worker; 0 reads in the caller's thread.
+            The default is four reads of about 8 MB, or three of up to 32 MB once the caller is the slower.
         locality: Whether to sort each global batch by lane, which keeps each block on one rank.
-        workers: Processes that make the batches, for heavy Python in `map`. With 0, threads do.
-        on_error: "raise", or "mask" to keep a bad row's place and mark it in the column `_valid`.
-        max_bad_rows: How many may be masked: a count, or a share of the rows so far.
+        workers: Processes that make the batches, for heavy Python in `map`. With 0, threads do. They are forked on
+            Linux. Elsewhere, or once JAX or Lance is imported, they are fresh interpreters that get a pickled copy of
+            the dataset. They last until `close()`, or until their loader or process is gone. They ignore Ctrl-C,
+            SIGTERM and SIGUSR1, so a trainer that handles those can still read. If one dies, that is an error, and
+            iterating again starts new ones at the same batch.
+        on_error: "raise", or "mask" to keep a bad row's place and mark it in the column `_valid`. Failures of I/O
+            always raise: a missing, truncated or unreachable file, and from your function a system call's OSError, a
+            timeout, an HTTP client's error, or an error raised from one of those. PyAV's errors about bytes in memory
+            are bad rows. So is a null under `pad`; if it is not in `input_ids`, name the sequences in that call's
+            `columns`.
+        max_bad_rows: How many may be masked: a count, or a share of the rows that this loader has delivered. A share
+            applies only after 100 bad rows. A row that comes round again adds to the share, but not to the count.
     """
 
     def __init__(
@@ -261,14 +276,21 @@ class Loader(BaseLoader):
         return _EpochIterator(self._prefetcher, self._watched(self._prefetcher.next_step))
 
     def stream(self, epochs: int | None = None) -> Iterator[Any]:
-        """Yields batches across epochs, until the run as a whole has had `epochs` of them, or for ever."""
+        """Yields batches across epochs, until the run as a whole has had `epochs` of them, or for ever.
+
+        A resumed run thus ends where an unbroken one would. Nothing is read ahead past that end.
+        """
         end = FOREVER if epochs is None else check_int("epochs", epochs)
         self._prefetcher.end_with(end - 1)
         self._check_rank()
         return _EpochIterator(self._prefetcher, self._watched(self._prefetcher.next_batch), end)
 
     def seek(self, step: int) -> None:
-        """Moves to the start of a step."""
+        """Moves to the start of a step.
+
+        A skip, a remix or a restore with another global batch size changes how steps map to rows, so seeking to a step
+        before the last such change is an error.
+        """
         if (step := check_int("step", step)) < self._anchor.step:
             raise _before(f"Step {step:,}", self._anchor)
         self._prefetcher.move(self._cursor_at(step))
@@ -295,7 +317,10 @@ class Loader(BaseLoader):
         self.seek(self._setup.schedule.timeline.start_of(epoch, self._anchor).step)
 
     def batch_at(self, step: int) -> Any:
-        """Returns this rank's whole slice of a step, as one batch. The cursor stays where it is."""
+        """Returns this rank's whole slice of a step, as one batch. The cursor stays where it is.
+
+        This and `rows_at` reach back past the last 256 skips.
+        """
         return self._read_now(self._request_at(step))
 
     def rows_at(self, step: int) -> list[Origin]:
@@ -304,7 +329,16 @@ class Loader(BaseLoader):
         return origins_of(self._setup.stage, request.positions, request.epochs)
 
     def stats(self) -> dict[str, Any]:
-        """Returns row counts for the whole run on all ranks, and this loader's own masked rows, bytes and waiting."""
+        """Returns row counts for the whole run on all ranks, and this loader's own masked rows, bytes and waiting.
+
+        "rows" (those delivered, by source), "rows_dropped" and "rows_skipped" are computed from the order, so they
+        survive a restore, and a seek counts as having delivered the steps before it. "rows" has one entry unless the
+        pipeline ends in a `mix`, or in stages after one that keep rows in place. "rows_masked", "bytes_fetched" and
+        "seconds_waited" are this loader's own.
+
+        With `last="drop"`, each epoch's dropped tail has its own mix of sources. So the first call after a seek or a
+        restore takes time by the number of epochs passed.
+        """
         counts, stage = self._counts_now(), self._setup.stage
         return {
             "rows": {name or name_of(stage): rows for name, rows in counts.delivered.items()},
@@ -317,15 +351,24 @@ class Loader(BaseLoader):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the position after the last batch delivered. It is small, JSON-able and equal on every rank."""
+        """Returns the position after the last batch delivered. It is small, JSON-able and equal on every rank.
+
+        A signal handler may call this. While the loader restores, skips, or reads the few rows of its fingerprint,
+        handlers wait until it has finished, unless their signal comes twice.
+        """
         cursor = self._prefetcher.delivered
         return State.of(self._setup, cursor, self._anchor, self._earlier, self._counts, self._remix).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], remix: bool = False) -> None:
         """Resumes from any rank's state, saved at any world size. On an error, nothing changes.
 
-        With `remix`, a mixture may have new weights or sources, and a single source may become one of a mixture's.
-        Each source goes on at its next unseen row.
+        With `remix`, a mixture may have new weights, sources or `epoch_size`. Each source goes on at its next unseen
+        row, even one that was removed and has returned. The step, the epoch and the position in it carry on, and a
+        position past the new epoch's end becomes the next epoch's start. If nothing has changed, it is a plain resume.
+
+        The whole old pipeline, or any source, may become part of a new mixture, and a nested mixture may change as the
+        outer one does. But a source cannot move from one mixture to another. Both mixtures need `redraw=True` and the
+        same `distinct`, and with `group_size` the state must lie between two groups.
         """
         with signals_deferred():  # a handler would save the start of the run, or half of each state
             restored = restore(State.from_dict(state), self._setup, remix)

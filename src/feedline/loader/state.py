@@ -1,7 +1,17 @@
-"""A loader's state, as docs/state.md specifies it, and restoring one.
+"""A loader's state, whose keys docs/state.md lists, and restoring one.
 
 A state is a cursor, with the anchor from which its steps count. A skip, a remix or a new batch size moves the anchor,
 since from there on steps map to other rows. A skip keeps the earlier anchors, so the steps before it can be looked up.
+
+In version 1 these keys hold JSON:
+
+- "step_sizes" is `[[[first_row, size], ...], whether tails are dropped]`.
+- "pipeline" lists each stage's name and settings, from the source on.
+- "tally" is `[rows delivered by source, rows dropped, rows skipped]` at the anchor. After a skip it has a fourth item,
+  which lists the last 256 earlier anchors as `[step, epoch, position]`.
+- "remix" is null, or `[epoch, position, row of the run, draws by source, fingerprints of removed sources]` at the last
+  remix. If nested mixtures were remixed too, a sixth item has the same for each of them by name. A source's draws are
+  `[top, gaps]`, which `order.mixing.Draws` explains.
 """
 
 import json

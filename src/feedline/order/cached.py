@@ -31,6 +31,10 @@ class Cached(Sampler):
     They are kept in the cache as a mapped .npy file, keyed by the data, the epoch, and the sampler's settings
     and code, with the globals that it uses. Pass `cache_key` if the order depends on anything else, such as a
     file or a function that the sampler holds, and change it whenever that changes.
+
+    The key never covers the position or the world size, so every rank, resume and validation pass reuses the file. Code
+    in installed packages is not followed. With no writable cache, each process computes the ids in memory. Of the
+    built-in samplers, only `Weighted(replacement=False)` gains from this.
     """
 
     def __init__(self, sampler: Sampler, *, cache_key: str | None = None) -> None:

@@ -1,4 +1,13 @@
-"""Keys for permutations, and digests for fingerprints."""
+"""Keys for permutations, and digests for fingerprints.
+
+A key is the 8-byte BLAKE2b hash, read little-endian, of a role and its numbers joined by spaces. So a full shuffle with
+seed 0 hashes "shuffle 0 3" in epoch 3.
+
+A key chooses a permutation of 0..n-1, which `native.permute` computes after mixing n into the key. Up to n = 32, a
+value's image is the rank of its hash, which is exactly uniform. Above that, the value goes through an additive Feistel
+network of 8 rounds on at least 8 bits, whose round function is SplitMix64's finaliser, again and again until it is
+below n.
+"""
 
 import dataclasses
 import enum

@@ -3,6 +3,17 @@
 The run is cut into segments wherever an epoch ends or the weights change. A segment has an exact count for each source,
 spread evenly over it by `native.interleave`. A source is read on and on, pass after pass: its draw d is position d %
 rows of pass d // rows.
+
+1. The sources are sorted by name, and their weights become the smallest integers in proportion. A float counts as a
+   fraction with a denominator of up to 10^6 if one equals it, and otherwise as its shortest decimal. Only a total of
+   over 2^62 is scaled down, rounding up.
+2. `shares.apportion` says how many rows each source has given after t rows of a phase, in which the weights are
+   constant. It halves the list of sources again and again, and rounds each half to the nearest row.
+3. A source's count in a segment is the difference between those numbers at the segment's two ends.
+4. Within a segment, each lane sends its positions down the same binary tree of halves. Each split is a Bresenham line
+   with a keyed phase, which steps by the golden ratio from lane to lane. The lanes of the right half are rotated to
+   begin where those of the left half end. So a source's draws in a segment are consecutive, and each of its lanes lies
+   in one lane of the mixture.
 """
 
 from bisect import bisect_right
@@ -36,7 +47,9 @@ class Recipe(NamedTuple):
 class Draws(NamedTuple):
     """This is the set of a source's draws that have been used: all below `top`, except for `gaps`.
 
-    Gaps arise in a mixture with lanes, each of which is a few rows ahead of or behind the others.
+    A draw is one row that a mixture takes from a source, and draws are numbered from 0. Lanes run a few rows apart, so
+    some draws below the highest used one may still be waiting. `top` is one more than the highest, and `gaps` lists
+    those that wait. So a source that has given draws 0, 1, 2 and 4 has `top` 5 and `gaps` [3].
     """
 
     top: int = 0

@@ -42,8 +42,8 @@ class Sampler(ABC):
     def rows(self, layout: Layout, epoch: int, positions: Ints) -> Ints:
         """Returns the row, in 0..layout.rows-1, at each position.
 
-        A position's row must not depend on the other positions asked for, on earlier calls, or on the
-        process that asks.
+        `positions` is an int64 array. A position's row must not depend on the other positions asked for, on earlier
+        calls, or on the process that asks.
         """
 
     def length(self, layout: Layout) -> int:
@@ -59,7 +59,11 @@ class Sampler(ABC):
         return Layout.even(self.length(layout))
 
     def settings(self) -> dict[str, Any]:
-        """Returns the values that decide the order, by default all attributes. A state for other values is refused."""
+        """Returns the values that decide the order, by default all attributes. A state for other values is refused.
+
+        A state also covers the class's name, and the rows at 257 positions of epoch 0. Define this method if the
+        sampler keeps a memo, or holds objects other than plain data, arrays, dataclasses and samplers.
+        """
         fields: Sequence[Any] = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
         return {**{field.name: getattr(self, field.name) for field in fields}, **vars(self)}
 

@@ -2,6 +2,11 @@
 
 `Shuffle` and `WindowShuffle` read single rows in random order. The others keep reads sequential, for storage on which a
 seek is slow.
+
+The window, block and reservoir shuffles begin alike. They permute the blocks, lay them end to end, and cut these n rows
+into k lanes, of which the first n mod k are one row longer. Position p is place p // k of lane p mod k. The window
+shuffle then permutes the rows within each block. If the input is a `select` in some other order than the stored one,
+its rows are sorted first, which regroups them by block.
 """
 
 from typing import Any
@@ -43,7 +48,10 @@ class Shuffle(Sampler):
 
 
 class WindowShuffle(Sampler):
-    """This sampler takes blocks in random order, `window` at a time, and each block's rows in random order."""
+    """This sampler takes blocks in random order, `window` at a time, and each block's rows in random order.
+
+    With no more blocks than `window`, it is the same as `Shuffle`.
+    """
 
     layout_needed, scatters_reads = "blocks in any order", True  # it scatters when it has no lanes
 
@@ -145,6 +153,8 @@ class ReservoirShuffle(_InLanes):
     """This sampler reads like `BlockShuffle`, `run` rows at a time, and draws at random from the last `held` runs.
 
     Each lane holds its runs in memory, so storage sees one large read for every `run` rows.
+
+    At its end, a lane reads its first runs again.
     """
 
     def __init__(self, lanes: int, run: int = 256, held: int = 16, seed: int = 0) -> None:

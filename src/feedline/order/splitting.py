@@ -1,4 +1,9 @@
-"""Random, disjoint parts of a dataset, each in stored order, with no table of rows."""
+"""Random, disjoint parts of a dataset, each in stored order, with no table of rows.
+
+The parts are sorted by name, and each in turn takes its rows from those that are left. It goes through the blocks in a
+keyed order, and after each block it has its share, rounded down, of the rows so far. `_Cut` says which of a block's
+rows those are.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

@@ -2,6 +2,10 @@
 
 A `Timeline` says where each step of a run begins, and a `Sharding` which of a step's positions one rank takes. Every
 answer costs time by the number of batch sizes in the run, never by the number of steps.
+
+A step takes the batch size in force at its first row of the run, and ends with the epoch at the latest. With k lanes,
+its positions are sorted stably by p mod k. Filler repeats the sorted step from its start. In a short step, the first
+ranks and the first micro-batches are one row longer than the others.
 """
 
 from bisect import bisect_right
