@@ -2,6 +2,9 @@
 
 python examples/make_corpus.py corpus
 python examples/train_ray.py --data corpus --storage runs --lose-worker-at 25
+
+Each rank lists its rows and losses in runs/rank*.log, where the steps since the last checkpoint appear twice, alike.
+With no dashboard, Ray logs that its State API is unavailable, which does no harm.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
 Each command is a module here, with `add_arguments(parser)`; `run(args)`, which returns the report that `--json` prints;
 and `lines(report)`, which words it. A report that lists "faults" makes the command fail. What the commands
-share is in `common`.
+share is in `common`. A module's docstring, from its second paragraph on, ends its `--help`.
 """
 
 import argparse
@@ -100,6 +100,8 @@ def _run(argv: list[str]) -> int:
         if name in argv[:1]:  # only the chosen command is imported
             command = importlib.import_module(f"feedline.cli.{name}")
             command.add_arguments(subparser)
+            subparser.epilog = (command.__doc__ or "").partition("\n\n")[2]
+            subparser.formatter_class = argparse.RawDescriptionHelpFormatter
             subparser.add_argument("--json", action="store_true", help="print the report as JSON")
     try:
         args = parser.parse_args(argv or ["--help"])

@@ -1,4 +1,13 @@
-"""`feedline bench`."""
+"""`feedline bench`.
+
+It runs rank 0's loader, with NumPy output and nothing else to do. Then it
+reads on without workers and with a timer on each stage, and ranks the stages
+by their own time. A source's time includes waiting for its disk or store, and
+sources of a mixture that are read as one are timed as one.
+
+The default batch size is 64. A path's rows of unequal lengths are batched as
+lists.
+"""
 
 import argparse
 import math

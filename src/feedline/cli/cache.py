@@ -1,4 +1,13 @@
-"""`feedline cache`."""
+"""`feedline cache`.
+
+"list" shows the folder, its limit, its files by last use, and the scans.
+"prune" removes the longest unused files, except those that a running loader
+has ahead of it. "clear" removes them all, and a running loader fetches again
+what it needs. Only "clear --scans" removes scans.
+
+They touch only files that the cache made, and leave downloads in progress
+alone. Copies of Hub datasets are neither listed nor removed.
+"""
 
 import argparse
 import math

@@ -1,4 +1,8 @@
-"""`feedline inspect`."""
+"""`feedline inspect`.
+
+A path with splits, given no --split, has them all listed, and one that does
+not open is a fault. A row that does not decode shows its error.
+"""
 
 import argparse
 from collections.abc import Iterator

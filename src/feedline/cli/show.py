@@ -1,4 +1,17 @@
-"""`feedline show`."""
+"""`feedline show`.
+
+It shows the whole step, or with --world-size and --rank one rank's part. Steps
+count from 0, as loader.step does before the batch is taken. A pack lists each
+of its documents, and a row that does not decode shows its error. The columns
+input_ids and tokens are decoded.
+
+The file for --state holds loader.get_state(), or state_dict() as JSON. Its
+batch sizes are used, unless you pass --resumed. If the run skipped steps, use
+a state from after the skip, which knows the steps on both sides.
+
+With a batch size for each rank and no state, a step's rows depend on
+--world-size.
+"""
 
 import argparse
 import warnings
