@@ -25,6 +25,10 @@ def test_help(cli, name):
     assert "--json" in cli.text(name, "--help")
 
 
+def test_help_explains_the_report(cli):
+    assert "\n- The peak cache is" in cli.text("plan", "--help")
+
+
 @pytest.mark.parametrize(
     ("args", "code", "expected"),
     [

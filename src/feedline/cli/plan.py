@@ -1,4 +1,30 @@
-"""`feedline plan` works out a run's steps, downloads, cache and shuffle quality by following its real order."""
+"""`feedline plan` works out a run's steps, downloads, cache and shuffle quality by following its real order.
+
+Pass --nodes, and --ranks-per-node or --world-size, and a batch size if no
+config has one. Ranks are numbered node by node.
+
+- Passes are the rows drawn from a source in the epoch, over its rows or packs.
+- A node's download is the stored bytes of the remote blocks that it reads,
+  each once. Indexes, scans and reads by range are not counted. A compressed
+  text file counts in proportion to the part read, and Lance is estimated from
+  its decoded sizes.
+- The peak cache is the most bytes, at any step, of blocks that have been read
+  and will be again. With less, some are downloaded again. It is a floor, since
+  the cache cannot tell which blocks a source's next pass will want. To fetch
+  nothing twice, it needs room for all that the node reads, which --json gives
+  as bytes_of_blocks.
+- The least cache is the same within one pass over each source, and "in play"
+  counts those blocks. With less, blocks are fetched over and over. Read-ahead
+  needs room beyond it. Blocks of Parquet and Lance that are decoded into
+  memory count only by their download.
+- Distinct blocks are counted in a batch, beside those of a full shuffle. Where
+  files are sorted by topic or class, fewer blocks mean batches that are more
+  alike.
+
+An epoch of up to --sample rows (8,388,608) is traced whole, on up to 64 nodes.
+Of a longer one it traces fewer nodes, and then an even sample of their rows. A
+sample can miss blocks, so its figures are lower bounds.
+"""
 
 import argparse
 import os

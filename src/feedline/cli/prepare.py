@@ -1,4 +1,8 @@
-"""`feedline prepare`."""
+"""`feedline prepare`.
+
+With --node and --nodes, it fetches only what that node reads in the epoch. If
+that does not fit in the cache, it fetches what comes first.
+"""
 
 import argparse
 import contextlib

@@ -1,4 +1,21 @@
-"""`feedline verify`."""
+"""`feedline verify`.
+
+It reads every row of each source, without a config's steps, and every column
+unless some are named. Given no split, it reads them all, and any files like
+theirs that belong to none.
+
+For MDS it reads the store itself, never the cache. It also checks each file's
+size, row count and offsets, and every hash in the index, both compressed and
+decompressed.
+
+Neighbouring rows with the same problem are one fault. A run that fails at each
+of 16 rows spread over it is reported whole, and marked as sampled. After 4,096
+failed reads in a block, its other faults are reported as one range.
+
+If a dataset of files will not open, each file is opened on its own. An MDS
+index or a Lance dataset that will not open, or a text file that cannot be
+scanned, gives its first fault only.
+"""
 
 import argparse
 from collections.abc import Callable, Iterator

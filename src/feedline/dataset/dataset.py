@@ -105,8 +105,11 @@ class Dataset:
     ) -> "Dataset":
         """Keeps the rows for which `fn`, given a batch of `columns`, returns True.
 
-        It scans when row numbers are first needed. With a `cache_key`, the result is kept and reused. Change the
-        key whenever `fn` changes.
+        It scans those columns when row numbers are first needed, and each kept row then takes 8 bytes. Arrays that
+        cannot be stacked reach `fn` as a list. The variables that `fn` refers to keep the values that they have now.
+
+        With a `cache_key`, one process on a node scans, and the result is kept and reused. Change the key whenever `fn`
+        changes, or the data of a `from_source` does.
         """
         return Dataset(filter_rows(self._stage, fn, columns, cache_key))
 
@@ -125,7 +128,11 @@ class Dataset:
         return Dataset(exclude(self._stage, origins))
 
     def split(self, shares: Mapping[str, float], seed: int = 0) -> dict[str, "Dataset"]:
-        """Returns disjoint random parts, from fractions that add up to 1 or row counts that add up to the length."""
+        """Returns disjoint random parts, from fractions that add up to 1 or row counts that add up to the length.
+
+        Each part takes its share of every block, spread over the block, and keeps the stored order. So the same rows in
+        other shards split differently. Repeated rows are refused: split first.
+        """
         return {name: Dataset(part) for name, part in split(self._stage, shares, seed).items()}
 
     def repeat(self, times: float) -> "Dataset":
@@ -133,7 +140,13 @@ class Dataset:
         return self.resize(int(as_fraction("times", times) * len(self)))
 
     def resize(self, rows: int, redraw: bool = True) -> "Dataset":
-        """Makes epochs of `rows` rows, each reading on from the last, or without `redraw` holding the same rows."""
+        """Makes epochs of `rows` rows, each reading on from the last, or without `redraw` holding the same rows.
+
+        A shuffled input is shuffled anew for each pass. Without `redraw`, an epoch has whole passes and then the first
+        rows of the input's epoch 0, which are reordered in each epoch if the input is shuffled. The first rows of a
+        window shuffle come from few blocks, so use `split` for a fixed subset of all blocks. Shuffle before you
+        lengthen, since a window shuffle of n passes handles n times the blocks.
+        """
         return Dataset(Resized(self._stage, rows, redraw))
 
     def tokenize(
@@ -249,12 +262,20 @@ class Dataset:
 
             fl.Loader(ds.bucket("input_ids", budget=8192).shuffle(seed=0).pad(), 1, global_batch_size=4)
 
+        With `budget`, a few batches are made a little smaller, so that their number divides by the usual step sizes.
+        With `rows`, one batch may be short, or one for each class.
+
+        `ds[i]` is a batch, but `rows_at` lists rows and `on_error="mask"` masks single rows. An `EvalLoader` fills its
+        last step with whole batches, in which `_valid` is False. What takes single rows, such as `fl.write`, refuses
+        the dataset.
+
         Args:
             by: A column of sequences, which count by their lengths, or of numbers, or of classes.
             rows: How many rows make a batch, or with `budget` how many at most.
             budget: The most that a batch's number of rows times its largest length or number may come to.
-            classes: Whether only equal values may share a batch. By default that holds for text and booleans, and
-                with `rows` alone for numbers that take few values. With False, text counts by its length.
+            classes: Whether only equal values may share a batch. By default that holds for text and booleans, and with
+                `rows` alone for numbers that take at most 100 values, if the average one fills a batch. With False,
+                text counts by its characters.
             group_size: At most about how many consecutive rows are sorted together. They make one block.
             cache, cache_key: Where and whether to keep the scan, as in `pack`.
         """
@@ -269,6 +290,9 @@ class Dataset:
             ds = fl.mix({"code": code, "web": web}).with_source_ids()
 
         Packs get one for each token, which is -1 in padding.
+
+        Call it after the last `mix`. A `concat` within a mixture is one source. Any other `concat` keeps its inputs
+        apart, even within one pack.
         """
         return Dataset(WithSourceIds(self._stage))
 
@@ -285,6 +309,19 @@ class Dataset:
         `value` fills the gaps, except in `labels` (-100) and in masks (0); a dict sets it by column.
         By default it is the tokenizer's pad id, or else 0. A sequence longer than `length` is an error, unless
         `truncate` is set.
+
+        Masks are the columns whose names end in "mask" or "masks". Those that end in "type_ids", "position_ids" or
+        "segment_ids" are filled with 0 too. A dtype that cannot hold its fill is widened.
+
+        By default it pads every column of one-dimensional arrays whose length can vary or, if there is none, those of
+        fixed length. After a `map`, it takes every one-dimensional array for a sequence. Name `columns` to leave out an
+        embedding, or to pad the first axis of larger arrays. Also name a column of Python lists of numbers if its first
+        1,024 rows are empty, since `pad` looks no further to learn what it holds. That look may call an earlier `map`
+        on those rows, once.
+
+        The int64 `attention_mask` follows the model's input. That is `input_ids`, `input_values` or `input_features`,
+        or else `audio`, `waveform` or the first padded column that is not a label. If that input is not padded there is
+        no mask, so each column can have a `pad` of its own. A stored `attention_mask` is padded instead.
         """
         return Dataset(Padded(self._stage, length, value, columns, truncate))
 
@@ -295,13 +332,27 @@ class Dataset:
     def map(self, fn: Callable[..., Mapping[str, Any]], seed: int | None = None, *, threads: int = 1) -> "Dataset":
         """Replaces each row by `fn(row)`, or with a seed by `fn(row, rng)`.
 
-        The NumPy generator depends on the seed, the epoch and the row's final position, and on nothing else.
+        The NumPy generator depends on the seed, the epoch and the row's final position, and two maps with one seed draw
+        different numbers. Before `pack` or a `ReservoirShuffle`, the position is the row's own.
+
         `threads=8` declares `fn` safe for threads, and calls it on that many. It pays if `fn` releases the GIL.
+
+        `ds.columns`, and stages that check column names, call `fn` on the first row. Otherwise a loader calls it only
+        for rows that are still to come, once for each. `pad()` without a length leaves single rows as they are, so call
+        it after `map`.
         """
         return Dataset(MappedRows(self._stage, fn, seed, threads))
 
     def map_batches(self, fn: Callable[..., Mapping[str, Any]], seed: int | None = None) -> "Dataset":
-        """Replaces each batch by `fn(batch)`, or with a seed by `fn(batch, keys)`, with a uint64 key for each row."""
+        """Replaces each batch by `fn(batch)`, or with a seed by `fn(batch, keys)`, with a uint64 key for each row.
+
+        Before a `mix`, `fn` gets its source's rows of each batch. After `ragged()` it gets lists of arrays, and an
+        array that it returns stays an array, so it can do its own padding. A last `map_batches` may add values that
+        describe the whole batch. A `cu_seqlens` or `max_seqlen` that is returned unchanged goes on describing the final
+        batch, even after a mix.
+
+        To find a bad row, `fn` is called again on parts of its batch.
+        """
         return Dataset(MappedBatches(self._stage, fn, seed))
 
     def __repr__(self) -> str:

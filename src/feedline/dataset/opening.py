@@ -64,12 +64,19 @@ def open(
 
 
 def range(n: int, block_size: int | None = None) -> Dataset:
-    """Returns the column `id` = 0..n-1, stored nowhere. By default it has at most 65,536 blocks."""
+    """Returns the column `id` = 0..n-1, stored nowhere. By default it has at most 65,536 blocks.
+
+    n may be up to 2^62. The default `block_size` is max(65,536, ceil(n / 65,536)).
+    """
     return Dataset(Stored(RangeSource(check_int("n", n), _block_size(block_size))))
 
 
 def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
-    """Makes a dataset of equally long arrays or lists, by column name. Arrays are not copied, so do not change them."""
+    """Makes a dataset of equally long arrays or lists, by column name. Arrays are not copied, so do not change them.
+
+    Tensors work too. Arrays of h5py or zarr are read from their file if they take over 16 MB, so leave it open. Batches
+    are copies, down to the lists, dicts and arrays in their rows.
+    """
     return Dataset(Stored(ArraySource(arrays)))
 
 
@@ -78,6 +85,10 @@ def from_source(source: Any, block_size: int | None = None) -> Dataset:
 
     A dict's keys are the columns. A tuple gives the columns "0", "1", ..., and any other row "value".
     `block_size` is how many neighbouring rows are cheap to read together. By default, all of them are.
+
+    The object is called from one thread at a time, and may augment its rows at random. For a state, four rows are each
+    read four times, and a column that differs between the reads is left out of the fingerprint. An augmentation too
+    rare to show there can make ranks' states differ, or a restore fail, so apply such a one in `map`.
     """
     return Dataset(UsersObject(ObjectSource(source, _block_size(block_size))))
 
@@ -102,13 +113,26 @@ def mix(
 ) -> Dataset:
     """Interleaves named sources in exact proportion. It never shuffles them: shuffle each one first.
 
+    Each source costs some time in every read, unless the mixture can be read as one dataset. It can if its sources are
+    only shuffled or selected from, are uncompressed local files, and are all one of these:
+
+    - MDS with the same columns.
+    - Arrow files or saved Hugging Face datasets with the same types, none of them an image or JSON.
+    - Token files of one dtype, as windows of one length or as Megatron's sequences.
+
     Args:
         datasets: Sources by name. Those of a list are named "0", "1", ...
-        weights: By name, or a schedule of (first_row, weights) in rows of the run. By default, the sizes.
+        weights: By name, in any scale, or a schedule [(first_row, weights), ...] in rows of the run. A source that a
+            phase leaves out has weight 0 in it. By default, the sizes.
         epoch_size: Rows in an epoch. By default, the sum of the sizes.
-        redraw: Whether a source reads on from epoch to epoch, or gives the same rows in each.
-        group_size: Rows drawn together from one source. The global batch size gives one source a batch.
-        distinct: Whether to keep a row from coming twice in a group where a source's passes meet.
+        seed: Moves the pattern of sources.
+        redraw: Whether a source reads on from epoch to epoch, or gives the same rows in each, as with `resize`. The
+            latter needs constant weights.
+        group_size: Rows drawn together from one source. The global batch size gives one source a step. A rank's batch
+            size gives one source a batch, if no source has lanes. `epoch_size` and a schedule's first rows must be
+            multiples of it.
+        distinct: Whether to keep a row from coming twice in a group. Where a source's passes meet, a row that would
+            repeat waits for the next group. Each source needs at least `group_size` rows, and no repeats of its own.
     """
     if isinstance(datasets, list | tuple):
         datasets = {str(number): dataset for number, dataset in enumerate(datasets)}

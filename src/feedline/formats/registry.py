@@ -1,7 +1,8 @@
 """The formats that `fl.open` knows: the built-in ones, and those that other packages have installed.
 
 A package adds one by naming a `Format` under the entry point group `feedline.formats`. Finding entry points takes
-time, so they are loaded only when the built-in formats do not account for a name or for the files.
+time, so they are loaded only when the built-in formats do not account for a name or for a file whose size suggests
+that it holds rows.
 """
 
 import functools

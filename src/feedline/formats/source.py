@@ -49,6 +49,9 @@ class Source(ABC):
 
     A subclass sets `columns` and `layout`, and defines `read`. All else has a default. A source must pickle, and
     several threads may read from it at once.
+
+    `columns` is a tuple of names, and `layout` is `Layout(sizes)` with the number of rows in each block. Set
+    `reads_in_order = True` to keep reads to one thread.
     """
 
     columns: tuple[str, ...]
@@ -73,12 +76,22 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
-        """Returns some columns of at least one row, in the order given, in memory that nothing else refers to."""
+        """Returns some columns of at least one row, in the order given, in memory that nothing else refers to.
+
+        `rows` is an int64 array. The result has a column for each name. That is `Dense(array)` for rows of one shape,
+        `Vectors(values, lengths)` for flat arrays of any lengths laid end to end, or `Values(list)` for Python objects.
+        `Media(list)` holds an `ImageFile(data)` for each image, which is decoded on demand, or the plain bytes of each
+        clip.
+        """
 
     def fingerprint(self) -> list[str | None]:
         """Says which data this is, for states. It must not depend on where the data is stored.
 
         It is digests of a few rows, which tell apart data with equal counts, with None for rows that are unreadable.
+
+        None matches anything. Rows that their store will not give are saved as "?", with a warning, and asked for again
+        next time; a restore fails until they can be had. The same goes for a first state that a signal handler takes in
+        the middle of a read, unless a loader has seen the handler and read the rows beforehand.
         """
         names = sorted(self.columns)
 
@@ -124,7 +137,7 @@ class Source(ABC):
         return ()
 
     def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
-        """Returns each row's file, and its number in that file."""
+        """Returns each row's file, and its number in that file, for errors and `rows_at`."""
         return [None] * len(rows), rows
 
     def place(self, row: int) -> str | None:
@@ -132,11 +145,17 @@ class Source(ABC):
         return None
 
     def lengths(self, rows: Ints, column: str) -> Ints | None:
-        """Returns how many values each row has in a column of arrays, if that can be told without reading them."""
+        """Returns how many values each row has in a column of arrays, if that can be told without reading them.
+
+        `pack` then need not read the rows.
+        """
         return None
 
     def largest_rows(self) -> int:
-        """Returns about how many bytes a row takes where rows are largest, or 0 if that is unknown."""
+        """Returns about how many bytes a row takes where rows are largest, or 0 if that is unknown.
+
+        A loader sizes its first reads by this.
+        """
         return 0
 
     def fetched_blocks(self) -> FetchedBlocks | None:
@@ -288,6 +307,24 @@ def checksum_of(written_as: object, *parts: bytes | str | np.ndarray) -> str:
 
     Equal rows have other sizes and hashes under another codec, for one. `written_as` is plain data that tells such ways
     apart. Between them, only the fingerprint counts.
+
+    These are the built-in checksums, and what counts as another way of writing:
+
+    - Text covers all of the text, decompressed and as UTF-8.
+    - MDS covers each shard's sizes, and its hashes if it has any. Another codec or hash function is another way.
+    - Parquet covers each footer, with its chunks' sizes and ranges of values, and the values in folders' names. Another
+      codec or version of the writer is another way.
+    - Arrow covers each record batch's size, and the first 512 bytes of each file's data. Compression or record batches
+      of another length are another way.
+    - Token files cover each file's size and rows, and its first 4 KiB or those of its .idx. Another kind of header is
+      another way.
+    - Lance covers each fragment's file, size and rows, and the rows that `where` keeps.
+    - WebDataset, ArrayRecord and other packages' formats cover each file's size.
+    - Folders of media cover the files' names, and their labels or metadata.
+    - `from_arrays` covers every value of a column of up to 16 MiB, and 1,024 evenly spread rows of a larger one.
+      Another dtype, or a list in place of an array, is another way.
+
+    `from_source` and a live `datasets.Dataset` have no checksum.
     """
     return f"{digest_of_value(written_as, size=2)}:{digest(*parts)}"
 

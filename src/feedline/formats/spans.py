@@ -45,6 +45,10 @@ class SpanSource(Source):
 
     A subclass sets `columns`, and defines `find_spans` and `decode`. It can then serve as a `Format`'s opener. Each
     file is scanned once, and its spans are kept in the cache. Blocks, stores, read-ahead and states need nothing more.
+
+    After `__init__`, `columns` has only those that the user chose. The spans take 16 bytes a row. They are kept under
+    the file's version, the class and the options, and not at all if an option is no plain data, such as a function.
+    Raise `index_version` whenever `find_spans` changes. A file has a block for every 64 MiB of its rows.
     """
 
     index_version = 1  # raise it when `find_spans` would find something else, so that kept spans are not used
@@ -55,11 +59,17 @@ class SpanSource(Source):
 
     @abstractmethod
     def find_spans(self, file: BinaryIO) -> Iterable[tuple[int, int]]:
-        """Yields the start and the stop of each row of a file, in order. A ValueError says that the file is damaged."""
+        """Yields the start and the stop of each row of a file, in order. A ValueError says that the file is damaged.
+
+        Spans may not overlap. `file` is binary and seekable, wherever it is stored.
+        """
 
     @abstractmethod
     def decode(self, data: bytes) -> Mapping[str, Any]:
-        """Returns the values in a row's bytes, by column. It need give only those in `self.columns`."""
+        """Returns the values in a row's bytes, by column. It need give only those in `self.columns`.
+
+        An error here is reported with the file and the row, and `on_error="mask"` can pass over it.
+        """
 
     @cached_property
     def layout(self) -> Layout:  # type: ignore[override]

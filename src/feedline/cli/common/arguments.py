@@ -31,7 +31,9 @@ def add_data(parser: argparse.ArgumentParser, shuffle: bool = False, batches: bo
     group.add_argument("--split", metavar="NAME", help="such as train")
     group.add_argument("--columns", action="extend", type=comma_separated, metavar="A,B", help="by default all")
     group.add_argument("--format", metavar="NAME", help="by default it is detected")
-    group.add_argument("-o", "--option", action="append", metavar="KEY=VALUE", help="a format's option; may repeat")
+    group.add_argument(
+        "-o", "--option", action="append", metavar="KEY=VALUE", help="a format's option, as text or JSON; may repeat"
+    )
     if shuffle:
         group.add_argument("--shuffle", action="store_true", default=None, help="shuffle the rows")
         group.add_argument("--seed", type=whole_number(-(2**128), 2**128), metavar="N", help="shuffle with this seed")
