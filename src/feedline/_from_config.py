@@ -26,7 +26,8 @@ def from_config(
 
     It is checked before any data is opened.
 
-    It may be ModernBERT's `train_loader` or `eval_loader` block, whose keywords docs/from-modernbert.md lists.
+    It may be ModernBERT's `train_loader` or `eval_loader` block, which takes the keywords of
+    `feedline.compat.build_text_dataloader`.
 
     Args:
         tokenizer: For every step that takes one, in place of the config's.

@@ -36,6 +36,13 @@ def load_dataset(
 
     The first process saves a copy in `cache`, by default $HF_HOME/feedline. Others wait for it, and take over
     if that process dies. `cache` may be read-only if it has the copy, or a `save_to_disk` folder at path/name/split.
+
+    Only the files of `split` are fetched. It may also be "all", or a text such as "train[:10%]+test". Column types come
+    from the dataset's card, or else from the split's own files, and splits that are returned together get those of the
+    first. A folder of images numbers its labels over all splits. `token` is by default your login or HF_TOKEN.
+
+    Example:
+        feedline.hf.load_dataset("cais/mmlu", "anatomy", "test")
     """
     request = HubRequest.parse(path, name, revision, data_dir=data_dir, data_files=data_files)
     copies = HubCopies(_root(cache), request, token)
@@ -68,7 +75,13 @@ def prepare(
     """Makes the copies that are missing, in parallel. Any number of processes may call it at once.
 
     Each dataset is a path, a tuple (path, name, split) or its start, or a dict of `load_dataset`'s arguments.
-    If some fail, the others are finished first.
+    Without a split, all are copied. If some fail, the others are finished first.
+
+    A split is refused if its files, and twice their size as Arrow, would take over 90% of the free disk. The downloaded
+    files are removed once the copy is made.
+
+    Example:
+        feedline.hf.prepare([("cais/mmlu", "anatomy"), "Rowan/hellaswag"])
     """
     root = _root(cache)
     entries = [datasets] if isinstance(datasets, str | Mapping) else datasets
@@ -95,6 +108,9 @@ def refresh(path: str, *, revision: str | None = None, cache: _Folder = None, to
     """Pins a branch (by default main) to its latest commit, which it returns, and renews the copies made from it.
 
     The old copies stay, for runs that are reading them and for `revision=<their commit>`.
+
+    Example:
+        commit = feedline.hf.refresh("cais/mmlu")
     """
     return HubCopies(_root(cache), HubRequest.parse(path, None, revision), token).refresh()
 

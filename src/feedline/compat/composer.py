@@ -13,7 +13,14 @@ _EPOCH_IS_OPEN = "epoch_is_open"
 
 
 class ComposerDataLoader(DataLoader[Any]):
-    """Yields a `Loader`'s batches as they are. Composer's checkpoints then hold its state, and replay nothing."""
+    """Yields a `Loader`'s batches as they are. Composer's checkpoints then hold its state, and replay nothing.
+
+    The position is the loader's own, so an epoch that `train_subset_num_batches` cuts short goes on in the next. A
+    state for other data is refused when training starts, unless `fit(reset_time=True)` begins a new phase.
+
+    Example:
+        Trainer(model=model, train_dataloader=ComposerDataLoader(fl.Loader(ds, 8, output="torch")))
+    """
 
     def __init__(self, loader: Loader) -> None:
         if not isinstance(loader, Loader):

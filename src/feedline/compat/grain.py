@@ -35,7 +35,11 @@ _KEYS_AT_A_TIME = 1 << 12
 class DataSource:
     """This gives Grain epoch 0 of a dataset, with batched reads and a `repr` that tells the rows and not their path.
 
-    Grain compares that `repr` when it restores a checkpoint.
+    Grain compares that `repr` when it restores a checkpoint. It holds the data's counts and digests of a few rows, so
+    it tells less than a loader's state, which also has a checksum. A plain dataset is a Grain source too, without that.
+
+    Example:
+        grain.MapDataset.source(DataSource(fl.open("data/web"))).shuffle(seed=0).batch(8)
     """
 
     def __init__(self, ds: Dataset) -> None:
@@ -77,6 +81,11 @@ class IndexSampler:
     """Each epoch is one permutation of all the records, whatever the number of shards.
 
     Shard s of n takes the indices s, s + n, and so on. With `drop_remainder`, an epoch is cut to a multiple of n.
+    So shards never drift apart, and other records are dropped in each epoch. A record's generator is keyed by both the
+    seed and the index, so two seeds share none.
+
+    Example:
+        IndexSampler(len(source), grain.ShardByJaxProcess(), shuffle=True, seed=0)
     """
 
     def __init__(

@@ -77,10 +77,34 @@ class _Start(NamedTuple):
 class StreamingDataset(IterableDataset[Any]):
     """This is MosaicML Streaming's dataset, in feedline's order.
 
-    Each iterator yields this rank's rows of the next epoch.
+    Each iterator yields this rank's rows of the next epoch, in workers too, so load a state before making one.
+    `dataset[i]` and `size` cover the stored rows. To transform rows, override `get_item` or `__getitem__`; they are
+    still read many at a time. Arguments that were None stay None as attributes.
 
-    docs/from-streaming.md says what becomes of each argument. `window`, `storage_options` and `offline` are feedline's
-    own. To transform rows, override `get_item` or `__getitem__`.
+    The arguments are Streaming's, and docs/from-streaming.md says what becomes of each. These need more words.
+
+    Args:
+        streams: They may have different columns.
+        remote: A URL as `fl.open` takes it. S3_ENDPOINT_URL is honoured. For Azure, write az://container, with the
+            `account_name` in `storage_options`.
+        batch_size: It must be the DataLoader's. `StreamingDataLoader` checks that, and torch's own cannot.
+        cache_limit: With a limit, all streams share the `local` of the first remote stream.
+        download_timeout: Seconds without a byte, for S3, Google, Azure and HTTP.
+        sampling_method: When shuffling, "balanced" repeats no row until a stream has given them all.
+        batching_method: With "random", an epoch has each stream's whole share. With "stratified", it has as many
+            global batches as the first stream to run out can fill. "per_stream" cuts each share to whole global
+            batches. "device_per_stream" cuts it to whole batches, takes a few more from the largest to leave whole
+            steps, and resumes only with the same `batch_size`. With the last three, no row comes more often in an
+            epoch than its stream's `repeat`, rounded up, and every epoch is the same without `shuffle`. With
+            "stratified" and "device_per_stream", each node may download every shard.
+        window: The shards that a shuffle reads at once over the whole job, for each stream if they are weighted. By
+            default it is `num_canonical_nodes` (or 1) times a number of shards, rounded up to a multiple of 64. That
+            number is 1 for "py1s" and 2 for "py2s". For "py1e" and "py1br" it is as many as hold `shuffle_block_size`
+            rows, or else 1. "naive" is a full shuffle.
+        storage_options, offline: As for `fl.open`.
+
+    Example:
+        dataset = StreamingDataset(remote="s3://bucket/web", local="/scratch/web", shuffle=True, batch_size=8)
     """
 
     def __init__(
@@ -307,7 +331,8 @@ class StreamingDataset(IterableDataset[Any]):
         """Returns the state once all ranks together have consumed `num_samples` rows.
 
         They count from the start of the epoch, or else from where its iterator began. As in Composer, no rows from
-        the start of an epoch means that the last iterator's epoch is over.
+        the start of an epoch means that the last iterator's epoch is over. A state that is not at the end of a step
+        cannot be resumed.
         """
         num_samples = check_int("num_samples", num_samples)
         current, upcoming = self._starts()
@@ -446,7 +471,12 @@ class StreamingDataset(IterableDataset[Any]):
 
 
 class StreamingDataLoader(DataLoader[Any]):
-    """This is torch's DataLoader, with a state that counts the batches delivered. Other datasets have no state."""
+    """This is torch's DataLoader, with a state that counts the batches delivered. Other datasets have no state.
+
+    Example:
+        loader = StreamingDataLoader(dataset, batch_size=8, num_workers=4)
+        loader.load_state_dict(saved)
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -32,8 +32,27 @@ def build_text_dataloader(
 ) -> ComposerDataLoader | EvalLoader:
     """Returns a `train_loader` whose position Composer saves, or an `eval_loader` whose passes are all alike.
 
-    An OmegaConf node's key tells which. A block without one is for evaluation if it is not shuffled and has no
-    `device_microbatch_size`. `keywords` are those of `fl.from_config`, of which `eval` settles the question.
+    An OmegaConf node is for evaluation if its key begins with "eval", "val" or "test". A block with no key is, if it is
+    not shuffled and has no `device_microbatch_size`. The keyword `eval` settles the question.
+
+    Without `mlm_probability`, `labels` are the tokens. `eos_token_id` or `bos_token_id` adds `sequence_id`, in place of
+    which packed batches have `cu_seqlens`. Tokens that are stored as bytes are read as int64. In a warm-up, a pack
+    counts as the mean pack's tokens, and any other row as `max_seq_len`.
+
+    `fl.from_config` takes the same arguments beside such a block, as keywords.
+
+    Args:
+        tokenizer: An object or a name. By default, the block's `tokenizer_name`.
+        device_batch_size: Rows of `max_seq_len` in a rank's whole step. `fl.from_config` also takes
+            `global_batch_size` in its place.
+        device_microbatch_size: A number that divides the device's batch, for packing and warm-up. It may change on a
+            resume.
+        keywords: `eval`; the loader's `rank`, `world_size`, `mesh`, `data_axes`, `output` (by default "torch"),
+            `device`, `prefetch`, `locality` and `workers`; and for every stream `cache`, `cache_limit`, `offline`,
+            `storage_options` and `allow_pickle`.
+
+    Example:
+        train_loader = build_text_dataloader(cfg.train_loader, tokenizer, 96, 32)
     """
     if not isinstance(cfg, Mapping) or not isinstance(data := cfg.get("dataset"), Mapping):
         raise ConfigError("cfg must be the train_loader or eval_loader block of a config, with its 'dataset'.")
@@ -49,6 +68,9 @@ class NoStreamingDataset(Dataset[Any]):
 
     A row with `input_ids` gives its arrays, cut to `max_seq_len`, with an `attention_mask`. A row of `text` gives
     what the tokenizer makes of it, padded to `max_seq_len` if `pad_sequences` is set.
+
+    Example:
+        DataLoader(NoStreamingDataset("data/web", "train", 1024, tokenizer), batch_size=8)
     """
 
     def __init__(

@@ -1,4 +1,7 @@
-"""What all remote stores share: retries with backoff and a deadline, and messages that hold no secret."""
+"""What all remote stores share: retries with backoff and a deadline, and messages that hold no secret.
+
+The backoff does not heed Retry-After, since obstore does not pass that header on.
+"""
 
 import random
 import re
