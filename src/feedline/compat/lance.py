@@ -53,7 +53,8 @@ class _ResumableSampler(Sampler):  # type: ignore[misc]
     def state_dict(self, batches: int) -> dict[str, Any]:
         """Returns the state once the training loop has taken `batches` batches from its latest iterator.
 
-        Only the loop can count them, as `LanceDataset` and a DataLoader both read ahead.
+        Only the loop can count them, as `LanceDataset` and a DataLoader both read ahead. After an epoch's last batch,
+        the state is the next epoch's start.
         """
         batches = check_int("batches", batches)
         current, upcoming = self._passes.starts()
@@ -70,7 +71,11 @@ class _ResumableSampler(Sampler):  # type: ignore[misc]
         return {"epoch": start["epoch"], "position": start["position"], KEY: fields}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass resume from any rank's state, saved at any world size and batch size."""
+        """Makes the next pass resume from any rank's state, saved at any world size and batch size.
+
+        No row is repeated or skipped, and with the same global batch each remaining step has the same rows. A state
+        from inside an epoch is refused for the rows of another version or another filter.
+        """
         fields = decode_fields(state)
         if fields.get("order") != self._order():
             raise StateError(f"The state is for {fields.get('order')}, and this is {self._order()}. Use the same.")
@@ -150,7 +155,14 @@ class _ResumableSampler(Sampler):  # type: ignore[misc]
 
 
 class FullScanSampler(_ResumableSampler):
-    """This sampler gives every row in stored order, on every rank. A DataLoader's workers share the batches."""
+    """This sampler gives every row in stored order, on every rank. A DataLoader's workers share the batches.
+
+    As with the other samplers, a `filter` is evaluated before the first batch, in each process, and takes 8 bytes for
+    each row that passes. `batch_readahead` is the least number of batches read at a time, and `with_row_id` works.
+
+    Example:
+        LanceDataset("ids.lance", batch_size=8, sampler=FullScanSampler())
+    """
 
     _kind = "a FullScanSampler"
 
@@ -171,7 +183,13 @@ class _ShardedSampler(_ResumableSampler):
 
 
 class ShardedFragmentSampler(_ShardedSampler):
-    """The fragments are laid end to end, in random order if `randomize`, and each rank reads an equal part."""
+    """The fragments are laid end to end, in random order if `randomize`, and each rank reads an equal part.
+
+    A part may begin and end inside a fragment, so there is no `iter_fragments` to override.
+
+    Example:
+        LanceDataset("ids.lance", batch_size=8, sampler=ShardedFragmentSampler.from_torch(randomize=True))
+    """
 
     _kind = "a ShardedFragmentSampler"
 
@@ -188,7 +206,11 @@ class ShardedFragmentSampler(_ShardedSampler):
 
 
 class ShardedBatchSampler(_ShardedSampler):
-    """The ranks take turns at runs of `batch_size` neighbouring rows, which are in random order if `randomize`."""
+    """The ranks take turns at runs of `batch_size` neighbouring rows, which are in random order if `randomize`.
+
+    Example:
+        LanceDataset("ids.lance", batch_size=8, sampler=ShardedBatchSampler(rank=0, world_size=2, randomize=True))
+    """
 
     _kind = "a ShardedBatchSampler"
 

@@ -153,6 +153,7 @@ def width_of(leaf: pq.ColumnSchema) -> int:
 
 
 def chunk_fields(chunk: pq.ColumnChunkMetaData, width: int) -> tuple[int, int, int, bool]:
+    """Returns a chunk's START, LENGTH, DECODED_SIZE and IS_CODED. The block rule goes by the size, so it is frozen."""
     start, dictionary_start = chunk.data_page_offset, chunk.dictionary_page_offset or 0
     if 0 < dictionary_start < start:
         start = dictionary_start
