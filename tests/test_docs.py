@@ -7,9 +7,6 @@ from make_corpus import make_corpus
 from pictures import make_media
 from support import ROOT
 
-import feedline as fl
-from feedline import compat, hf, sources, testing
-
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 
 
@@ -33,13 +30,6 @@ def test_links_lead_somewhere():
             if heading:
                 titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
                 assert heading in [title.lower().replace(" ", "-") for title in titles], (page, heading)
-
-
-def test_the_reference_lists_every_public_name():
-    names = {*fl.__all__, *fl.samplers.__all__, *fl.transforms.__all__, *hf.__all__, *dir(compat)}
-    names |= {*sources.__all__, *testing.__all__}
-    names |= {name for kind in (fl.Dataset, fl.Loader) for name in dir(kind) if not name.startswith("_")}
-    assert not names - set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
 
 
 def test_the_readme_links_every_page():

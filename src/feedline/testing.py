@@ -37,6 +37,10 @@ def check_sampler(sampler: Sampler, dataset: Dataset | None = None, *, repeats: 
 
     It tries a few small layouts, or that of `dataset` if the sampler needs a particular one. Pass
     `repeats=True` if the sampler is meant to give a row more than once in an epoch.
+
+    Examples:
+        >>> from feedline.testing import check_sampler
+        >>> check_sampler(fl.samplers.RunShuffle(run=4))
     """
     for each in map(_with_blocks, _BLOCK_SIZES) if dataset is None else [stage_of(dataset)]:
         try:
@@ -50,6 +54,10 @@ def check_source(source: Source | Dataset) -> None:
 
     Pass a `Source`, or what `fl.open` returns. It reads up to 512 of the rows, in many ways. Data of several files
     makes the best check.
+
+    Examples:
+        >>> from feedline.testing import check_source
+        >>> check_source(fl.open("data/web"))
     """
     for each in [source] if isinstance(source, Source) else sources_of(stage_of(source)):
         try:

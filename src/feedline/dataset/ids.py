@@ -23,6 +23,10 @@ class Ids(Sampler):
     """Replays an order, such as one exported from another loader: an array, or the path of a .npy file.
 
     A flat list is used in every epoch. With two dimensions, each row is an epoch, and there are no more.
+
+    Examples:
+        >>> fl.range(10).sample(fl.samplers.Ids([[9, 4], [0, 7]])).take([0, 1], epoch=1)
+        {'id': array([0, 7])}
     """
 
     layout_needed = "rows"

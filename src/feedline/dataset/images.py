@@ -54,8 +54,12 @@ class DecodeImages(FileDecoder):
         crop_pct: The share of the shorter side that "center" keeps.
         threads: How many images to decode at once. By default one for each core, up to 8.
 
-    Example:
-        ds.map_batches(DecodeImages(size=(224, 224), crop="random", flip=True), seed=0)
+    Examples:
+        >>> from PIL import Image
+        >>> photos = fl.from_arrays({"image": [Image.new("RGB", (640, 480))]})
+        >>> decode = fl.transforms.DecodeImages(size=(224, 224), crop="random", flip=True)
+        >>> photos.map_batches(decode, seed=0).take([0])["image"].shape
+        (1, 224, 224, 3)
     """
 
     noun = "image"

@@ -44,7 +44,13 @@ class Encoded(ABC):
 
 @dataclass(slots=True, eq=False)
 class ImageFile(Encoded):
-    """The bytes of an image file. A row has it as an upright Pillow image, converted to `mode` if there is one."""
+    """The bytes of an image file. A row has it as an upright Pillow image, converted to `mode` if there is one.
+
+    Examples:
+        ```python
+        ImageFile(Path("cat.jpg").read_bytes(), mode="RGB")
+        ```
+    """
 
     data: bytes
     mode: str | None = None
@@ -141,8 +147,11 @@ class Media(Column):
 
     Other values pass as they are, such as None, or the plain bytes of a clip.
 
-    Example:
-        Media([ImageFile(data) for data in files])
+    Examples:
+        ```python
+        def read(self, rows, columns):
+            return {"image": Media([ImageFile(self.jpegs[row]) for row in rows])}
+        ```
     """
 
     values: list[Any]

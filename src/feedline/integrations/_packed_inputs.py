@@ -76,6 +76,12 @@ def packed_inputs(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
 
     Raises:
         ConfigError: The model cannot keep documents apart, or it shifts labels that are shifted already.
+
+    Examples:
+        ```python
+        for batch in fl.Loader(packs.map_batches(fl.transforms.CausalLM()), batch_size=8):
+            loss = model(**packed_inputs(model, batch)).loss
+        ```
     """
     subject = _Model(model)
     tokens, starts, real = _read_pack(batch)

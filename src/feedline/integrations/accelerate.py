@@ -23,6 +23,12 @@ def prepare(accelerator: Any, loader: Loader | EvalLoader, *, on_new_data: OnNew
 
     Args:
         on_new_data: What `load_state` does with a checkpoint for other data: "error", "restart" or "remix".
+
+    Examples:
+        ```python
+        batches = prepare(accelerator, fl.Loader(ds, batch_size=8, output="torch"))
+        accelerator.load_state("checkpoint")
+        ```
     """
     prepared = PreparedLoader(accelerator, loader, checked_policy(on_new_data))
     if isinstance(loader, Loader):
@@ -31,7 +37,15 @@ def prepare(accelerator: Any, loader: Loader | EvalLoader, *, on_new_data: OnNew
 
 
 class PreparedLoader:
-    """This is what `prepare` returns, to iterate over. `loader` is the one that it wraps, for `epoch` and the like."""
+    """This is what `prepare` returns, to iterate over. `loader` is the one that it wraps, for `epoch` and the like.
+
+    Examples:
+        ```python
+        while batches.loader.epoch < 3:
+            for batch in batches:
+                train_on(batch)
+        ```
+    """
 
     def __init__(self, accelerator: Any, loader: Any, on_new_data: OnNewData) -> None:
         if not isinstance(loader, Loader | EvalLoader):

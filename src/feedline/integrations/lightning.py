@@ -35,6 +35,11 @@ class ExactResume(_package().Callback):  # type: ignore[misc]
 
     Args:
         on_new_data: What to do with a checkpoint for other data: "error", "restart" or "remix".
+
+    Examples:
+        ```python
+        L.Trainer(callbacks=[ExactResume()]).fit(model, ckpt_path="last")
+        ```
     """
 
     def __init__(self, *, on_new_data: OnNewData = "error") -> None:
@@ -93,6 +98,12 @@ def log_mean(module: Any, name: str, values: torch.Tensor, batch: Mapping[str, A
     """Logs the mean of one value for each row, over the real rows of all ranks and batches.
 
     Every rank must call it. `options` go to `module.log`.
+
+    Examples:
+        ```python
+        def validation_step(self, batch):
+            log_mean(self, "val_loss", self.loss_of_each_row(batch), batch)
+        ```
     """
     valid = torch.as_tensor(batch[VALID], device=values.device) if VALID in batch else None
     if values.ndim != 1 or (valid is not None and len(values) != len(valid)):

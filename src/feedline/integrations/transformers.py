@@ -75,13 +75,17 @@ _OPTIONS = ("prefetch", "workers", "locality")
 class TrainerMixin:
     """Put it before any Trainer class, whose datasets may then be feedline's. Other datasets work as before.
 
-        class Mine(TrainerMixin, trl.SFTTrainer): ...
-
     A trainer is refused if it chooses its rows in a way that the dataset's own order would replace.
 
     Args:
         loader_options: `prefetch`, `workers` or `locality`, for the loaders. The Trainer's arguments set the rest.
         on_new_data: What to do with a checkpoint for other data: "error", "restart" or "remix".
+
+    Examples:
+        ```python
+        class Trainer(TrainerMixin, trl.SFTTrainer):
+            pass
+        ```
     """
 
     args: Any
@@ -425,7 +429,14 @@ class TrainerMixin:
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
-    """`transformers.Trainer` with `TrainerMixin`."""
+    """This is `transformers.Trainer` with `TrainerMixin`, so it takes feedline datasets and that class's arguments.
+
+    Examples:
+        ```python
+        trainer = Trainer(model, args, train_dataset=fl.open("data/web").shuffle(seed=0))
+        trainer.train(resume_from_checkpoint=True)
+        ```
+    """
 
 
 def _is_ours(ds: Any) -> TypeGuard[Dataset]:

@@ -16,6 +16,11 @@ class Layout:
     """A layout has `rows` rows in `blocks` blocks. Block b holds rows `starts[b]` to `starts[b + 1] - 1`.
 
     No block is empty, so that empty files never change an order.
+
+    Examples:
+        >>> layout = fl.samplers.Layout([3, 0, 2])  # the number of rows in each block
+        >>> layout.rows, layout.blocks
+        (5, 2)
     """
 
     def __init__(self, sizes: Sequence[int] | Ints) -> None:
@@ -28,7 +33,12 @@ class Layout:
 
     @classmethod
     def even(cls, rows: int, block_size: int | None = None) -> "Layout":
-        """Returns blocks of one size, the last perhaps shorter, or by default one block. No array is built yet."""
+        """Returns blocks of one size, the last perhaps shorter, or by default one block. No array is built yet.
+
+        Examples:
+            >>> fl.samplers.Layout.even(10, block_size=4).sizes
+            array([4, 4, 2])
+        """
         layout = cls([])
         layout._listed, layout._block_size = None, block_size or max(rows, 1)
         layout.rows, layout.blocks = rows, -(-rows // layout._block_size)
@@ -36,7 +46,12 @@ class Layout:
 
     @cached_property
     def sizes(self) -> Ints:
-        """Returns the number of rows in each block."""
+        """Returns the number of rows in each block.
+
+        Examples:
+            >>> fl.samplers.Layout([3, 2]).sizes
+            array([3, 2])
+        """
         if self._listed is not None:
             return _frozen(self._listed)
         self.require_listable()
@@ -44,11 +59,21 @@ class Layout:
 
     @cached_property
     def starts(self) -> Ints:
-        """Returns each block's first row, and then the number of rows."""
+        """Returns each block's first row, and then the number of rows.
+
+        Examples:
+            >>> fl.samplers.Layout([3, 2]).starts
+            array([0, 3, 5])
+        """
         return _frozen(cumulative(self.sizes))
 
     def locate(self, rows: Ints) -> tuple[Ints, Ints]:
-        """Returns each row's block, and its offset in that block."""
+        """Returns each row's block, and its offset in that block.
+
+        Examples:
+            >>> fl.samplers.Layout([3, 2]).locate(np.array([2, 3]))
+            (array([0, 1]), array([2, 0]))
+        """
         return np.divmod(rows, self._block_size) if self._listed is None else locate(self.starts, rows)
 
     def shuffled(self, key: int) -> tuple[Ints, Ints]:

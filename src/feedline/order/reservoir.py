@@ -19,6 +19,10 @@ def reservoir_sample(stream: Iterable[T], k: int, seed: int = 0) -> list[T]:
 
     It draws how many items to pass over (Li's Algorithm L), so n items cost O(k (1 + log(n / k))) random
     numbers. A stream of k items or fewer is returned whole.
+
+    Examples:
+        >>> fl.reservoir_sample(iter("abcdefghij"), 3, seed=0)
+        ['b', 'c', 'i']
     """
     k, generator = check_int("k", k), random.Random(derive_key("reservoir", seed_of(seed)))
 

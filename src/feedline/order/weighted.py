@@ -61,6 +61,10 @@ class Weighted(_PerRow):
     `weights` is an array with one for each row, or the name of a column. Without `replacement`, no row comes
     twice in an epoch, whose ids must then be built as a whole: `Cached` keeps them. By default `length` is
     the number of rows, or without replacement the number that have any weight.
+
+    Examples:
+        >>> fl.range(3).sample(fl.samplers.Weighted([3, 0, 1], length=8)).take(range(8))
+        {'id': array([0, 0, 0, 2, 0, 0, 2, 2])}
     """
 
     def __init__(
@@ -111,6 +115,11 @@ class LabelWeighted(_PerRow):
     `labels` is an array with one for each row, or the name of a column. `weights` maps every label to its
     share; by default all are equal. By default `length` is the number of rows, or without `replacement` the
     most that the shares allow.
+
+    Examples:
+        >>> ds = fl.from_arrays({"label": [0, 0, 0, 0, 0, 1]})
+        >>> ds.sample(fl.samplers.LabelWeighted("label")).take(range(6))
+        {'label': array([0, 1, 0, 1, 0, 1])}
     """
 
     def __init__(
