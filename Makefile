@@ -65,7 +65,7 @@ docs: $(SITE)/.ready
 	rm -rf $(SITE)/pages
 	mkdir $(SITE)/pages
 	cp -R README.md CHANGELOG.md LICENSE docs examples $(SITE)/pages
-	NO_MKDOCS_2_WARNING=1 $(SITE)/bin/mkdocs build --strict
+	PATH="$(CURDIR)/$(SITE)/bin:$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build --strict
 
 fuzz:
 	PYTHON=$(PYTHON) fuzz/run

@@ -13,6 +13,9 @@ validation:
   anchors: warn
   unrecognized_links: warn
 
+hooks: [docs/reference.py]
+exclude_docs: docs/reference.py
+
 plugins:
   - search
   - mkdocstrings:
@@ -20,9 +23,10 @@ plugins:
         python:
           paths: [src]
           options:
-            filters: public
             docstring_options: {warnings: false} # one entry may describe several arguments
-            members_order: source
+            docstring_section_style: list
+            heading_level: 3
+            inherited_members: true
             merge_init_into_class: true
             separate_signature: true
             show_bases: false

@@ -34,6 +34,11 @@ def from_config(
         allow_pickle: Lets the config's own `allow_pickle: true` take effect.
         cache, cache_limit, offline, storage_options: For every source, over the config's.
         loader_options: Arguments of the loader, such as `rank` and `batch_size`, over the config's.
+
+    Examples:
+        >>> loader = fl.from_config({"dataset": {"path": "data/web"}, "loader": {"batch_size": 8}})
+        >>> next(iter(loader))["input_ids"].shape
+        (8, 256)
     """
     for_sources = {"cache": cache, "cache_limit": cache_limit, "offline": offline, "storage_options": storage_options}
     keywords = {"tokenizer": tokenizer, "allow_pickle": allow_pickle, **for_sources, **loader_options}

@@ -21,6 +21,13 @@ class FeedlineError(Exception):
     """This is the base of every error that feedline raises.
 
     Messages quote paths, names and values from the data, so here they are made unable to act on a terminal.
+
+    Examples:
+        >>> try:
+        ...     fl.range(-1)
+        ... except fl.FeedlineError as error:
+        ...     print(error)
+        n must be at least 0, not -1.
     """
 
     def __init__(self, message: object = "", *details: object) -> None:
@@ -28,15 +35,35 @@ class FeedlineError(Exception):
 
 
 class DataError(FeedlineError):
-    """Data is damaged or cannot be read."""
+    """Data is damaged or cannot be read.
+
+    Examples:
+        >>> try:
+        ...     fl.from_arrays({"input_ids": [[1, 2], None]}).pack(4)
+        ... except fl.DataError as error:
+        ...     print(error)
+        Column 'input_ids' of row 1 of arrays: it is null, and cannot be packed.
+    """
 
 
 class StateError(FeedlineError):
-    """A loader state is malformed, or was saved for other data or another pipeline."""
+    """A loader state is malformed, or was saved for other data or another pipeline.
+
+    Examples:
+        >>> fl.Loader(fl.range(8), 2).load_state_dict(fl.Loader(fl.range(9), 2).state_dict())
+        Traceback (most recent call last):
+        feedline.errors.StateError: The state is for other data or another pipeline: range had rows=9, ...
+    """
 
 
 class ConfigError(FeedlineError, ValueError):
-    """An argument, or a combination of them, cannot work."""
+    """An argument, or a combination of them, cannot work.
+
+    Examples:
+        >>> fl.Loader(fl.range(8), batch_size=0)
+        Traceback (most recent call last):
+        feedline.errors.ConfigError: batch_size must be at least 1, not 0.
+    """
 
 
 class PositionError(ConfigError, IndexError):

@@ -41,8 +41,10 @@ def load_dataset(
     from the dataset's card, or else from the split's own files, and splits that are returned together get those of the
     first. A folder of images numbers its labels over all splits. `token` is by default your login or HF_TOKEN.
 
-    Example:
-        feedline.hf.load_dataset("cais/mmlu", "anatomy", "test")
+    Examples:
+        ```python
+        ds = fl.open(feedline.hf.load_dataset("cais/mmlu", "anatomy", "test"))
+        ```
     """
     request = HubRequest.parse(path, name, revision, data_dir=data_dir, data_files=data_files)
     copies = HubCopies(_root(cache), request, token)
@@ -80,8 +82,10 @@ def prepare(
     A split is refused if its files, and twice their size as Arrow, would take over 90% of the free disk. The downloaded
     files are removed once the copy is made.
 
-    Example:
+    Examples:
+        ```python
         feedline.hf.prepare([("cais/mmlu", "anatomy"), "Rowan/hellaswag"])
+        ```
     """
     root = _root(cache)
     entries = [datasets] if isinstance(datasets, str | Mapping) else datasets
@@ -109,8 +113,10 @@ def refresh(path: str, *, revision: str | None = None, cache: _Folder = None, to
 
     The old copies stay, for runs that are reading them and for `revision=<their commit>`.
 
-    Example:
+    Examples:
+        ```python
         commit = feedline.hf.refresh("cais/mmlu")
+        ```
     """
     return HubCopies(_root(cache), HubRequest.parse(path, None, revision), token).refresh()
 

@@ -18,8 +18,10 @@ class ComposerDataLoader(DataLoader[Any]):
     The position is the loader's own, so an epoch that `train_subset_num_batches` cuts short goes on in the next. A
     state for other data is refused when training starts, unless `fit(reset_time=True)` begins a new phase.
 
-    Example:
-        Trainer(model=model, train_dataloader=ComposerDataLoader(fl.Loader(ds, 8, output="torch")))
+    Examples:
+        ```python
+        composer.Trainer(model=model, train_dataloader=ComposerDataLoader(fl.Loader(ds, 8, output="torch")))
+        ```
     """
 
     def __init__(self, loader: Loader) -> None:

@@ -38,8 +38,11 @@ class DataSource:
     Grain compares that `repr` when it restores a checkpoint. It holds the data's counts and digests of a few rows, so
     it tells less than a loader's state, which also has a checksum. A plain dataset is a Grain source too, without that.
 
-    Example:
-        grain.MapDataset.source(DataSource(fl.open("data/web"))).shuffle(seed=0).batch(8)
+    Examples:
+        >>> import grain
+        >>> from feedline.compat import DataSource
+        >>> grain.MapDataset.source(DataSource(fl.range(8))).batch(4)[1]
+        {'id': array([4, 5, 6, 7])}
     """
 
     def __init__(self, ds: Dataset) -> None:
@@ -84,8 +87,11 @@ class IndexSampler:
     So shards never drift apart, and other records are dropped in each epoch. A record's generator is keyed by both the
     seed and the index, so two seeds share none.
 
-    Example:
-        IndexSampler(len(source), grain.ShardByJaxProcess(), shuffle=True, seed=0)
+    Examples:
+        >>> from feedline.compat import IndexSampler
+        >>> sampler = IndexSampler(4, shuffle=True, num_epochs=1, seed=0)
+        >>> [sampler[index].record_key for index in range(4)]
+        [2, 0, 3, 1]
     """
 
     def __init__(

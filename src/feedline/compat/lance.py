@@ -45,7 +45,15 @@ class _ResumableSampler(Sampler):  # type: ignore[misc]
         self._rows: _LanceRows | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the order of the next pass, in persistent workers too. A position loaded in that epoch is kept."""
+        """Chooses the order of the next pass, in persistent workers too. A position loaded in that epoch is kept.
+
+        Examples:
+            ```python
+            for epoch in range(3):
+                sampler.set_epoch(epoch)
+                train_on(dataset)
+            ```
+        """
         current, upcoming = self._passes.starts()
         if (epoch := check_int("epoch", epoch)) != upcoming["epoch"] or current is not None:
             self._passes.move(_start_of(epoch))
@@ -55,6 +63,12 @@ class _ResumableSampler(Sampler):  # type: ignore[misc]
 
         Only the loop can count them, as `LanceDataset` and a DataLoader both read ahead. After an epoch's last batch,
         the state is the next epoch's start.
+
+        Examples:
+            ```python
+            for taken, batch in enumerate(dataset, start=1):
+                saved = sampler.state_dict(taken)
+            ```
         """
         batches = check_int("batches", batches)
         current, upcoming = self._passes.starts()
@@ -75,6 +89,11 @@ class _ResumableSampler(Sampler):  # type: ignore[misc]
 
         No row is repeated or skipped, and with the same global batch each remaining step has the same rows. A state
         from inside an epoch is refused for the rows of another version or another filter.
+
+        Examples:
+            ```python
+            sampler.load_state_dict(saved)
+            ```
         """
         fields = decode_fields(state)
         if fields.get("order") != self._order():
@@ -160,8 +179,10 @@ class FullScanSampler(_ResumableSampler):
     As with the other samplers, a `filter` is evaluated before the first batch, in each process, and takes 8 bytes for
     each row that passes. `batch_readahead` is the least number of batches read at a time, and `with_row_id` works.
 
-    Example:
-        LanceDataset("ids.lance", batch_size=8, sampler=FullScanSampler())
+    Examples:
+        ```python
+        dataset = LanceDataset("ids.lance", batch_size=8, sampler=FullScanSampler())
+        ```
     """
 
     _kind = "a FullScanSampler"
@@ -176,7 +197,13 @@ class FullScanSampler(_ResumableSampler):
 class _ShardedSampler(_ResumableSampler):
     @classmethod
     def from_torch(cls, randomize: bool = False, seed: int = 0) -> Self:
-        """Returns the sampler for this process's rank in torch's process group."""
+        """Returns the sampler for this process's rank in torch's process group.
+
+        Examples:
+            ```python
+            sampler = ShardedBatchSampler.from_torch(randomize=True)
+            ```
+        """
         if (group := process_group()) is None:
             raise ConfigError("from_torch needs a process group. Initialise one first, or pass rank and world_size.")
         return cls(group.rank, group.world_size, randomize, seed)
@@ -187,8 +214,10 @@ class ShardedFragmentSampler(_ShardedSampler):
 
     A part may begin and end inside a fragment, so there is no `iter_fragments` to override.
 
-    Example:
-        LanceDataset("ids.lance", batch_size=8, sampler=ShardedFragmentSampler.from_torch(randomize=True))
+    Examples:
+        ```python
+        dataset = LanceDataset("ids.lance", batch_size=8, sampler=ShardedFragmentSampler(rank=0, world_size=2))
+        ```
     """
 
     _kind = "a ShardedFragmentSampler"
@@ -208,8 +237,10 @@ class ShardedFragmentSampler(_ShardedSampler):
 class ShardedBatchSampler(_ShardedSampler):
     """The ranks take turns at runs of `batch_size` neighbouring rows, which are in random order if `randomize`.
 
-    Example:
-        LanceDataset("ids.lance", batch_size=8, sampler=ShardedBatchSampler(rank=0, world_size=2, randomize=True))
+    Examples:
+        ```python
+        dataset = LanceDataset("ids.lance", batch_size=8, sampler=ShardedBatchSampler(rank=0, world_size=2))
+        ```
     """
 
     _kind = "a ShardedBatchSampler"

@@ -103,8 +103,10 @@ class StreamingDataset(IterableDataset[Any]):
             rows, or else 1. "naive" is a full shuffle.
         storage_options, offline: As for `fl.open`.
 
-    Example:
-        dataset = StreamingDataset(remote="s3://bucket/web", local="/scratch/web", shuffle=True, batch_size=8)
+    Examples:
+        >>> from feedline.compat import StreamingDataset
+        >>> len(StreamingDataset(local="data/web", shuffle=True, batch_size=8))
+        600
     """
 
     def __init__(
@@ -274,7 +276,13 @@ class StreamingDataset(IterableDataset[Any]):
         return self.length
 
     def get_item(self, sample_id: int, retry: int = 7) -> Any:
-        """Returns a stored row, counting through the streams in turn. `retry` is no longer needed."""
+        """Returns a stored row, counting through the streams in turn. `retry` is no longer needed.
+
+        Examples:
+            >>> from feedline.compat import StreamingDataset
+            >>> StreamingDataset(local="data/web").get_item(7)["id"]
+            7
+        """
         if (row := self._already_read.pop(sample_id, None)) is not None:
             return row
         if not 0 <= sample_id < self.num_samples:
@@ -333,6 +341,11 @@ class StreamingDataset(IterableDataset[Any]):
         They count from the start of the epoch, or else from where its iterator began. As in Composer, no rows from
         the start of an epoch means that the last iterator's epoch is over. A state that is not at the end of a step
         cannot be resumed.
+
+        Examples:
+            ```python
+            saved = dataset.state_dict(num_samples=steps * global_batch_size, from_beginning=True)
+            ```
         """
         num_samples = check_int("num_samples", num_samples)
         current, upcoming = self._starts()
@@ -351,6 +364,11 @@ class StreamingDataset(IterableDataset[Any]):
 
         A sound state that this dataset cannot resume is refused only when it is used. Until then, a new phase of
         training may load another state over it, or reset Composer's time.
+
+        Examples:
+            ```python
+            dataset.load_state_dict(saved)
+            ```
         """
         composer = composer_state()
         with signals_deferred():
@@ -473,9 +491,11 @@ class StreamingDataset(IterableDataset[Any]):
 class StreamingDataLoader(DataLoader[Any]):
     """This is torch's DataLoader, with a state that counts the batches delivered. Other datasets have no state.
 
-    Example:
-        loader = StreamingDataLoader(dataset, batch_size=8, num_workers=4)
-        loader.load_state_dict(saved)
+    Examples:
+        >>> from feedline.compat import StreamingDataLoader, StreamingDataset
+        >>> loader = StreamingDataLoader(StreamingDataset(local="data/web", batch_size=2), batch_size=2)
+        >>> next(iter(loader))["id"]
+        tensor([0, 1])
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -504,7 +524,13 @@ class StreamingDataLoader(DataLoader[Any]):
         self._starting_at = None
 
     def state_dict(self) -> dict[str, Any] | None:
-        """Returns the position after the last batch delivered. After an epoch's last, it is the next epoch's start."""
+        """Returns the position after the last batch delivered. After an epoch's last, it is the next epoch's start.
+
+        Examples:
+            ```python
+            torch.save({"model": model.state_dict(), "data": loader.state_dict()}, "checkpoint.pt")
+            ```
+        """
         if not isinstance(dataset := self.dataset, StreamingDataset):
             return None
         current, upcoming = dataset._starts()
@@ -519,7 +545,13 @@ class StreamingDataLoader(DataLoader[Any]):
         return dataset.state_dict(consumed, False)
 
     def load_state_dict(self, obj: Mapping[str, Any]) -> None:
-        """Resumes from any rank's state. One that does not fit is refused at once, and nothing changes."""
+        """Resumes from any rank's state. One that does not fit is refused at once, and nothing changes.
+
+        Examples:
+            ```python
+            loader.load_state_dict(torch.load("checkpoint.pt")["data"])
+            ```
+        """
         if isinstance(self.dataset, StreamingDataset):
             with signals_deferred():
                 if refusal := self.dataset._start_in(obj).refusal:

@@ -57,8 +57,9 @@ class Stream:
         download_timeout: Seconds without a byte after which a request is made again. By default, the dataset's.
         download_retry, validate_hash, keep_zip: No longer needed.
 
-    Example:
-        Stream(remote="s3://bucket/code", local="/scratch/code", proportion=0.3)
+    Examples:
+        >>> from feedline.compat import Stream
+        >>> code = Stream(remote="s3://bucket/code", local="/scratch/code", proportion=0.3)
     """
 
     remote: Path | None = None

@@ -29,7 +29,16 @@ _ROWS_PER_READ = 256
 
 
 class Dataset:
-    """A dataset is an immutable, lazy, picklable sequence of rows, whose order may differ from epoch to epoch."""
+    """A dataset is an immutable, lazy, picklable sequence of rows, whose order may differ from epoch to epoch.
+
+    Make one with `fl.open`, `fl.from_arrays`, `fl.from_source` or `fl.range`. Its methods return new datasets.
+    `len(ds)` counts the rows of an epoch. `ds[i]` and iterating give those of epoch 0. `print(ds)` shows the stages.
+
+    Examples:
+        >>> ds = fl.from_arrays({"word": ["a", "b", "c"]})
+        >>> len(ds), ds[-1]
+        (3, {'word': 'c'})
+    """
 
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
@@ -45,12 +54,22 @@ class Dataset:
 
     @property
     def columns(self) -> list[str]:
-        """These are the names of the columns."""
+        """These are the names of the columns.
+
+        Examples:
+            >>> fl.from_arrays({"text": ["Hi"], "label": [1]}).columns
+            ['text', 'label']
+        """
         return self._last.columns
 
     @property
     def source_names(self) -> list[str]:
-        """These are the names of the sources that `with_source_ids` numbers, such as "web/en" in nested mixtures."""
+        """These are the names of the sources that `with_source_ids` numbers, such as "web/en" in nested mixtures.
+
+        Examples:
+            >>> fl.mix({"code": fl.range(2), "web": fl.range(6)}).source_names
+            ['code', 'web']
+        """
         return source_names(self._stage)
 
     def __len__(self) -> int:
@@ -79,7 +98,12 @@ class Dataset:
             yield from read_rows(self._last, Request.of(np.arange(start, min(start + _ROWS_PER_READ, len(self))), 0))
 
     def take(self, positions: Sequence[int] | np.ndarray, epoch: int = 0) -> Batch:
-        """Returns the batch at these positions of an epoch."""
+        """Returns the batch at these positions of an epoch.
+
+        Examples:
+            >>> fl.range(10).take([7, 2])
+            {'id': array([7, 2])}
+        """
         wanted, epoch = positions_in(positions, len(self)), check_int("epoch", epoch)
         if not len(wanted):
             return {name: [] for name in self.columns}
@@ -87,17 +111,33 @@ class Dataset:
         return cut(self._last, self._last.read(request), request)[0]
 
     def shuffle(self, seed: int = 0, window: int | None = None) -> "Dataset":
-        """Gives each epoch a new order: a full permutation, or one that mixes `window` blocks at a time."""
+        """Gives each epoch a new order: a full permutation, or one that mixes `window` blocks at a time.
+
+        Examples:
+            >>> ds = fl.range(5).shuffle(seed=0)
+            >>> ds.take(range(5), epoch=0)["id"], ds.take(range(5), epoch=1)["id"]
+            (array([1, 2, 0, 3, 4]), array([4, 1, 2, 0, 3]))
+        """
         return self.sample(Shuffle(seed) if window is None else WindowShuffle(window, seed))
 
     def sample(self, sampler: Sampler) -> "Dataset":
-        """Puts the rows in a sampler's order."""
+        """Puts the rows in a sampler's order.
+
+        Examples:
+            >>> list(fl.range(10).sample(fl.samplers.Ids([9, 4])))
+            [{'id': 9}, {'id': 4}]
+        """
         if type(sampler) is ReservoirShuffle:
             return Dataset(Buffered(self._stage, sampler))
         return Dataset(Sampled(self._stage, sampler))
 
     def select(self, rows: slice | range | Sequence[int] | np.ndarray) -> "Dataset":
-        """Keeps the rows of a slice, of a list of positions in the order given, or of a boolean mask."""
+        """Keeps the rows of a slice, of a list of positions in the order given, or of a boolean mask.
+
+        Examples:
+            >>> list(fl.range(10).select(slice(0, 10, 4)))
+            [{'id': 0}, {'id': 4}, {'id': 8}]
+        """
         return Dataset(select(self._stage, rows))
 
     def filter(
@@ -110,18 +150,26 @@ class Dataset:
 
         With a `cache_key`, one process on a node scans, and the result is kept and reused. Change the key whenever `fn`
         changes, or the data of a `from_source` does.
+
+        Examples:
+            >>> list(fl.range(10).filter(lambda batch: batch["id"] > 7))
+            [{'id': 8}, {'id': 9}]
         """
         return Dataset(filter_rows(self._stage, fn, columns, cache_key))
 
     def exclude(self, origins: str | os.PathLike[str] | Iterable[Any]) -> "Dataset":
         """Leaves out stored rows, and moves no other. A state ignores this, so it may be added when a run resumes.
 
-            ds = ds.exclude(loader.rows_at(4200)[3])
-
         In a pack they become padding. Any other row is replaced, has no labels, and is False in the column `_valid`.
 
         Args:
             origins: What `rows_at` returns, or any part of it, or a file from `feedline show --out`.
+
+        Examples:
+            >>> ds = fl.range(4)
+            >>> culprit = fl.Loader(ds, 2).rows_at(step=1)[0]
+            >>> ds.exclude(culprit).take(range(4))["_valid"]
+            array([ True,  True, False,  True])
         """
         from feedline.dataset.exclude import exclude  # it costs import time only when it is used
 
@@ -132,11 +180,21 @@ class Dataset:
 
         Each part takes its share of every block, spread over the block, and keeps the stored order. So the same rows in
         other shards split differently. Repeated rows are refused: split first.
+
+        Examples:
+            >>> parts = fl.range(100).split({"train": 0.9, "validation": 0.1})
+            >>> len(parts["train"]), len(parts["validation"])
+            (90, 10)
         """
         return {name: Dataset(part) for name, part in split(self._stage, shares, seed).items()}
 
     def repeat(self, times: float) -> "Dataset":
-        """Makes epochs of `times` passes, rounded down to whole rows. A part pass goes on in the next epoch."""
+        """Makes epochs of `times` passes, rounded down to whole rows. A part pass goes on in the next epoch.
+
+        Examples:
+            >>> [row["id"] for row in fl.range(4).repeat(1.5)]
+            [0, 1, 2, 3, 0, 1]
+        """
         return self.resize(int(as_fraction("times", times) * len(self)))
 
     def resize(self, rows: int, redraw: bool = True) -> "Dataset":
@@ -146,6 +204,10 @@ class Dataset:
         rows of the input's epoch 0, which are reordered in each epoch if the input is shuffled. The first rows of a
         window shuffle come from few blocks, so use `split` for a fixed subset of all blocks. Shuffle before you
         lengthen, since a window shuffle of n passes handles n times the blocks.
+
+        Examples:
+            >>> fl.range(5).resize(3).take(range(3), epoch=1)
+            {'id': array([3, 4, 0])}
         """
         return Dataset(Resized(self._stage, rows, redraw))
 
@@ -183,6 +245,10 @@ class Dataset:
             eos: A token to end each row with: True for the tokenizer's, or a token or id.
             max_length: A row with more tokens is an error, unless `truncate` is set.
             prefix: It goes before the new columns' names, which a second `tokenize` needs.
+
+        Examples:
+            >>> fl.from_arrays({"text": ["Hello there"]}).tokenize("openai-community/gpt2", eos=True)[0]
+            {'input_ids': array([15496,   612, 50256])}
         """
         from feedline.dataset.tokenize import Options, tokenize  # it costs import time only when it is used
 
@@ -233,6 +299,11 @@ class Dataset:
             block_size: About how many packs make a block, for `shuffle(window=...)`.
             cache: Where to keep the scan, such as a folder or a bucket for all nodes. By default, the data's cache.
             cache_key: Needed to keep a scan of a `map`, or of data in memory. Change it whenever they change.
+
+        Examples:
+            >>> pack = fl.from_arrays({"input_ids": [[5, 6, 7], [8, 9]]}).pack(6)[0]
+            >>> pack["input_ids"], pack["segment_ids"]
+            (array([5, 6, 7, 8, 9, 0]), array([1, 1, 1, 2, 2, 0]))
         """
         from feedline.dataset.pack.online import PackedOnline  # these cost import time only when they are used
         from feedline.dataset.pack.options import PackOptions, packer_for
@@ -260,8 +331,6 @@ class Dataset:
     ) -> "Dataset":
         """Makes each position a whole batch of like rows, with new members in each epoch. It scans one column once.
 
-            fl.Loader(ds.bucket("input_ids", budget=8192).shuffle(seed=0).pad(), 1, global_batch_size=4)
-
         With `budget`, a few batches are made a little smaller, so that their number divides by the usual step sizes.
         With `rows`, one batch may be short, or one for each class.
 
@@ -278,6 +347,11 @@ class Dataset:
                 text counts by its characters.
             group_size: At most about how many consecutive rows are sorted together. They make one block.
             cache, cache_key: Where and whether to keep the scan, as in `pack`.
+
+        Examples:
+            >>> ds = fl.from_arrays({"input_ids": [[1] * length for length in (2, 8, 2, 7, 1, 2)]})
+            >>> [batch["input_ids"].shape for batch in fl.Loader(ds.bucket("input_ids", budget=16).pad(), 1)]
+            [(2, 8), (2, 2), (2, 2)]
         """
         from feedline.dataset.bucket import Bucketed, options_for  # it costs import time only when it is used
 
@@ -287,12 +361,14 @@ class Dataset:
     def with_source_ids(self) -> "Dataset":
         """Adds `source_ids`: the index in `source_names` of each row's source. A state ignores this stage.
 
-            ds = fl.mix({"code": code, "web": web}).with_source_ids()
-
         Packs get one for each token, which is -1 in padding.
 
         Call it after the last `mix`. A `concat` within a mixture is one source. Any other `concat` keeps its inputs
         apart, even within one pack.
+
+        Examples:
+            >>> fl.mix({"code": fl.range(2), "web": fl.range(4)}).with_source_ids().take(range(6))["source_ids"]
+            array([1, 1, 0, 1, 1, 0])
         """
         return Dataset(WithSourceIds(self._stage))
 
@@ -322,11 +398,21 @@ class Dataset:
         The int64 `attention_mask` follows the model's input. That is `input_ids`, `input_values` or `input_features`,
         or else `audio`, `waveform` or the first padded column that is not a label. If that input is not padded there is
         no mask, so each column can have a `pad` of its own. A stored `attention_mask` is padded instead.
+
+        Examples:
+            >>> batch = fl.from_arrays({"input_ids": [[5, 6, 7], [8]]}).pad().take([0, 1])
+            >>> batch["input_ids"].tolist(), batch["attention_mask"].tolist()
+            ([[5, 6, 7], [8, 0, 0]], [[1, 1, 1], [1, 0, 0]])
         """
         return Dataset(Padded(self._stage, length, value, columns, truncate))
 
     def ragged(self) -> "Dataset":
-        """Batches arrays of variable shape as a list of arrays, one for each row."""
+        """Batches arrays of variable shape as a list of arrays, one for each row.
+
+        Examples:
+            >>> fl.from_arrays({"x": [np.arange(3), np.arange(1)]}).ragged().take([0, 1])
+            {'x': [array([0, 1, 2]), array([0])]}
+        """
         return Dataset(Ragged(self._stage))
 
     def map(self, fn: Callable[..., Mapping[str, Any]], seed: int | None = None, *, threads: int = 1) -> "Dataset":
@@ -340,6 +426,10 @@ class Dataset:
         `ds.columns`, and stages that check column names, call `fn` on the first row. Otherwise a loader calls it only
         for rows that are still to come, once for each. `pad()` without a length leaves single rows as they are, so call
         it after `map`.
+
+        Examples:
+            >>> fl.range(4).map(lambda row: {"square": row["id"] ** 2})[3]
+            {'square': 9}
         """
         return Dataset(MappedRows(self._stage, fn, seed, threads))
 
@@ -352,6 +442,10 @@ class Dataset:
         batch, even after a mix.
 
         To find a bad row, `fn` is called again on parts of its batch.
+
+        Examples:
+            >>> fl.range(4).map_batches(lambda batch: {"square": batch["id"] ** 2}).take([2, 3])
+            {'square': array([4, 9])}
         """
         return Dataset(MappedBatches(self._stage, fn, seed))
 

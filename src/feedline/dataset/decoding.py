@@ -134,8 +134,10 @@ class DecodeAudio(FileDecoder):
         mono: Whether to average the channels. If not, a waveform has the shape (samples, channels).
         threads: How many clips to decode at once. By default one for each core, up to 8.
 
-    Example:
-        ds.map_batches(DecodeAudio(sampling_rate=16_000)).pad(columns=["audio"])
+    Examples:
+        ```python
+        clips = fl.open("data/speech").map_batches(fl.transforms.DecodeAudio("flac", 16_000)).pad(columns=["flac"])
+        ```
     """
 
     noun = "audio"

@@ -28,6 +28,11 @@ class CausalLM(ReadyMade):
     Args:
         shift: Whether label t is token t + 1. By default it is token t, since transformers' models shift.
         eos_id: The token that ends a document, for rows that were not packed by `ds.pack`.
+
+    Examples:
+        >>> ds = fl.from_arrays({"input_ids": np.array([[5, 6, 7]])})
+        >>> ds.map_batches(fl.transforms.CausalLM(shift=True))[0]["labels"]
+        array([   6,    7, -100])
     """
 
     def __init__(self, shift: bool = False, eos_id: int | None = None) -> None:
@@ -56,6 +61,12 @@ class MaskedLM(ReadyMade):
         tokenizer: A tokenizer or its name, which supplies whichever of the three ids below are not given.
         probability: The chance that a token gets a label.
         mask_share, random_share: The shares of those that become the mask token and a random token.
+
+    Examples:
+        >>> ds = fl.from_arrays({"input_ids": np.array([[5, 6, 7, 8]])})
+        >>> hide = fl.transforms.MaskedLM(probability=0.5, mask_id=1, vocab_size=10, special_ids=[0, 1])
+        >>> ds.map_batches(hide, seed=0)[0]
+        {'input_ids': array([1, 1, 1, 8]), 'labels': array([   5,    6,    7, -100])}
     """
 
     def __init__(

@@ -50,6 +50,11 @@ def open(
     later one to those. `since` is an earlier snapshot, whose files are left out.
 
     With `decode=False`, images, audio and video come as their stored bytes. Other columns are read as usual.
+
+    Examples:
+        >>> ds = fl.open("data/web", columns=["input_ids"])
+        >>> ds[0]["input_ids"].shape
+        (256,)
     """
     from feedline.formats.detect import open_source
     from feedline.formats.snapshots import Snapshots
@@ -67,6 +72,10 @@ def range(n: int, block_size: int | None = None) -> Dataset:
     """Returns the column `id` = 0..n-1, stored nowhere. By default it has at most 65,536 blocks.
 
     n may be up to 2^62. The default `block_size` is max(65,536, ceil(n / 65,536)).
+
+    Examples:
+        >>> len(fl.range(10**12)), fl.range(10**12)[-1]
+        (1000000000000, {'id': 999999999999})
     """
     return Dataset(Stored(RangeSource(check_int("n", n), _block_size(block_size))))
 
@@ -76,6 +85,10 @@ def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
 
     Tensors work too. Arrays of h5py or zarr are read from their file if they take over 16 MB, so leave it open. Batches
     are copies, down to the lists, dicts and arrays in their rows.
+
+    Examples:
+        >>> fl.from_arrays({"text": ["good", "bad"], "label": np.array([1, 0])}).take([1])
+        {'text': ['bad'], 'label': array([0])}
     """
     return Dataset(Stored(ArraySource(arrays)))
 
@@ -89,12 +102,21 @@ def from_source(source: Any, block_size: int | None = None) -> Dataset:
     The object is called from one thread at a time, and may augment its rows at random. For a state, four rows are each
     read four times, and a column that differs between the reads is left out of the fingerprint. An augmentation too
     rare to show there can make ranks' states differ, or a restore fail, so apply such a one in `map`.
+
+    Examples:
+        >>> fl.from_source([("good", 1), ("bad", 0)])[1]
+        {'0': 'bad', '1': 0}
     """
     return Dataset(UsersObject(ObjectSource(source, _block_size(block_size))))
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
-    """Gives the rows of each dataset in turn. They must have the same columns."""
+    """Gives the rows of each dataset in turn. They must have the same columns.
+
+    Examples:
+        >>> [row["id"] for row in fl.concat([fl.range(2), fl.range(3)])]
+        [0, 1, 0, 1, 2]
+    """
     if isinstance(datasets, Dataset | Mapping) or not isinstance(datasets, Iterable):
         raise ConfigError(f"concat takes a list of datasets, not a {type(datasets).__name__}.")
     numbered = {str(number): dataset for number, dataset in enumerate(datasets)}
@@ -133,6 +155,11 @@ def mix(
             multiples of it.
         distinct: Whether to keep a row from coming twice in a group. Where a source's passes meet, a row that would
             repeat waits for the next group. Each source needs at least `group_size` rows, and no repeats of its own.
+
+    Examples:
+        >>> web, code = (fl.from_arrays({"kind": [name] * 100}) for name in ("web", "code"))
+        >>> fl.mix({"web": web, "code": code}, {"web": 0.75, "code": 0.25}).take(range(4))
+        {'kind': ['web', 'web', 'web', 'code']}
     """
     if isinstance(datasets, list | tuple):
         datasets = {str(number): dataset for number, dataset in enumerate(datasets)}

@@ -66,7 +66,12 @@ Table = dict[str, Column]
 
 @dataclass(eq=False)
 class Dense(Column):
-    """Numbers, or arrays of one shape, stacked along the first axis."""
+    """Numbers, or arrays of one shape, stacked along the first axis.
+
+    Examples:
+        >>> from feedline.sources import Dense
+        >>> three_rows = Dense(np.zeros((3, 128), np.float32))
+    """
 
     values: np.ndarray
     python_numbers: Flags = False
@@ -93,7 +98,12 @@ class Dense(Column):
 
 @dataclass(eq=False)
 class Vectors(Column):
-    """One-dimensional arrays of any lengths, laid end to end."""
+    """One-dimensional arrays of any lengths, laid end to end.
+
+    Examples:
+        >>> from feedline.sources import Vectors
+        >>> two_rows = Vectors(np.array([5, 6, 7, 8]), lengths=np.array([3, 1]))
+    """
 
     values: np.ndarray
     lengths: Ints
@@ -135,7 +145,12 @@ class Vectors(Column):
 
 @dataclass(eq=False)
 class Values(Column):
-    """A Python value for each row. If `stackable`, batches of numbers or equal-shaped arrays are stacked."""
+    """A Python value for each row. If `stackable`, batches of numbers or equal-shaped arrays are stacked.
+
+    Examples:
+        >>> from feedline.sources import Values
+        >>> two_rows = Values(["some text", {"any": "object"}])
+    """
 
     values: list[Any]
     stackable: bool = True

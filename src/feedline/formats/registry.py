@@ -39,6 +39,10 @@ class Format(NamedTuple):
         title: What errors call it, by default its name.
         may_be_compressed: Whether the opener takes files with a suffix such as ".gz". If not, they are refused.
         opens_folders: Only for built-in formats, whose opener then takes `(locations, split, columns, cache)`.
+
+    Examples:
+        >>> from feedline.sources import Format
+        >>> FASTA = Format("fasta", "feedline_fasta:FastaSource", suffixes=(".fasta", ".fa"))
     """
 
     name: str

@@ -52,6 +52,15 @@ class Source(ABC):
 
     `columns` is a tuple of names, and `layout` is `Layout(sizes)` with the number of rows in each block. Set
     `reads_in_order = True` to keep reads to one thread.
+
+    Examples:
+        >>> from feedline.sources import Dense, Layout, Source
+        >>> class Squares(Source):
+        ...     columns, layout = ("square",), Layout([100])
+        ...     def read(self, rows, columns):
+        ...         return {"square": Dense(rows**2)}
+        >>> Squares().read(np.array([7, 2]), ["square"])["square"].values
+        array([49,  4])
     """
 
     columns: tuple[str, ...]
@@ -82,6 +91,10 @@ class Source(ABC):
         `Vectors(values, lengths)` for flat arrays of any lengths laid end to end, or `Values(list)` for Python objects.
         `Media(list)` holds an `ImageFile(data)` for each image, which is decoded on demand, or the plain bytes of each
         clip.
+
+        Examples:
+            >>> def read(self, rows, columns):
+            ...     return {name: Dense(self.arrays[name][rows]) for name in columns}
         """
 
     def fingerprint(self) -> list[str | None]:
@@ -92,6 +105,10 @@ class Source(ABC):
         None matches anything. Rows that their store will not give are saved as "?", with a warning, and asked for again
         next time; a restore fails until they can be had. The same goes for a first state that a signal handler takes in
         the middle of a read, unless a loader has seen the handler and read the rows beforehand.
+
+        Examples:
+            >>> def fingerprint(self):
+            ...     return [self.header["uuid"]]
         """
         names = sorted(self.columns)
 
@@ -108,6 +125,10 @@ class Source(ABC):
 
         It must be equal for a copy in another place. By default it covers the files' sizes. None matches any data.
         If equal rows can be stored in several ways, see `checksum_of`.
+
+        Examples:
+            >>> def checksum(self):
+            ...     return self.header["sha256"]
         """
         return digest(np.array([file.size for file in self.files], "<i8")) if self.files else None
 
@@ -115,6 +136,10 @@ class Source(ABC):
         """Says which stored bytes these are, for caches. It must change whenever they do, or the way they are read.
 
         None means that nothing would tell a change, so scans of this source are not kept.
+
+        Examples:
+            >>> def cache_key(self):
+            ...     return f"{self.header['uuid']} version {self.header['version']}"
         """
         if self._options_key is None or not self.files:
             return None
@@ -125,7 +150,12 @@ class Source(ABC):
         return self._cache if hasattr(self, "_cache") else find_cache()
 
     def schema(self) -> list[str]:
-        """Describes the columns, with their types if the format has any. It is part of a state."""
+        """Describes the columns, with their types if the format has any. It is part of a state.
+
+        Examples:
+            >>> def schema(self):
+            ...     return ["name:string", "score:float32"]
+        """
         return sorted(self.columns)
 
     def shapes(self) -> set[Shape]:
@@ -137,7 +167,13 @@ class Source(ABC):
         return ()
 
     def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
-        """Returns each row's file, and its number in that file, for errors and `rows_at`."""
+        """Returns each row's file, and its number in that file, for errors and `rows_at`.
+
+        Examples:
+            >>> def origins(self, rows):  # where each file is a block
+            ...     blocks, offsets = self.layout.locate(rows)
+            ...     return [self.files[block].url for block in blocks], offsets
+        """
         return [None] * len(rows), rows
 
     def place(self, row: int) -> str | None:
@@ -148,6 +184,10 @@ class Source(ABC):
         """Returns how many values each row has in a column of arrays, if that can be told without reading them.
 
         `pack` then need not read the rows.
+
+        Examples:
+            >>> def lengths(self, rows, column):
+            ...     return self.offsets[rows + 1] - self.offsets[rows]
         """
         return None
 
@@ -155,6 +195,10 @@ class Source(ABC):
         """Returns about how many bytes a row takes where rows are largest, or 0 if that is unknown.
 
         A loader sizes its first reads by this.
+
+        Examples:
+            >>> def largest_rows(self):
+            ...     return self.header["max_record_bytes"]
         """
         return 0
 

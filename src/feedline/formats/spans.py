@@ -49,6 +49,16 @@ class SpanSource(Source):
     After `__init__`, `columns` has only those that the user chose. The spans take 16 bytes a row. They are kept under
     the file's version, the class and the options, and not at all if an option is no plain data, such as a function.
     Raise `index_version` whenever `find_spans` changes. A file has a block for every 64 MiB of its rows.
+
+    Examples:
+        >>> from feedline.sources import Format, SpanSource
+        >>> class Records(SpanSource):  # of 16 bytes each
+        ...     columns = ("record",)
+        ...     def find_spans(self, file):
+        ...         return ((start, start + 16) for start in range(0, file.seek(0, 2), 16))
+        ...     def decode(self, data):
+        ...         return {"record": data}
+        >>> RECORDS = Format("records", Records, suffixes=(".rec",))
     """
 
     index_version = 1  # raise it when `find_spans` would find something else, so that kept spans are not used
@@ -62,6 +72,12 @@ class SpanSource(Source):
         """Yields the start and the stop of each row of a file, in order. A ValueError says that the file is damaged.
 
         Spans may not overlap. `file` is binary and seekable, wherever it is stored.
+
+        Examples:
+            >>> def find_spans(self, file):  # a row for each line
+            ...     stop = 0
+            ...     for line in file:
+            ...         yield stop, (stop := stop + len(line))
         """
 
     @abstractmethod
@@ -69,6 +85,10 @@ class SpanSource(Source):
         """Returns the values in a row's bytes, by column. It need give only those in `self.columns`.
 
         An error here is reported with the file and the row, and `on_error="mask"` can pass over it.
+
+        Examples:
+            >>> def decode(self, data):
+            ...     return {"text": data.decode().rstrip()}
         """
 
     @cached_property

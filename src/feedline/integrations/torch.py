@@ -33,6 +33,11 @@ class MapDataset(data.Dataset[dict[str, Any]]):
     Index `epoch * len(ds) + position` is that position of that epoch, so persistent workers need no telling.
 
     Give it to `BatchSampler` too, and each epoch has its own order.
+
+    Examples:
+        >>> from feedline.integrations.torch import MapDataset
+        >>> MapDataset(fl.range(8))[3]
+        {'id': 3}
     """
 
     def __init__(self, ds: Dataset) -> None:
@@ -73,6 +78,13 @@ class BatchSampler(data.Sampler[list[int]]):
         order: A dataset whose column `id` holds indices into your own, such as `fl.range(n).shuffle(seed=0)`,
             or the `MapDataset` that the DataLoader reads.
         last: "short" or "drop". The other arguments are those of `fl.Loader`.
+
+    Examples:
+        >>> from torch.utils.data import DataLoader
+        >>> from feedline.integrations.torch import BatchSampler
+        >>> sampler = BatchSampler(fl.range(4).shuffle(seed=0), batch_size=2)
+        >>> list(sampler.track(DataLoader([10, 11, 12, 13], batch_sampler=sampler)))
+        [tensor([12, 10]), tensor([13, 11])]
     """
 
     def __init__(
@@ -113,6 +125,11 @@ class BatchSampler(data.Sampler[list[int]]):
         """Wraps the DataLoader, so that the state counts the batches that you have taken, and not the workers'.
 
         Looping over the DataLoader without this is an error. Epochs follow each other with no call to `set_epoch`.
+
+        Examples:
+            ```python
+            batches = sampler.track(DataLoader(dataset, batch_sampler=sampler, num_workers=4))
+            ```
         """
         if getattr(dataloader, "batch_sampler", None) is not self:
             raise ConfigError("track takes the DataLoader(dataset, batch_sampler=sampler) of this very sampler.")
@@ -169,7 +186,17 @@ class BatchSampler(data.Sampler[list[int]]):
 
 
 class TrackedLoader:
-    """This is what `BatchSampler.track` returns: a cursor like `fl.Loader`, which no trainer will shard again."""
+    """This is what `BatchSampler.track` returns: a cursor like `fl.Loader`, which no trainer will shard again.
+
+    It has the sampler's `state_dict` and `load_state_dict`.
+
+    Examples:
+        ```python
+        batches = sampler.track(DataLoader(dataset, batch_sampler=sampler))
+        for batch in batches:
+            saved = batches.state_dict()
+        ```
+    """
 
     def __init__(self, sampler: BatchSampler, dataloader: data.DataLoader[Any]) -> None:
         self._sampler, self._dataloader, self._loader = sampler, dataloader, sampler._loader

@@ -29,13 +29,16 @@ __all__ = ["DataLoader"]
 class DataLoader(BaseDataLoader):  # type: ignore[misc]
     """This feeds torchtitan's trainer or validator from a dataset of packs, of rows of one length, or of buckets.
 
-        config.dataloader = DataLoader.Config(dataset=ds, num_tokens_per_train_step=2**20)
-
     It shifts the labels itself. `loader` is the `fl.Loader` within, for `rows_at`, `skip` and the like.
 
     Each microbatch has its documents end to end, and then padding whose positions count upwards. It also has its count
     of trained tokens, which torchtitan adds up over the step. `max_num_documents` and `num_mtp_layers` work as in
     torchtitan's own loader, and a microbatch with more documents is an error.
+
+    Examples:
+        ```python
+        config.dataloader = DataLoader.Config(dataset=ds, num_tokens_per_train_step=2**20)
+        ```
     """
 
     @dataclass(kw_only=True, slots=True)

@@ -115,14 +115,31 @@ class BaseLoader(ABC):
 
     @property
     def rank(self) -> int:
+        """Returns this process's data-parallel rank, which decides its slice of each step.
+
+        Examples:
+            >>> fl.Loader(fl.range(8), 2, rank=1, world_size=2).rank
+            1
+        """
         return self._coordinates.rank
 
     @property
     def world_size(self) -> int:
+        """Returns the number of ranks that share out each step.
+
+        Examples:
+            >>> fl.Loader(fl.range(8), 2, rank=1, world_size=2).world_size
+            2
+        """
         return self._coordinates.world_size
 
     def close(self) -> None:
-        """Stops reading ahead, and ends the workers. The position is kept, and iterating starts both again."""
+        """Stops reading ahead, and ends the workers. The position is kept, and iterating starts both again.
+
+        Examples:
+            >>> with fl.Loader(fl.range(8), 2) as loader:  # leaving the block closes it
+            ...     batch = next(iter(loader))
+        """
         for prefetcher in self._prefetchers():
             prefetcher.stop(wait=not self._setup.workers)
         if self._setup.workers:
@@ -198,6 +215,11 @@ class Loader(BaseLoader):
             `columns`.
         max_bad_rows: How many may be masked: a count, or a share of the rows that this loader has delivered. A share
             applies only after 100 bad rows. A row that comes round again adds to the share, but not to the count.
+
+    Examples:
+        >>> loader = fl.Loader(fl.range(8), global_batch_size=4, rank=1, world_size=2)
+        >>> len(loader), list(loader)
+        (2, [{'id': array([2, 3])}, {'id': array([6, 7])}])
     """
 
     def __init__(
@@ -249,17 +271,33 @@ class Loader(BaseLoader):
 
     @property
     def epoch(self) -> int:
-        """Returns the epoch of the next batch."""
+        """Returns the epoch of the next batch.
+
+        Examples:
+            >>> loader = fl.Loader(fl.range(8), 2)
+            >>> len(list(loader)), loader.epoch
+            (4, 1)
+        """
         return self._prefetcher.cursor.epoch
 
     @property
     def step(self) -> int:
-        """Returns the number of global batches delivered since the run began."""
+        """Returns the number of global batches delivered since the run began.
+
+        Examples:
+            >>> loader = fl.Loader(fl.range(8), 2)
+            >>> next(iter(loader)), loader.step
+            ({'id': array([0, 1])}, 1)
+        """
         return self._prefetcher.cursor.step
 
     @property
     def sampler(self) -> Any:
-        """Returns the object to which Lightning announces each epoch."""
+        """Returns the object to which Lightning announces each epoch.
+
+        Examples:
+            >>> fl.Loader(fl.range(8), 2).sampler.set_epoch(3)  # as Lightning does
+        """
         return SimpleNamespace(set_epoch=self._join_at)
 
     def __len__(self) -> int:
@@ -271,7 +309,12 @@ class Loader(BaseLoader):
         return _EpochIterator(self._prefetcher, self._watched(self._prefetcher.next_batch))
 
     def steps(self) -> Iterator[list[Any]]:
-        """Yields the rest of this epoch, as a list of micro-batches for each step."""
+        """Yields the rest of this epoch, as a list of micro-batches for each step.
+
+        Examples:
+            >>> next(fl.Loader(fl.range(8), 2, global_batch_size=4).steps())
+            [{'id': array([0, 1])}, {'id': array([2, 3])}]
+        """
         self._check_rank()
         return _EpochIterator(self._prefetcher, self._watched(self._prefetcher.next_step))
 
@@ -279,6 +322,10 @@ class Loader(BaseLoader):
         """Yields batches across epochs, until the run as a whole has had `epochs` of them, or for ever.
 
         A resumed run thus ends where an unbroken one would. Nothing is read ahead past that end.
+
+        Examples:
+            >>> [batch["id"].tolist() for batch in fl.Loader(fl.range(3), 2).stream(epochs=2)]
+            [[0, 1], [2], [0, 1], [2]]
         """
         end = FOREVER if epochs is None else check_int("epochs", epochs)
         self._prefetcher.end_with(end - 1)
@@ -290,13 +337,26 @@ class Loader(BaseLoader):
 
         A skip, a remix or a restore with another global batch size changes how steps map to rows, so seeking to a step
         before the last such change is an error.
+
+        Examples:
+            >>> loader = fl.Loader(fl.range(8), 2)
+            >>> loader.seek(3)
+            >>> loader.step, next(iter(loader))
+            (3, {'id': array([6, 7])})
         """
         if (step := check_int("step", step)) < self._anchor.step:
             raise _before(f"Step {step:,}", self._anchor)
         self._prefetcher.move(self._cursor_at(step))
 
     def skip(self, steps: int) -> None:
-        """Passes over the data of some steps, and leaves `step` as it is."""
+        """Passes over the data of some steps, and leaves `step` as it is.
+
+        Examples:
+            >>> loader = fl.Loader(fl.range(8), 2)
+            >>> loader.skip(3)
+            >>> loader.step, next(iter(loader))
+            (0, {'id': array([6, 7])})
+        """
         if not (steps := check_int("steps", steps)):
             return
         timeline, here, counts = self._setup.schedule.timeline, self._prefetcher.cursor.step_start, self._counts_now()
@@ -309,7 +369,14 @@ class Loader(BaseLoader):
             self._prefetcher.move(self._anchor)
 
     def set_epoch(self, epoch: int) -> None:
-        """Seeks to the first step of an epoch, unless the loader is in that epoch already."""
+        """Seeks to the first step of an epoch, unless the loader is in that epoch already.
+
+        Examples:
+            >>> loader = fl.Loader(fl.range(8), 2)
+            >>> loader.set_epoch(10)
+            >>> loader.step
+            40
+        """
         if (epoch := check_int("epoch", epoch)) == self.epoch:
             return
         if (epoch, 0) < (self._anchor.epoch, self._anchor.position):
@@ -320,11 +387,20 @@ class Loader(BaseLoader):
         """Returns this rank's whole slice of a step, as one batch. The cursor stays where it is.
 
         This and `rows_at` reach back past the last 256 skips.
+
+        Examples:
+            >>> fl.Loader(fl.range(8), 2).batch_at(3)
+            {'id': array([6, 7])}
         """
         return self._read_now(self._request_at(step))
 
     def rows_at(self, step: int) -> list[Origin]:
-        """Returns the `source`, `file`, `row` and `row_in_source` of each row of `batch_at(step)`. No data is read."""
+        """Returns the `source`, `file`, `row` and `row_in_source` of each row of `batch_at(step)`. No data is read.
+
+        Examples:
+            >>> [origin.row_in_source for origin in fl.Loader(fl.range(8), 2).rows_at(3)]
+            [6, 7]
+        """
         request = self._request_at(step)
         return origins_of(self._setup.stage, request.positions, request.epochs)
 
@@ -338,6 +414,11 @@ class Loader(BaseLoader):
 
         With `last="drop"`, each epoch's dropped tail has its own mix of sources. So the first call after a seek or a
         restore takes time by the number of epochs passed.
+
+        Examples:
+            >>> loader = fl.Loader(fl.mix({"code": fl.range(2), "web": fl.range(6)}), 2)
+            >>> len(list(loader)), loader.stats()["rows"]
+            (4, {'code': 2, 'web': 6})
         """
         counts, stage = self._counts_now(), self._setup.stage
         return {
@@ -355,6 +436,11 @@ class Loader(BaseLoader):
 
         A signal handler may call this. While the loader restores, skips, or reads the few rows of its fingerprint,
         handlers wait until it has finished, unless their signal comes twice.
+
+        Examples:
+            >>> loader = fl.Loader(fl.range(8), 2)
+            >>> next(iter(loader)), loader.state_dict()["position"]
+            ({'id': array([0, 1])}, 2)
         """
         cursor = self._prefetcher.delivered
         return State.of(self._setup, cursor, self._anchor, self._earlier, self._counts, self._remix).to_dict()
@@ -369,6 +455,15 @@ class Loader(BaseLoader):
         The whole old pipeline, or any source, may become part of a new mixture, and a nested mixture may change as the
         outer one does. But a source cannot move from one mixture to another. Both mixtures need `redraw=True` and the
         same `distinct`, and with `group_size` the state must lie between two groups.
+
+        Examples:
+            >>> loader = fl.Loader(fl.range(8), global_batch_size=4)
+            >>> next(iter(loader))
+            {'id': array([0, 1, 2, 3])}
+            >>> resumed = fl.Loader(fl.range(8), global_batch_size=4, rank=0, world_size=2)
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> next(iter(resumed))
+            {'id': array([4, 5])}
         """
         with signals_deferred():  # a handler would save the start of the run, or half of each state
             restored = restore(State.from_dict(state), self._setup, remix)
@@ -380,11 +475,21 @@ class Loader(BaseLoader):
             self._restored = True
 
     def get_state(self) -> bytes:
-        """Returns `state_dict()` as JSON bytes."""
+        """Returns `state_dict()` as JSON bytes.
+
+        Examples:
+            >>> type(fl.Loader(fl.range(8), 2).get_state())
+            <class 'bytes'>
+        """
         return to_bytes(self.state_dict())
 
     def set_state(self, state: bytes, remix: bool = False) -> None:
-        """Does what `load_state_dict` does, from JSON bytes."""
+        """Does what `load_state_dict` does, from JSON bytes.
+
+        Examples:
+            >>> saved = fl.Loader(fl.range(8), 2).get_state()
+            >>> fl.Loader(fl.range(8), 2).set_state(saved)
+        """
         self.load_state_dict(from_bytes(state), remix)
 
     def _prefetchers(self) -> list[Prefetcher]:
@@ -434,6 +539,10 @@ class EvalLoader(BaseLoader):
 
     Every rank gets the same number of full batches. The boolean column `_valid` is False for filler rows.
     The arguments are those of `Loader`.
+
+    Examples:
+        >>> [batch["_valid"].tolist() for batch in fl.EvalLoader(fl.range(3), 2)]
+        [[True, True], [True, False]]
     """
 
     def __init__(

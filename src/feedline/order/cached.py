@@ -35,6 +35,11 @@ class Cached(Sampler):
     The key never covers the position or the world size, so every rank, resume and validation pass reuses the file. Code
     in installed packages is not followed. With no writable cache, each process computes the ids in memory. Of the
     built-in samplers, only `Weighted(replacement=False)` gains from this.
+
+    Examples:
+        >>> sampler = fl.samplers.Cached(fl.samplers.Weighted([3, 0, 1], replacement=False))
+        >>> list(fl.range(3).sample(sampler))
+        [{'id': 0}, {'id': 2}]
     """
 
     def __init__(self, sampler: Sampler, *, cache_key: str | None = None) -> None:

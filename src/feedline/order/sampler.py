@@ -27,6 +27,13 @@ class Sampler(ABC):
     """A sampler is a pure function from positions in an epoch to rows.
 
     Define `rows`. Sharding, equal steps, prefetch, seeking and elastic resume then follow.
+
+    Examples:
+        >>> class Backwards(fl.samplers.Sampler):
+        ...     def rows(self, layout, epoch, positions):
+        ...         return layout.rows - 1 - positions
+        >>> fl.range(4).sample(Backwards()).take(range(4))
+        {'id': array([3, 2, 1, 0])}
     """
 
     varies_by_epoch: bool = True
@@ -44,18 +51,37 @@ class Sampler(ABC):
 
         `positions` is an int64 array. A position's row must not depend on the other positions asked for, on earlier
         calls, or on the process that asks.
+
+        Examples:
+            >>> def rows(self, layout, epoch, positions):  # each epoch starts one row later
+            ...     return (positions + epoch) % layout.rows
         """
 
     def length(self, layout: Layout) -> int:
-        """Returns the number of positions in every epoch."""
+        """Returns the number of positions in every epoch.
+
+        Examples:
+            >>> def length(self, layout):  # for a sampler of every other row
+            ...     return layout.rows // 2
+        """
         return layout.rows
 
     def lanes(self, layout: Layout) -> int | None:
-        """Returns k if positions that are equal modulo k read nearby rows, and so are best kept on one rank."""
+        """Returns k if positions that are equal modulo k read nearby rows, and so are best kept on one rank.
+
+        Examples:
+            >>> fl.samplers.BlockShuffle(lanes=4).lanes(fl.samplers.Layout([10] * 8))
+            4
+        """
         return None
 
     def layout(self, layout: Layout) -> Layout:
-        """Returns the blocks into which the positions fall, for the next sampler."""
+        """Returns the blocks into which the positions fall, for the next sampler.
+
+        Examples:
+            >>> def layout(self, layout):  # for a sampler that keeps each row within its block
+            ...     return layout
+        """
         return Layout.even(self.length(layout))
 
     def settings(self) -> dict[str, Any]:
@@ -63,6 +89,10 @@ class Sampler(ABC):
 
         A state also covers the class's name, and the rows at 257 positions of epoch 0. Define this method if the
         sampler keeps a memo, or holds objects other than plain data, arrays, dataclasses and samplers.
+
+        Examples:
+            >>> fl.samplers.RunShuffle(run=64, seed=1).settings()
+            {'run': 64, 'seed': 1}
         """
         fields: Sequence[Any] = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
         return {**{field.name: getattr(self, field.name) for field in fields}, **vars(self)}

@@ -24,7 +24,12 @@ _FEWEST_BLOCKS_PER_RANK = 4
 
 
 class FullScan(Sampler):
-    """This sampler gives every row, in the order of the input."""
+    """This sampler gives every row, in the order of the input.
+
+    Examples:
+        >>> fl.range(4).sample(fl.samplers.FullScan()).take(range(4))
+        {'id': array([0, 1, 2, 3])}
+    """
 
     varies_by_epoch = False
 
@@ -36,7 +41,12 @@ class FullScan(Sampler):
 
 
 class Shuffle(Sampler):
-    """This is a full permutation, new in each epoch. It depends on the number of rows, not on their blocks."""
+    """This is a full permutation, new in each epoch. It depends on the number of rows, not on their blocks.
+
+    Examples:
+        >>> fl.range(8).sample(fl.samplers.Shuffle(seed=0)).take(range(8))
+        {'id': array([1, 0, 2, 3, 4, 7, 5, 6])}
+    """
 
     layout_needed, scatters_reads = "rows", True
 
@@ -51,6 +61,11 @@ class WindowShuffle(Sampler):
     """This sampler takes blocks in random order, `window` at a time, and each block's rows in random order.
 
     With no more blocks than `window`, it is the same as `Shuffle`.
+
+    Examples:
+        >>> ds = fl.range(12, block_size=3).sample(fl.samplers.WindowShuffle(window=2))
+        >>> ds.take(range(12))["id"] // 3  # each row's block
+        array([3, 1, 3, 1, 3, 1, 0, 2, 0, 2, 0, 2])
     """
 
     layout_needed, scatters_reads = "blocks in any order", True  # it scatters when it has no lanes
@@ -85,7 +100,12 @@ class WindowShuffle(Sampler):
 
 
 class RunShuffle(Sampler):
-    """This sampler gives runs of `run` consecutive rows, in random order."""
+    """This sampler gives runs of `run` consecutive rows, in random order.
+
+    Examples:
+        >>> fl.range(9).sample(fl.samplers.RunShuffle(run=3)).take(range(9))
+        {'id': array([6, 7, 8, 3, 4, 5, 0, 1, 2])}
+    """
 
     layout_needed, scatters_reads = "rows", True
 
@@ -140,6 +160,10 @@ class BlockShuffle(_InLanes):
     """This sampler gives whole blocks in random order, each read front to back, `lanes` of them at a time.
 
     A rank has lanes of its own when their number is a multiple of the world size.
+
+    Examples:
+        >>> fl.range(12, block_size=3).sample(fl.samplers.BlockShuffle(lanes=2)).take(range(12))
+        {'id': array([ 9,  3, 10,  4, 11,  5,  0,  6,  1,  7,  2,  8])}
     """
 
     def __init__(self, lanes: int, seed: int = 0) -> None:
@@ -155,6 +179,10 @@ class ReservoirShuffle(_InLanes):
     Each lane holds its runs in memory, so storage sees one large read for every `run` rows.
 
     At its end, a lane reads its first runs again.
+
+    Examples:
+        >>> fl.range(12).sample(fl.samplers.ReservoirShuffle(lanes=1, run=2, held=2)).take(range(12))
+        {'id': array([ 2,  1,  3,  4,  5,  6,  7,  8, 11,  9, 10,  0])}
     """
 
     def __init__(self, lanes: int, run: int = 256, held: int = 16, seed: int = 0) -> None:

@@ -36,7 +36,14 @@ _answers: ContextVar[dict[str, list[Any]] | None] = ContextVar("feedline.answers
 
 
 class StoredFile(NamedTuple):
-    """A file on a disk or in a store, with the size and the version tag that it had when it was listed."""
+    """A file on a disk or in a store, with the size and the version tag that it had when it was listed.
+
+    A format's opener is given a list of them. `size` is in bytes.
+
+    Examples:
+        >>> def open_records(files, columns, cache):
+        ...     return Records(files, counts=[file.size // 16 for file in files])
+    """
 
     location: Location
     size: int
@@ -49,10 +56,22 @@ class StoredFile(NamedTuple):
 
     @property
     def url(self) -> str:
+        """Returns the file's whole path or URL, as errors show it.
+
+        Examples:
+            >>> def damaged(file):
+            ...     return fl.DataError(f"{file.url} has no header.")
+        """
         return self.location.url
 
     @property
     def name(self) -> str:
+        """Returns the last part of the file's path.
+
+        Examples:
+            >>> def is_index(file):
+            ...     return file.name.endswith(".idx")
+        """
         return self.location.path.rpartition("/")[2]
 
     @property
@@ -65,7 +84,14 @@ class StoredFile(NamedTuple):
         return Stat(self.size, self.tag)
 
     def require_unchanged(self) -> None:
-        """Raises a DataError unless the file is as it was listed. Call it after a library has read it by itself."""
+        """Raises a DataError unless the file is as it was listed. Call it after a library has read it by itself.
+
+        Examples:
+            >>> def load(file):
+            ...     array = np.load(file.url)
+            ...     file.require_unchanged()
+            ...     return array
+        """
         try:
             require_version(self.url, self.location.store.with_retries(self.location.stat, self.url), self.version)
         except FileFault as fault:
@@ -78,13 +104,23 @@ class StoredFile(NamedTuple):
         return FileContents([form], span[1] - span[0] if span else self.size, self.version.lasting_tag, span)
 
     def open(self) -> BinaryIO:
-        """Returns a seekable file object, for a disk or a store alike. Its reads fail if the file is replaced."""
+        """Returns a seekable file object, for a disk or a store alike. Its reads fail if the file is replaced.
+
+        Examples:
+            >>> def first_line(file):
+            ...     with file.open() as stream:
+            ...         return stream.readline()
+        """
         return io.BufferedReader(_RawReader(self), _LOCAL_BUFFER if self.location.store.is_local else CHUNK)
 
     def read(self, start: int, stop: int, cache: Cache | None = None) -> bytes:
         """Returns the bytes from `start` up to `stop`, or fewer if the file ends first.
 
         With a cache, a node fetches them only once, so pass it for headers.
+
+        Examples:
+            >>> def count_rows(file, cache):
+            ...     return int.from_bytes(file.read(0, 8, cache), "little")
         """
         if start >= (stop := min(stop, self.size)):
             return b""

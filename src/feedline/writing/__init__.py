@@ -46,8 +46,10 @@ def write(
             open for the moment of the swap. A merged index, splits in subfolders and other formats are never replaced.
         restart: Whether to discard unfinished work in the folder.
 
-    Example:
-        fl.write(fl.open("web.jsonl").tokenize("openai-community/gpt2", eos=True), "web-tokens", format="tokens")
+    Examples:
+        >>> report = fl.write(fl.range(100), "ids", compression="zstd", workers=0)
+        >>> fl.open("ids")[99]
+        {'id': 99}
     """
     from feedline.writing.job import job_for, pool_for
 

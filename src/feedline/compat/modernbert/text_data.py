@@ -51,8 +51,10 @@ def build_text_dataloader(
             `device`, `prefetch`, `locality` and `workers`; and for every stream `cache`, `cache_limit`, `offline`,
             `storage_options` and `allow_pickle`.
 
-    Example:
-        train_loader = build_text_dataloader(cfg.train_loader, tokenizer, 96, 32)
+    Examples:
+        ```python
+        train_loader = build_text_dataloader(cfg.train_loader, tokenizer, 96, device_microbatch_size=32)
+        ```
     """
     if not isinstance(cfg, Mapping) or not isinstance(data := cfg.get("dataset"), Mapping):
         raise ConfigError("cfg must be the train_loader or eval_loader block of a config, with its 'dataset'.")
@@ -69,8 +71,10 @@ class NoStreamingDataset(Dataset[Any]):
     A row with `input_ids` gives its arrays, cut to `max_seq_len`, with an `attention_mask`. A row of `text` gives
     what the tokenizer makes of it, padded to `max_seq_len` if `pad_sequences` is set.
 
-    Example:
-        DataLoader(NoStreamingDataset("data/web", "train", 1024, tokenizer), batch_size=8)
+    Examples:
+        >>> from feedline.compat import NoStreamingDataset
+        >>> NoStreamingDataset("data", "web", max_seq_len=128)[0]["input_ids"].shape
+        (128,)
     """
 
     def __init__(
