@@ -1,4 +1,7 @@
-"""`ds.resize` and `ds.repeat`: the stage that makes an epoch longer or shorter than its data."""
+"""`ds.resize` and `ds.repeat`: the stage that makes an epoch longer or shorter than its data.
+
+Counted from the start of the run, row d is position d % n of the input's epoch d // n, where the input has n rows.
+"""
 
 from collections.abc import Sequence
 from typing import Any
