@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from harness import DATA, import_streaming
 
 TOKENS = 1024
 ROW_GROUP = 4096  # 8 MB, like feedline's blocks of Lance
+RAW_FILES = 16  # that differ
 LINKS_PER_FILE = 50_000  # ext4 allows 65,000
 
 
@@ -162,6 +164,42 @@ def litdata_tokens(rows):
         writer.merge()
 
     return made(f"litdata-tokens-{rows}", make)
+
+
+def python_documents(mean, spread):
+    """Python's manual, library and tests, some 30 MB of prose and code, in documents of log-normal length."""
+    from pydoc_data.topics import topics
+
+    library = Path(sysconfig.get_path("stdlib"))
+    files = sorted(file for file in library.rglob("*.py") if "site-packages" not in file.relative_to(library).parts)
+    text = "".join([*topics.values(), *(file.read_text("utf-8", "replace") for file in files)])
+    lengths = np.random.default_rng(0).lognormal(np.log(mean) - spread**2 / 2, spread, len(text) // mean)
+    bounds = np.cumsum(lengths).astype(np.int64)
+    return [text[start:stop] for start, stop in itertools.pairwise(bounds[bounds < len(text)].tolist())]
+
+
+def raw_text(suffix, files):
+    """Links to a few files of 1 to 3 MB of text, as "jsonl.zst" or "parquet". The documents have 4 KB on average."""
+
+    def make(folder):
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+        from backports import zstd
+
+        documents, rng = python_documents(4096, 1), np.random.default_rng(0)
+        rows = [{"text": documents[number], "id": number} for number in rng.permutation(len(documents)).tolist()]
+        ends = np.cumsum(rng.uniform(1, 3, RAW_FILES))
+        bounds = itertools.pairwise([0, *(ends / ends[-1] * len(rows)).astype(int)])
+        paths = [folder / f"{number:06}.{suffix}" for number in range(files)]
+        for path, (start, stop) in zip(paths, bounds, strict=False):
+            if suffix == "parquet":
+                pq.write_table(pa.Table.from_pylist(rows[start:stop]), path, compression="zstd")
+            else:
+                path.write_bytes(zstd.compress("".join(json.dumps(row) + "\n" for row in rows[start:stop]).encode()))
+        for number in range(RAW_FILES, files):
+            os.link(paths[number % RAW_FILES], paths[number])
+
+    return made(f"raw-{files}-{suffix.replace('.', '-')}", make)
 
 
 def linked_copies(path, copies):

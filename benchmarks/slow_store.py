@@ -1,14 +1,19 @@
 """An S3 stand-in on loopback that serves a folder, waits before each reply, and counts bytes by bucket.
 
 Any bucket name leads to the same files, so each simulated node uses its own. GET /sent reports and resets the counts.
+What is uploaded stays in memory.
 """
 
 import asyncio
 import collections
 import contextlib
+import functools
 import json
+import os
 import subprocess
 import sys
+import time
+import urllib.parse
 import urllib.request
 from pathlib import Path
 
@@ -28,17 +33,51 @@ def bytes_sent(endpoint):
         return json.load(reply)
 
 
-async def serve(folder, delay):
-    sent = collections.Counter()
+def listed_at(endpoint):
+    """The time of the last reply to a listing."""
+    with urllib.request.urlopen(f"{endpoint}/listed") as reply:
+        return json.load(reply)
 
-    def reply_to(method, path, headers):
+
+@functools.cache
+def listing(folder, prefix):
+    """The files of a flat folder, in pages of a thousand."""
+    files = sorted(os.scandir(folder / prefix), key=lambda file: file.name) if (folder / prefix).is_dir() else []
+    version = '<ETag>"unchanging"</ETag><LastModified>2026-01-01T00:00:00Z</LastModified>'
+    items = [f"<Key>{prefix}{file.name}</Key><Size>{file.stat().st_size}</Size>{version}" for file in files]
+    pages = [items[start : start + 1000] for start in range(0, len(items), 1000)] or [[]]
+    return [
+        "<ListBucketResult>"
+        + "".join(f"<Contents>{item}</Contents>" for item in page)
+        + f"<NextContinuationToken>{number}</NextContinuationToken>" * (number < len(pages))
+        + "</ListBucketResult>"
+        for number, page in enumerate(pages, start=1)
+    ]
+
+
+async def serve(folder, delay):
+    sent, uploaded, listed = collections.Counter(), {}, 0
+
+    def reply_to(method, path, headers, upload):
+        nonlocal listed
+        if path == "/listed":
+            return "200 OK", "", json.dumps(listed).encode()
+        if "list-type" in (query := dict(urllib.parse.parse_qsl(path.partition("?")[2]))):
+            page, listed = (
+                listing(folder, query.get("prefix", ""))[int(query.get("continuation-token", 0))],
+                time.time(),
+            )
+            return "200 OK", "", page.encode()
         if path == "/sent":
             counts = json.dumps(sent).encode()
             sent.clear()
             return "200 OK", "", counts
         _, bucket, key = path.split("/", 2)
+        if method == "PUT":
+            uploaded[key] = upload
+            return "200 OK", 'ETag: "unchanging"\r\n', b""
         try:
-            body = (folder / key).read_bytes()
+            body = uploaded.get(key) or (folder / key).read_bytes()
         except OSError:
             return "404 Not Found", "", b""
         status, extra = "200 OK", 'ETag: "unchanging"\r\nLast-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n'
@@ -54,8 +93,10 @@ async def serve(folder, delay):
             while True:
                 start, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
                 method, path, _ = start.split()
+                headers = dict(line.lower().split(": ", 1) for line in lines)
+                upload = await reader.readexactly(int(headers.get("content-length", 0)))
                 await asyncio.sleep(delay)
-                status, extra, body = reply_to(method, path, dict(line.lower().split(": ", 1) for line in lines))
+                status, extra, body = reply_to(method, path, headers, upload)
                 if path.endswith("index.json"):  # or Streaming's forked workers would share its connection
                     extra += "Connection: close\r\n"
                 head = f"HTTP/1.1 {status}\r\n{extra}Content-Length: {len(body)}\r\n\r\n".encode()

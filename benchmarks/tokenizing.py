@@ -3,15 +3,12 @@
 `--small` runs it for a fraction of the time, to check that it works. Other arguments name the tokenizers to use.
 """
 
-import itertools
 import sys
-import sysconfig
 import time
-from pathlib import Path
 
 import numpy as np
 import tokenizers
-from corpora import made
+from corpora import made, python_documents
 from harness import BATCH, isolated, run, table, target
 from huggingface_hub import hf_hub_download
 
@@ -24,18 +21,8 @@ ROUNDS = 7 if IS_1X else 3
 
 
 def corpus(mean, spread):
-    """Python's manual, library and tests, some 30 MB of prose and code, in documents of log-normal length, as MDS."""
-
     def make(folder):
-        from pydoc_data.topics import topics
-
-        library = Path(sysconfig.get_path("stdlib"))
-        files = sorted(file for file in library.rglob("*.py") if "site-packages" not in file.relative_to(library).parts)
-        text = "".join([*topics.values(), *(file.read_text("utf-8", "replace") for file in files)])
-        lengths = np.random.default_rng(0).lognormal(np.log(mean) - spread**2 / 2, spread, len(text) // mean)
-        bounds = np.cumsum(lengths).astype(np.int64)
-        documents = [text[start:stop] for start, stop in itertools.pairwise(bounds[bounds < len(text)].tolist())]
-        fl.write(fl.from_arrays({"text": documents}), folder, workers=0)
+        fl.write(fl.from_arrays({"text": python_documents(mean, spread)}), folder, workers=0)
 
     return made(f"python-{mean}-{spread}", make)
 

@@ -1,4 +1,4 @@
-"""Reads an MDS corpus on 2 ranks, kills them mid-epoch, resumes on 3, and compares with an unbroken run."""
+"""Reads tokens and then raw text on 2 ranks, kills them mid-epoch, resumes on 3, and compares with an unbroken run."""
 
 import hashlib
 import json
@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from make_corpus import make_corpus
+from make_text import as_bytes, make_text
 
 import feedline as fl
 
@@ -19,14 +20,20 @@ CHECKPOINT_EVERY = 25
 KILL_AT = 60
 
 
+def make_dataset(corpus):
+    if corpus.name == "corpus":
+        return fl.open(corpus).shuffle(seed=0)
+    tokens = fl.open(corpus, cache=corpus.with_suffix(".cache")).map(as_bytes)
+    return tokens.pack(256, online=True, rows=50 * GLOBAL_BATCH, lanes=12, cache_key="bytes")
+
+
 def make_loader(corpus):
-    return fl.Loader(fl.open(corpus).shuffle(seed=0), global_batch_size=GLOBAL_BATCH, last="pad")
+    return fl.Loader(make_dataset(corpus), global_batch_size=GLOBAL_BATCH, last="pad")
 
 
 def summary(batch):
-    """Each row's id, with a hash of its tokens."""
-    rows = zip(batch["id"].tolist(), batch["input_ids"], strict=True)
-    return [[number, hashlib.sha256(tokens).hexdigest()[:8]] for number, tokens in rows]
+    """A hash of each row's tokens."""
+    return [hashlib.sha256(tokens).hexdigest()[:8] for tokens in batch["input_ids"]]
 
 
 def run_rank(corpus, checkpoint):
@@ -79,11 +86,8 @@ def measure_rate(corpus):
     return rows / seconds, tokens[0].nbytes
 
 
-def main(folder):
-    corpus, checkpoint = folder / "corpus", folder / "state.json"
-    make_corpus(corpus, 24_000)
-    print(f"A corpus made from Python's own library:\n\n{fl.open(corpus).shuffle(seed=0)}\n")
-
+def compare_runs(corpus):
+    checkpoint = corpus.with_suffix(".json")
     unbroken = dict(enumerate(map(summary, make_loader(corpus).stream(EPOCHS))))
     print(f"1 rank,  unbroken:  steps 0 to {max(unbroken)} ({EPOCHS} epochs)")
     killed = run_job(corpus, checkpoint, world_size=2, kill_at=KILL_AT)
@@ -92,13 +96,22 @@ def main(folder):
     print(f"3 ranks, resumed:   steps {min(resumed)} to {max(resumed)}\n")
 
     for name, steps in (("unbroken", unbroken), ("2 ranks", killed), ("3 ranks", resumed)):
-        print(f"Step {KILL_AT}, {name + ':':9} ids {[number for number, _ in steps[KILL_AT][:6]]} ...")
+        print(f"Step {KILL_AT}, {name + ':':9} rows {' '.join(steps[KILL_AT][:6])} ...")
     if killed | resumed != unbroken or resumed | killed != unbroken:
         sys.exit("The global batches DIFFER from those of the unbroken run.")
     print(f"\nAll {len(unbroken)} global batches are those of the unbroken run, row for row.")
 
+
+def main(folder):
+    make_corpus(corpus := folder / "corpus", 24_000)
+    print(f"A corpus of tokens, made from Python's own library:\n\n{make_dataset(corpus)}\n")
+    compare_runs(corpus)
     rate, row_bytes = measure_rate(corpus)
     print(f"One loader, fully shuffled: {rate:,.0f} rows/s ({rate * row_bytes / 1e9:.1f} GB/s).")
+
+    make_text(text := folder / "text")
+    print(f"\n\nThe same library as raw text, packed as it is read, with no scan:\n\n{make_dataset(text)}\n")
+    compare_runs(text)
 
 
 if __name__ == "__main__":

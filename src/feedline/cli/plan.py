@@ -31,7 +31,7 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -50,6 +50,9 @@ from feedline.cli.common.blocks import BlockCosts
 from feedline.cli.common.output import Report, counted, new_file, percent, require_free, size, table
 from feedline.cli.common.tracing import NodeRows, leaf_rows, leaves_of
 from feedline.dataset.mix import rows_before
+from feedline.dataset.pack.online import PackedOnline
+from feedline.dataset.pipeline import trace
+from feedline.errors import ConfigError
 from feedline.formats.source import spread
 from feedline.loader.loader import Internals
 from feedline.native import Ints
@@ -82,11 +85,7 @@ def run(args: argparse.Namespace) -> Report:
     ranges = list(loader.schedule.timeline.ranges_to_epoch_end(Cursor(0, args.epoch, 0)))
     blocks = BlockCosts(loader.stage, loader.placements)
     steps, rows = sum(each.steps for each in ranges), ranges[-1].stop
-    demands, nodes = _traced(loader, blocks, args)
-    if args.plot is not None:
-        with new_file(args.plot, args.force) as file:
-            _figure(demands, blocks).savefig(file, format=_suffix(args.plot))
-    return {
+    report = {
         "epoch": args.epoch,
         "steps": steps,
         "rows": rows,
@@ -95,6 +94,18 @@ def run(args: argparse.Namespace) -> Report:
         "world_size": loader.schedule.sharding.world_size,
         "node_count": args.nodes,
         "sources": _passes(loader, args.epoch, rows),
+        **({"online": _online(loader, args)} if loader.stage.traits.packs_online else {}),
+    }
+    if not blocks.sources:
+        if args.plot is not None:
+            raise ConfigError("--plot draws the blocks that a node keeps, and online packs keep none.")
+        return report
+    demands, nodes = _traced(loader, blocks, args)
+    if args.plot is not None:
+        with new_file(args.plot, args.force) as file:
+            _figure(demands, blocks).savefig(file, format=_suffix(args.plot))
+    return {
+        **report,
         "blocks": sum(source.layout.blocks for source in blocks.sources),
         "bytes_remote": int(blocks.downloaded.sum()),
         "bytes_downloaded": sum(node["bytes_downloaded"] for node in nodes) * args.nodes // len(nodes),
@@ -118,6 +129,15 @@ def lines(report: Report) -> Iterator[str]:
     yield from table(["source", "rows", "drawn", "share", "passes"], sources)
     if not all(source["exact"] for source in report["sources"]):
         yield "The rows drawn are estimated from a sample."
+    if online := report.get("online"):
+        rows = [
+            [*(each[key] for key in ("name", "files", "lanes", "lanes_on_a_node")), size(each["bytes"]), each["copies"]]
+            for each in online
+        ]
+        yield from ("", *table(["packed online", "files", "lanes", "on a node", "stored", "nodes on a lane"], rows))
+        yield "Their passes count rows= packs each. How many packs their files hold is not known without a scan."
+    if "nodes" not in report:
+        return
     yield from ("", *_node_lines(report), "")
     shuffle = report["shuffle"]
     batches = [
@@ -304,6 +324,27 @@ def _passes(loader: Internals, epoch: int, rows: int) -> list[Report]:
         {"name": name, "rows": leaf.length, "rows_drawn": count, "passes": count / max(leaf.length, 1), "exact": exact}
         for (name, leaf, _), count in zip(leaves, counts, strict=True)
     ]
+
+
+def _online(loader: Internals, args: argparse.Namespace) -> list[Report]:
+    """Reports how many lanes of each online source the middle node reads, judging by the epoch's first steps."""
+    node = NodeRows(loader.schedule, args.epoch, args.nodes // 2, args.nodes)
+    positions, leaves = node.at(np.arange(min(node.rows, _ROWS_AT_ONCE)))[0], leaves_of(loader.stage)
+    read: dict[tuple[int, ...], set[int]] = {leaf.path: set() for leaf in leaves if leaf.stage.traits.packs_online}
+    for traced in trace(loader.stage, positions, args.epoch, into_packs=False):
+        if traced.path in read:
+            online = cast(PackedOnline, traced.stage)
+            read[traced.path].update(
+                np.unique(online.numbers(traced.rows, traced.epochs) % online.lanes.count).tolist()
+            )
+    reports = []
+    for name, stage, path in leaves:
+        if path in read:
+            maker, own = cast(PackedOnline, stage).lanes.maker, len(read[path])
+            files = {"name": name, "files": len(maker.reader.file_sizes), "bytes": int(maker.reader.file_sizes.sum())}
+            lanes = {"lanes": maker.lanes, "lanes_on_a_node": own, "copies": own * args.nodes / maker.lanes}
+            reports.append(files | lanes)
+    return reports
 
 
 def _shuffle_quality(loader: Internals, blocks: BlockCosts, epoch: int, steps: int) -> Report:

@@ -42,8 +42,9 @@ from feedline.dataset.tokenizers.tokenizer import Tokenizer, own_copy
 from feedline.errors import ConfigError, RowError
 from feedline.formats.columns import ABSENT, RowProblem, Table, Vectors
 from feedline.formats.source import Shape, Source
-from feedline.native import Ints
-from feedline.order.keys import digest_of_value
+from feedline.native import Ints, gather
+from feedline.order.keys import as_bytes, digest_of_value
+from feedline.storage.recycling import new_array
 
 CHAT_VERSION = 2
 """This stands for the rules that turn a chat into tokens, in states and in the keys of kept scans."""
@@ -569,7 +570,12 @@ def _with_eos(made: list[Vectors], eos: int) -> list[Vectors]:
     """Ends each row with a token, which has the type of the token before it."""
     ids, *types = made
     ends, lengths = ids.starts[1:], ids.lengths
-    ended = [Vectors(np.insert(ids.values, ends, eos), lengths + 1)]
+    values, width = new_array((len(ids.values) + len(ends),), ids.values.dtype), ids.values.itemsize
+    starts, earlier = ids.starts[:-1], np.arange(len(ends))
+    spans = np.zeros_like(starts), starts * width, lengths * width
+    gather((as_bytes(ids.values),), *spans, as_bytes(values), (starts + earlier) * width)  # np.insert is far slower
+    values[ends + earlier] = eos
+    ended = [Vectors(values, lengths + 1)]
     for column in types:
         added = np.zeros(len(ends), np.int64)
         added[lengths > 0] = column.values[ends[lengths > 0] - 1]

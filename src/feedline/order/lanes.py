@@ -20,7 +20,7 @@ MOST_LANES = 1 << 14
 _FEWEST_USUAL_LANES, _USUAL_LANES = 8, 64
 _BYTES_PER_TOKEN = 2  # about what compressed text and stored tokens take
 _TOKENS_PER_BLOCK, _SMALLEST_BLOCK, _LARGEST_BLOCK = 1 << 19, 64, 256
-_LARGEST_GROUP, _FEWEST_GROUPS = 1 << 18, 32  # in bytes; in a lane's pass
+_LARGEST_GROUP, _FEWEST_GROUPS = 1 << 19, 32  # in bytes; in a lane's pass
 _RUNS_PER_LANE = 128  # small files are dealt in runs, so that their number costs no time
 _TOLERANCE = 32  # a lane may be off by one part in so many, to keep a file whole
 
@@ -36,9 +36,10 @@ def usual_lanes(stored_bytes: int, length: int) -> int:
     return 1 << min(max(blocks, _FEWEST_USUAL_LANES), _USUAL_LANES).bit_length() - 1
 
 
-def group_bytes(stored_bytes: int, lanes: int) -> int:
-    """Returns the size of the groups in which files are read. It shrinks where lanes must share a little data."""
-    return min(stored_bytes // (lanes * _FEWEST_GROUPS) + 1, _LARGEST_GROUP)
+def group_bytes(block_tokens: int, lane_bytes: int) -> tuple[int, int]:
+    """Returns the size of the groups in which a whole file is read, and then a file that lanes must share evenly."""
+    size = min(_BYTES_PER_TOKEN * block_tokens, _LARGEST_GROUP)
+    return size, min(size, lane_bytes // _FEWEST_GROUPS + 1)
 
 
 def block_tokens(usual: int, key: int) -> int:
@@ -65,23 +66,29 @@ def deal(sizes: Ints, lanes: int, seed: int, pass_number: int, whole: int) -> li
     files = np.flatnonzero(sizes)
     files = files[permute(np.arange(len(files)), len(files), key)]
     share = -(-int(sizes.sum()) // lanes)
-    lane_of_file, loads = _whole_files(sizes[files], lanes, share, key)
+    tolerance = share // _TOLERANCE
+    for limit in (share + tolerance, share):  # many lanes that each take a little more could leave one far short
+        lane_of_file, loads = _whole_files(sizes[files], lanes, share, limit, key)
+        room = [share - load if load < share - tolerance else 0 for load in loads]
+        surplus = int(sizes[files[lane_of_file < 0]].sum()) - sum(room)
+        if -surplus <= 2 * tolerance * sum(map(bool, room)):
+            break
     by_lane = np.argsort(lane_of_file.astype(np.int16), kind="stable")  # those that fit in no lane come first
     rows = np.zeros((len(files), 3), np.int64)
     rows[:, 0], rows[:, 2] = files[by_lane], whole
     left_over, *parts = np.split(rows, cumulative(np.bincount(lane_of_file + 1, minlength=lanes + 1))[1:-1])
     if len(left_over):
-        room = [share - load if load < share - share // _TOLERANCE else 0 for load in loads]
-        room = room if any(room) else [max(share - load, 1) for load in loads]
-        pieces = _cut_files(left_over[:, 0], sizes, room, share // _TOLERANCE, derive_key("cuts", key), whole)
+        if surplus > tolerance * sum(map(bool, room)):
+            room = [max(share - load, 1) for load in loads]
+        pieces = _cut_files(left_over[:, 0], sizes, room, tolerance, derive_key("cuts", key), whole)
         parts = [np.concatenate([own, more]) for own, more in zip(parts, pieces, strict=True)]
     first = derive_key("first lane", key) % lanes  # neighbours stay together, as they share files and mostly a rank
     return parts[first:] + parts[:first]
 
 
-def _whole_files(sizes: Ints, lanes: int, share: int, key: int) -> tuple[Ints, list[int]]:
+def _whole_files(sizes: Ints, lanes: int, share: int, limit: int, key: int) -> tuple[Ints, list[int]]:
     """Gives files to the emptiest lane, roughly the largest first. Returns their lanes or -1, and the lanes' bytes."""
-    limit, grain = share + share // _TOLERANCE, share // _RUNS_PER_LANE + 1
+    grain = share // _RUNS_PER_LANE + 1
     starts = cumulative(sizes)
     firsts = np.flatnonzero((np.diff(starts[:-1] // grain, prepend=-1) > 0) | (sizes > grain))
     runs = np.diff(starts[firsts], append=starts[-1])

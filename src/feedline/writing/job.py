@@ -195,6 +195,11 @@ def job_for(
         raise ConfigError("The dataset has no rows, and readers refuse an empty one.")
     if stage.traits.excludes and VALID in stage.columns:
         raise ConfigError("exclude puts a stand-in in a row's place, which would be written. Use select or filter.")
+    if stage.traits.packs_online:
+        raise ConfigError(
+            "Online packs can only be read in order, and are new in each pass, so they are not written. Write the "
+            "tokenized documents and pack those online, or leave online=True out to write each token once."
+        )
     flags = check_flag("overwrite", overwrite), check_flag("restart", restart)
     return WriteJob(stage, _format(stage, format, options), folder, _shard_size(shard_size), *flags)
 

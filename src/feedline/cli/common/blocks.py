@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.dataset.pipeline import (
-    sources_of,
+    indexed_sources_of,
     trace,
 )
 from feedline.dataset.stage import Stage
@@ -27,13 +27,13 @@ class BlockCosts:
     """This numbers the blocks of all of a pipeline's sources, and knows what each costs a node."""
 
     def __init__(self, stage: Stage, placements: Placements) -> None:
-        self._stage, self.sources = stage, sources_of(stage)
+        self._stage, self.sources = stage, indexed_sources_of(stage)
         self.fetched = {source: _kept_on_node(source, placements) for source in self.sources}
         # Decoded blocks are among those only if they go to the cache.
         self.placements = {each: each.place("cache", 0) for each in self.fetched.values() if each and each.is_decoded}
         costs = [_costs_of(source, fetched) for source, fetched in self.fetched.items()]
-        self.cached, self.downloaded = np.concatenate(costs, axis=1)  # bytes, for each block
-        self.firsts = cumulative(np.array([each.shape[1] for each in costs]))
+        self.cached, self.downloaded = np.concatenate([np.zeros((2, 0), np.int64), *costs], axis=1)  # bytes a block
+        self.firsts = cumulative(np.array([each.shape[1] for each in costs], np.int64))
         self.source_of = np.repeat(np.arange(len(costs)), np.diff(self.firsts))
         self._first_of = dict(zip(self.sources, self.firsts.tolist(), strict=False))
 
@@ -41,8 +41,10 @@ class BlockCosts:
         return len(self.cached)
 
     def read_at(self, positions: Ints, epoch: int) -> Uses:
-        uses = []
+        uses = [(positions[:0],) * 3]
         for leaf in trace(self._stage, positions, epoch, into_packs=False):
+            if leaf.stage.traits.packs_online:  # its lanes read files, and keep none
+                continue
             passes = np.broadcast_to(leaf.epochs, len(leaf.rows))
             for stored in trace(leaf.stage, leaf.rows, leaf.epochs):
                 source, fetched = stored.source, self.fetched[stored.source]

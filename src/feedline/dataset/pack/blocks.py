@@ -3,11 +3,12 @@
 A block follows from its lane and its `Bookmark` alone. So any process can make any block whose bookmark it knows.
 """
 
+import functools
 import os
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,17 +23,14 @@ from feedline.dataset.pipeline import Origin
 from feedline.dataset.stage import Stage
 from feedline.dataset.stored import Stored
 from feedline.errors import ConfigError, DataError, RowError
-from feedline.formats.columns import Column, Dense, Table, Values, Vectors, pick
+from feedline.formats.columns import Column, Table, Values, Vectors, pick
 from feedline.formats.media import Media
 from feedline.formats.source import Source
-from feedline.native import Ints, gather, locate
+from feedline.native import Ints, gather
 from feedline.order import lanes as order
 from feedline.order.keys import as_bytes, derive_key
 from feedline.order.layout import Layout, cumulative
 from feedline.storage.threads import in_parallel
-
-SOURCE_NUMBERS = "_source_numbers"
-"""This column of a block's table says which of the input's sources each segment came from."""
 
 _PROBED_BYTES = 1 << 14
 _SMALL_FILES, _SMALL_FILES_BYTES = 16, 1 << 18  # so many are fetched at once, since each waits for its store
@@ -50,12 +48,21 @@ class Bookmark(NamedTuple):
     group: int = 0
 
 
-class Uncounted(NamedTuple):
-    """This stands for the origin of a row whose number in its file would take counting."""
+class Place(NamedTuple):
+    """A place says where a group is stored. Its rows' numbers in the file are None if they would take counting."""
 
     part: Part
     group: int
-    row: int
+    first: Origin | None
+    numbers: Ints | None
+
+    def origin(self, row: int) -> Origin:
+        assert self.first and self.numbers is not None, "the place has been counted"
+        return self.first._replace(row=int(self.numbers[row]))
+
+
+PlacedRow = tuple[Place, int]
+"""A document is known by its group, and its row in that."""
 
 
 @dataclass
@@ -63,7 +70,7 @@ class PackTable:
     """These are some packs. `table` and `origins` have a row for each of their segments, pack by pack."""
 
     table: Table
-    origins: list[Origin | Uncounted]
+    origins: list[PlacedRow]
     bounds: Ints  # where each pack's segments begin, and then their number
     excluded: np.ndarray  # whether each segment is to become padding
 
@@ -88,7 +95,7 @@ class Tally(NamedTuple):
     """This counts the stored rows that went into a block, and says why some were left out."""
 
     rows: int
-    skipped: dict[tuple[int, int, int], str]  # by file, group and row
+    skipped: list[str]  # each names its row
 
 
 class Block(NamedTuple):
@@ -102,7 +109,7 @@ class _Documents(NamedTuple):
     """These are the documents of one group."""
 
     table: Table
-    origins: list[Origin | Uncounted]
+    origins: list[PlacedRow]
     lengths: Ints
     excluded: np.ndarray
 
@@ -123,7 +130,7 @@ class BlockMaker:
             raise ConfigError("The dataset has no rows, so there is nothing to pack.")
         self.lanes = lanes or order.usual_lanes(stored_bytes, options.packer.length)
         self.block_size, self._input, self._options = block_size, input, options
-        self._group_bytes = order.group_bytes(stored_bytes, self.lanes)
+        self._group_bytes = order.group_bytes(block_size * options.packer.length, stored_bytes // self.lanes)
         self._deals: Recent[list[Ints]] = Recent()
         self._one_thread: AbstractContextManager[None] = ProcessLock() if input.traits.reads_in_order else nullcontext()
         self._open: dict[tuple[int, int], dict[Bookmark, _Groups]] = {}  # by process and lane
@@ -147,11 +154,11 @@ class BlockMaker:
             raise
 
     def _block(self, lane: int, start: Bookmark) -> Block:
-        here, rows, skipped = start, 0, {}
+        here, rows, skipped = start, 0, list[str]()
         while True:
             key = derive_key("block", lane, self._options.packer.seed, *here[1:])
             documents, end, tally = self._read_on(lane, here, key)
-            rows, skipped = rows + tally.rows, skipped | tally.skipped
+            rows, skipped = rows + tally.rows, skipped + tally.skipped
             if documents:
                 break
             if not (here.part or here.group):  # a whole pass gave nothing, and must not do so for ever
@@ -171,15 +178,14 @@ class BlockMaker:
         parts = self.parts(lane, start.pass_number)
         groups = left_open.pop(start._replace(packs=0), None) or self._groups(parts, start)
         wanted = order.block_tokens(self.block_size * self._options.packer.length, key)
-        found, rows, skipped = [], 0, {}
+        found, rows, skipped = [], 0, list[str]()
         for number, group in groups:
             part = Part(*parts[number].tolist())
             documents, reasons = self._documents(part, group, start.pass_number)
             rows += group.rows
-            skipped |= {(part.file, group.number, row): reason for row, reason in reasons.items()}
+            skipped += reasons.values()
             if documents and (tokens := self._tokens_kept(documents.lengths)):
-                numbers = np.full(len(documents.lengths), self.reader.source_number(part.file))
-                found.append(documents._replace(table={**documents.table, SOURCE_NUMBERS: Dense(numbers)}))
+                found.append(documents)
                 wanted -= tokens
             if wanted <= 0:
                 end = Bookmark(0, start.pass_number, number, group.number + 1)
@@ -190,12 +196,8 @@ class BlockMaker:
         return found, Bookmark(0, start.pass_number + 1), Tally(rows, skipped)
 
     def _groups(self, parts: Ints, start: Bookmark) -> _Groups:
-        def groups_of(number: int) -> Iterator[Group]:
-            first = start.group if number == start.part else 0
-            return self.reader.groups(Part(*parts[number].tolist()), self._group_bytes, first)
-
         def begun(number: int) -> Iterator[Group]:
-            groups = groups_of(number)
+            groups = self._groups_in(Part(*parts[number].tolist()), start.group if number == start.part else 0)
             return chain(list(islice(groups, 1)), groups)
 
         first = start.part
@@ -206,6 +208,9 @@ class BlockMaker:
                 for group in groups:
                     yield number, group
             first = numbers.stop
+
+    def _groups_in(self, part: Part, first: int = 0) -> Iterator[Group]:
+        return self.reader.groups(part, self._group_bytes[part.stop - part.start < WHOLE], first)
 
     def _documents(self, part: Part, group: Group, pass_number: int) -> tuple[_Documents | None, dict[int, str]]:
         """Returns a group's documents, if it has any, and what is wrong with each row that is left out."""
@@ -253,38 +258,38 @@ class BlockMaker:
         records, bounds = order.pack_block(self._options.packer, lengths, key, in_halves)
         documents, starts, sizes, _ = records.T
         origins = [origin for group in groups for origin in group.origins]
+        which = np.repeat(np.arange(len(groups)), [len(group.lengths) for group in groups])[documents]
+        firsts = np.concatenate([cumulative(group.lengths)[:-1] for group in groups])[documents]
         table: Table = {}
         for name in groups[0].table:
             columns = [group.table[name] for group in groups]
-            if name == SOURCE_NUMBERS:
-                table[name] = pick(columns, *locate(cumulative(np.array([len(g.lengths) for g in groups])), documents))
-            elif name in self.carried.media or name in self.carried.unknown:
+            if name in self.carried.media or name in self.carried.unknown:
                 table[name] = _with_first_segments(columns, documents, starts)
             else:
-                table[name] = _segments(columns, cumulative(lengths)[documents] + starts, sizes)
+                table[name] = _segments(columns, which, firsts + starts, sizes)
         excluded = np.concatenate([group.excluded for group in groups])[documents]
         return PackTable(table, [origins[document] for document in documents.tolist()], bounds, excluded)
 
     # Origins
 
-    def _origins(self, part: Part, group: Group, rows: Ints) -> list[Origin | Uncounted]:
-        if getattr(group, "has_origins", True):
-            return list(self.reader.origins(part.file, group, rows))
-        return [Uncounted(part, group.number, row) for row in rows.tolist()]
+    def _origins(self, part: Part, group: Group, rows: Ints) -> list[PlacedRow]:
+        place = self._place(part, group) if group.has_origins else Place(part, group.number, None, None)
+        return list(zip(repeat(place), rows.tolist()))
 
-    def counted(self, origins: Sequence[Origin | Uncounted]) -> list[Origin]:
-        """Returns the origins, with the row numbers that were not known counted now."""
-        known: dict[tuple[Part, int], list[Origin]] = {}
+    def _place(self, part: Part, group: Group) -> Place:
+        rows = np.arange(group.rows)
+        return Place(part, group.number, self.reader.origins(part.file, group, rows[:1])[0], group.origins(rows)[1])
 
-        def of_group(part: Part, number: int) -> list[Origin]:
-            if (part, number) not in known:
-                group = next(self.reader.groups(part, self._group_bytes, number))
-                known[part, number] = self.reader.origins(part.file, group, np.arange(group.rows))
-            return known[part, number]
+    def counted(self, rows: Sequence[PlacedRow]) -> list[PlacedRow]:
+        """Returns some documents with their row numbers known. Those that were not are counted now."""
 
-        return [each if isinstance(each, Origin) else of_group(each.part, each.group)[each.row] for each in origins]
+        @functools.cache
+        def count(part: Part, number: int) -> Place:
+            return self._place(part, next(self._groups_in(part, number)))
 
-    def stage_of(self, table: Table, origins: Sequence[Origin | Uncounted], name: str = "") -> Stage:
+        return [(place if place.first else count(place.part, place.group), row) for place, row in rows]
+
+    def stage_of(self, table: Table, origins: Sequence[PlacedRow], name: str = "") -> Stage:
         """Returns some documents as a stage, for the checks that name a bad one, and for tracing."""
         stage = Stored(_Held(self, table, origins, name))
         stage.traits = stage.traits._replace(has_chats=self._input.traits.has_chats)
@@ -307,7 +312,7 @@ class BlockMaker:
 
     @cached_property
     def _has_tokens(self) -> bool:
-        return any(self._first_groups([self._options.column], self._group_bytes))
+        return any(self._first_groups([self._options.column], self._group_bytes[0]))
 
     def _first_groups(self, columns: list[str], size: int) -> Iterator[Stage]:
         """Yields the groups that have tokens to pack, in stored order."""
@@ -330,7 +335,7 @@ class _Held(Source):
 
     has_row_numbers = False
 
-    def __init__(self, maker: BlockMaker, table: Table, origins: Sequence[Origin | Uncounted], name: str) -> None:
+    def __init__(self, maker: BlockMaker, table: Table, origins: Sequence[PlacedRow], name: str) -> None:
         self._maker, self._table, self._origins, self.name = maker, table, origins, name
         self.columns, self.layout = tuple(table), Layout.even(len(origins))
 
@@ -340,7 +345,8 @@ class _Held(Source):
         return {name: pick([self._table[name]], np.zeros_like(rows), rows) for name in columns}
 
     def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
-        origins = self._maker.counted([self._origins[row] for row in rows.tolist()])
+        counted = self._maker.counted([self._origins[row] for row in rows.tolist()])
+        origins = [place.origin(row) for place, row in counted]
         return [origin.file for origin in origins], np.array([origin.row for origin in origins], np.int64)
 
 
@@ -351,11 +357,12 @@ def _narrowed(vectors: Vectors) -> Vectors:
     return Vectors(values.astype(np.int32) if fits else values, vectors.lengths)
 
 
-def _segments(columns: Sequence[Any], starts: Ints, sizes: Ints) -> Vectors:
-    """Returns spans of the values of some `Vectors`, which are taken as laid end to end."""
-    values = np.concatenate([column.values for column in columns if len(column.values)])
-    out, width = np.empty(int(sizes.sum()), values.dtype), values.itemsize
-    gather((as_bytes(values),), np.zeros_like(starts), starts * width, sizes * width, as_bytes(out))
+def _segments(columns: Sequence[Any], groups: Ints, starts: Ints, sizes: Ints) -> Vectors:
+    """Returns spans of the values of some `Vectors`."""
+    dtype = np.result_type(*(column.values for column in columns))
+    out, width = np.empty(int(sizes.sum()), dtype), dtype.itemsize
+    regions = tuple(as_bytes(column.values.astype(dtype, copy=False)) for column in columns)
+    gather(regions, groups, starts * width, sizes * width, as_bytes(out))
     return Vectors(out, np.ascontiguousarray(sizes))
 
 

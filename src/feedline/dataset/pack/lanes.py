@@ -74,7 +74,7 @@ class Lanes:
         self.skipped = SkippedRows(max_bad_rows)
         self.counts, self._lock = counts, ProcessLock()
         self._lanes: dict[int, _Lane] = {}
-        self._known_bad: set[tuple[int, int, int]] = set()
+        self._known_bad: set[str] = set()
         self._has_advised = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -121,7 +121,7 @@ class Lanes:
     def admit(self, tally: Tally) -> None:
         """Logs and counts the bad rows that this process has not met before. Raises DataError past the limit."""
         with self._lock:
-            new = [reason for row, reason in tally.skipped.items() if row not in self._known_bad]
+            new = [reason for reason in tally.skipped if reason not in self._known_bad]
             self.skipped.admit(tally.rows, new)
             self._known_bad.update(tally.skipped)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline._checks import check_int
-from feedline.dataset.pack.blocks import SOURCE_NUMBERS, BlockMaker, PackTable
+from feedline.dataset.pack.blocks import BlockMaker, PackTable
 from feedline.dataset.pack.documents import as_vectors, where_is
 from feedline.dataset.pack.lanes import Counts, Lanes
 from feedline.dataset.pack.lengths import scans_for
@@ -98,13 +98,14 @@ class PackedOnline(View):
         origins = self._maker.counted(packs.origins)
         items = np.repeat(np.arange(len(positions)), np.diff(packs.bounds))
         segments = np.arange(len(items)) - packs.bounds[items]
-        names, sources = factorize([origin.source for origin in origins])
+        names, sources = factorize([place.origin(row).source for place, row in origins])
         for source, own in groups(sources):
             yield Route(self._maker.stage_of({}, origins, names[source]), own, 0, items[own], segments=segments[own])
 
     def segment_sources(self, positions: Ints, epochs: Epochs) -> tuple[Ints, Ints]:
         packs = self.lanes.packs(self.numbers(positions, epochs))
-        return packs.bounds, packs.table[SOURCE_NUMBERS].batches([0, packs.bounds[-1]])[0]
+        files, which = np.unique([place.part.file for place, _ in packs.origins], return_inverse=True)
+        return packs.bounds, np.array(list(map(self._maker.reader.source_number, files.tolist())))[which]
 
     def with_inputs(self, inputs: Sequence[Stage], saved: Settings) -> Stage:
         return PackedOnline(inputs[0], self._options, self.length, saved["lanes"], self._maker.block_size)
@@ -150,7 +151,9 @@ def _counts(input: Stage, options: PackOptions, maker: BlockMaker, settings: Set
                 "counts in cache=, pass a cache_key= too, and change it whenever they do."
             )
         advice += " With a map, a filter or data in memory, it needs a cache_key= too."
-    return Counts(cache if key else None, digest(json.dumps([key, options.cache_key, settings]), size=16), advice)
+    return Counts(
+        cache if key else None, digest(json.dumps([key, options.cache_key, options.columns, settings]), size=16), advice
+    )
 
 
 class _AsDocuments:
