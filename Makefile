@@ -73,6 +73,7 @@ fuzz:
 bench: $(PEERS)/.ready $(WHEEL)/.ready
 	$(PEERS)/bin/python benchmarks/throughput.py --write
 	for name in $(BENCHMARKS); do $(PEERS)/bin/python benchmarks/$$name.py || exit; done
+	for name in raw_text raw_text_store; do PYTHONPATH=$(PEERS)/tokenizers-1 $(PEERS)/bin/python benchmarks/$$name.py || exit; done
 	$(WHEEL)/bin/python benchmarks/tokenizing.py
 
 clean:
@@ -144,4 +145,5 @@ $(PEERS)/.ready: benchmarks/requirements.txt $(METADATA) $(NATIVE)
 	$(PEERS)/bin/pip install --quiet $(TORCH)
 	$(PEERS)/bin/pip install --quiet --requirement benchmarks/requirements.txt --editable .
 	$(PEERS)/bin/pip install --quiet --no-deps $(STREAMING) $(LITDATA)
+	$(PEERS)/bin/pip install --quiet --no-deps --upgrade --target $(PEERS)/tokenizers-1 'tokenizers>=1'
 	touch $@

@@ -16,7 +16,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import numpy as np
@@ -34,6 +34,7 @@ from feedline.cli.common.arguments import (
 from feedline.cli.common.output import Report, percent, size, table
 from feedline.config.pipeline import Pipeline
 from feedline.dataset.dataset import Dataset, stage_of
+from feedline.dataset.pipeline import name_of
 from feedline.dataset.stage import Stage
 from feedline.errors import ConfigError
 from feedline.formats.columns import size_of
@@ -137,6 +138,11 @@ class _Timers:
         self._wrap(stage, "read", stage.label() if stage.inputs else f"reading {stage.label()}")
         if joint := getattr(stage, "joint", None):  # a mixture that reads its sources as one passes its inputs by
             self._wrap(joint.reader, "read", f"reading {len(stage.inputs)} sources as one")
+        if stage.makes_rows and stage.traits.packs_online:  # its inputs are never read; copies of them are
+            maker = cast(Any, stage).lanes.maker
+            self._wrap(maker, "block", f"fetching, decompressing and packing {name_of(stage)}")
+            self._wrap(maker.reader, "read", f"parsing, tokenizing and mapping {name_of(stage)}")
+            return
         is_view = len(stage.inputs) == 1 and stage.length  # it may read a regrouped copy of its input
         for each in [route.input for route in stage.route(np.zeros(1, np.int64), 0)] if is_view else stage.inputs:
             self._watch(each)

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from feedline.cli.common.arguments import add_data, is_config, pipeline_of, whole_number
-from feedline.cli.common.output import Report, add_full, counted, indented, rows_of, shown, table
+from feedline.cli.common.output import Report, add_full, counted, indented, rows_of, shown, size, table
 from feedline.cli.common.splits import splits_of
 from feedline.dataset import opening
 from feedline.dataset.dataset import Dataset, stage_of
 from feedline.dataset.pipeline import (
     by_row,
+    indexed_sources_of,
     sources_of,
     tree_lines,
 )
@@ -62,16 +63,20 @@ def _summary(ds: Dataset, args: argparse.Namespace) -> Report:
     stage, positions = stage_of(ds), np.arange(min(args.rows, len(ds)))
     first = by_row(stage, Request.of(positions, 0)) if len(positions) else None
     rows = rows_of(stage, first.part(positions)) if first else []
+    indexed = set(indexed_sources_of(stage))
     return {
         "rows": len(ds),
         "columns": list(map(str, ds.columns)),
         "pipeline": list(tree_lines(stage)),
-        "sources": list(map(_source, sources_of(stage))),
+        "sources": [_source(each, is_counted=each in indexed or each.is_counted) for each in sources_of(stage)],
         "first_rows": [shown(row, args) for row in rows],
     }
 
 
-def _source(source: Source) -> Report:
+def _source(source: Source, is_counted: bool) -> Report:
+    if not is_counted:  # online packs never have it counted
+        listed = {"files": len(source.files), "bytes": int(source.file_sizes().sum()), "schema": list(source.columns)}
+        return {"path": source.name, "format": source.format, "rows": None, "blocks": None, **listed}
     counts = {"rows": source.layout.rows, "blocks": source.layout.blocks}
     return {"path": source.name, "format": source.format, **counts, "schema": list(map(str, source.schema()))}
 
@@ -89,7 +94,10 @@ def _dataset_lines(report: Report) -> Iterator[str]:
     if len(report["pipeline"]) > 1:
         yield from (*report["pipeline"], f"columns: {', '.join(report['columns'])}", "")
     for source in report["sources"]:
-        counts = f"{counted(source['rows'], 'row')} in {counted(source['blocks'], 'block')}"
+        if source["rows"] is None:
+            counts = f"{size(source['bytes'])} in {counted(source['files'], 'file')}"
+        else:
+            counts = f"{counted(source['rows'], 'row')} in {counted(source['blocks'], 'block')}"
         yield f"{source['path']}: {source['format']}, {counts}"
         yield from (f"  {column}" for column in source["schema"])
     for number, row in enumerate(report["first_rows"]):

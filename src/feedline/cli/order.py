@@ -44,6 +44,11 @@ def run(args: argparse.Namespace) -> Report:
     pipeline = pipeline_of(args)
     loader = Internals(loader_of(pipeline)) if has_batch_size(pipeline) else None
     ds, schedule = (loader.dataset, loader.schedule) if loader else (pipeline.dataset(), None)
+    if stage_of(ds).traits.packs_online:
+        raise ConfigError(
+            "Online packs have no ids, as each is made once, in the order in which it is read. To see the documents "
+            "of a step, use feedline show."
+        )
     needed, free = 8 * len(ds), shutil.disk_usage(os.path.dirname(os.path.abspath(args.out))).free
     if needed > free:
         raise ConfigError(f"The ids of {len(ds):,} rows take {size(needed)}, and the disk has {size(free)} free.")

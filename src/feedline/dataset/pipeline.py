@@ -30,6 +30,13 @@ def sources_of(stage: Stage) -> list[Source]:
     return list(dict.fromkeys(each.source for each in stages_of(stage) if each.source))
 
 
+def indexed_sources_of(stage: Stage) -> list[Source]:
+    """Returns those that are read by row number, which leaves out what only online packs read."""
+    if stage.source or (stage.makes_rows and stage.traits.packs_online):
+        return [stage.source] if stage.source else []
+    return list(dict.fromkeys(source for each in stage.inputs for source in indexed_sources_of(each)))
+
+
 def count_if_quick(stage: Stage) -> bool:
     """Counts a pipeline's rows if there is little data, and returns whether they are counted now."""
     if not stage.is_counted and all(source.is_quick_to_count for source in sources_of(stage)):
