@@ -246,7 +246,7 @@ class Derived:
                 yield is_ours
 
     def _make(self, part: int, advance: Progress) -> Arrays:
-        if (computed := self._own and _load(self._own, self._entry_key(part))) is None:
+        if (computed := _load(self._own, self._entry_key(part)) if self._own else None) is None:
             with kept_in(self._shared), _setting(_is_within_a_part, len(self) > 1 or _is_within_a_part.get()):
                 computed = self._compute(part, advance)
         self._keep(part, computed)

@@ -121,8 +121,8 @@ def test_a_bad_row_is_an_error_also_after_a_run_that_skipped_it(dirty):
             fl.open(dirty).pack(8)
         assert "on_error='skip'" in raised.value.__notes__[0]
         fl.open(dirty).pack(8, on_error="skip")
+    fl.open(dirty).pack(8, columns=[], on_error="skip")
     with pytest.raises(RowError, match=r"line \d of .*jsonl"):
-        fl.open(dirty).pack(8, columns=[], on_error="skip", max_bad_rows=3)
         fl.open(dirty).pack(8, columns=[])
 
 
@@ -159,6 +159,19 @@ def test_a_share_is_of_all_the_rows_wherever_the_bad_ones_are():
     assert len(ds.pack(10, on_error="skip", max_bad_rows=0.15)) == 85
     with pytest.raises(fl.DataError, match="of 1,000 documents are bad"):
         ds.pack(10, on_error="skip", max_bad_rows=0.14)
+
+
+def test_a_row_of_a_table_with_other_fields_than_the_header_is_a_bad_row(tmp_path, mode):
+    def packed(on_error):
+        ds = fl.open(tmp_path).map(lambda row: {"input_ids": tokens(row["id"], 2)})
+        return [d for pack in ds.pack(8, on_error=on_error, cache_key="ids", **mode) for d in documents_in(pack)]
+
+    (tmp_path / "a.csv").write_text("id,text\n0,a\n1,b\n")
+    (tmp_path / "b.csv").write_text("id,text\n2,c\n3,d,e\n4\n5,f\n")
+    for _ in range(2):
+        with pytest.raises(fl.DataError, match=r"line 3 of .*b.csv: .* has 3 fields"):
+            packed("raise")
+        assert set(packed("skip")) == {0, 1, 2, 5}
 
 
 def test_a_failure_to_read_is_never_skipped():
@@ -231,12 +244,18 @@ def test_other_columns_are_dropped_unless_they_are_named():
     assert all(pack["id"] == documents_in(pack) for pack in ds.pack(6, columns=["id"]))
 
 
-def test_media_that_the_first_documents_lack_are_never_dropped(tmp_path, mode):
+def test_media_that_the_first_documents_lack_are_carried(tmp_path, mode):
     lines = [{"input_ids": tokens(d, 2), "image": "a.png" if d == 20 else None} for d in range(25)]
-    ds = fl.open(jsonl(tmp_path / "data", lines))
-    assert ["a.png"] in whole(ds.pack(8, columns=["image"], **mode))["image"]
-    with pytest.raises(fl.ConfigError, match=r"'image' of row 20 of .* holds media"):
-        list(ds.pack(8, **mode))
+    assert ["a.png"] in whole(fl.open(jsonl(tmp_path / "data", lines)).pack(8, **mode))["image"]
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_media_that_come_much_later_are_never_dropped(tmp_path, mode, is_mixed):
+    lines = [{"input_ids": [1], "image": "a.png" if d == 1100 else None} for d in range(1200)]
+    ds = fl.open(jsonl(tmp_path / "data", lines, 1200))
+    assert ["a.png"] in whole(ds.pack(64, columns=["image"], **mode))["image"]
+    with pytest.raises(fl.ConfigError, match=r"'image' of row 1100 of .* holds media"):
+        list(fl.mix([ds.pack(64, **mode)]) if is_mixed else ds.pack(64, **mode))
 
 
 def test_a_document_with_media_is_cut_only_on_request(tmp_path, mode):

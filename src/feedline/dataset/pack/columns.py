@@ -1,6 +1,6 @@
 """Which of the documents' columns go into packs: those with a number for each token, and media."""
 
-import mimetypes
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -27,8 +27,10 @@ from feedline.formats.columns import ABSENT, Column, as_array, with_numpy_rows
 from feedline.formats.media import Encoded, Media
 from feedline.native import Ints
 from feedline.order.packing import Packer
+from feedline.storage.stores.base import media_kind
 
 _PROBED = 16
+_SEARCHED = 1024  # documents, for media in a column that is blank at first
 _CHATS_PER_READ = 64
 _MOST_PROBED = 1 << 16
 _MOST_BAD_PROBED = 1 << 12
@@ -80,7 +82,7 @@ def carried_columns(stage: Stage, options: PackOptions) -> Carried:
         elif is_named or isinstance(table[name], Media):
             carried.media.append(name)
         elif not (items := [item for value in values for item in items_of(value)]):
-            carried.unknown.append(name)
+            (carried.media if _has_media_later(stage, name) else carried.unknown).append(name)
         elif all(map(is_media, items)):
             carried.media.append(name)
     if (reason := carried.why_not_to_cut(options.packer)) and options.packer.method == "concatenate":
@@ -129,7 +131,7 @@ def items_of(value: Any) -> Iterator[Any]:
 def is_media(item: Any) -> bool:
     """Tells whether an item is an image, a clip or a video: decoded, as stored bytes, or as the name of its file."""
     if isinstance(item, str):
-        return (mimetypes.guess_type(item)[0] or "").startswith(("image/", "audio/", "video/"))
+        return media_kind(item) is not None
     if isinstance(item, bytes | bytearray | memoryview):
         return len(item) > _LONGEST_DIGEST
     if isinstance(item, Mapping):
@@ -139,6 +141,13 @@ def is_media(item: Any) -> bool:
     if (array := as_array(item)) is not None:
         return array.ndim > 1
     return isinstance(item, list | tuple) and any(map(is_media, item))
+
+
+def _has_media_later(stage: Stage, name: str) -> bool:
+    with contextlib.suppress(RowError):  # the scan reports it
+        column = stage.read(Request.of(np.arange(min(stage.length, _SEARCHED)), 0, [name]))[name]
+        return any(is_media(item) for value in undecoded_rows(column) for item in items_of(value))
+    return False
 
 
 def _are_signals(arrays: list[np.ndarray], is_named: bool) -> bool:

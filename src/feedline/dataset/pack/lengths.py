@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,7 @@ from feedline.dataset.stored import Stored
 from feedline.errors import ConfigError, DataError, RowError, StoreDownError
 from feedline.formats.listed import IndependentFiles
 from feedline.formats.source import Source, portable_key
+from feedline.formats.text.index import admitting_uneven_rows
 from feedline.native import Ints, locate
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
@@ -48,8 +49,8 @@ _LONGEST_DOCUMENT = 2**32 - 1
 
 def lengths_of(stage: Stage, column: str, cache: CacheOption = None, cache_key: str | None = None) -> np.ndarray:
     """Returns how many values each row has in a column of arrays, as uint32. `pack` finds the same kept scan."""
-    scan = LengthScan(stage, column, cache, cache_key)
-    with scan.sharing():
+    scan = LengthScan(stage, column, cache, cache_key, skips=False)
+    with scan.indexing():
         return np.concatenate([np.empty(0, np.uint32), *scan.measure([column], None)])
 
 
@@ -83,13 +84,15 @@ class _Part(NamedTuple):
 class LengthScan:
     """This finds or makes the scan of one column. It is small, and counts no rows until it must."""
 
-    def __init__(self, stage: Stage, column: str, cache: CacheOption, cache_key: str | None) -> None:
-        self._stage, self._column, self._cache_key = stage, column, cache_key
+    def __init__(self, stage: Stage, column: str, cache: CacheOption, cache_key: str | None, skips: bool) -> None:
+        self._stage, self._column, self._cache_key, self._skips = stage, column, cache_key, skips
         self.cache, self._is_named = cache_for(stage, cache, cache_key), bool(cache)
 
-    def sharing(self) -> contextlib.AbstractContextManager[None]:
-        """Has the indexes that the scan needs kept where it is, if that place was named. All else must be within it."""
-        return kept_in(self.cache if self._is_named else None)
+    @contextlib.contextmanager
+    def indexing(self) -> Iterator[None]:
+        """Has files indexed as the scan needs, and in its place if that was named. Count no rows outside it."""
+        with kept_in(self.cache if self._is_named else None), admitting_uneven_rows(self._skips):
+            yield
 
     @cached_property
     def key(self) -> str:
@@ -197,7 +200,8 @@ class _Files:
     def of(cls, stage: Stage) -> "_Files | None":
         if any(function.takes_keys for function in stage.traits.functions):
             return None
-        changes, selects = [], False
+        changes: list[Stage] = []
+        selects = False
         while not stage.source:
             if len(stage.inputs) > 1 or stage.makes_rows:
                 return None
@@ -253,7 +257,8 @@ class _Files:
         starts = self.starts()
         if not self.selects:
             return [(file, count, "all") for file, count in enumerate(np.diff(starts).tolist()) if count]
-        counts, hashers, latest = np.zeros_like(starts), defaultdict(hashlib.sha256), 0
+        counts, latest = np.zeros_like(starts), 0
+        hashers: defaultdict[int, Any] = defaultdict(hashlib.sha256)
         for start in range(0, stage.length, _ROWS_TRACED):
             (traced,) = trace(stage, np.arange(start, min(start + _ROWS_TRACED, stage.length)), 0)
             files, rows = locate(starts, traced.rows)
@@ -295,7 +300,8 @@ class _Measurer:
             done += step
 
         try:
-            source = files.source.alone(number)
+            with admitting_uneven_rows(self._skips):  # this may be another process
+                source = files.source.alone(number)
             stage, is_sure = files.over(source), files.reads_alike(source)
             return self._measured(stage, range(stage.length), advance_in_bytes, is_sure and self._skips)
         except KeyError:  # it lacks a column that is read

@@ -30,15 +30,15 @@ class Planner:
 
     def __init__(self, stage: Stage, options: PackOptions) -> None:
         self._stage, self._options, self._packer = stage, options, options.packer
-        self._scan = LengthScan(stage, options.column, options.cache, options.cache_key)
-        with self._scan.sharing():
+        self._scan = LengthScan(stage, options.column, options.cache, options.cache_key, options.skips)
+        with self._scan.indexing():
             self._cache, columns = self._scan.cache, options.columns or stage.columns
             settings = [options.packer, columns, options.columns is None, options.skips]
             self._key = json.dumps(["packs", ORDER_VERSION, self._scan.key, *settings])
 
     def plan(self) -> Plan:
         """Returns the plan, with the rows of the stage counted."""
-        with self._scan.sharing():
+        with self._scan.indexing():
             try:
                 plan = self._kept() or self._made()
             except RowError as error:

@@ -74,7 +74,7 @@ class PackColumns:
         """
         kept = np.ones(len(members.lengths), bool) if excluded is None else ~excluded
         rows, table = _PackRows(members, self._packer, kept), {}
-        if wanted is None and self._carried.unknown and kept.any():
+        if (wanted is None or TOKENS in wanted) and self._carried.unknown and kept.any():
             _check_no_media(np.unique(members.segments.documents[kept]), source, self._carried.unknown)
         wanted = wanted or self.names
         if fills := {name: fill for name, fill in self._fills.items() if self._renamed(name) in wanted}:

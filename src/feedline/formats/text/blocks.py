@@ -128,7 +128,7 @@ class TextBlocks(ByteRanges):
         chunks = chain(cut([self._part(block, 0, self.sizes[block])]), [b"\r\n"])  # ends the last row, even after a CR
         offset, rows = 0, 0
         try:
-            for found in Splitter(syntax).find_rows(chunks):
+            for found in Splitter(syntax, is_lenient=True).find_rows(chunks):
                 yield encode_offsets(offset + found.starts, offset + found.stops)
                 offset, rows = offset + found.used, rows + len(found.starts)
         except BadText as fault:

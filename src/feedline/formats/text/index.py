@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import BinaryIO, NamedTuple
 
 import msgspec
@@ -20,7 +22,7 @@ from feedline.native import Bytes, Ints
 from feedline.order.grouping import groups
 from feedline.order.keys import digest
 from feedline.storage.cache import Cache, CacheFull
-from feedline.storage.derived import Bar, Progress, derived
+from feedline.storage.derived import Bar, Progress, derived, no_progress
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.listing import StoredFile
 from feedline.storage.stores.base import Span
@@ -34,17 +36,39 @@ _MEMORY_PER_SCAN = 128 << 20
 ROW_OFFSETS = np.dtype(("<u4", 2))  # a row's start and stop, counted from its block's start
 _FULL = 15 / 16  # of the cache's limit
 
+_admits_uneven_rows = ContextVar("feedline.admits_uneven_rows", default=False)
+
+
+@contextlib.contextmanager
+def admitting_uneven_rows(admits: bool) -> Iterator[None]:
+    """Lets the tables that are indexed meanwhile have rows with too few or too many fields. Reading one then fails.
+
+    Otherwise such a table is refused at once, since its quotes or its delimiter are probably misread.
+    """
+    token = _admits_uneven_rows.set(admits)
+    try:
+        yield
+    finally:
+        _admits_uneven_rows.reset(token)
+
 
 def indexes_of(files: Sequence[StoredFile], settings: TextOptions, cache: Cache | None) -> list[TextIndex]:
     """Returns each file's index, and scans the files that the cache has none for."""
-    filler, sizes = CacheFiller(cache), [file.size for file in files]
+    filler, sizes, admits = CacheFiller(cache), [file.size for file in files], _admits_uneven_rows.get()
 
-    def scan(number: int, advance: Progress) -> list[np.ndarray]:
-        file = files[number]
+    def scanned(file: StoredFile, advance: Progress, refusal: str) -> TextIndex:
         try:
-            index = _FileScan(file, settings, filler, TextStream(file, settings.encoding, advance)).run()
+            return _FileScan(file, settings, filler, TextStream(file, settings.encoding, advance)).run(refusal)
         except FileFault as fault:
             raise explained(fault) from fault
+
+    def scan(number: int, advance: Progress) -> list[np.ndarray]:
+        try:
+            index = scanned(files[number], advance, "")
+        except _UnevenTable as error:
+            if not admits:
+                raise DataError(error) from None
+            index = scanned(files[number], no_progress, str(error))
         return [np.frombuffer(msgspec.msgpack.encode(index), np.uint8)]
 
     def decoded(number: int) -> TextIndex:
@@ -57,7 +81,14 @@ def indexes_of(files: Sequence[StoredFile], settings: TextOptions, cache: Cache 
     names, bar = list(map(settings.key, files)), Bar("Indexing", sizes, "B")
     memory = min(8 * max(sizes, default=0), _MEMORY_PER_SCAN)
     indexes = derived("text index", names, scan, cache=cache, bar=bar, memory_per_part=memory)
-    return list(map(decoded, range(len(files))))
+    found = list(map(decoded, range(len(files))))
+    if not admits and (refusal := next((index.refusal for index in found if index.refusal), None)):
+        raise DataError(refusal)
+    return found
+
+
+class _UnevenTable(DataError):
+    """A table's row does not split into the header's fields."""
 
 
 class TextOptions(NamedTuple):
@@ -91,6 +122,7 @@ class TextIndex(msgspec.Struct, array_like=True):
     cells: dict[str, Cells]
     blocks: list[TextBlock]
     checksum: int  # CRC-32 of the text, as UTF-8
+    refusal: str = ""  # of a table with uneven rows, for those who do not admit them
 
 
 class _FileScan:
@@ -105,26 +137,29 @@ class _FileScan:
         self._is_copied = stream.start is None or not file.location.store.is_local
         self._rows_before = self._checksum = 0
 
-    def run(self) -> TextIndex:
+    def run(self, refusal: str) -> TextIndex:
+        """With the `refusal` that an earlier scan has met, it admits uneven rows."""
         head, chunks = peek(map(self._add_to_checksum, self._stream.chunks), HEAD)
         try:
             syntax, start = self._settings.detect(head if len(head) == HEAD else head + b"\n")
         except BadText as fault:
             raise self._refusal(fault, head) from None
         self._advance(head, start)
-        splitter, inference = Splitter(syntax), syntax.inference()
+        splitter, inference = Splitter(syntax, is_lenient=bool(refusal)), syntax.inference()
         try:
             for found in splitter.find_rows(syntax.rows_only(after(chunks, start))):
                 self._add(found)
-                inference.add(found._replace(line=self._line))
+                even = syntax.whole_rows(found.text) if refusal and isinstance(syntax, Delimited) else found
+                inference.add(even._replace(line=self._line))
                 self._advance(found.text, found.used)
             syntax.check_end(splitter.rest)
             kinds = inference.finish()
         except BadText as fault:
-            raise self._refusal(fault, splitter.rest) from None
+            error = self._refusal(fault, splitter.rest)
+            raise (_UnevenTable(error) if isinstance(syntax, Delimited) and not refusal else error) from None
         self._close_block()
         assert isinstance(syntax, JsonLines | Delimited | Lines)
-        return TextIndex(syntax, self._stream.start, kinds, inference.cells(), self._blocks, self._checksum)
+        return TextIndex(syntax, self._stream.start, kinds, inference.cells(), self._blocks, self._checksum, refusal)
 
     def _add_to_checksum(self, chunk: bytes) -> bytes:
         self._checksum = zlib.crc32(chunk, self._checksum)
