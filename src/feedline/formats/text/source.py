@@ -168,6 +168,7 @@ class TextSource(Source):
         files = [file for file, index in zip(files, indexes, strict=True) if index.blocks]
         indexes = [index for index in indexes if index.blocks]
         self._urls, self._blocks = [file.url for file in files], TextBlocks(files, indexes, settings, cache)
+        self._uneven = {file.url for file, index in zip(files, indexes, strict=True) if index.refusal}
         self.layout = Layout(self._blocks.rows)
         digests = [block.digest for index in indexes for block in index.blocks]
         self._probes = [digests[block] for block in spread(len(digests), _PROBED_BLOCKS)]
@@ -198,7 +199,7 @@ class TextSource(Source):
 
     def _explained(self, bad: BadTextRow, block: int, row: int, start: int) -> DataError:
         url = self._urls[self._blocks.file_of_block[block]]
-        if isinstance(bad, MovedRow):
+        if isinstance(bad, MovedRow) and url not in self._uneven:
             return explained(file_changed(url), row)
         line = self._blocks.line_at(block, start)
         return RowError(
