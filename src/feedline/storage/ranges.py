@@ -18,7 +18,7 @@ from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault, blaming, explained
 from feedline.storage.fetching import FileContents, joined_spans
 from feedline.storage.listing import StoredFile
-from feedline.storage.recycling import new_array
+from feedline.storage.recycling import new_array, recycle_bytes
 from feedline.storage.stores.changes import OpenFiles
 from feedline.storage.stores.local import map_file
 from feedline.storage.threads import count_fetched, in_parallel
@@ -205,6 +205,7 @@ class _Separate(_Copies):
     def __init__(self, lengths: Ints) -> None:
         super().__init__(lengths)
         self.out = [b""] * len(lengths)
+        recycle_bytes()
 
     def fill(self, regions: tuple[Region, ...], which: Ints, starts: Ints, items: Ints | None = None) -> None:
         if items is None:

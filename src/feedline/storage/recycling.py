@@ -3,6 +3,7 @@
 malloc hands blocks of this size back to the kernel, and faulting them in again costs more than filling them.
 """
 
+import functools
 import math
 import weakref
 from collections import deque
@@ -35,3 +36,12 @@ def new_array(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     whole = np.frombuffer(memory.data, np.uint8, size)
     weakref.finalize(whole, _spare[bits].append, memory).atexit = False
     return whole.view(dtype).reshape(shape)
+
+
+@functools.cache
+def recycle_bytes() -> None:
+    """Gets the like for bytes objects, whose memory is malloc's alone.
+
+    glibc keeps free memory up to twice the size of the largest block that has been freed, so this frees a large one.
+    """
+    np.empty(_LARGEST - _SMALLEST, np.uint8)

@@ -90,7 +90,7 @@ def _without_class_names(paths: Iterable[str]) -> list[str]:
         are_splits, examples = 2 * sum(map(bool, words.values())) >= len(words), dict[tuple[str, ...], str]()
         for name, found in words.items():
             shown = name if not found or are_splits or name.lower() in USUAL_SPLITS else "*"
-            path = posixpath.join(folder, name)
+            path = f"{folder}/{name}" if folder else name
             for example in [f"{shown}/{rest}" for rest in sorted(under(path))] if path in names_in else [shown]:
                 examples.setdefault(tuple(splits_named_by(example) if example != name else found), example)
         return set(examples.values())

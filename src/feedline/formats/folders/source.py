@@ -38,6 +38,7 @@ from feedline.storage.cache import Cache
 from feedline.storage.derived import Arrays
 from feedline.storage.fetching import FileContents
 from feedline.storage.listing import StoredFile, identity_of
+from feedline.storage.recycling import recycle_bytes
 from feedline.storage.stores.base import Location, media_kind
 from feedline.storage.stores.local import tag_of
 from feedline.storage.threads import count_fetched, in_parallel
@@ -179,6 +180,7 @@ class FolderSource(Source):
     def _contents(self, files: list[StoredFile]) -> list[bytes]:
         if not self._tree.root.store.is_local:
             return in_parallel(lambda file: file.read(0, file.size, self._cache), files)
+        recycle_bytes()
         shares = [files[start : start + _FILES_PER_THREAD] for start in range(0, len(files), _FILES_PER_THREAD)]
         return [data for share in in_parallel(self._read_local, shares, 1 << 26) for data in share]
 
