@@ -56,6 +56,11 @@ def gather(draw, count):
     return call
 
 
+def gather_bytes(draw, count):
+    spans = draw.numbers(count, 2), draw.numbers(count, 64), np.minimum(draw.numbers(count, 16), 1 << 20)
+    return lambda: [np.frombuffer(span, np.uint8) for span in native.gather_bytes((SHARD[:64], SHARD[:9]), *spans)]
+
+
 def find_mds_fields(draw, count):
     """On a shard of one row that fits the plan but for what is drawn amiss, and on a real one."""
     fields = [draw.ConsumeBytes(draw.below(12)) for _ in range(draw.below(4))]
@@ -92,7 +97,7 @@ def number_tokens(draw, count):
     return call
 
 
-KERNELS = [permute, locate, interleave, gather, find_mds_fields, pack_group, number_tokens]
+KERNELS = [permute, locate, interleave, gather, gather_bytes, find_mds_fields, pack_group, number_tokens]
 
 
 def seeds():

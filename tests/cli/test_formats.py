@@ -18,6 +18,8 @@ DATASETS = {
     "lance_versions/data.lance": {},
     "megatron/data/u16_text_document": {},
     "array_record/data/group1.array_record": {},
+    "media/wds-energon": {"split": "train"},
+    "media/image-tree": {},
 }
 
 

@@ -1,9 +1,9 @@
 """Folders of images and audio. What holds for every format is in test_contract.py."""
 
-import gc
 import json
 import os
-import sys
+import pickle
+import pickletools
 import time
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from servers import folder_as_store
 from support import FIXTURES, flat, ranks
 
 import feedline as fl
-from feedline.formats.folders import tree
+from feedline.formats import trees
 
 MEDIA = FIXTURES / "media"
 
@@ -140,6 +140,7 @@ def test_a_label_means_the_same_in_every_split(opened):
         (["train/a/a.png", "train/b/a.png", "test/a.png"], {"split": "test"}, None),
         (["images/train/a.png", "images/val/a.png"], {"split": "val"}, None),
         (["a/a.png", "a/b.png"], {}, None),
+        (["test failed/a.png", "test passed/a.png"], {}, [0, 1]),
         (["a/a.png", "b/c/a.png"], {"drop_labels": False}, [0, 1]),
         (["a/a.png", "b/a.png", "b/.a.png", "b/Thumbs.db", ".ipynb_checkpoints/a.png", "README.md"], {}, [0, 1]),
     ],
@@ -237,8 +238,10 @@ def large(tmp_path, tune, monkeypatch):
     )
     time.sleep(0.02)  # a folder that has only just changed may change again within the same time
     fl.open(folder)
-    under = tree._Walk._under
-    monkeypatch.setattr(tree._Walk, "_under", lambda self, path, *more: listed.append(path) or under(self, path, *more))
+    under = trees._Walk._under
+    monkeypatch.setattr(
+        trees._Walk, "_under", lambda self, path, *more: listed.append(path) or under(self, path, *more)
+    )
     return folder, listed
 
 
@@ -276,15 +279,8 @@ def test_a_run_reads_the_files_that_it_opened_or_stops(large, cache, kernels):
 
 
 def test_no_object_is_held_for_a_file(tmp_path):
-    small, big = (
-        write(tmp_path / str(n), dict.fromkeys((f"{i % 2}/{i}.wav" for i in range(n)), b"x")) for n in (2, 600)
-    )
-    fl.open(small)
-    gc.collect()
-    before = sys.getallocatedblocks()
-    ds = fl.open(big)
-    gc.collect()
-    assert sys.getallocatedblocks() - before < 300 and len(ds) == 600
+    ds = fl.open(write(tmp_path, dict.fromkeys((f"{i % 2}/{i}.wav" for i in range(1000)), b"x")))
+    assert len(list(pickletools.genops(pickle.dumps(ds)))) < len(ds) == 1000
 
 
 def test_a_node_downloads_only_its_own_files_and_only_once(tmp_path):

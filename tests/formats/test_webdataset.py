@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 import pytest
 from formats.writers import npy_of, write_energon_offsets, write_tar, write_wids_index
-from servers import folder_as_store
+from servers import file_server, folder_as_store
 from support import FIXTURES, flat, patch_bytes, ranks
 
 import feedline as fl
@@ -359,6 +359,13 @@ def test_shards_that_must_be_downloaded_to_be_indexed_are_downloaded_once(tmp_pa
         assert len(node("second")) == 600 and served(server) == 0
 
 
+def test_a_server_that_can_neither_list_nor_serve_ranges(tmp_path):
+    shards(tmp_path, [20, 20], PHOTO)
+    with file_server(tmp_path) as server:
+        assert labels(fl.open(server.url + "/s-{000..001}.tar")) == list(range(40))
+        assert len([each for each in server.requests if each.method == "GET" and each.name.endswith(".tar")]) <= 6
+
+
 def test_opening_and_online_packing_index_nothing(tmp_path):
     members = [(f"{i}.npy", npy_of(np.full(5, i + 1))) for i in range(60)]
     for n in range(3):
@@ -375,3 +382,10 @@ def test_verify_names_each_damaged_shard(tmp_path, capsys):
         path.write_bytes(path.read_bytes()[: 18 * 4096])
     assert main(["verify", str(tmp_path), "--json"]) == 1
     assert [fault["file"] for fault in json.loads(capsys.readouterr().out)["faults"]] == list(map(str, paths[1::2]))
+
+
+@pytest.mark.parametrize(("name", "image"), [("wds-gz", "jpg"), ("image-caption-files", "image")])
+def test_converting_keeps_every_column_and_the_images_bytes(tmp_path, name, image):
+    assert main(["convert", str(MEDIA / name), "--out", str(tmp_path / "mds")]) == 0
+    assert list(fl.open(tmp_path / "mds", decode=False)) == list(fl.open(MEDIA / name, decode=False))
+    assert fl.open(tmp_path / "mds")[0][image].format == "JPEG"

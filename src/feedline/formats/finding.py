@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from feedline._checks import listed
 from feedline.errors import ConfigError, DataError, SplitNeededError, printable
-from feedline.formats.folders.tree import media_format
 from feedline.formats.registry import (
     HF_MARKERS,
     MDS_MARKER,
@@ -29,7 +28,14 @@ from feedline.formats.registry import (
 )
 from feedline.formats.snapshots import Snapshots
 from feedline.formats.tables import TableFolder, tables_at
-from feedline.formats.webdataset.sidecars import WIDS_INDEX, energon_above, require_wids_shards, wids_shards
+from feedline.formats.trees import media_format
+from feedline.formats.webdataset.sidecars import (
+    WIDS_INDEX,
+    EnergonDataset,
+    energon_above,
+    require_wids_shards,
+    wids_shards,
+)
 from feedline.storage.cache import Cache
 from feedline.storage.listing import (
     StoredFile,
@@ -172,7 +178,7 @@ def data_files(
     in_folders: list[StoredFile] = []
     for location, there in zip(locations, found, strict=True):
         if isinstance(there, dict):
-            if chosen == "webdataset" and (energon := energon_above(location, cache)):
+            if chosen == "webdataset" and (energon := _energon_dataset(location, cache)):
                 files += energon.shards_in(location, there, split)
                 continue
             in_folder = _chosen_in(location, there, chosen, bool(format), split)
@@ -229,6 +235,10 @@ def _without_sidecars(
     kept = [number for number, each in enumerate(found) if isinstance(each, dict) or is_data(each)]
     found = [{p: f for p, f in each.items() if is_data(f)} if isinstance(each, dict) else each for each in found]
     return [locations[number] for number in kept], [found[number] for number in kept]
+
+
+def _energon_dataset(folder: Location, cache: Cache | None) -> EnergonDataset | None:
+    return energon_above(folder, cache, any(path.endswith(".tar.idx") for path in paths_under(folder, cache)))
 
 
 def _only_format(named: list[StoredFile], inside: list[StoredFile], first: Location, cache: Cache | None) -> str:

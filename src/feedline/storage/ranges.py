@@ -1,9 +1,9 @@
 """Reading spans of bytes from files on a disk or in a store. Arrow, Parquet, token and text files are read so."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,9 +19,13 @@ from feedline.storage.faults import FileFault, blaming, explained
 from feedline.storage.fetching import FileContents, joined_spans
 from feedline.storage.listing import StoredFile
 from feedline.storage.recycling import new_array, recycle_bytes
+from feedline.storage.stores.base import Span
 from feedline.storage.stores.changes import OpenFiles
 from feedline.storage.stores.local import map_file
 from feedline.storage.threads import count_fetched, in_parallel
+
+Maker = Callable[[Span], Iterable[bytes]]
+"""Makes a span of a derived file."""
 
 C = TypeVar("C", bound="_Copies")
 
@@ -176,6 +180,47 @@ class ByteRanges(FileBlocks[Region]):
             if file.location.store.is_local:  # if it is remote, only empty ranges lead here
                 region, self._open_files.files[key] = map_file(file.location.path, file.version)
             return region, {file_budget(): 1}
+
+
+class ComputedFile(StoredFile):
+    """Stands in for a stored file, so that `ByteRanges` fetches spans of something made from it. Its tag is its key."""
+
+    make: Maker
+
+    @classmethod
+    def of(cls, file: StoredFile, size: int, key: str, make: Maker) -> "ComputedFile":
+        made = cls(file.location, size, key)
+        made.make = make
+        return made
+
+    @property
+    def is_computed(self) -> bool:
+        return True
+
+    def contents(self, span: Span | None = None) -> FileContents:
+        span = span or (0, self.size)
+        contents = _ComputedContents(super().contents().forms, span[1] - span[0], self.tag, span)
+        contents.make = self.make
+        return contents
+
+
+class _ComputedContents(FileContents):
+    make: Maker
+
+    @property
+    def key(self) -> str:
+        assert self.span
+        return span_key(self.index_version, self.span)
+
+    def copy_to(self, write: Callable[[bytes], Any]) -> str:
+        assert self.span
+        for chunk in self.make(self.span):
+            write(chunk)
+        return ""
+
+
+def span_key(key: str, span: Span) -> str:
+    return f"{span[0]}-{span[1]} of {key}"
 
 
 class _Copies(ABC):

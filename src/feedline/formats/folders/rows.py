@@ -14,8 +14,8 @@ import numpy as np
 from feedline._checks import listed
 from feedline.errors import ConfigError, DataError, printable
 from feedline.formats.finding import USUAL_SPLITS, paths_of_split, splits_named_by
-from feedline.formats.folders.tree import CAPTIONS, Tree
 from feedline.formats.source import Source
+from feedline.formats.trees import CAPTIONS, Tree
 from feedline.native import Ints
 from feedline.order.layout import cumulative
 from feedline.storage.derived import Arrays
@@ -125,7 +125,8 @@ def rows_of_files(
     name_of = {folder: posixpath.basename(folder or where) for folder in others if _depth(folder) in depths}
     names = sorted(set(name_of.values())) if classes is None else list(classes)
     if drop_labels is None and classes is None:
-        if len(names) < 2 or 2 * sum(bool(splits_named_by(name)) for name in names) > len(names):
+        splits = [words[0] for name in names if (words := splits_named_by(name))]
+        if len(names) < 2 or (len(set(splits)) > 1 and 2 * len(splits) > len(names)):
             return rows
         if len(depths) > 1:
             first, second = sorted(depths.values())[:2]

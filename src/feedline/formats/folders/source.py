@@ -26,10 +26,10 @@ from feedline.formats.folders.rows import (
     rows_of_files,
     rows_of_metadata,
 )
-from feedline.formats.folders.tree import Tree, tree_of
 from feedline.formats.media import ImageFile, Media
 from feedline.formats.registry import format_named, format_of
 from feedline.formats.source import Shape, Source, spread, try_digest
+from feedline.formats.trees import Tree, tree_of
 from feedline.native import Ints
 from feedline.order.keys import digest
 from feedline.order.layout import Layout, cumulative

@@ -18,7 +18,6 @@ import numpy as np
 from feedline._checks import listed
 from feedline.errors import printable
 from feedline.formats.spans import KeptArrays, cut_files
-from feedline.formats.text.blocks import ComputedFile
 from feedline.formats.webdataset.sidecars import Sidecar
 from feedline.formats.webdataset.tar import END_MARKER, HEADER, BadTar, Reader, is_padding, samples
 from feedline.formats.webdataset.walking import tar_in, walking
@@ -30,7 +29,7 @@ from feedline.storage.cache import Cache
 from feedline.storage.derived import Bar, Derived, Progress, derived_arrays, find_derived_arrays
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.listing import StoredFile
-from feedline.storage.ranges import ByteRanges, share_out
+from feedline.storage.ranges import ByteRanges, ComputedFile, share_out
 from feedline.storage.threads import in_parallel
 
 KEY = "__key__"

@@ -52,7 +52,7 @@ def _in_one_folder(shards: list[StoredFile], use_index: bool, cache: Cache | Non
         return [
             Sidecar(samples=entries[shard.name].samples_in(shard) if shard.name in entries else 0) for shard in shards
         ]
-    dataset, excluded = energon_above(folder, cache), defaultdict(set)
+    dataset, excluded = energon_above(folder, cache, has_offsets=True), defaultdict(set)
     if dataset:
         for path, _, key in (entry.partition(".tar/") for entry in dataset.excluded if ".tar/" in entry):
             excluded[(dataset.folder / f"{path}.tar").url].add(key)
@@ -126,9 +126,9 @@ class EnergonDataset(NamedTuple):
         return [files[path] for path in paths]
 
 
-def energon_above(folder: Location, cache: Cache | None) -> EnergonDataset | None:
-    """Returns the Energon dataset that a folder is, or lies in."""
-    for _ in range(_LEVELS_ABOVE + 1):
+def energon_above(folder: Location, cache: Cache | None, has_offsets: bool) -> EnergonDataset | None:
+    """Returns the Energon dataset that a folder is, or if its shards have Energon's offsets, that it lies in."""
+    for _ in range(_LEVELS_ABOVE * has_offsets + 1):
         if file := _optional(folder / _SPLITS, cache):
             import yaml  # it costs import time only when it is used
 
