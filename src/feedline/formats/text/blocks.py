@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -23,7 +23,6 @@ from feedline.formats.text.index import (
     decode_offsets,
     encode_offsets,
     offsets_key,
-    span_key,
     text_key,
 )
 from feedline.formats.text.stream import TextStream, cut
@@ -32,9 +31,8 @@ from feedline.native import Bytes, Ints, locate
 from feedline.order.layout import cumulative
 from feedline.storage.cache import Cache
 from feedline.storage.faults import file_changed
-from feedline.storage.fetching import FileContents
 from feedline.storage.listing import StoredFile
-from feedline.storage.ranges import ByteRanges, share_out
+from feedline.storage.ranges import ByteRanges, ComputedFile, share_out
 from feedline.storage.stores.base import Span
 from feedline.storage.threads import pause
 
@@ -42,9 +40,6 @@ _MARK_EVERY = 1 << 17  # bytes between the places in a block whose line numbers 
 
 
 _OFFSETS_SIZE = ROW_OFFSETS.itemsize
-
-Maker = Callable[[Span], Iterable[bytes]]
-"""Makes a span of a derived file."""
 
 _MOST_PAUSED = 16
 _POLL_SECONDS = 0.005
@@ -142,46 +137,6 @@ def _breaks(text: bytes, mark: int) -> int:
     CRLF.
     """
     return count_lines(text, len(text)) - count_lines(text, min(mark, 1))
-
-
-# What is made from a block and cached
-
-
-class ComputedFile(StoredFile):
-    """Stands in for a stored file, so that `ByteRanges` fetches spans of something made from it. Its tag is its key."""
-
-    make: Maker
-
-    @classmethod
-    def of(cls, file: StoredFile, size: int, key: str, make: Maker) -> ComputedFile:
-        made = cls(file.location, size, key)
-        made.make = make
-        return made
-
-    @property
-    def is_computed(self) -> bool:
-        return True
-
-    def contents(self, span: Span | None = None) -> FileContents:
-        span = span or (0, self.size)
-        contents = _ComputedContents(super().contents().forms, span[1] - span[0], self.tag, span)
-        contents.make = self.make
-        return contents
-
-
-class _ComputedContents(FileContents):
-    make: Maker
-
-    @property
-    def key(self) -> str:
-        assert self.span
-        return span_key(self.index_version, self.span)
-
-    def copy_to(self, write: Callable[[bytes], Any]) -> str:
-        assert self.span
-        for chunk in self.make(self.span):
-            write(chunk)
-        return ""
 
 
 # Unpacking a block again

@@ -25,6 +25,7 @@ from feedline.storage.cache import Cache, CacheFull
 from feedline.storage.derived import Bar, Progress, derived, no_progress
 from feedline.storage.faults import FileFault, explained
 from feedline.storage.listing import StoredFile
+from feedline.storage.ranges import span_key
 from feedline.storage.stores.base import Span
 
 BLOCK = 32 << 20
@@ -266,7 +267,3 @@ def offsets_key(file_key: str) -> str:
 
 def text_key(file_key: str) -> str:
     return f"text of {file_key}"
-
-
-def span_key(key: str, span: Span) -> str:
-    return f"{span[0]}-{span[1]} of {key}"
