@@ -5,6 +5,7 @@ from pathlib import Path
 
 ROW = re.compile(r"^(\| \[?`([\w.]+)`[^|]*\| )(.*) \|$", re.MULTILINE)
 NAME = re.compile(r"`(\w+)`")
+NEVER_CALLED = ("Dataset", "PreparedLoader", "TrackedLoader")  # users get these from functions
 
 
 def public_names():
@@ -24,7 +25,9 @@ def on_page_markdown(markdown, page, **_):
         entries.append(f"## `{module}`")
         for name, members in names.items():
             paths[name] = path = f"{module}.{name}"
-            entries.append(f"::: {path}\n    options: {{members: {members}}}")
+            shown = members or False
+            options = {"members": shown, "inherited_members": shown, "merge_init_into_class": name not in NEVER_CALLED}
+            entries.append(f"::: {path}\n    options: {options}")
 
     def with_links(row):
         start, owner, names = row.groups()

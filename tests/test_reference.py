@@ -26,12 +26,12 @@ def statements(module):
     return ast.parse((ROOT / "src" / f"{module.replace('.', '/')}.py").read_text()).body
 
 
-def parsed_docstring(module, name):
+def definition(module, name):
     for node in statements(module):
         if isinstance(node, ast.ImportFrom) and name in [alias.name for alias in node.names]:
-            return parsed_docstring(node.module, name)
+            return definition(node.module, name)
         if getattr(node, "name", None) == name:
-            return ast.get_docstring(node)
+            return node
     raise LookupError(f"{module} has no {name}")
 
 
@@ -39,7 +39,10 @@ def docstrings(module):
     """Yields each public name and member, with its own docstring: one from a base class does not count."""
     for name, members in PUBLIC[module].items():
         if module in FRAMEWORKS:
-            yield name, parsed_docstring(module, name)
+            node = definition(module, name)
+            yield name, ast.get_docstring(node)
+            inner = {getattr(each, "name", None): each for each in node.body}
+            yield from ((f"{name}.{member}", ast.get_docstring(inner[member])) for member in members)
             continue
         value = getattr(importlib.import_module(module), name)
         yield name, value.__doc__

@@ -69,6 +69,15 @@ def packed_inputs(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
     The first call for a model and attention implementation runs the model on a few tokens, to learn what it needs.
     If the model's weights are sharded, every rank must make that call.
 
+    That check compares what each module receives, so it finds a leak even in bfloat16. It leaves weights, gradients,
+    buffers, modes and random generators as they were, and compiles nothing.
+
+    The result has positions as the model numbers them, `use_cache=False`, flash attention's bounds, and a mask if the
+    model needs one. Sliding windows and chunks are counted within each document. Padding and filler rows get the label
+    -100, and so does a document's first token if the model shifts its labels. The logits have the batch's shape, and
+    those of padding are finite and mean nothing. A mixture of experts' load-balancing loss is one figure for all of a
+    batch's tokens, padding included.
+
     Args:
         model: A transformers model, which may be wrapped by DDP, FSDP, `torch.compile` or PEFT.
         batch: Rows of `ds.pack`, as arrays or tensors. It is not changed. Columns that the model does not name are

@@ -33,6 +33,12 @@ class ExactResume(_package().Callback):  # type: ignore[misc]
 
     Lightning alone keeps its count of batches, which is wrong at another size, and loses a step that was under way.
 
+    A run that resumes after an epoch's last batch starts with the next epoch, and does not validate the last one again.
+    With `limit_train_batches`, each of Lightning's epochs reads on from the one before. A mid-epoch checkpoint from
+    another kind of loader needs `on_new_data="restart"`, which starts that epoch's data again.
+
+    This module works with `lightning` or `pytorch_lightning`. Import yours first.
+
     Args:
         on_new_data: What to do with a checkpoint for other data: "error", "restart" or "remix".
 

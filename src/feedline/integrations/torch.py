@@ -72,7 +72,7 @@ class MapDataset(data.Dataset[dict[str, Any]]):
 class BatchSampler(data.Sampler[list[int]]):
     """This sampler yields this rank's batches of indices, with a state that loads on any number of ranks.
 
-    Iterate through `track`.
+    Iterate through `track`. `epoch`, `step`, `set_epoch`, `state_dict` and `load_state_dict` are as in `fl.Loader`.
 
     Args:
         order: A dataset whose column `id` holds indices into your own, such as `fl.range(n).shuffle(seed=0)`,

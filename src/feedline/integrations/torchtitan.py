@@ -43,7 +43,16 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
 
     @dataclass(kw_only=True, slots=True)
     class Config(BaseDataLoader.Config):  # type: ignore[misc]
+        """This goes in the `dataloader` field of torchtitan's config.
+
+        Examples:
+            ```python
+            DataLoader.Config(dataset=ds, loader_options={"workers": 4})
+            ```
+        """
+
         dataset: Dataset
+        """The packs, rows or buckets to train on."""
         num_tokens_per_train_step: int = -1
         """The same as in `training`, which torchtitan does not pass on. By default, one microbatch on each rank."""
         repeat: bool = True

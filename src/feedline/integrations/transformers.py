@@ -77,6 +77,21 @@ class TrainerMixin:
 
     A trainer is refused if it chooses its rows in a way that the dataset's own order would replace.
 
+    `trainer.loader` is the training loader, and each checkpoint has its state in feedline_state.json. Its sizes follow
+    from the per-device batch sizes, `gradient_accumulation_steps` and `dataloader_drop_last`. An order that never
+    changes gets a warning, unless `train_sampling_strategy="sequential"`. With a tokenizer as `processing_class`,
+    `ds.pad()` does the padding, labels too. In evaluation each row counts once, in the loss, in `compute_metrics` and
+    in `predict`.
+
+    Training, evaluation and prediction use `packed_inputs` on any rows with `position_ids` and `segment_ids`. Gradient
+    accumulation, label smoothing and `compute_loss_func` see the labels that it gives. A collator must leave each token
+    in its place. Your own `compute_loss` gets the model's inputs, and your other columns with
+    `remove_unused_columns=False`. A model gets the batch as it is if it is not from transformers, or if its `forward`
+    names `segment_ids` or `cu_seqlens`.
+
+    Under GRPO, RLOO and distillation, an epoch's last prompts are left out unless they fill a step, and evaluation may
+    repeat a few to fill every rank, as in TRL.
+
     Args:
         loader_options: `prefetch`, `workers` or `locality`, for the loaders. The Trainer's arguments set the rest.
         on_new_data: What to do with a checkpoint for other data: "error", "restart" or "remix".

@@ -1,4 +1,9 @@
-"""Conversations as users store them, and their text as transformers' `apply_chat_template` makes it."""
+"""Conversations as users store them, and their text as transformers' `apply_chat_template` makes it.
+
+A message's null fields count as absent. Parquet, Arrow and Lance give each dict the keys of all the others, filled with
+nulls, and those are left out at any depth. Nulls in JSON Lines, in JSON strings and in `datasets.Json` features stay,
+unless a tool has a parameter whose schema is null, which shows that the row was converted from Arrow.
+"""
 
 import contextlib
 import datetime

@@ -3,6 +3,9 @@
 `AutoTokenizer` picks a class, which keeps the vocabulary of tokenizer.json, builds the other steps anew from
 tokenizer_config.json, and adds the tokens that the other files name. This module does the same for the common classes
 of transformers 5.27, with one difference: a rule that tokenizer.json states and the class has no place for is kept.
+
+So a cased BERT stays cased unless `do_lower_case` says otherwise. As in transformers, `add_bos_token` and
+`add_eos_token` have no effect.
 """
 
 from collections.abc import Callable, Mapping
