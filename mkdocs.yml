@@ -26,8 +26,7 @@ plugins:
             docstring_options: {warnings: false} # one entry may describe several arguments
             docstring_section_style: list
             heading_level: 3
-            inherited_members: true
-            merge_init_into_class: true
+            filters: ["!^(_|to_dict$)"] # for the members of a nested class
             separate_signature: true
             show_bases: false
             show_root_heading: true

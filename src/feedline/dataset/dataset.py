@@ -231,20 +231,30 @@ class Dataset:
     ) -> "Dataset":
         """Replaces a column of text by `input_ids`. A pair adds `token_type_ids`, and a chat adds `labels`.
 
+        The new columns are int64. A stored `attention_mask` or `token_type_ids` is dropped. A row that is null or not
+        text is a bad row, which a loader's `on_error="mask"` can mask. Text, and the same rows stored as tokens, give
+        the same batches under a full shuffle, and under any shuffle once packed.
+
         Args:
             tokenizer: One of `tokenizers` or `transformers`, or its folder or name on the Hugging Face Hub.
             column: The text or the messages, or two columns for pairs. By default "text", "messages" or
                 "conversations", of which the last two hold chats.
-            prompt, completion: Columns of text or messages, in place of `column`. Only the completion gets `labels`.
+            prompt, completion: Columns of text or messages, in place of `column`. Only the completion gets `labels`. A
+                text counts as one message beside messages, or with `chat=True`. An answer may repeat the prompt's
+                messages.
             chosen, rejected: The columns of preference pairs, with or without `prompt`. They become `prompt_ids`,
-                `chosen_ids` and `rejected_ids`.
+                `chosen_ids` and `rejected_ids`, and `pad` gives each a mask, such as `chosen_attention_mask`. Without
+                `prompt`, the prompt is what both answers begin with.
             chat: Whether rows are lists of messages, or else the name or the text of a template for them.
             chat_template_kwargs: Variables for the template. A column of this name overrides them row by row.
             responses: Which of a chat's responses get labels.
             special_tokens: Whether the tokenizer adds its own, such as [CLS]. In a chat the template does that.
-            eos: A token to end each row with: True for the tokenizer's, or a token or id.
-            max_length: A row with more tokens is an error, unless `truncate` is set.
-            prefix: It goes before the new columns' names, which a second `tokenize` needs.
+            eos: A token to end each row with, unless it ends so already: True for the tokenizer's, or a token or id. In
+                a chat it is a label if it follows a whole response, other than a tool call that the next role's token
+                would stop.
+            max_length, truncate: A row with more tokens is an error, unless `truncate` is set. Special tokens and `eos`
+                are counted, and kept. A preference pair counts its prompt and its longer answer.
+            prefix: It goes before the new columns' names, as in `query_input_ids`. A second `tokenize` needs one.
 
         Examples:
             >>> fl.from_arrays({"text": ["Hello there"]}).tokenize("openai-community/gpt2", eos=True)[0]
@@ -281,22 +291,34 @@ class Dataset:
     ) -> "Dataset":
         """Packs documents into rows of `length` tokens, with `position_ids` and `segment_ids`. It scans them once.
 
+        Integer columns become int64. Empty documents are in no pack. A stored `attention_mask` is dropped unless
+        `columns` names it. Media may be decoded, bytes, arrays of pixels or the names of files. A pack's list of them
+        joins its documents' lists without the nulls, and those of a document that is cut go with its first segment.
+
         Args:
+            length: The tokens in a row, up to 2^24.
+            seed: It decides which documents meet.
             online: Whether to pack while reading, with no scan. Such packs are shuffled, and new in each pass.
             rows: With `online`, the number of packs in an epoch. Later epochs read on.
-            lanes: With `online`, how many files are read side by side. By default 64, or fewer for a small corpus.
+            lanes: With `online`, how many files are read side by side. By default 64, or down to 8 for a small corpus.
             method: Keep documents whole, or lay them end to end and cut at each row's end.
             max_document_length: The longest segment, by default `length`.
             overlong: What happens to a longer document. By default it is split, or refused if it has labels.
             column: The one with the tokens.
-            columns: The other columns to carry along. By default, the per-token ones, and media as a list a pack.
+            columns: The other columns to carry along. By default, those that are per-token or media in the first
+                documents. One with a single value for each document, such as an id, gives each pack a list.
             value: What fills the gaps, as in `pad`.
-            cu_seqlens: Whether each batch gets `cu_seqlens` and `max_seqlen`.
-            pad_to_multiple_of: Pads each segment to such a multiple. Positions then count on through all padding.
+            cu_seqlens: Whether each batch gets the int `max_seqlen`, and the int32 `cu_seqlens`: where each sequence
+                starts in the flattened batch, and then rows * length. In a mixture, set it for every source.
+            pad_to_multiple_of: Pads each segment to a multiple of this divisor of `length`, for context parallelism.
+                That padding has `segment_ids` 0, and is part of its segment in `cu_seqlens`. Positions then count on
+                through all padding, so only a new sequence has position 0.
             on_error: Whether a row that cannot be read or tokenized is an error, or is left out and logged.
             max_bad_rows: How many may be left out, as a count or a share. A share always allows 100.
-            group_size: How many consecutive documents are packed together.
-            block_size: About how many packs make a block, for `shuffle(window=...)`.
+            group_size: How many consecutive documents are packed together, which leaves about one row partly empty. By
+                default 8,192, or twice `length` if that is more.
+            block_size: About how many packs make a block, for `shuffle(window=...)`. By default they hold 2^25 tokens.
+                With `online`, it is how many a lane makes at a time, by default about half a million tokens' worth.
             cache: Where to keep the scan, such as a folder or a bucket for all nodes. By default, the data's cache.
             cache_key: Needed to keep a scan of a `map`, or of data in memory. Change it whenever they change.
 

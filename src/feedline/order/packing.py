@@ -1,4 +1,15 @@
-"""Which documents share a row, from their lengths alone. Each group of consecutive documents is packed by itself."""
+"""Which documents share a row, from their lengths alone. Each group of consecutive documents is packed by itself.
+
+These rules are part of the order:
+
+1. A group's documents are put in an order keyed by the seed and the group's number.
+2. Best fit cuts a long document after each `longest` tokens. It takes the segments longest first, and equals in that
+   order. Each goes into the pack with the least room that holds it, and of equal packs into the one last added to, or
+   else into a new pack. The packs are then put in a keyed order, and each holds its segments in the order of 1.
+3. Concatenation lays the documents out in the order of 1, and cuts at each row's end and after `longest` tokens of a
+   segment. A group's last row is padded.
+4. With a `multiple`, both methods count in units of that many tokens.
+"""
 
 from typing import NamedTuple
 

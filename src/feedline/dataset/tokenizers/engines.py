@@ -1,4 +1,9 @@
-"""Runs a tokenizer's definition on the installed tokenizers library, 0.x or 1.x, with the same ids from both."""
+"""Runs a tokenizer's definition on the installed tokenizers library, 0.x or 1.x, with the same ids from both.
+
+A few tokenizers run on only one version, and the other refuses them. 1.x cannot load some, such as one with a `Split`
+after `ByteLevel`, or with `Digits` before `Metaspace`. 0.x cannot run those made on 1.x with control tokens, or with a
+regex that it reads in another way, as it does `^`, `$` and the class of word characters.
+"""
 
 import math
 import os
