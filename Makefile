@@ -20,7 +20,8 @@ MEGATRON := megatron-core==0.16.1
 COMPOSER := composer==0.32.1 torch_optimizer==0.3.0 pytorch_ranger==0.1.1 llm-foundry==0.22.0
 TORCHTITAN := torchtitan==0.4.0 attn-gym==0.0.17 spmd_types==0.3.1 torch_remat==0.2.2
 LITDATA := litdata==0.2.76
-BENCHMARKS := cold startup mixing memory samplers stores hub tokenizing packing scans bucketing images tars trainer training
+BENCHMARKS := long_rows cold startup mixing memory samplers stores hub tokenizing packing scans bucketing \
+	images tars trainer training
 
 # What the tests import beside the extras and Streaming.
 TEST_TOOLS := pytest pytest-xdist 'moto[server]' omegaconf polars scipy catalogue psutil python-snappy zstd

@@ -121,8 +121,9 @@ def main():
             "feedline": [median_run(5, feedline, paths, state) for state in (None, isolated(feedline_state, paths))],
             "Grain": [median_run(3, grain, copies, at) for at in (0, far)],
             "Streaming, `sampling_granularity=1024`": [isolated(streaming, copies, at, 1024) for at in (0, far)],
-            "Streaming, default": [isolated(streaming, copies, at, 1) for at in (0, far)],
         }
+        if power < 8:  # beyond that it takes minutes
+            results["Streaming, default"] = [isolated(streaming, copies, at, 1) for at in (0, far)]
         for name, (start, resume) in results.items():
             rows.append(
                 [f"10^{power}", name, f"{start[0]:.3g}", f"{resume[0]:.3g}", f"{max(start[1], resume[1]):,.0f}"]
@@ -140,7 +141,7 @@ def main():
         [[n, f"{m:.3g}", f"{r:.3g}"] for n, m, r in zip(names, medians, ratios, strict=True)],
     )
     print()
-    ours, _, tuned, _ = results.values()
+    ours, _, tuned, *_ = results.values()
     for index, name in enumerate(("first batch", "resume")):
         target(f"{name}, times sooner than tuned Streaming", tuned[index][0] / ours[index][0], 400)
     target("peak MB", max(memory for _, memory in ours), 150, at_least=False)

@@ -14,7 +14,7 @@ import numpy as np
 from corpora import RAW_FILES, raw_text
 from harness import DATA, isolated, memory_mb, run, table, target
 from huggingface_hub import hf_hub_download
-from slow_store import bytes_sent, listed_at, slow_store
+from slow_store import KEYS, bytes_sent, listed_at, slow_store
 
 import feedline as fl
 from feedline.order.lanes import deal
@@ -22,7 +22,6 @@ from feedline.order.lanes import deal
 TOKENIZER, LENGTH, LANES = "openai-community/gpt2", 4096, 64
 FILES, NODES, DELAY = 10_000, 8, 0.03
 RESUMED_AT, STEPS_OF_NODES = 100_000, 1600
-KEYS = {"access_key_id": "dummy", "secret_access_key": "dummy"}
 
 
 def corpus(files=FILES):

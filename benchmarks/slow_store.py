@@ -9,6 +9,7 @@ import collections
 import contextlib
 import functools
 import json
+import mmap
 import os
 import subprocess
 import sys
@@ -16,6 +17,9 @@ import time
 import urllib.parse
 import urllib.request
 from pathlib import Path
+
+KEYS = {"access_key_id": "dummy", "secret_access_key": "dummy"}
+CHUNK = 1 << 20
 
 
 @contextlib.contextmanager
@@ -26,6 +30,12 @@ def slow_store(folder, delay):
             yield f"http://127.0.0.1:{int(process.stdout.readline())}"
         finally:
             process.kill()
+
+
+def streaming_variables(endpoint):
+    """What points MosaicML Streaming at the store."""
+    keys = {f"AWS_{key.upper()}": value for key, value in KEYS.items()}
+    return dict(keys, S3_ENDPOINT_URL=endpoint, AWS_DEFAULT_REGION="us-east-1", AWS_EC2_METADATA_DISABLED="true")
 
 
 def bytes_sent(endpoint):
@@ -55,6 +65,14 @@ def listing(folder, prefix):
     ]
 
 
+def contents(path):
+    """A large file is mapped, so that a request for a few of its bytes costs the server little."""
+    if path.stat().st_size < 1 << 22:
+        return path.read_bytes()
+    with open(path, "rb") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+
+
 async def serve(folder, delay):
     sent, uploaded, listed = collections.Counter(), {}, 0
 
@@ -77,7 +95,7 @@ async def serve(folder, delay):
             uploaded[key] = upload
             return "200 OK", 'ETag: "unchanging"\r\n', b""
         try:
-            body = uploaded.get(key) or (folder / key).read_bytes()
+            body = uploaded.get(key) or contents(folder / key)
         except OSError:
             return "404 Not Found", "", b""
         status, extra = "200 OK", 'ETag: "unchanging"\r\nLast-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n'
@@ -100,7 +118,10 @@ async def serve(folder, delay):
                 if path.endswith("index.json"):  # or Streaming's forked workers would share its connection
                     extra += "Connection: close\r\n"
                 head = f"HTTP/1.1 {status}\r\n{extra}Content-Length: {len(body)}\r\n\r\n".encode()
-                writer.write(head + body * (method == "GET"))
+                writer.write(head + (body[:CHUNK] if method == "GET" else b""))
+                for start in range(CHUNK, len(body) * (method == "GET"), CHUNK):
+                    await writer.drain()
+                    writer.write(body[start : start + CHUNK])
                 await writer.drain()
 
     server = await asyncio.start_server(talk, "127.0.0.1", 0, backlog=1024)

@@ -13,11 +13,10 @@ from pathlib import Path
 import numpy as np
 from corpora import TOKENS, made
 from harness import DATA, import_streaming, isolated, run, table, target
-from slow_store import bytes_sent, slow_store
+from slow_store import KEYS, bytes_sent, slow_store, streaming_variables
 
 NODES, WINDOW, GLOBAL_BATCH, DELAY = 8, 64, 512, 0.03
 SHARD_BYTES, SHARD_ROWS = 1 << 18, 126
-KEYS = {"access_key_id": "dummy", "secret_access_key": "dummy"}
 
 
 def corpus(shards, source):
@@ -102,8 +101,7 @@ def streaming_node(endpoint, name, workers):
     """It is given no cache limit, which is its best case."""
     from torch.utils.data import DataLoader
 
-    os.environ.update({f"AWS_{key.upper()}": value for key, value in KEYS.items()}, AWS_EC2_METADATA_DISABLED="true")
-    os.environ.update(S3_ENDPOINT_URL=endpoint, AWS_DEFAULT_REGION="us-east-1")
+    os.environ.update(streaming_variables(endpoint))
     library = import_streaming()
     with tempfile.TemporaryDirectory() as cache:
         began = time.perf_counter()

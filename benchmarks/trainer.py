@@ -86,7 +86,7 @@ def main():
     table(["Data", *next(iter(results.values()))], rows)
     print()
     del results[CONTROL]
-    for measure_name, goal in {WAITING: 1, BY_WORK: 2, BY_PAIRS: 2}.items():
+    for measure_name, goal in {WAITING: 1, BY_WORK: 0.5, BY_PAIRS: 2}.items():
         target(measure_name, max(found[measure_name] for found in results.values()), goal, at_least=False)
 
 
