@@ -171,12 +171,12 @@ class Media(Column):
             raise undecodable(row, "it", error) from error
 
     def rows(self) -> list[Any]:
-        return list(map(self.row, range(len(self.values))))
+        return [value if type(value) is bytes else self.row(row) for row, value in enumerate(self.values)]
 
     def undecoded(self) -> "Media":
         """Returns the column with the stored bytes of each file. Raises RowProblem."""
-        stored = methodcaller("stored")
-        return Media([self.row(row, stored) for row in range(len(self.values))])
+        stored, values = methodcaller("stored"), enumerate(self.values)
+        return Media([value.data if type(value) is ImageFile else self.row(row, stored) for row, value in values])
 
     def batches(self, bounds: Sequence[int]) -> list[Any]:
         rows = [None if value is ABSENT else value for value in self.rows()]
