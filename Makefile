@@ -66,7 +66,7 @@ docs: $(SITE)/.ready
 	rm -rf $(SITE)/pages
 	mkdir $(SITE)/pages
 	cp -R README.md CHANGELOG.md LICENSE docs examples $(SITE)/pages
-	PATH="$(CURDIR)/$(SITE)/bin:$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(SITE)/bin/mkdocs build --strict
 
 fuzz:
 	PYTHON=$(PYTHON) fuzz/run
