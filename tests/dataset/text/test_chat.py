@@ -349,6 +349,16 @@ def test_sharegpt_is_read_as_it_is(tokenizer, tmp_path):
     assert tokenizer.responses(row) == ["<|call|>tide {}<|end|>", "Noon.<|end|>"]
 
 
+@pytest.mark.parametrize("options", [{}, {"online": True, "rows": 4, "lanes": 1}])
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_tools_that_only_a_later_file_has_are_rendered(tokenizer, tmp_path, options, is_mapped):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": TWO_TURNS}))
+    (tmp_path / "b.jsonl").write_text(json.dumps({"messages": TWO_TURNS, "tools": TOOLS}))
+    ds = fl.open(tmp_path).map(dict) if is_mapped else fl.open(tmp_path)
+    packs = ds.tokenize(tokenizer, chat=WITH_TOOLS).pack(1024, **options)
+    assert any("sides" in tokenizer.text(row["input_ids"]) for row in packs)
+
+
 @pytest.mark.parametrize(
     ("messages", "reason"),
     [
