@@ -33,5 +33,8 @@ def test_links_lead_somewhere():
 
 
 def test_the_readme_links_every_page():
-    linked = set(re.findall(r"docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
-    assert {page.name for page in ROOT.glob("docs/*.md")} == linked
+    """It does so through the manual's contents. The site's menu has the same pages."""
+    assert "(docs/README.md)" in (ROOT / "README.md").read_text()
+    pages = {page.name for page in ROOT.glob("docs/*.md")}
+    assert {"README.md", *re.findall(r"\(([\w-]+\.md)\)", (ROOT / "docs/README.md").read_text())} == pages
+    assert set(re.findall(r"docs/([\w-]+\.md)", (ROOT / "mkdocs.yml").read_text())) == pages

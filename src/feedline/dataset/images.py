@@ -44,7 +44,18 @@ _loading = ProcessLock()  # several rows may hold one Pillow image that has yet 
 class DecodeImages(FileDecoder):
     """Turns a column of images into upright Pillow images in one `mode`, or with a `size` into one uint8 array.
 
+    Resizing is antialiased. Each pixel is within 2 levels in 255 of Pillow's `resize(size, BILINEAR, box)`,
+    unless a JPEG's crop is at least twice as large as `size`. That is decoded at a smaller scale, as by Pillow's
+    `draft`, and the mean difference is under 2 levels for most photos and up to 6 for those that are all fine detail.
+
+    A file's bytes tell its format, whatever its name. CMYK, grey and palette images are converted. 16-bit pixels, and
+    floats from 0 to 1, are scaled to 8 bits. The speed comes from simplejpeg and cykooz.resizer, which the `images`
+    extra installs. Pillow does the work of either if it is missing, as the second is on Linux for ARM.
+
     Args:
+        column: The column to replace. It holds images, files' bytes or arrays of pixels. A row with a list of them
+            gives an array of them.
+        mode: "RGB", which drops alpha, "RGBA", or "L" for grey. None keeps each image's own, and takes no size.
         size: (width, height), or a function of the batch that returns it. The images then have the shape
             (rows, height, width, channels), with no channels for "L".
         crop: "random" is torchvision's `RandomResizedCrop`, and "center" its `Resize(256)` and `CenterCrop(224)` in
@@ -52,7 +63,7 @@ class DecodeImages(FileDecoder):
         flip: Whether to mirror half of the images, at random.
         scale, ratio: The bounds of a random crop's share of the area, and of its width over its height.
         crop_pct: The share of the shorter side that "center" keeps.
-        threads: How many images to decode at once. By default one for each core, up to 8.
+        threads: How many images to decode at once. By default one for each core, up to 8, or one in a worker process.
 
     Examples:
         >>> from PIL import Image
