@@ -18,7 +18,7 @@ from feedline.dataset.stored import GroupSource, Stored
 from feedline.errors import ConfigError, RowError
 from feedline.formats.columns import Table, merge
 from feedline.formats.groups import WHOLE, Group, Part
-from feedline.formats.source import Source
+from feedline.formats.source import Source, Versioned
 from feedline.native import Ints, mix
 from feedline.order import ORDER_VERSION
 from feedline.order.keys import derive_key, subkeys
@@ -121,19 +121,22 @@ def _branches(stage: Stage, later: list[Stage | RowFilter], who: str) -> Iterato
     elif stage.joins_inputs:
         for each in stage.inputs:
             yield from _branches(each, later, who)
+    elif stage.traits.has_source_ids and stage.keeps_positions:
+        raise ConfigError(f"{who} reads each source alone, so call with_source_ids after it, not before.")
     elif stage.keeps_positions or stage.row_filter():
         yield from _branches(stage.inputs[0], [stage.row_filter() or stage, *later], who)
     else:
         raise ConfigError(
             f"{who} reads files from front to back, so only tokenize, map, map_batches, filter and concat can come "
-            f"before it. {stage.op} needs row numbers: leave it out, or apply it to the packs."
+            f"before it. {stage.op} needs row numbers. To read only some of the data, use filter or open fewer files."
         )
 
 
 def _described(stage: Stage) -> Description:
     if stage.source:
         listing = stage.source.listing()
-        return stage.describe() if listing is None else [{"op": stage.op, **listing}]
+        version = {"version": stage.source.version} if isinstance(stage.source, Versioned) else {}
+        return stage.describe() if listing is None else [{"op": stage.op, **version, **listing}]
     if stage.joins_inputs:
         return [{"op": stage.op, "sources": dict(zip(stage.input_names, map(_described, stage.inputs), strict=True))}]
     below = _described(stage.inputs[0])

@@ -111,10 +111,12 @@ def is_sparse(view: View) -> bool:
 
 
 def _sorted_selection(view: "Sliced | Selected | Filtered") -> Stage:
-    """Returns a chain of selections as one rising list of rows."""
-    rows, input = np.arange(view.length), view
-    while isinstance(input, Sliced | Selected | Filtered):
-        rows, input = input.locate(rows, 0)[0], input.input  # type: ignore[assignment]
+    """Returns a chain of selections as one rising list of rows. An `exclude` among them must not change the order."""
+    rows = np.arange(view.length)
+    input: Stage = view
+    while isinstance(input, Sliced | Selected | Filtered) or input.op == "exclude":
+        (route,) = input.route(rows, 0)
+        rows, input = route.positions, route.input
     return Selected(input, np.sort(rows), "select", "", rising=True)
 
 
@@ -197,18 +199,17 @@ class Filtered(Reordered):
         return self._selected.settings()
 
     def with_inputs(self, inputs: Sequence[Stage], saved: Settings) -> Stage:
-        return self._selected.with_inputs(inputs, saved)
+        """Before online packs it never scans, and a state has no digest of its rows."""
+        return self._selected.with_inputs(inputs, saved) if "digest" in saved else Filtered(inputs[0], self._keep)
 
     def access(self) -> Access:
         return self._selected.access()
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """Once it has scanned, a copy needs no function. Before, that goes by value, so that it may be a lambda."""
+        """Once it has scanned, a copy needs no function. So it scans now if the function cannot be pickled."""
         if not self.is_counted:
-            import cloudpickle
-
             with contextlib.suppress(pickle.PicklingError, TypeError):
-                return _unpickled, (self.input, cloudpickle.dumps(self._keep))
+                return _unpickled, (self.input, pickle.dumps(self._keep))
         return copy.copy, (self._selected,)
 
 

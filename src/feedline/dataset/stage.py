@@ -12,6 +12,7 @@ A new stage extends one of these, which supply the rest:
 
 import copy
 import enum
+import pickle
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -147,6 +148,16 @@ class RowFilter(NamedTuple):
                 f"returned {mask.dtype} values of shape {mask.shape}."
             )
         return mask
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The function goes by value, so that it may be a lambda."""
+        import cloudpickle
+
+        return _unpickled_filter, (cloudpickle.dumps(self.call), self.columns, self.cache_key)
+
+
+def _unpickled_filter(call: bytes, columns: Sequence[str] | None, cache_key: str | None) -> RowFilter:
+    return RowFilter(pickle.loads(call), columns, cache_key)
 
 
 class Packs(NamedTuple):
@@ -429,6 +440,11 @@ class Reordered(View):
 
 def require_fixed(stage: Stage, who: str, call: str) -> None:
     """Refuses an input whose rows change from epoch to epoch. `call` shows `who` in the right place."""
+    if stage.traits.packs_online:
+        raise ConfigError(
+            f"{who} cannot follow pack(online=True), whose packs are new in every epoch. To choose documents, call "
+            "filter before pack. To hold data out, open its files as another dataset."
+        )
     if stage.traits.varies_by_epoch:
         raise ConfigError(
             f"{who} needs an input whose rows are the same in every epoch, or its choice would change from "

@@ -395,7 +395,9 @@ class Loader(BaseLoader):
         return self._read_now(self._request_at(step))
 
     def rows_at(self, step: int) -> list[Origin]:
-        """Returns the `source`, `file`, `row` and `row_in_source` of each row of `batch_at(step)`. No data is read.
+        """Returns the `source`, `file`, `row` and `row_in_source` of each row of `batch_at(step)`.
+
+        No data is read, except the documents of online packs that are not at hand.
 
         For a pack these are of its first document, and `documents` has those of each segment. Online packs are the
         exception to reading nothing, unless the step is a recent one, and their `row_in_source` may be -1.

@@ -114,7 +114,7 @@ class Process:
 
     def __init__(self, work: Work, forks: bool) -> None:
         self.connection, theirs = socket.socketpair()
-        self.input, self._lock, self.busy = os.getpid(), ProcessLock(), ProcessLock()
+        self._parent, self._lock, self.busy = os.getpid(), ProcessLock(), ProcessLock()
         self._status: int | None = None
         with theirs:
             theirs.setblocking(True)  # whatever socket.setdefaulttimeout says
@@ -134,14 +134,14 @@ class Process:
             pid = os.fork()
         if not pid:
             self.connection.close()
-            _serve(theirs, self.input, work)
+            _serve(theirs, self._parent, work)
         return pid
 
     def _spawned(self, theirs: socket.socket) -> int:
         """Starts a new interpreter. The main script is not run again, so it needs no guard."""
         code = (
             f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {__name__} as worker; "
-            f"worker._serve_stdin({self.input})"
+            f"worker._serve_stdin({self._parent})"
         )
         as_stdin = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)]
         return os.posix_spawn(sys.executable, [sys.executable, "-c", code], os.environ, file_actions=as_stdin)
@@ -178,7 +178,7 @@ class Process:
             return self._status is not None
 
     def end(self) -> None:
-        if os.getpid() == self.input:
+        if os.getpid() == self._parent:
             with self._lock:
                 if not self.has_ended():
                     os.kill(self.pid, signal.SIGKILL)  # the cache is safe against that

@@ -21,6 +21,7 @@ from servers import folder_as_store
 from support import flat, ranks, start_python, through_json, write_mds
 
 import feedline as fl
+from feedline.dataset.pack.lanes import _Bookmarks
 
 LENGTH = 64
 
@@ -260,6 +261,39 @@ def test_kept_counts_make_a_resume_as_quick_as_a_start(web, tmp_path, request, m
     assert len(caplog.records) == 1 and "cache=" in caplog.text and "cache_key=" in caplog.text
 
 
+def test_a_page_of_counts_may_be_lost(web, tmp_path, tune, monkeypatch):
+    tune(blocks_per_page=2)
+    with monkeypatch.context() as patch:
+        store = _Bookmarks._store
+        patch.setattr(_Bookmarks, "_store", lambda self, page: page or store(self, page))
+        expected = first_packs(packed(web, cache=tmp_path, lanes=1), 48)
+    again = packed(web, cache=tmp_path, lanes=1)
+    assert [again[number]["input_ids"].tolist() for number in range(47, -1, -1)] == expected[::-1]
+
+
+def is_long(batch):
+    return np.array([len(tokens) > 5 for tokens in batch["input_ids"]])
+
+
+def test_a_filter_may_be_a_lambda_in_a_pickle(web):
+    ds = packed(fl.open(web).filter(lambda batch: is_long(batch)))
+    assert first_packs(pickle.loads(pickle.dumps(ds)), 8) == first_packs(ds, 8)
+
+
+@pytest.mark.parametrize("filters", [False, True])
+def test_a_run_stays_on_its_version_of_a_delta_table(tmp_path, filters):
+    deltalake = pytest.importorskip("deltalake")
+
+    def append(documents):
+        deltalake.write_deltalake(tmp_path, pa.table({"input_ids": list(map(tokens_of, documents))}), mode="append")
+        return fl.Loader(packed(fl.open(tmp_path).filter(is_long) if filters else fl.open(tmp_path)), 4)
+
+    steps([unbroken := append(range(200))], 3)
+    resumed = append(range(200, 400))
+    resumed.load_state_dict(through_json(unbroken.state_dict()))
+    assert steps([resumed], 20) == steps([unbroken], 20)
+
+
 def test_counts_of_another_function_are_refused(web, tmp_path):
     with pytest.raises(fl.ConfigError, match="cache_key"):
         packed(fl.open(web).map(dict), cache=tmp_path)
@@ -383,6 +417,8 @@ def test_the_other_options_work_as_in_a_scan(tmp_path, options):
         (lambda ds: packed(ds, group_size=5), "block_size="),
         (lambda ds: packed(ds.shuffle()), "shuffles by itself"),
         (lambda ds: packed(ds.select(range(9))), "select needs row numbers"),
+        (lambda ds: packed(ds).split({"a": 0.5, "b": 0.5}), "split cannot follow pack"),
+        (lambda ds: packed(fl.concat([ds, ds]).with_source_ids().map(dict)), "with_source_ids after"),
         (lambda ds: packed(ds).shuffle(), "shuffled already"),
         (lambda ds: fl.mix([packed(ds)]).shuffle(window=2), "shuffled already"),
         (lambda ds: packed(ds, overlong="error").take(range(240)), r"row \d+ of .*jsonl has \d+ tokens"),

@@ -244,6 +244,8 @@ class _Bookmarks:
         number = max((each for each, page in self._pages.items() if page and page[0].packs <= pack), default=None)
         page = [Bookmark()] if number is None else self._pages[number]
         after = bisect_right(page, pack, key=_packs_before)
+        if number is not None and after == len(page) and page[-1].packs > (number + 1) * self._page_size:
+            return page[-2], False  # the next page is missing, and must begin with the block that spans the two
         return page[after - 1], after < len(page)
 
     def note(self, start: Bookmark, end: Bookmark) -> None:

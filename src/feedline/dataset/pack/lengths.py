@@ -170,7 +170,7 @@ def _completed(branch: Stage, files: "_Files", alone: Derived) -> list[tuple[Der
 def _branches_of(stage: Stage) -> list[Stage]:
     if stage.joins_inputs:
         return [branch for each in stage.inputs for branch in _branches_of(each)]
-    if stage.keeps_positions:
+    if stage.keeps_positions and not stage.traits.has_source_ids:  # a source's id depends on the others
         return [stage.with_inputs([branch], {}) for branch in _branches_of(stage.inputs[0])]
     return [stage]
 
