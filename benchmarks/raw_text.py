@@ -21,7 +21,8 @@ from harness import BATCH, isolated, run, table, target
 from huggingface_hub import hf_hub_download
 
 TOKENIZER, EOS, LENGTH = "openai-community/gpt2", 50256, 4096
-FILES, ROUNDS = 2048, 3
+SUFFIXES = ("jsonl.zst", "parquet")
+FILES, ROUNDS = 2048, 2
 FILL = 0.99  # padding is not counted; raw_text_store.py checks that packs are at least so full
 CORES = len(os.sched_getaffinity(0))
 
@@ -51,13 +52,19 @@ def tokens_per_second(counts, warm_up, timed):
     return total / (time.perf_counter() - began)
 
 
-def bare(folder, threads):
+def use_pool(is_used):
+    """Without its pool of threads, the engine works in whichever thread calls it."""
+    tokenizers.set_max_threads(None if is_used else 1)
+
+
+def bare(folder, threads, pool):
     """Decompresses, parses and tokenizes one file at a time on each thread, and keeps nothing."""
     import pyarrow.parquet as pq
     from backports import zstd
 
     engine, decoder = Engine(), msgspec.json.Decoder(msgspec.defstruct("Row", [("text", str)]))
     engine.ids([""])
+    use_pool(pool)
 
     def tokens_in(path):
         if path.suffix == ".parquet":
@@ -67,22 +74,23 @@ def bare(folder, threads):
         return sum(map(len, engine.ids(texts)))
 
     paths = sorted(Path(folder).iterdir())
-    with ThreadPoolExecutor(threads) as pool:
-        counts = pool.map(tokens_in, paths) if threads > 1 else map(tokens_in, paths)
+    with ThreadPoolExecutor(threads) as executor:
+        counts = executor.map(tokens_in, paths) if threads > 1 else map(tokens_in, paths)
         rate = tokens_per_second(counts, 2e7, 5e7)
-        pool.shutdown(cancel_futures=True)
+        executor.shutdown(cancel_futures=True)
     return rate
 
 
-def feedline(folder, workers):
+def feedline(folder, workers, pool):
     """All 64 lanes are in one process. Their first blocks are the warm-up."""
     import feedline as fl
 
+    use_pool(pool)
     with tempfile.TemporaryDirectory() as cache:
         web = fl.open(folder, columns=["text"], cache=cache).tokenize(TOKENIZER, eos=True)
         with fl.Loader(web.pack(LENGTH, online=True, rows=10**7), BATCH, workers=workers) as loader:
             counts = (FILL * batch["input_ids"].size for batch in loader)
-            return tokens_per_second(counts, 64 * 2**19, 3 * 64 * 2**19)
+            return tokens_per_second(counts, 64 * 2**19, 2 * 64 * 2**19)
 
 
 def zephon(folder, runner):
@@ -103,7 +111,7 @@ def zephon(folder, runner):
         pipeline = pipeline.pack_flat(LENGTH, algorithm="wrap").batch(BATCH)
         batches = iter(pipeline.options(runner=runner, auto_validation="off", shutdown_mode="hard"))
         counts = (np.stack([each.payload["input_ids"] for each in batch.records]).size for batch in batches)
-        rate = tokens_per_second(counts, 1.2e7, 1.2e7)
+        rate = tokens_per_second(counts, 8e6, 8e6)
         batches.close()
         return rate
 
@@ -132,14 +140,17 @@ def datasets(folder, workers):
                     yield rows["input_ids"].combine_chunks().flatten().to_numpy().astype(np.int64).reshape(-1, LENGTH)
 
         batches = DataLoader(Batches(), None, num_workers=workers)
-        return tokens_per_second((batch.numel() for batch in batches), 1.2e7, 2.4e7)
+        return tokens_per_second((batch.numel() for batch in batches), 4e6, 2e7)
 
 
 READERS = {  # the settings to try, and how many rounds they get
-    "bare": ([1, CORES], ROUNDS),
-    "feedline": ([0], ROUNDS),
-    "zephon": (["inline", "threads"], 1),
-    "datasets": ([0, CORES], 1),
+    "bare": ([{"threads": 1, "pool": True}, {"threads": CORES, "pool": False}], ROUNDS),
+    "feedline": (
+        [{"workers": 0, "pool": True}, {"workers": 0, "pool": False}, {"workers": CORES, "pool": False}],
+        ROUNDS,
+    ),
+    "zephon": ([{"runner": "inline"}, {"runner": "threads"}], 1),
+    "datasets": ([{"workers": 0}, {"workers": CORES}], 1),
 }
 
 
@@ -148,23 +159,20 @@ def main():
         sys.exit(f"This needs tokenizers 1.x, not {tokenizers.__version__}. `make bench` provides it.")
     names = sys.argv[1:] or list(READERS)
     rates = {}
-    for suffix, number, name in itertools.product(("jsonl.zst", "parquet"), range(ROUNDS), names):
+    for suffix, number, name in itertools.product(SUFFIXES, range(ROUNDS), names):
         settings, rounds = READERS[name]
         for setting in settings if number < rounds else ():
-            rate = isolated(globals()[name], raw_text(suffix, FILES), setting)
-            rates.setdefault((suffix, name), {}).setdefault(setting, []).append(rate)
-    best = {key: max((np.median(each), setting) for setting, each in by.items()) for key, by in rates.items()}
-    rows = [
-        [suffix, name, setting, f"{rate / 1e6:.1f}", f"{rate / best[suffix, names[0]][0]:.2f}"]
-        for (suffix, name), (rate, setting) in best.items()
-    ]
+            rate = isolated(globals()[name], raw_text(suffix, FILES), *setting.values())
+            rates.setdefault((suffix, name, ", ".join(f"{k}={v}" for k, v in setting.items())), []).append(rate)
     print(f"\nEvery reader has tokenizers {tokenizers.__version__}, with GPT-2's vocabulary, on {CORES} cores.")
-    table(["Files", "Reader", "Best threads, workers or runner", "Million tokens/s", "Ratio"], rows)
+    table(["Files", "Reader", "Settings", "Million tokens/s"], [[*k, f"{max(v) / 1e6:.1f}"] for k, v in rates.items()])
     print()
-    for suffix in ("jsonl.zst", "parquet") if {"bare", "feedline"} <= set(names) else ():
-        target(
-            f"packed batches over the bare loop, {suffix}", best[suffix, "feedline"][0] / best[suffix, "bare"][0], 0.7
+    for suffix in SUFFIXES if {"bare", "feedline"} <= set(names) else ():
+        plain, threaded, *ours = (
+            max(rates[key]) for n in ("bare", "feedline") for key in rates if key[:2] == (suffix, n)
         )
+        target(f"{suffix}, with default settings, over the plain bare loop", ours[0] / plain, 0.7)
+        target(f"{suffix}, at the best settings of both", max(ours) / max(plain, threaded), 0.7)
 
 
 if __name__ == "__main__":

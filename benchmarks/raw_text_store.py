@@ -3,6 +3,7 @@
 It needs tokenizers 1.x. Arguments name the sections to run, of those in SECTIONS.
 """
 
+import os
 import statistics
 import sys
 import tempfile
@@ -29,7 +30,8 @@ def corpus(files=FILES):
 
 
 def tokenized(path, **options):
-    return fl.open(path, columns=["text"], **options).tokenize(hf_hub_download(TOKENIZER, "tokenizer.json"), eos=50256)
+    tokenizer = hf_hub_download(TOKENIZER, "tokenizer.json")
+    return fl.open(path, columns=["text"], **options).tokenize(tokenizer, eos=50256)
 
 
 def loader_on(endpoint, files, rank, world_size, cache, rows=10**8):
@@ -86,7 +88,7 @@ def tokens_and_bytes():
 def start(endpoint):
     rows, seconds = [], {}
     for files, world_size in ((FILES, NODES), (10 * FILES, NODES), (FILES, 1)):
-        stored = sum(path.stat().st_size for path in corpus(files).iterdir())
+        stored = sum(file.stat().st_size for file in os.scandir(corpus(files)))
         times, fetched = zip(*(isolated(first_batch, endpoint, files, world_size) for _ in range(3)), strict=True)
         seconds[files, world_size], share = statistics.median(times), 100 * max(fetched) / stored
         rows.append([f"{files:,}", LANES // world_size, f"{seconds[files, world_size]:.2f}", f"{share:.3f}%"])

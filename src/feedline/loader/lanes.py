@@ -108,10 +108,9 @@ class OnlinePacks:
 
 
 def _in_worker(workers: "Workers", lanes: int, lane: int, start: Bookmark) -> Block:
-    block: Block
-    block, fetched = workers.run(_BlockTask(lanes, lane, start), affinity=(lanes, lane))
-    count_fetched(fetched)
-    return block
+    reply: tuple[Block, int] = workers.run(_BlockTask(lanes, lane, start), affinity=(lanes, lane))
+    count_fetched(reply[1])
+    return reply[0]
 
 
 def _only_copies(stage: Stage) -> bool:

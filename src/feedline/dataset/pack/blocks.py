@@ -19,7 +19,7 @@ from feedline.dataset.groups import WHOLE, Group, GroupReader, Part
 from feedline.dataset.pack.columns import Carried, carried_columns, check_group, undecoded_rows
 from feedline.dataset.pack.documents import read_good
 from feedline.dataset.pack.options import PackOptions
-from feedline.dataset.pipeline import Origin
+from feedline.dataset.pipeline import Origin, sources_of
 from feedline.dataset.stage import Stage
 from feedline.dataset.stored import Stored
 from feedline.errors import ConfigError, DataError, RowError
@@ -30,6 +30,7 @@ from feedline.native import Ints, gather
 from feedline.order import lanes as order
 from feedline.order.keys import as_bytes, derive_key
 from feedline.order.layout import Layout, cumulative
+from feedline.storage.recycling import new_array
 from feedline.storage.threads import in_parallel
 
 _PROBED_BYTES = 1 << 14
@@ -131,6 +132,7 @@ class BlockMaker:
         self.lanes = lanes or order.usual_lanes(stored_bytes, options.packer.length)
         self.block_size, self._input, self._options = block_size, input, options
         self._group_bytes = order.group_bytes(block_size * options.packer.length, stored_bytes // self.lanes)
+        self.is_remote = any("://" in source.name for source in sources_of(input))
         self._deals: Recent[list[Ints]] = Recent()
         self._one_thread: AbstractContextManager[None] = ProcessLock() if input.traits.reads_in_order else nullcontext()
         self._open: dict[tuple[int, int], dict[Bookmark, _Groups]] = {}  # by process and lane
@@ -354,13 +356,17 @@ def _narrowed(vectors: Vectors) -> Vectors:
     """Returns integers as int32 if they fit, which halves the memory that a lane takes."""
     values = vectors.values
     fits = values.dtype.kind in "iu" and _INT32.min <= values.min(initial=0) and values.max(initial=0) <= _INT32.max
-    return Vectors(values.astype(np.int32) if fits else values, vectors.lengths)
+    if not fits:
+        return vectors
+    narrow = new_array(values.shape, np.int32)
+    narrow[...] = values
+    return Vectors(narrow, vectors.lengths)
 
 
 def _segments(columns: Sequence[Any], groups: Ints, starts: Ints, sizes: Ints) -> Vectors:
     """Returns spans of the values of some `Vectors`."""
     dtype = np.result_type(*(column.values for column in columns))
-    out, width = np.empty(int(sizes.sum()), dtype), dtype.itemsize
+    out, width = new_array((int(sizes.sum()),), dtype), dtype.itemsize
     regions = tuple(as_bytes(column.values.astype(dtype, copy=False)) for column in columns)
     gather(regions, groups, starts * width, sizes * width, as_bytes(out))
     return Vectors(out, np.ascontiguousarray(sizes))

@@ -23,7 +23,7 @@ from feedline.errors import DataError
 from feedline.native import Ints
 from feedline.storage.cache import Cache, CacheFull
 from feedline.storage.derived import Progress, no_progress
-from feedline.storage.threads import in_parallel
+from feedline.storage.threads import in_parallel, usable_cores
 
 MakeBlock = Callable[[int, Bookmark], Block]
 
@@ -108,11 +108,16 @@ class Lanes:
         blocks = {lane: lane.held_blocks(packs) for lane, packs in wanted}
         if missing := [(lane, packs) for lane, packs in wanted if not blocks[lane]]:
 
-            def find(task: tuple[_Lane, list[int]]) -> None:
-                blocks[task[0]] = task[0].blocks(task[1], make or self.maker.block, catching_up)
+            # More threads than cores only take memory and empty the processor's caches, unless they wait for others.
+            threads = len(missing) if make or self.maker.is_remote else min(usable_cores(), len(missing))
+
+            def find(_: int) -> None:
+                for lane, packs in tasks:
+                    blocks[lane] = lane.blocks(packs, make or self.maker.block, catching_up)
 
             with _CatchingUp(self) as catching_up:
-                in_parallel(find, missing, _MEMORY_PER_BLOCK)
+                tasks = iter(missing)
+                in_parallel(find, range(threads), _MEMORY_PER_BLOCK)
         return [(lane.number, block) for lane, its_blocks in blocks.items() for block in its_blocks]
 
     def _lane(self, number: int) -> "_Lane":
