@@ -164,10 +164,9 @@ def valid_is_taken() -> ConfigError:
 
 
 def _in_worker(workers: "Workers", task: object) -> ReadResult:
-    result: ReadResult
-    result, fetched = workers.run(task)
-    count_fetched(fetched)
-    return result
+    reply: tuple[ReadResult, int] = workers.run(task)
+    count_fetched(reply[1])
+    return reply[0]
 
 
 def _make_in_worker(
