@@ -329,3 +329,12 @@ def test_what_exclude_refuses(folder, tmp_path):
             ds.exclude(listed)[0]
     with pytest.raises(fl.ConfigError, match="stand-in in a row's place, which would be written"):
         fl.write(fl.range(5).exclude(one), tmp_path / "out")
+
+
+def test_an_exclusion_between_two_selections_moves_no_row():
+    picked = fl.range(120, block_size=10).select(np.random.default_rng(0).permutation(120))
+    culprit = origins(picked, [5])
+    plain, without = (
+        ds.select(range(100)).shuffle(window=2).take(range(100)) for ds in (picked, picked.exclude(culprit))
+    )
+    assert (plain["id"] == without["id"]).tolist() == without["_valid"].tolist() and without["_valid"].sum() == 99

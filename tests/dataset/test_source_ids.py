@@ -83,3 +83,11 @@ def test_what_would_be_wrong_is_refused():
         fl.from_arrays({"source_ids": [1]}).with_source_ids()[0]
     with pytest.raises(fl.ConfigError, match="needs the segment_ids"):
         documents(0).pack(16).map(lambda row: {"input_ids": row["input_ids"]}).with_source_ids()[0]
+
+
+def test_a_kept_scan_measures_documents_with_their_own_source_ids(tmp_path):
+    def tagged(row):
+        return {"input_ids": [7] * (1 + int(row["source_ids"]))}
+
+    ds = fl.concat([documents(0), documents(1)]).with_source_ids().map(tagged).pack(24, cache=tmp_path, cache_key="1")
+    assert np.count_nonzero(ds.take(range(len(ds)))["input_ids"]) == 40 + 2 * 40
