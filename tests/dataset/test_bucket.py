@@ -286,6 +286,7 @@ def test_bad_input_is_named(tmp_path, values, options, message):
         (lambda ds, _: fl.Loader(ds, 8), "batch size must be 1, not 8"),
         (lambda ds, _: fl.mix({"a": ds, "b": documents(5)}), "Call bucket on each"),
         (lambda ds, _: ds.pack(256), "before any shuffle, mix, bucket"),
+        (lambda ds, _: fl.mix([ds], group_size=2, distinct=True), "distinct=True cannot follow bucket"),
         (lambda ds, _: ds.select([0]), "before any shuffle, mix, bucket"),
         (lambda ds, _: ds.sample(fl.samplers.ReservoirShuffle(2)), "cannot follow bucket"),
         (lambda ds, folder: fl.write(ds, folder / "out"), "whole batch"),

@@ -99,6 +99,11 @@ class Mixture(Combined):
     def _keep_groups_distinct(self, schedule: list[tuple[int, list[int]]], group_size: int) -> None:
         if group_size == 1:
             raise ConfigError("distinct=True keeps a row from coming twice in a group, so it needs group_size.")
+        if self.traits.is_bucketed:
+            raise ConfigError(
+                "distinct=True cannot follow bucket, whose batches have new members in each pass. Leave it out: no "
+                "batch of bucket has a row twice."
+            )
         self._read_from = [
             DistinctGroups(stage, group_size, name) if any(shares[number] for _, shares in schedule) else stage
             for number, (name, stage) in enumerate(zip(self.input_names, self._read_from, strict=True))

@@ -30,6 +30,11 @@ class Resized(Reordered):
     def __init__(self, input: Stage, rows: int, redraw: bool) -> None:
         if (rows := check_int("The number of rows", rows)) and not input.length:
             raise ConfigError(f"A dataset with no rows cannot be resized to {rows:,}.")
+        if input.traits.packs_online and not redraw:
+            raise ConfigError(
+                "Online packs are new in every epoch, so redraw=False cannot keep the same ones. Leave it out, or pack "
+                "without online=True. An EvalLoader gives the packs of epoch 0 every time."
+            )
         self._redraw, self._has_part_pass = bool(redraw), rows % max(input.length, 1) != 0
         super().__init__(
             input,
