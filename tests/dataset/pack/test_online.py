@@ -419,6 +419,7 @@ def test_the_other_options_work_as_in_a_scan(tmp_path, options):
         (lambda ds: packed(ds.select(range(9))), "select needs row numbers"),
         (lambda ds: packed(ds).split({"a": 0.5, "b": 0.5}), "split cannot follow pack"),
         (lambda ds: packed(fl.concat([ds, ds]).with_source_ids().map(dict)), "with_source_ids after"),
+        (lambda ds: fl.mix([packed(ds)], redraw=False), "redraw=False cannot keep"),
         (lambda ds: packed(ds).shuffle(), "shuffled already"),
         (lambda ds: fl.mix([packed(ds)]).shuffle(window=2), "shuffled already"),
         (lambda ds: packed(ds, overlong="error").take(range(240)), r"row \d+ of .*jsonl has \d+ tokens"),
