@@ -63,8 +63,8 @@ def test_ten_thousand_files_take_few_api_calls_and_then_none(hub, tmp_path):
 
 
 def test_bytes_are_requested_in_parallel_and_each_file_is_resolved_once(hub):
-    together = threading.Barrier(4, timeout=60)
-    hub.fault = lambda request: hub.is_data(request) and together.wait() < 0
+    together = threading.Barrier(3, timeout=60)  # the first file is read alone, on opening
+    hub.fault = lambda request: hub.is_data(request) and "00000" not in request.name and together.wait() < 0
     assert ids(cache=False) == [0, 1, 2, 3]
     assert (len(hub.api_calls()), len(hub.downloads())) == (2, 4)
     assert len(hub.storage.requests) > 4

@@ -119,8 +119,7 @@ class ListedTokens(ListedSource):
         has_rule = options.window or indexes or catalog.widths.any()
         self._offsets = [None] * len(files) if has_rule else offset_files(files, cache)
         self._finds_documents = not has_rule and options.eos_id is not None
-        rule = options.window, options.tail == "keep", options.eos_id
-        self._probe = digest(files[self._model].read(0, 2 * HEADER_BYTES, cache), ascii(rule), size=4)
+        self._model_file = files[self._model]
 
         catalog = self._catalog([self._model], cache)
         if self._is_scanned(self._model):
@@ -170,7 +169,8 @@ class ListedTokens(ListedSource):
         return TokenSource(catalog, rows, self._chosen, self._cache, options.vocab_size, options.fetch)
 
     def probes(self) -> list[str | None]:
-        return [self._probe]
+        rule = self._options.window, self._options.tail == "keep", self._options.eos_id
+        return [digest(self._model_file.read(0, 2 * HEADER_BYTES, self._cache), ascii(rule), size=4)]
 
     def files_read(self) -> Sequence[StoredFile]:
         return [*self.files, *self._indexes, *self._masks, *filter(None, self._offsets)]
