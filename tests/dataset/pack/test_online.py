@@ -271,6 +271,16 @@ def test_a_page_of_counts_may_be_lost(web, tmp_path, tune, monkeypatch):
     assert [again[number]["input_ids"].tolist() for number in range(47, -1, -1)] == expected[::-1]
 
 
+def test_media_under_a_later_key_are_not_dropped_unasked(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(as_lines([{"input_ids": [1, 2]}] * 40))
+    (tmp_path / "b.jsonl").write_bytes(as_lines([{"input_ids": [3], "note": "x", "image": "cat.jpg"}] * 40))
+    with pytest.raises(fl.ConfigError, match=r"'image' of row \d+ of .*b.jsonl holds media"):
+        packed(tmp_path).take(range(8))
+    assert "image" not in packed(tmp_path, columns=[]).take(range(8))
+    batch = packed(fl.open(tmp_path, columns=["input_ids", "image"]), columns=["image"]).take(range(8))
+    assert flat(batch["image"]) == ["cat.jpg"] * (batch["input_ids"] == 3).sum() != []
+
+
 def is_long(batch):
     return np.array([len(tokens) > 5 for tokens in batch["input_ids"]])
 

@@ -16,8 +16,8 @@ import numpy as np
 from feedline._lazy import Recent, cached_property
 from feedline._locks import ProcessLock
 from feedline.dataset.groups import WHOLE, Group, GroupReader, Part
-from feedline.dataset.pack.columns import Carried, carried_columns, check_group, undecoded_rows
-from feedline.dataset.pack.documents import read_good
+from feedline.dataset.pack.columns import Carried, carried_columns, check_group, is_media, items_of, undecoded_rows
+from feedline.dataset.pack.documents import read_good, where_is
 from feedline.dataset.pack.options import PackOptions
 from feedline.dataset.pipeline import Origin, sources_of
 from feedline.dataset.stage import Stage
@@ -137,6 +137,8 @@ class BlockMaker:
         self._one_thread: AbstractContextManager[None] = ProcessLock() if input.traits.reads_in_order else nullcontext()
         self._open: dict[tuple[int, int], dict[Bookmark, _Groups]] = {}  # by process and lane
         self.carried = self._carried_columns()
+        stored = [source.columns for source in sources_of(input)]
+        self._known_columns = set(input.columns).union(*stored) if options.columns is None else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_open": {}}
@@ -235,6 +237,7 @@ class BlockMaker:
             return None, skipped
         origins = self._origins(part, group, rows)
         stage = self.stage_of(table, origins)
+        self._refuse_new_media(group, rows, stage)
         good, vectors, reasons = read_good(stage, np.arange(len(rows)), per_token, skips)
         if reasons:
             skipped = skipped | counted(dict(zip(np.delete(rows, good).tolist(), reasons, strict=True)))
@@ -246,6 +249,19 @@ class BlockMaker:
         check_group(stage, good, lengths, options.packer, carried)
         table = {name: table[name] for name in others} | {name: _narrowed(each) for name, each in vectors.items()}
         return _Documents(table, origins, lengths, excluded[rows[good]]), skipped
+
+    def _refuse_new_media(self, group: Group, rows: Ints, stage: Stage) -> None:
+        """Later rows of JSON files may have a key that the first ones lack, and that packs would drop."""
+        known = self._known_columns
+        new = [] if known is None else [name for name in group.columns or () if name not in known]
+        for name, column in group.read(rows, new).items() if new else ():
+            for row, value in enumerate(undecoded_rows(column)):
+                if any(map(is_media, items_of(value))):
+                    raise ConfigError(
+                        f"Column {name!r} of {where_is(stage, row)} holds media, but the first rows lack that key, so "
+                        "packs would leave it out. To carry it along, name it in the columns= of both fl.open and "
+                        "pack. To drop it, name only the others."
+                    )
 
     def _tokens_kept(self, lengths: Ints) -> int:
         packer = self._options.packer
