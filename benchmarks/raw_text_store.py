@@ -34,11 +34,11 @@ def tokenized(path, **options):
     return fl.open(path, columns=["text"], **options).tokenize(tokenizer, eos=50256)
 
 
-def loader_on(endpoint, files, rank, world_size, cache, rows=10**8):
+def loader_on(endpoint, files, rank, world_size, cache, rows=10**8, bucket="node"):
     """A node that has nothing on its own disk. The counts are kept in the bucket."""
     options = {"cache": cache, "storage_options": {"endpoint": endpoint, **KEYS}}
-    web = tokenized(f"s3://node{rank}/{corpus(files).name}", **options)
-    packs = web.pack(LENGTH, online=True, rows=rows, lanes=LANES, cache=f"s3://node{rank}/counts")
+    web = tokenized(f"s3://{bucket}{rank}/{corpus(files).name}", **options)
+    packs = web.pack(LENGTH, online=True, rows=rows, lanes=LANES, cache=f"s3://{bucket}{rank}/counts")
     return fl.Loader(packs, global_batch_size=LANES, rank=rank, world_size=world_size)
 
 
@@ -57,11 +57,14 @@ def first_batch(endpoint, files, world_size, state=None):
 
 
 def long_run(endpoint, rank, world_size, steps):
-    """Returns the state after so many steps, their tokens, and the memory after a quarter of them and after all."""
+    """Returns the state after so many steps, their tokens, and the memory after a quarter of them and after all.
+
+    Nothing here is timed, so the store does not wait.
+    """
     tokens, memory = 0, []
     with tempfile.TemporaryDirectory() as cache:
         rows = 10**8 if world_size > NODES else steps * LANES
-        with loader_on(endpoint, FILES, rank, world_size, cache, rows) as loader:
+        with loader_on(endpoint, FILES, rank, world_size, cache, rows, "quick") as loader:
             for batch in islice(loader.stream(epochs=1), steps):
                 tokens += int(np.count_nonzero(batch["segment_ids"]))
                 if loader.step in (steps // 4, steps):

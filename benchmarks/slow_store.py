@@ -1,7 +1,7 @@
 """An S3 stand-in on loopback that serves a folder, waits before each reply, and counts bytes by bucket.
 
 Any bucket name leads to the same files, so each simulated node uses its own. GET /sent reports and resets the counts.
-What is uploaded stays in memory.
+What is uploaded stays in memory. A bucket whose name begins with "quick" does not wait.
 """
 
 import asyncio
@@ -113,7 +113,7 @@ async def serve(folder, delay):
                 method, path, _ = start.split()
                 headers = dict(line.lower().split(": ", 1) for line in lines)
                 upload = await reader.readexactly(int(headers.get("content-length", 0)))
-                await asyncio.sleep(delay)
+                await asyncio.sleep(0 if path.startswith("/quick") else delay)
                 status, extra, body = reply_to(method, path, headers, upload)
                 if path.endswith("index.json"):  # or Streaming's forked workers would share its connection
                     extra += "Connection: close\r\n"

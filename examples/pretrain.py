@@ -23,7 +23,7 @@ def parse_arguments():
     parser.add_argument("--data", required=True, help="a folder or URL of JSON lines or Parquet, with the column text")
     parser.add_argument("--tokenizer", help="a name on the Hugging Face Hub, or a folder; by default bytes are tokens")
     parser.add_argument("--vocabulary", type=int, default=257, help="the tokenizer's number of tokens")
-    parser.add_argument("--run", type=Path, default=Path("run"), help="a folder for the checkpoint and the counts")
+    parser.add_argument("--out", type=Path, default=Path("run"), help="a folder for the checkpoint and the counts")
     parser.add_argument("--checkpoint-every", type=int, default=20, metavar="STEPS")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--length", type=int, default=128)
@@ -36,7 +36,7 @@ def make_loader(args):
     tokens = text.tokenize(args.tokenizer, eos=True) if args.tokenizer else text.map(as_bytes)
     size = args.global_batch_size
     # The counts in `cache` make a resume as quick as a start. `cache_key` names the function that `map` is given.
-    packs = tokens.pack(args.length, online=True, rows=args.steps * size, lanes=size, cache=args.run, cache_key="1")
+    packs = tokens.pack(args.length, online=True, rows=args.steps * size, lanes=size, cache=args.out, cache_key="1")
     return fl.Loader(packs.map_batches(fl.transforms.CausalLM(shift=True)), global_batch_size=size, output="torch")
 
 
@@ -73,8 +73,8 @@ def main():
     model, loader = Decoder(args.vocabulary, args.length), make_loader(args)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
-    parts, checkpoint = {"model": model, "optimizer": optimizer, "loader": loader}, args.run / "checkpoint.pt"
-    args.run.mkdir(parents=True, exist_ok=True)
+    parts, checkpoint = {"model": model, "optimizer": optimizer, "loader": loader}, args.out / "checkpoint.pt"
+    args.out.mkdir(parents=True, exist_ok=True)
     if checkpoint.exists():
         for name, state in torch.load(checkpoint).items():
             parts[name].load_state_dict(state)

@@ -26,11 +26,11 @@ def nothing_is_counted(request, monkeypatch):
         monkeypatch.setattr("feedline.formats.text.groups.ListedText.open_all", lambda _: pytest.fail("it counted"))
 
 
-def test_inspect_and_show(cli, config, web, tmp_path):
+def test_inspect_and_show(cli, config, web):
     path = config(web, loader={"global_batch_size": 8})
     report, batch = cli.json("inspect", path), fl.from_config(path).batch_at(0)
     assert (report["rows"], report["sources"][0]["rows"], report["sources"][0]["files"]) == (64, None, 8)
-    assert "in 8 files" in cli.text("inspect", path) and (tmp_path / "counts").is_dir()
+    assert "in 8 files" in cli.text("inspect", path)
     for row, ids in zip(cli.json("show", path, "--step", 0)["rows"], batch["input_ids"], strict=True):
         shown = {1 + 200 * int(origin["file"][-10]) + origin["row"] for origin in row["origins"]}
         assert shown == set(ids.tolist()) - {0}

@@ -15,7 +15,7 @@ def losses(folder, run, ranks, kill_at=None):
     """The loss of each step that a job took. With `kill_at`, all its processes are killed after that step."""
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
     command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", ROOT / "examples/pretrain.py"]
-    command += ["--data", folder / "text", "--run", folder / run, "--length=64", "--global-batch-size=12"]
+    command += ["--data", folder / "text", "--out", folder / run, "--length=64", "--global-batch-size=12"]
     env, found = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}, {}
     options = ["--steps=40", "--checkpoint-every=15"]
     with subprocess.Popen([*command, *options], stdout=subprocess.PIPE, text=True, env=env) as job:

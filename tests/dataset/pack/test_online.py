@@ -252,7 +252,7 @@ def test_kept_counts_make_a_resume_as_quick_as_a_start(web, tmp_path, request, m
     steps([first], 70)
     state, expected = first.state_dict(), steps([first], 1)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another node"))
-    fl.Loader(packed(fl.open(web).map(dict), **options), 8).batch_at(0)  # which must not forget the later counts
+    fl.Loader(packed(fl.open(web).map(dict), **options), 8).batch_at(8)  # which must not forget the later counts
 
     batches, read = documents_read_to_resume(web, state, **options)
     assert batches == expected and read < 2 * at_the_start and not caplog.text
@@ -307,10 +307,10 @@ def test_a_run_stays_on_its_version_of_a_delta_table(tmp_path, filters):
 def test_counts_of_another_function_are_refused(web, tmp_path):
     with pytest.raises(fl.ConfigError, match="cache_key"):
         packed(fl.open(web).map(dict), cache=tmp_path)
-    first_packs(packed(fl.open(web).map(dict), cache=tmp_path, cache_key="1"), 40)
+    first_packs(packed(fl.open(web).map(dict), cache=tmp_path, cache_key="1"), 80)
     halved = fl.open(web).map(lambda row: {"input_ids": row["input_ids"][::2]})
     with pytest.raises(fl.DataError, match="new cache_key"):
-        first_packs(packed(halved, cache=tmp_path, cache_key="1"), 40)
+        first_packs(packed(halved, cache=tmp_path, cache_key="1"), 80)
 
 
 @pytest.mark.parametrize("change", ["add", "remove", "lengthen", "replace", "lanes", "seed"])

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from feedline._lazy import Once
 from feedline._locks import ProcessLock
 from feedline._progress import progress_bar
 from feedline.dataset.pack.blocks import Block, BlockMaker, Bookmark, PackTable, Tally
@@ -68,17 +69,22 @@ class Lanes:
     It holds each lane's latest blocks. Threads may share it, and a pickled copy starts with none.
     """
 
-    def __init__(self, maker: BlockMaker, counts: Counts, max_bad_rows: float) -> None:
+    def __init__(self, maker: BlockMaker, counts: Callable[[], Counts], max_bad_rows: float) -> None:
         self.maker, self.count = maker, maker.lanes
         self.held_packs = maker.block_size  # by a lane, beside its oldest and newest block; a loader may raise it
         self.skipped = SkippedRows(max_bad_rows)
-        self.counts, self._lock = counts, ProcessLock()
+        self._find_counts, self._counts, self._lock = counts, Once[Counts](), ProcessLock()
         self._lanes: dict[int, _Lane] = {}
         self._known_bad: set[str] = set()
         self._has_advised = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_lanes": {}}
+
+    @property
+    def counts(self) -> Counts:
+        """Naming the pipeline takes a moment, for which a run's first batch need not wait."""
+        return self._counts.get(self._find_counts)
 
     def packs(self, numbers: Ints, make: MakeBlock | None = None) -> PackTable:
         """Returns some packs. `make` can have the missing blocks made in another process."""
@@ -107,7 +113,6 @@ class Lanes:
         wanted = [(self._lane(lane), packs) for lane, packs in sorted(by_lane.items())]
         blocks = {lane: lane.held_blocks(packs) for lane, packs in wanted}
         if missing := [(lane, packs) for lane, packs in wanted if not blocks[lane]]:
-
             # More threads than cores only take memory and empty the processor's caches, unless they wait for others.
             threads = len(missing) if make or self.maker.is_remote else min(usable_cores(), len(missing))
 
@@ -156,8 +161,8 @@ class _CatchingUp:
             self._bar.close()
 
     def progress_for(self, packs: int) -> Progress:
-        """Adds a lane that has so many packs to pass over. Up to a block or so is no sign of missing counts."""
-        if 2 * packs < 3 * self._lanes.maker.block_size:
+        """Adds a lane that has so many packs to pass over. Reads that overtake each other pass over a few."""
+        if packs < self._lanes.held_packs:
             return no_progress
         self._lanes.advise()
         with self._lock:
@@ -202,8 +207,7 @@ class _Lane:
         return blocks
 
     def _read_to(self, pack: int, make: MakeBlock, catching_up: _CatchingUp, wanted: int) -> Block:
-        start, is_its_block = self._bookmarks.before(pack)
-        advance = no_progress if is_its_block else catching_up.progress_for(pack - start.packs)
+        start, advance = self._bookmarks.before(pack), None
         while True:
             block = make(self.number, start)
             self._lanes.admit(block.tally)
@@ -212,10 +216,11 @@ class _Lane:
             while sum(len(each.packs) for each in held[1:-1]) >= max(self._lanes.held_packs, wanted):
                 del held[0]
             self._held = held
-            advance(min(block.end.packs, pack) - start.packs)
+            if advance:
+                advance(min(block.end.packs, pack) - start.packs)
             if pack < block.end.packs:
                 return block
-            start = block.end
+            start, advance = block.end, advance or catching_up.progress_for(pack - block.end.packs)
 
 
 class _Bookmarks:
@@ -229,9 +234,10 @@ class _Bookmarks:
         self._lanes, self._lane = lanes, lane
         self._page_size = _BLOCKS_PER_PAGE * lanes.maker.block_size
         self._pages: dict[int, list[Bookmark]] = {}  # each has consecutive bookmarks, from the block of its first pack
+        self._loaded: set[int] = set()
 
-    def before(self, pack: int) -> tuple[Bookmark, bool]:
-        """Returns the last known bookmark at or before a pack, and whether its block is known to hold that pack."""
+    def before(self, pack: int) -> Bookmark:
+        """Returns the last known bookmark at or before a pack."""
         number = pack // self._page_size
         start, is_its_block = self._known_before(pack)
         # Another process may have got further. Looking at ever more distant pages costs few requests.
@@ -243,9 +249,10 @@ class _Bookmarks:
             if page <= start.packs // self._page_size:
                 break
             distance = 2 * distance or 1
-        return start, is_its_block
+        return start
 
     def _known_before(self, pack: int) -> tuple[Bookmark, bool]:
+        """Also returns whether that bookmark's block is known to hold the pack."""
         number = max((each for each, page in self._pages.items() if page and page[0].packs <= pack), default=None)
         page = [Bookmark()] if number is None else self._pages[number]
         after = bisect_right(page, pack, key=_packs_before)
@@ -254,28 +261,35 @@ class _Bookmarks:
         return page[after - 1], after < len(page)
 
     def note(self, start: Bookmark, end: Bookmark) -> None:
-        """Notes where a block begins and ends, and keeps that if it is new."""
+        """Notes where a block begins and ends, and keeps that if it is new. The first is kept with the second."""
         for number in range(start.packs // self._page_size, (end.packs - 1) // self._page_size + 1):
-            if number not in self._pages:
+            if start.packs and number not in self._loaded:
                 self._load(number)  # or a run that starts afresh would shorten the page of one that got further
-            page = self._pages[number] = self._pages[number] or [start]
+            page = self._pages[number] = self._pages.get(number) or [start]
             after = bisect_right(page, start.packs, key=_packs_before)
             if page[after - 1] != start or page[after : after + 1] not in ([], [end]):
-                raise DataError(
-                    f"Lane {self._lane} of pack(online=True) gave other packs than when it was read before. A map or "
-                    "filter before pack must always give the same rows, and draw random numbers only from its seed=. "
-                    "If it has changed, pass a new cache_key and start the run afresh."
-                )
+                raise self._has_changed()
             if after == len(page):
                 page.append(end)
-                self._store(number)
+                if start.packs:
+                    self._store(number)
+
+    def _has_changed(self) -> DataError:
+        return DataError(
+            f"Lane {self._lane} of pack(online=True) gave other packs than when it was read before. A map or filter "
+            "before pack must always give the same rows, and draw random numbers only from its seed=. If it has "
+            "changed, pass a new cache_key and start the run afresh."
+        )
 
     def _load(self, number: int) -> None:
         page = self._pages.setdefault(number, [])
         if (cache := self._lanes.counts.cache) and (entry := cache.latest(self._key(number))):
             with entry:
                 kept = np.frombuffer(entry.read(), "<i8").reshape(-1, len(Bookmark._fields))
+            if any(list(own) != other for own, other in zip(page, kept.tolist(), strict=False)):
+                raise self._has_changed()
             page.extend(map(Bookmark._make, kept[len(page) :].tolist()))
+        self._loaded.add(number)
 
     def _store(self, number: int) -> None:
         if not (cache := self._lanes.counts.cache) or cache.is_failing:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from feedline.dataset.pack.lengths import scans_for
 from feedline.dataset.pack.options import PackOptions
 from feedline.dataset.pack.plan import Members
 from feedline.dataset.pack.rows import PackColumns
+from feedline.dataset.pipeline import sources_of, stages_of
 from feedline.dataset.stage import Description, Epochs, Packs, Request, Route, Settings, Stage, View
 from feedline.errors import ConfigError, PositionError
 from feedline.formats.columns import Table, Vectors, pick
@@ -25,6 +27,7 @@ from feedline.order.lanes import MOST_LANES, usual_block_size
 from feedline.order.layout import Layout
 from feedline.order.packing import usual_group_size
 from feedline.order.steps import Sharding
+from feedline.storage.cache import Cache
 
 _MOST_PACKS = 2**62
 _MOST_TOKENS_PER_BLOCK = 2**30
@@ -66,7 +69,10 @@ class PackedOnline(View):
             packs=(Packs(rows, rows * length, options.cu_seqlens),),
         )
         super().__init__(input, rows, traits)
-        self.lanes = Lanes(maker, _counts(input, options, maker, self._shaping_options()), options.max_bad_rows)
+        counts = partial(_counts, scans_for(input, options.cache), options, maker, self._shaping_options())
+        self.lanes = Lanes(maker, counts, options.max_bad_rows)
+        if options.cache and options.cache_key is None and _may_change_unseen(input):
+            _ = self.lanes.counts  # so that a missing cache_key is refused now
 
     @property
     def columns(self) -> list[str]:
@@ -139,9 +145,13 @@ class PackedOnline(View):
         )
 
 
-def _counts(input: Stage, options: PackOptions, maker: BlockMaker, settings: Settings) -> Counts:
+def _may_change_unseen(input: Stage) -> bool:
+    is_listed = all(source.files and not source.in_memory for source in sources_of(input))
+    return input.traits.runs_users_code or not is_listed or any(stage.row_filter() for stage in stages_of(input))
+
+
+def _counts(cache: Cache | None, options: PackOptions, maker: BlockMaker, settings: Settings) -> Counts:
     """Decides where the bookmarks are kept. They are not, if nothing would tell that they are out of date."""
-    cache = scans_for(input, options.cache)
     key = maker.reader.cache_key(trust_key=options.cache_key is not None) if cache else None
     advice = "To resume at once, give pack a cache= that all nodes share and that outlasts them: a folder or a bucket."
     if cache and key is None:
