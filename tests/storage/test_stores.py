@@ -233,8 +233,11 @@ def test_the_ranks_of_a_node_ask_the_store_once(bucket, tmp_path):
             counts.append(sorted(request.method for request in bucket.proxy.requests))
     # Cold: the index, a listing, three probes and the shards. Warm: the listing, and the index's version.
     cold, warm = ["GET"] * (1 + 1 + 3 + 8), ["GET", "HEAD"]
-    assert (counts[0], counts[1], counts[3]) == (cold, warm, warm)
-    assert counts[2] in (cold, [*cold, "GET"], [*cold, "GET", "GET"])  # a rank may exit in the middle of a download
+    later = ["HEAD"]  # several ranks also look whether the data grew while they were opening it
+    assert (counts[0], counts[1], counts[3]) == (cold, warm, warm + later)
+    assert counts[2] in [
+        ["GET"] * more + cold + later for more in range(3)
+    ]  # a rank may exit in the middle of a download
 
 
 def test_a_resume_fetches_only_what_is_still_to_be_read(bucket, tmp_path):

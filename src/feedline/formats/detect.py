@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -27,7 +27,9 @@ from feedline.storage.cache import Cache
 from feedline.storage.faults import FileFault
 from feedline.storage.listing import (
     StoredFile,
+    ask_store,
     file_at,
+    identity_of,
     is_refusal,
     listing_once,
     names_a_file,
@@ -114,16 +116,23 @@ def open_source(
             may_grow = _patterns_in(path) or {file.location for file in files} != set(locations)
             can_list_again = isinstance(path, str | os.PathLike | list | tuple) and not locations[0].store.is_offline
             if may_grow and can_list_again and not (snapshots and snapshots.is_made):
-                source.has_grown = partial(_has_more_files, path, storage_options, format, split, len(files))
+                count = partial(_count_files, path, storage_options, format, split)
+                source.has_grown = partial(_has_more_files, count, files, cache)
     # An MDS folder's index says what is read, whatever else lies there.
     folders = [] if format == "mds" else [each.path for each in locations if each.store.is_local]
     source.searched = [*folders, *(pattern for pattern in _patterns_in(path) if "://" not in pattern)]
     return source
 
 
-def _has_more_files(path: Any, options: Mapping[str, Any] | None, format: str, split: str | None, count: int) -> bool:
+def _count_files(path: Any, options: Mapping[str, Any] | None, format: str, split: str | None) -> list[int]:
     with listing_once():
-        return len(data_files(locate(path, options, None), split, format, None)[1]) > count
+        return [len(data_files(locate(path, options, None), split, format, None)[1])]
+
+
+def _has_more_files(count: Callable[[], list[int]], files: Sequence[StoredFile], cache: Cache | None) -> bool:
+    """One rank lists the files again for all the ranks of its node."""
+    question = f"later number of the files {identity_of(files)}, beside"
+    return ask_store(question, files[0].location, cache, count)[0] > len(files)
 
 
 def open_files(

@@ -41,7 +41,7 @@ from feedline.storage.blocks import FetchedBlocks, file_budget
 from feedline.storage.cache import Cache
 from feedline.storage.faults import Changed, Denied, FileFault, Missing, Unreachable, explained
 from feedline.storage.fetching import fresh_since
-from feedline.storage.listing import paths_under
+from feedline.storage.listing import ask_store, paths_under
 from feedline.storage.stores.base import Location, Stat, with_folders
 from feedline.storage.stores.changes import OpenFile, OpenFiles
 from feedline.storage.threads import count_fetched, in_parallel
@@ -100,13 +100,15 @@ def open_mds(
     )
     source = MdsSource(shards, columns, cache, numeric, allow_pickle)
     if not (snapshots and snapshots.is_made) and not folders[0].store.is_offline:
-        source.has_grown = partial(_has_longer_index, folders, index_versions)
+        source.has_grown = partial(_has_longer_index, folders, index_versions, cache)
     return source
 
 
-def _has_longer_index(folders: Sequence[Location], versions: Sequence[Stat]) -> bool:
-    found = in_parallel(lambda folder: (folder / INDEX_NAME).stat(), folders)
-    return any(now.size > before.size for now, before in zip(found, versions, strict=True))
+def _has_longer_index(folders: Sequence[Location], versions: Sequence[Stat], cache: Cache | None) -> bool:
+    def size_now(folder: Location) -> int:
+        return ask_store("later size of the index in", folder, cache, lambda: [(folder / INDEX_NAME).stat().size])[0]
+
+    return any(now > before.size for now, before in zip(in_parallel(size_now, folders), versions, strict=True))
 
 
 def _chosen(
