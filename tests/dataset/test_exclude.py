@@ -338,3 +338,9 @@ def test_an_exclusion_between_two_selections_moves_no_row():
         ds.select(range(100)).shuffle(window=2).take(range(100)) for ds in (picked, picked.exclude(culprit))
     )
     assert (plain["id"] == without["id"]).tolist() == without["_valid"].tolist() and without["_valid"].sum() == 99
+
+
+def test_labels_with_a_prefix_are_removed_too():
+    ds = fl.from_arrays({"chosen_labels": np.arange(8).reshape(4, 2)})
+    (batch,) = fl.Loader(ds.exclude(fl.Loader(ds, 1).rows_at(2)), 4)
+    assert batch["chosen_labels"].tolist() == [[0, 1], [2, 3], [-100, -100], [6, 7]]

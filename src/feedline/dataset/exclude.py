@@ -6,7 +6,7 @@ excluded rows before anything is read, and hands the list on to packs, which tur
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -27,7 +27,6 @@ from feedline.native import Ints
 
 Mask = NDArray[np.bool_]
 
-_NO_LABELS = {"labels": IGNORED_LABEL, "shift_labels": IGNORED_LABEL, **dict.fromkeys(LOSS_MASKS, 0)}
 _POSITIONS_PER_SEARCH = 1 << 14
 
 
@@ -111,7 +110,7 @@ class Exclusions:
 
     @staticmethod
     def remove_labels(batch: Batch, valid: Mask) -> None:
-        for name in _NO_LABELS.keys() & batch.keys():
+        for name in _label_columns(batch):
             batch[name] = _without_labels(name, batch[name], valid)
 
 
@@ -163,7 +162,7 @@ class Excluding(_Unchanged):
             return table
         if VALID in table:
             raise ConfigError(f"exclude adds the column {VALID!r}, but the dataset has one already.")
-        for name in table.keys() & _NO_LABELS:
+        for name in _label_columns(table):
             table[name] = _Labels(table[name], name, request.valid)
         return {**table, VALID: Dense(request.valid)} if adds_valid else table
 
@@ -221,12 +220,21 @@ def replaces_rows(stage: Stage) -> bool:
     return not stage.traits.packs or (not stage.makes_rows and any(map(replaces_rows, stage.inputs)))
 
 
+def _label_columns(names: Iterable[str]) -> list[str]:
+    """Those that `tokenize` has given a prefix count too."""
+    return [name for name in names if name in ("labels", *LOSS_MASKS) or str(name).endswith("_labels")]
+
+
+def _no_label(name: str) -> int:
+    return 0 if name in LOSS_MASKS else IGNORED_LABEL
+
+
 def _without_labels(name: str, values: Any, valid: Mask) -> Any:
     """Returns a batch's column with no labels in the rows that are not valid. Floats have no value that says so."""
     if not has_rows(values, len(valid)):
         return values
     if hasattr(values, "masked_fill") and (name in LOSS_MASKS or not values.is_floating_point()):  # a torch tensor
-        return values.masked_fill(values.new_tensor(~valid).bool().view(-1, *[1] * (values.ndim - 1)), _NO_LABELS[name])
+        return values.masked_fill(values.new_tensor(~valid).bool().view(-1, *[1] * (values.ndim - 1)), _no_label(name))
     if isinstance(values, list):
         return [value if keep else _blank(name, value) for value, keep in zip(values, valid, strict=True)]
     if not isinstance(values, np.ndarray) or not _can_be_ignored(name, values):
@@ -243,7 +251,7 @@ def _blank(name: str, value: Any) -> Any:
     array = np.asarray(value) if isinstance(value, int | np.integer) else as_array(value)
     if array is None or not _can_be_ignored(name, array):
         return value
-    blank = np.full(array.shape, _NO_LABELS[name], widened_for(array.dtype, _NO_LABELS[name]))
+    blank = np.full(array.shape, _no_label(name), widened_for(array.dtype, _no_label(name)))
     return blank[()] if isinstance(value, np.ndarray | np.generic) else blank.tolist()
 
 
