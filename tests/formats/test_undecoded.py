@@ -1,6 +1,7 @@
 """Images and audio stay as they are stored until someone needs their values."""
 
 import json
+import os
 import weakref
 
 import numpy as np
@@ -180,3 +181,19 @@ def test_media_pass_through_pad_and_ragged_as_lists(decode, tmp_path):
     for batched in (ds.pad(), ds.ragged(), ds.pad(4).map_batches(dict)):
         (batch,) = fl.Loader(batched, 3, output="torch")
         assert (batch["image"], batch["audio"]) == (expected["image"], expected["audio"])
+
+
+@pytest.mark.parametrize("kind", ["Image", "Audio"])
+def test_a_dataset_can_name_a_local_image_or_clip_but_no_other_file(tmp_path, kind):
+    def naming(name, contents):
+        (tmp_path / name).write_bytes(contents) if contents else os.mkfifo(tmp_path / name)
+        metadata = {"huggingface": json.dumps({"info": {"features": {"file": {"_type": kind}}}})}
+        table = pa.table({"file": [{"bytes": None, "path": str(tmp_path / name)}]}, metadata=metadata)
+        pq.write_table(table, tmp_path / f"{name}.parquet")
+        return tmp_path / f"{name}.parquet"
+
+    for name, contents in [("a.WAV", CLIPS[0]), ("0f" * 32, CLIPS[1]), ("photo", FILES[0])]:
+        assert stored(naming(name, contents), "file") == [contents]
+    for name, contents in [("diary", b"dear diary"), ("pipe.wav", None)]:
+        with pytest.raises(fl.DataError, match=f"names the local file .*{name}, which is not read"):
+            stored(naming(name, contents), "file")

@@ -5,6 +5,8 @@ straight from the file to its crop, and `fl.write` and `decode=False` never deco
 """
 
 import io
+import os
+import re
 import struct
 import sys
 from abc import ABC, abstractmethod
@@ -12,16 +14,18 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from operator import methodcaller
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from feedline._checks import require
-from feedline.errors import DataError, FeedlineError, RowError
+from feedline.errors import DataError, FeedlineError, RowError, printable
 from feedline.formats.columns import ABSENT, Column, RowProblem
 from feedline.native import Ints
+from feedline.storage.stores.base import media_kind
 
 _ORIENTATION = 0x0112  # the EXIF tag
+_DOWNLOAD = re.compile("[0-9a-f]{64}")  # the name of a file in the cache of `datasets`
 
 
 class Encoded(ABC):
@@ -122,13 +126,20 @@ class NamedFile(Encoded):
         if path is None:
             raise ValueError("it has neither bytes nor a path")
         try:
-            with open(path, "rb") as file:
-                return file.read()
+            with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+                if os.path.isfile(path) and (_is_named_like_media(path) or _holds_an_image(file)):
+                    file.seek(0)
+                    return file.read()
         except OSError as error:
             raise DataError(
                 f"Cannot read {path}, which the dataset names but does not hold: {error.strerror}. "
                 "Saving the dataset with save_to_disk where that file exists embeds it."
             ) from error
+        # Whoever made the dataset chose the path, and fl.write would copy the file into data that may be published.
+        raise DataError(
+            f"The dataset names the local file {printable(str(path))}, which is not read, as it seems to be no image "
+            "or clip. If it is one, give it the suffix of its format, or embed it with save_to_disk."
+        )
 
     def decoded(self) -> Any:
         return self.fields
@@ -139,6 +150,18 @@ class NamedFile(Encoded):
             fields,
             lambda: fields.keys() == self.fields.keys() and all(fields[k] is v for k, v in self.fields.items()),
         )
+
+
+def _is_named_like_media(path: str) -> bool:
+    name = os.path.basename(path).lower()
+    return bool(media_kind(name) or name.endswith(".pdf") or _DOWNLOAD.fullmatch(name))
+
+
+def _holds_an_image(file: BinaryIO) -> bool:
+    try:
+        return bool(pillow().open(file))
+    except (OSError, ValueError):
+        return False
 
 
 @dataclass(eq=False)
