@@ -19,17 +19,24 @@ import msgspec
 from feedline._checks import refuse_url_as_path
 from feedline.errors import ConfigError, DataError
 from feedline.formats.source import common_path
+from feedline.order.keys import digest
 from feedline.storage.faults import FileFault, Missing, explained
-from feedline.storage.listing import StoredFile
+from feedline.storage.listing import StoredFile, file_if_any
 from feedline.storage.stores.base import Location
 
 Sizes = Mapping[str, int]
 """Files by their URLs, in the order in which they are read."""
 
+Probe = Callable[[str], str]
+"""From the URL of a listed file to its `probe_of`."""
+
+_PROBED_BYTES = 1 << 12
+
 
 class _Snapshot(msgspec.Struct):
     folder: str  # where the files were
     files: dict[str, int]
+    probe: str = ""  # of the first of them, which tells a copy from other data with the same names and sizes
 
 
 class Snapshots:
@@ -61,17 +68,20 @@ class Snapshots:
                 raise explained(fault) from fault
             return by_url[url].size
 
-        return [by_url[url] for url in self.among({file.url: file.size for file in listed}, size_of)]
+        sizes = {file.url: file.size for file in listed}
+        return [by_url[url] for url in self.among(sizes, lambda url: probe_of(by_url[url].location), size_of)]
 
-    def among(self, listed: Sizes, size_of: Callable[[str], int | None] = lambda url: None) -> list[str]:
+    def among(
+        self, listed: Sizes, probe: Probe = lambda url: "", size_of: Callable[[str], int | None] = lambda url: None
+    ) -> list[str]:
         """Returns the chosen files, and first makes the snapshot if there is none. `size_of` asks for unlisted ones."""
-        earlier = _placed(self._since, listed) if self._since else {}
+        earlier = _placed(self._since, listed, probe) if self._since else {}
         wanted = listed
         if self._path:
             if not self.is_made:
                 self._require_new(listed, earlier)
-                _create(self._path, listed)
-            wanted = _placed(self._path, listed)
+                _create(self._path, listed, probe(next(iter(listed))) if listed else "")
+            wanted = _placed(self._path, listed, probe)
         self._require_new(wanted, earlier)
         for url, size in wanted.items():
             if url in earlier:
@@ -83,6 +93,12 @@ class Snapshots:
     def _require_new(self, files: Sizes, earlier: Sizes) -> None:
         if self._since and files.keys() <= earlier.keys():
             raise DataError(f"{common_path(files)} has no files that {self._since} lacks, so there is nothing to add.")
+
+
+def probe_of(location: Location) -> str:
+    """Returns a digest of some bytes from the middle of a file, or if it is out of reach "", which matches any."""
+    file = None if location.store.is_offline else file_if_any(location, None)
+    return digest(file.read(file.size // 2, file.size // 2 + _PROBED_BYTES), size=4) if file else ""
 
 
 def shared_ending(first: str, second: str) -> int:
@@ -110,7 +126,7 @@ def _require_size(url: str, found: int | None, size: int, snapshot: str) -> None
         )
 
 
-def _create(path: str, listed: Sizes) -> None:
+def _create(path: str, listed: Sizes, probe: str) -> None:
     """Writes a snapshot unless there is one. A link, unlike a rename, never replaces a file."""
     folder = common_path(map(posixpath.dirname, listed))
     files = {url.removeprefix(folder).lstrip("/"): size for url, size in listed.items()}
@@ -118,7 +134,7 @@ def _create(path: str, listed: Sizes) -> None:
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(partial, "x") as file:
-            json.dump({"folder": folder, "files": files}, file, indent=1)
+            json.dump({"folder": folder, "probe": probe, "files": files}, file, indent=1)
             file.flush()
             os.fsync(file.fileno())
         with contextlib.suppress(FileExistsError):
@@ -130,7 +146,7 @@ def _create(path: str, listed: Sizes) -> None:
             os.unlink(partial)
 
 
-def _placed(path: str, listed: Sizes) -> Sizes:
+def _placed(path: str, listed: Sizes, probe: Probe) -> Sizes:
     """Returns a snapshot's files, in the folder that has them now."""
     try:
         with open(path, "rb") as file:
@@ -144,10 +160,13 @@ def _placed(path: str, listed: Sizes) -> Sizes:
     depths = {name.count("/") + 1 for name in snapshot.files}
     cuts = ((url, url.rsplit("/", depth)[0]) for url in listed for depth in depths)
     found = Counter(folder for url, folder in cuts if url[len(folder) + 1 :] in snapshot.files)
-    if not found:
+    folder = max(found, key=lambda each: (shared_ending(each, snapshot.folder), found[each]), default=None)
+    placed = {f"{folder}/{name}": size for name, size in snapshot.files.items()}
+    first = next(iter(placed), "")
+    is_checked = folder != snapshot.folder and snapshot.probe and first in listed
+    if folder is None or (is_checked and probe(first) not in ("", snapshot.probe)):
         raise DataError(
             f"The snapshot {path} is of {snapshot.folder}, and {common_path(listed)} has none of its files. "
             "Give each dataset a snapshot of its own."
         )
-    folder = max(found, key=lambda each: (shared_ending(each, snapshot.folder), found[each]))
-    return {f"{folder}/{name}": size for name, size in snapshot.files.items()}
+    return placed
