@@ -389,3 +389,24 @@ def test_converting_keeps_every_column_and_the_images_bytes(tmp_path, name, imag
     assert main(["convert", str(MEDIA / name), "--out", str(tmp_path / "mds")]) == 0
     assert list(fl.open(tmp_path / "mds", decode=False)) == list(fl.open(MEDIA / name, decode=False))
     assert fl.open(tmp_path / "mds")[0][image].format == "JPEG"
+
+
+def test_plain_and_compressed_shards_in_a_store_are_read_together_with_no_cache(tmp_path):
+    (folder := tmp_path / "bucket/data").mkdir(parents=True)
+    write_tar(folder / "0.tar", samples(0, 3))
+    write_tar(folder / "1.tar.gz", samples(3, 3), "w:gz")
+    with folder_as_store(tmp_path) as server:
+        ds = fl.open("s3://bucket/data", storage_options={"endpoint": server.url, "region": "us-east-1"}, cache=False)
+        assert labels(ds) == list(range(6))
+
+
+def test_the_signature_in_a_wids_index_is_no_part_of_a_shards_name(tmp_path):
+    paths = shards(tmp_path, [2, 2])
+    entries = [{"url": f"https://example.invalid/{path.name}?signature=a/SECRET", "nsamples": 2} for path in paths]
+    (tmp_path / "shardindex.json").write_text(json.dumps({"shardlist": entries}))
+    assert labels(fl.open(tmp_path)) == labels(fl.open(tmp_path / "shardindex.json")) == [0, 1, 2, 3]
+    paths[1].unlink()
+    for path in (tmp_path, tmp_path / "shardindex.json"):
+        with pytest.raises(fl.DataError, match="s-001.tar") as caught:
+            fl.open(path)
+        assert "SECRET" not in str(caught.value)

@@ -98,6 +98,7 @@ class ShardIndex:
 
         self._summaries = summaries = self._summarise()
         self._has_offsets = np.array([summary.has_offsets for summary in summaries])
+        self._is_compressed = np.array([summary.is_compressed for summary in summaries], np.int64)
         self._is_unchecked = np.array([summary.fields is None for summary in summaries]) & ~self._has_offsets
         self._first_blocks = cumulative(np.array([len(summary.block_rows) for summary in summaries]))
         self.layout = Layout([rows for summary in summaries for rows in summary.block_rows])
@@ -119,8 +120,9 @@ class ShardIndex:
         blocks = self.layout.locate(rows)[0]
         keys, seen = [""] * len(rows), set[str]()
         fields: Fields = {name: [None] * len(rows) for name in wanted}
-        for has_offsets, items in groups(self._has_offsets[shards].astype(np.int64)):
-            read = self._read_by_offsets if has_offsets else self._read_by_index
+        # Compressed shards are read apart from plain ones, which may be read by request where those cannot.
+        for _, items in groups(2 * self._is_compressed[shards] + self._has_offsets[shards]):
+            read = self._read_by_offsets if self._has_offsets[shards[items[0]]] else self._read_by_index
             read(shards[items], blocks[items], in_shard[items], items.tolist(), keys, fields, seen)
         return keys, fields, seen
 

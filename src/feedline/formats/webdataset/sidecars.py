@@ -48,7 +48,7 @@ def _in_one_folder(shards: list[StoredFile], use_index: bool, cache: Cache | Non
     folder = shards[0].location / ".."
     if not _offsets_of(shards[0].location, cache):
         index = _optional(folder / WIDS_INDEX, cache) if use_index else None
-        entries = {posixpath.basename(entry.url): entry for entry in _wids_entries(index, cache)} if index else {}
+        entries = {posixpath.basename(entry.path): entry for entry in _wids_entries(index, cache)} if index else {}
         return [
             Sidecar(samples=entries[shard.name].samples_in(shard) if shard.name in entries else 0) for shard in shards
         ]
@@ -78,7 +78,7 @@ def _optional(location: Location, cache: Cache | None) -> StoredFile | None:
 
 
 def _incomplete(index: str, missing: list[str]) -> DataError:
-    names = listed((posixpath.basename(url.partition("?")[0]) for url in missing), 3)  # a query may hold a secret
+    names = listed(map(posixpath.basename, missing), 3)
     return DataError(
         f"{index} lists {names}, which the folder lacks. Finish the copy, or to read a part, choose the shards with a "
         "pattern."
@@ -156,6 +156,14 @@ class _WidsEntry(msgspec.Struct):
     nsamples: int
     filesize: int | None = None
 
+    @property
+    def path(self) -> str:
+        """The shard's path from the index. Shards are looked for beside it, wherever else it says they are."""
+        if "://" in self.url:
+            return posixpath.basename(self.url.partition("?")[0])  # a query may hold a secret
+        leads_away = self.url.startswith("/") or ".." in self.url.split("/")
+        return posixpath.basename(self.url) if leads_away else self.url
+
     def samples_in(self, shard: StoredFile) -> int:
         return self.nsamples if self.filesize in (None, shard.size) else 0
 
@@ -169,12 +177,10 @@ class _WidsIndex(msgspec.Struct):
 
 
 def wids_shards(location: Location, cache: Cache | None) -> list[Location]:
-    """Returns the shards that a wids index lists. They are looked for beside it, wherever else it says they are."""
+    """Returns the shards that a wids index lists."""
     index = file_at(location, cache)
-    if not (urls := [entry.url for entry in _wids_entries(index, cache)] if index else []):
+    if not (paths := [entry.path for entry in _wids_entries(index, cache)] if index else []):
         raise DataError(f"{location.url} is no wids index, or lists no shards. Name the shards, or their folder.")
-    leads_away = [url.startswith("/") or "://" in url or ".." in url.split("/") for url in urls]
-    paths = [posixpath.basename(url) if away else url for url, away in zip(urls, leads_away, strict=True)]
     return [location / ".." / path for path in paths]
 
 
@@ -182,7 +188,7 @@ def require_wids_shards(files: Mapping[str, StoredFile], cache: Cache | None) ->
     """Raises a DataError if a folder, whose files these are, lacks a shard that its wids index lists."""
     if index := files.get(WIDS_INDEX):
         names = {file.name for file in files.values()}
-        if missing := [each.url for each in _wids_entries(index, cache) if posixpath.basename(each.url) not in names]:
+        if missing := [each.path for each in _wids_entries(index, cache) if posixpath.basename(each.path) not in names]:
             raise _incomplete(index.url, missing)
 
 
