@@ -5,6 +5,8 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from formats.writers import FORMATS, parts_of
 from support import ids, order
@@ -124,3 +126,16 @@ def test_a_filter_may_keep_state():
         return np.array([not (value in seen or seen.add(value)) for value in (batch["id"] // 2).tolist()])
 
     assert (order(fl.range(6).filter(is_new)), seen, calls) == ([0, 2, 4], {0, 1, 2}, 1)
+
+
+def test_a_state_of_online_packs_tells_the_values_in_folders_names(tmp_path):
+    def loader():
+        return fl.Loader(fl.open(tmp_path).pack(8, online=True, rows=4, lanes=1), 1)
+
+    for language in ("de", "en"):
+        (tmp_path / f"language={language}").mkdir()
+        pq.write_table(pa.table({"input_ids": [[1, 2, 3]] * 9}), tmp_path / f"language={language}/a.parquet")
+    loader().load_state_dict(state := loader().state_dict())
+    (tmp_path / "language=en").rename(tmp_path / "language=fr")
+    with pytest.raises(fl.StateError):
+        loader().load_state_dict(state)

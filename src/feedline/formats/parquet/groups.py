@@ -44,6 +44,7 @@ from feedline.formats.parquet.source import (
 )
 from feedline.formats.source import Source
 from feedline.native import Ints
+from feedline.order.keys import digest
 from feedline.storage.cache import Cache
 from feedline.storage.fetching import joined_spans
 from feedline.storage.listing import StoredFile
@@ -120,7 +121,9 @@ class ListedParquet(ListedRowGroups, IndependentFiles):
         return open_row_groups([self.files[file]], self._chosen, self._cache)
 
     def probes(self) -> list[str | None]:
-        return [f"{self._checksum:08x}"]
+        """The values in folders' names are no part of any file, and change with no trace in its size or time."""
+        in_folders = [digest(ascii(sorted(self._partitions.items())), size=4)] if self._partitions else []
+        return [f"{self._checksum:08x}", *in_folders]
 
     def _schema_with(self, url: str, stored: pa.Schema) -> pa.Schema:
         return chosen_columns({**self._first_schema, url: stored}, self._in_folders, self._chosen)[0]
