@@ -29,7 +29,7 @@ from feedline.order.layout import cumulative
 from feedline.storage.blocks import Budget, FetchedBlocks, Fetcher, FileBlocks, Loaded, memory_budget
 from feedline.storage.cache import TRAILER_SIZE, Cache
 from feedline.storage.derived import derived_arrays
-from feedline.storage.faults import FileFault, explained
+from feedline.storage.faults import FileFault, explained, explaining_faults
 from feedline.storage.fetching import FileContents
 from feedline.storage.listing import StoredFile, identity_of
 from feedline.storage.processes import ARRAY_RECORD, fork_safe, suspect_earlier_fork, was_forked_with
@@ -354,10 +354,8 @@ def digest_of(file: StoredFile) -> str:
 
 
 def _ask(file: StoredFile, ask: Callable[[RecordReader], T], needs_start: bool) -> T:
-    try:
+    with explaining_faults():
         return ask(RecordReader.of_file(file)) if file.location.store.is_local else _ask_by_ends(file, ask, needs_start)
-    except FileFault as fault:
-        raise explained(fault) from fault
 
 
 def _ask_by_ends(file: StoredFile, ask: Callable[[RecordReader], T], needs_start: bool) -> T:

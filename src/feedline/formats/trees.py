@@ -29,7 +29,7 @@ from feedline.native import Bytes, Ints
 from feedline.order.keys import digest
 from feedline.storage.cache import Cache, CacheFull
 from feedline.storage.derived import Arrays, derived_arrays, find_derived_arrays
-from feedline.storage.faults import FileFault, explained
+from feedline.storage.faults import explaining_faults
 from feedline.storage.listing import StoredFile, answered_once, file_at, is_note, listing_of, look_up_each, paths_under
 from feedline.storage.stores.base import Listing, Location, Stat, is_hidden, media_kind, stem_of, without_hidden
 from feedline.storage.stores.local import as_faults, stat_of
@@ -123,12 +123,10 @@ def tree_of(locations: Sequence[Location], cache: Cache | None) -> Tree:
         raise ConfigError(
             "These images or clips lie in several stores. Open each store's, and join them with fl.concat."
         )
-    try:
+    with explaining_faults():
         return answered_once(
             name, lambda: (_on_disk if locations[0].store.is_local else _in_store)(locations, name, cache)
         )
-    except FileFault as fault:
-        raise explained(fault) from fault
 
 
 def _in_store(locations: Sequence[Location], name: str, cache: Cache | None) -> Tree:

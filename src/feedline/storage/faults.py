@@ -100,6 +100,15 @@ def explained(fault: FileFault, row: int | None = None) -> DataError:
     return kind(f"Cannot read {'' if row is None else f'row {row} of '}{fault.path}: {fault}. {fault.remedy}")
 
 
+@contextmanager
+def explaining_faults() -> Iterator[None]:
+    """Raises any fault as the error that users see."""
+    try:
+        yield
+    except FileFault as fault:
+        raise explained(fault) from fault
+
+
 def file_changed(path: str) -> FileFault:
     return Changed(path, "it has changed since the dataset was opened")
 

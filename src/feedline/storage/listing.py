@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 from feedline.errors import DataError
 from feedline.order.keys import digest
 from feedline.storage.cache import Cache
-from feedline.storage.faults import Denied, FileFault, Missing, explained
+from feedline.storage.faults import Denied, Missing, explaining_faults
 from feedline.storage.fetching import FileContents, StoredForm, fetch_once, fresh_since
 from feedline.storage.stores.base import CHUNK, TABLE_LOGS, Listing, Location, Span, Stat, is_hidden, with_folders
 from feedline.storage.stores.changes import require_version
@@ -92,10 +92,8 @@ class StoredFile(NamedTuple):
             ...     file.require_unchanged()
             ...     return array
         """
-        try:
+        with explaining_faults():
             require_version(self.url, self.location.store.with_retries(self.location.stat, self.url), self.version)
-        except FileFault as fault:
-            raise explained(fault) from fault
 
     def contents(self, span: Span | None = None) -> FileContents:
         """Describes the file, or a span of it, for a `Fetcher`. Reading that fails if the file has been replaced."""
@@ -131,10 +129,8 @@ class StoredFile(NamedTuple):
             version = contents.copy_to(chunks.append)
             return b"".join(chunks), version
 
-        try:
+        with explaining_faults():
             return fetch_once(cache, contents.key, 0, self.location, contents.version, fetch)[0]
-        except FileFault as fault:
-            raise explained(fault) from fault
 
 
 class _RawReader(io.RawIOBase):
@@ -341,11 +337,9 @@ def ask_store(question: str, location: Location, cache: Cache | None, answer: Ca
         since = fresh_since(location._replace(path=f"{location.path} {question}"))  # each question has its first time
         return json.loads(fetch_once(cache, key, since, location, as_text, fetch)[0])
 
-    try:
+    with explaining_faults():
         if known is None or (found := known.get(key)) is None:
             found = sorted(answer()) if location.store.is_local else kept()
-    except FileFault as fault:
-        raise explained(fault) from fault
     if known is not None:
         known[key] = found
     return found

@@ -21,7 +21,7 @@ from feedline.formats.columns import Column, Dense, Table
 from feedline.native import Bytes, Ints, ReadFault, locate
 from feedline.order.layout import Layout, cumulative
 from feedline.storage.cache import Cache
-from feedline.storage.faults import FileFault, explained
+from feedline.storage.faults import explaining_faults
 from feedline.storage.recycling import new_array
 from feedline.storage.stores.changes import OpenFile, OpenFiles
 
@@ -66,10 +66,8 @@ class LiveSource(ArrowTypedSource):
             self._require_unwritten()
 
     def _require_unwritten(self) -> None:
-        try:
+        with explaining_faults():
             self._open_files.check(np.arange(len(self._mapped)))
-        except FileFault as fault:
-            raise explained(fault) from fault
 
     def _read(self, rows: Ints, columns: Sequence[str]) -> Table:
         in_table, table = self._rows_in_table(rows), {}

@@ -45,7 +45,7 @@ from feedline.native import Ints, gather
 from feedline.order.keys import digest
 from feedline.order.layout import cumulative
 from feedline.storage.cache import Cache
-from feedline.storage.faults import FileFault, explained
+from feedline.storage.faults import explaining_faults
 from feedline.storage.fetching import fetch_once
 from feedline.storage.listing import StoredFile
 
@@ -79,7 +79,7 @@ class TextFile:
 
     def __init__(self, file: StoredFile, settings: TextOptions, size: int) -> None:
         self.file, self._size = file, size
-        with _explaining_faults():
+        with explaining_faults():
             stream = TextStream(file, settings.encoding, group_size=size)
             head, self._chunks = _head(stream.chunks, settings.format)
         try:
@@ -101,7 +101,7 @@ class TextFile:
             offset, before = self._start, _Before(0, self._header_lines)
             chunks = self.syntax.rows_only(after(self._chunks, self._start))
         self._chunks = iter(())
-        with _explaining_faults():
+        with explaining_faults():
             for rows in self._grouped(self._found(chunks, offset, before, is_lenient), numbers):
                 if not numbers or rows.number in numbers:
                     yield rows
@@ -191,14 +191,6 @@ def _head(chunks: Iterator[bytes], format: str) -> tuple[bytes, Iterator[bytes]]
     return peek(chunks, HEAD)
 
 
-@contextlib.contextmanager
-def _explaining_faults() -> Iterator[None]:
-    try:
-        yield
-    except FileFault as fault:
-        raise explained(fault) from fault
-
-
 # The source
 
 
@@ -219,19 +211,14 @@ class ListedText(IndependentFiles):
         self.settings, self._indexed, self.given_types = settings, indexed, given_types
         self.chosen = columns if columns is None or isinstance(columns, str) else list(columns)
         file, start = _first_rows(files, settings, cache)
-        self.first_url, index, self._probe, is_all = (
-            file.url,
-            start.index,
-            start.digest,
-            start.is_all and file is files[-1],
-        )
-        self.kinds, self._has_seen_all = index.kinds, is_all
+        self.first_url, self.kinds, self._probe = file.url, start.index.kinds, start.digest
+        self._has_seen_all = start.is_all and file is files[-1]
         # Later rows may have a key that these lack, or show that what seem to be numbers in a table are text.
         doubtful = ConfigError if settings.format == "jsonl" else DataError
         try:
-            self.types = types_of({self.first_url: index}, self.chosen)
+            self.types = types_of({self.first_url: start.index}, self.chosen)
         except doubtful as error:
-            if is_all:
+            if self._has_seen_all:
                 raise
             if not self.is_quick_to_count:
                 raise type(error)(f"{error} {ONLY_FIRST_ROWS}") from None
@@ -277,7 +264,7 @@ class ListedText(IndependentFiles):
         rows, lines = self._counts.get((file, known), (0, 0))
         text = TextFile(self.files[file], self.settings, _LOOKED_AT)
         assert text.text_start is not None
-        with _explaining_faults():
+        with explaining_faults():
             for found in Splitter(text.syntax).find_rows(stored_bytes(text.file, text.text_start + known)):
                 rows += int(np.searchsorted(found.starts, offset - known))
                 lines += found.lines_before(min(found.used, offset - known))
@@ -305,7 +292,7 @@ def _first_rows(files: Sequence[StoredFile], settings: TextOptions, cache: Cache
         return msgspec.msgpack.decode(kept, type=_Start)
 
     for file in files:
-        with _explaining_faults():
+        with explaining_faults():
             if (start := start_of(file)).index.kinds:
                 return file, start
     raise no_columns(files)
@@ -353,13 +340,8 @@ class TextGroup(Group):
     """These are rows of text, in the types of the source's first rows."""
 
     def __init__(self, source: ListedText, file: int, syntax: Syntax, rows: _Rows) -> None:
-        self._source, self._file, self._url, self._syntax, self._found = (
-            source,
-            file,
-            source.files[file].url,
-            syntax,
-            rows,
-        )
+        self._source, self._file, self._url = source, file, source.files[file].url
+        self._syntax, self._found = syntax, rows
         self.number, self.rows, self.has_origins = rows.number, len(rows.starts), rows.before is not None
 
     def read(self, rows: Ints, columns: Sequence[str]) -> Table:
