@@ -30,7 +30,7 @@ from feedline.formats.mds.rows import (
 )
 from feedline.formats.mds.shards import RangedShards, ShardBytes, ShardStarts, WholeShards
 from feedline.formats.mds.versions import ShardVersions
-from feedline.formats.snapshots import Snapshots
+from feedline.formats.snapshots import Snapshots, probe_of
 from feedline.formats.source import CHANGED, UNFETCHED, Shape, Source, common_path, spread
 from feedline.formats.spans import numeric_dtype
 from feedline.native import Ints, ReadFault, Region, locate
@@ -115,12 +115,17 @@ def _chosen(
     snapshots: Snapshots, folders: Sequence[Location], indexes: Sequence[MdsIndex], versions: Sequence[Stat]
 ) -> tuple[Any, Any, Any]:
     """Returns those folders that have chosen shards, with indexes of these alone, and the indexes' versions."""
-    urls = [
-        [(folder / index.file(DATA, RAW, shard)[0]).url for shard in range(len(index.rows))]
+    shards = [
+        [folder / index.file(DATA, RAW, shard)[0] for shard in range(len(index.rows))]
         for folder, index in zip(folders, indexes, strict=True)
     ]
+    urls = [[shard.url for shard in each] for each in shards]
+
+    def probe(url: str) -> str:
+        return probe_of(next(shard for shard in chain(*shards) if shard.url == url))
+
     sizes = np.concatenate([index.sizes[DATA, RAW] for index in indexes]).tolist()
-    chosen = set(snapshots.among(dict(zip(chain(*urls), sizes, strict=True))))
+    chosen = set(snapshots.among(dict(zip(chain(*urls), sizes, strict=True)), probe))
     masks = [np.array([url in chosen for url in each], bool) for each in urls]
     kept = [number for number, mask in enumerate(masks) if mask.any()]
     return [folders[n] for n in kept], [indexes[n].only(masks[n]) for n in kept], [versions[n] for n in kept]
