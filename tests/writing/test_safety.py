@@ -311,3 +311,15 @@ def test_a_destination_that_the_source_passes_over_is_written(tmp_path, source, 
     (tmp_path / "a/rows.jsonl").write_text('{"input_ids": [1, 2]}\n' * 9)
     fl.write(fl.open(tmp_path / source).select(slice(2)), tmp_path / out, workers=0)
     assert (len(fl.open(tmp_path / source)), len(fl.open(tmp_path / out))) == (9, 2)
+
+
+def test_unfinished_work_is_refused_once_other_documents_are_excluded(out, monkeypatch):
+    documents = fl.from_arrays({"id": np.arange(2000), "input_ids": np.arange(2000)[:, None]})
+
+    def packs(row):
+        kept = documents.pack(1, columns=["id"]).exclude(fl.Loader(documents, 1).rows_at(row))
+        return kept.map_batches(lambda batch: {"id": batch["input_ids"][:, 0]}).map_batches(fails_at(700))
+
+    leave_unfinished(packs(100), out, monkeypatch)
+    with pytest.raises(fl.ConfigError, match="other documents are excluded"):
+        fl.write(packs(101), out, shard_size=2000)

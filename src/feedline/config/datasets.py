@@ -25,7 +25,8 @@ Opener = Callable[[], Dataset]
 Step = Callable[[Dataset], Dataset]
 
 _RUN_CODE = ("allow_pickle", "trust_remote_code")
-_PATHS = ("path", "masks")
+_PATTERNS = ("path", "masks")
+_PATHS = ("cache", "scans", "snapshot", "since", "origins", "ids")
 _STAND_IN_ROWS = 2**40
 
 _NEED_PYTHON = ("filter", "map")
@@ -96,6 +97,11 @@ def schedule(value: Any) -> Any:
     return list(value.items()) if is_schedule else value
 
 
+def _with_paths(arguments: dict[Any, Any], place: Place) -> dict[Any, Any]:
+    """Returns the arguments, with those that name a file or a folder as seen from the config's folder."""
+    return {key: place.path(value) if key in _PATHS else value for key, value in arguments.items()}
+
+
 # Sources, mixtures and concatenations
 
 
@@ -123,13 +129,10 @@ def _path(given: dict[Any, Any], place: Place, context: Context) -> Opener:
                 "this lets the data run code, which a config alone cannot allow. If you trust both, also pass "
                 "allow_pickle=True to from_config, or --allow-pickle to the command."
             )
-    for key in arguments.keys() & _PATHS:
+    for key in arguments.keys() & _PATTERNS:
         path = arguments[key]
         arguments[key] = list(map(place.pattern, path)) if isinstance(path, list) else place.pattern(path)
-    arguments["cache"] = place.path(arguments.get("cache"))
-    arguments.update({key: place.path(arguments[key]) for key in ("snapshot", "since") if key in arguments})
-    if "scans" in arguments:
-        arguments["scans"] = place.path(arguments["scans"])
+    arguments = _with_paths({"cache": None, **arguments}, place)
     merged = {**(arguments.get("storage_options") or {}), **context.for_sources.get("storage_options", {})}
     arguments.update(context.for_sources, storage_options=merged or None)
     with place.blamed():
@@ -233,10 +236,7 @@ def _step(step: Any, place: Place, tokenizers: Tokenizers) -> Step:
     else:
         given = by_name(parameters, _rows(value, place) if name == "select" else value, place)
         arguments = checked(parameters, tokenizers.fill(parameters, given, place), place)
-    if isinstance(arguments.get("origins"), str):
-        arguments["origins"] = place.path(arguments["origins"])
-    if "cache" in arguments:
-        arguments["cache"] = place.path(arguments["cache"])
+    arguments = _with_paths(arguments, place)
 
     def apply(ds: Dataset) -> Dataset:
         with place.blamed():
@@ -302,9 +302,7 @@ def _object(module: str, value: Any, place: Place, tokenizers: Tokenizers) -> An
     arguments = tokenizers.fill(parameters, by_name(parameters, given, place), place)
     if "sampler" in arguments:
         arguments["sampler"] = _object(module, arguments["sampler"], place / "sampler", tokenizers)
-    if "ids" in arguments:
-        arguments["ids"] = place.path(arguments["ids"])
-    arguments = checked(parameters, arguments, place)
+    arguments = checked(parameters, _with_paths(arguments, place), place)
     with place.blamed():
         return classes[name](**arguments)
 

@@ -24,6 +24,7 @@ from feedline.formats.columns import Batched, Dense, Table, as_array
 from feedline.formats.groups import Group
 from feedline.formats.source import Source, Versioned
 from feedline.native import Ints
+from feedline.order.keys import digest
 
 Mask = NDArray[np.bool_]
 
@@ -71,6 +72,10 @@ class Excluded(_Unchanged):
             return super().with_inputs(inputs, saved)
         return Excluded(inputs[0], self._origins, rows_listed(self._origins, inputs[0]))  # in another version
 
+    @property
+    def digest(self) -> str:
+        return digest(repr(self._origins.places), self._origins.place_ids.tobytes(), self._origins.rows.tobytes())
+
     def label(self) -> str:
         return f"exclude({len(self._origins.rows):,} origins)"
 
@@ -80,9 +85,15 @@ class Exclusions:
 
     def __init__(self, stage: Stage) -> None:
         self._listed: dict[Source, list[ListedRows]] = defaultdict(list)
-        for each in dict.fromkeys(stages_of(stage)):
-            for source, rows in each.listed.items() if isinstance(each, Excluded) else ():
+        self._stages = [each for each in dict.fromkeys(stages_of(stage)) if isinstance(each, Excluded)]
+        for each in self._stages:
+            for source, rows in each.listed.items():
                 self._listed[source].append(rows)
+
+    @property
+    def digests(self) -> list[str]:
+        """There is one for each list of origins. They tell apart pipelines that have the same description."""
+        return [each.digest for each in self._stages]
 
     def of(self, source: Source) -> Sequence[ListedRows]:
         return self._listed.get(source, ())

@@ -10,7 +10,6 @@ import errno
 import json
 import os
 import pickle
-import sys
 import types
 import warnings
 import zlib
@@ -19,13 +18,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from feedline._callers import users_stack_level
 from feedline._checks import check_flag, check_int, one_of
 from feedline._progress import progress_bar
 from feedline.dataset.dataset import Dataset, stage_of
 from feedline.dataset.descriptions import difference
-from feedline.dataset.pipeline import (
-    sources_of,
-)
+from feedline.dataset.exclude import Exclusions
+from feedline.dataset.pipeline import sources_of
 from feedline.dataset.stage import VALID, Stage
 from feedline.errors import ConfigError, FeedlineError
 from feedline.formats.memory import ArraySource
@@ -43,8 +42,6 @@ from feedline.writing.parts import Partitioning, PartWriter, RowSample
 from feedline.writing.pools import Pool, ProcessPool, RayPool
 from feedline.writing.staging import Staging, local_folder, refuse_hiding_sources, refuse_sources_in, replaceable
 from feedline.writing.tokens import TokenFormat
-
-_PACKAGE = os.path.dirname(__file__)
 
 _OPTIONS = {"mds": ("encodings", "compression", "hashes"), "tokens": ("column", "dtype")}
 _SMALLEST_SHARD = 1 << 10
@@ -117,7 +114,7 @@ class WriteJob:
         for name, message in self.format.warnings(self._schema).items():
             if name not in self._warned_of:
                 self._warned_of.add(name)
-                warnings.warn(message, stacklevel=_callers_level())
+                warnings.warn(message, stacklevel=users_stack_level())
 
     def _missing(self, partitioning: Partitioning) -> list[int]:
         """Returns the parts to write, with those that were written before a later row called for another encoding."""
@@ -168,14 +165,6 @@ def _explained(folder: str) -> Iterator[None]:
                 "same again to resume."
             ) from error
         raise FeedlineError(f"Cannot write to {folder}: {error}. Any finished parts are kept.") from error
-
-
-def _callers_level() -> int:
-    """Returns the `stacklevel` of the caller of `fl.write`."""
-    frame, depth = sys._getframe(1), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, depth = frame.f_back, depth + 1
-    return depth
 
 
 # Checking the arguments
@@ -244,6 +233,7 @@ def _fingerprint_of(stage: Stage, format: OutputFormat, sample: RowSample, shard
         "pipeline": stage.describe(),
         "sources": digest_of_value(sources),
         "functions": digest_of_value(functions),
+        "excluded": Exclusions(stage).digests,
         "sample": sample.digest,
     }
     return json.loads(json.dumps(fingerprint))
@@ -306,7 +296,8 @@ def _difference_between(saved: Any, fingerprint: Any) -> str | None:
     reasons = {
         "sources": "the source is another, or has changed",
         "functions": "a function of the pipeline has changed",
+        "excluded": "other documents are excluded now",
         "sample": "the same rows come out differently now",
     }
-    differing = (reason for key, reason in reasons.items() if saved[key] != fingerprint[key])
+    differing = (reason for key, reason in reasons.items() if saved.get(key, []) != fingerprint[key])
     return difference(saved["pipeline"], fingerprint["pipeline"]) or next(differing, None)

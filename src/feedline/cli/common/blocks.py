@@ -4,10 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline.dataset.pipeline import (
-    indexed_sources_of,
-    trace,
-)
+from feedline.dataset.pipeline import indexed_sources_of, trace
 from feedline.dataset.stage import Stage
 from feedline.formats.source import Source
 from feedline.native import Ints
