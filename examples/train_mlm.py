@@ -1,6 +1,6 @@
 """Trains a tiny BERT on the docstrings of Python's own library. Kill it and run it again, and it resumes exactly.
 
-pip install "feedline[text,torch]"
+pip install ".[text,torch]"
 python examples/train_mlm.py
 python examples/train_mlm.py --data s3://bucket/corpus --checkpoint other.pt
 """

@@ -1,6 +1,6 @@
 """Fine-tunes a language model on packed chats with TRL. Kill it and run it again, and it resumes exactly.
 
-pip install "feedline[text,torch,transformers]" trl
+pip install ".[text,torch,transformers]" trl
 python examples/train_sft.py
 torchrun --nproc-per-node 2 examples/train_sft.py --data chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct
 """

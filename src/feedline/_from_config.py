@@ -18,6 +18,7 @@ def from_config(
     allow_pickle: bool = False,
     cache: CacheOption = None,
     cache_limit: int | str | None = None,
+    scans: str | os.PathLike[str] | None = None,
     offline: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
     **loader_options: Any,
@@ -32,7 +33,7 @@ def from_config(
     Args:
         tokenizer: For every step that takes one, in place of the config's.
         allow_pickle: Lets the config's own `allow_pickle: true` take effect.
-        cache, cache_limit, offline, storage_options: For every source, over the config's.
+        cache, cache_limit, scans, offline, storage_options: For every source, over the config's.
         loader_options: Arguments of the loader, such as `rank` and `batch_size`, over the config's.
 
     Examples:
@@ -40,9 +41,9 @@ def from_config(
         >>> next(iter(loader))["input_ids"].shape
         (8, 256)
     """
-    for_sources = {"cache": cache, "cache_limit": cache_limit, "offline": offline, "storage_options": storage_options}
-    keywords = {"tokenizer": tokenizer, "allow_pickle": allow_pickle, **for_sources, **loader_options}
-    return parse_config(config, keywords).open()
+    caching = {"cache": cache, "cache_limit": cache_limit, "scans": scans, "offline": offline}
+    keywords = {"tokenizer": tokenizer, "allow_pickle": allow_pickle, "storage_options": storage_options}
+    return parse_config(config, {**keywords, **caching, **loader_options}).open()
 
 
 def parse_config(config: Any, keywords: Mapping[str, Any]) -> "Pipeline":

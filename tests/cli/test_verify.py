@@ -1,11 +1,13 @@
 """`feedline verify`."""
 
+import gzip
 import shutil
 
 import numpy as np
 import pytest
 from support import FIXTURES, copy_fixture, edit_index, even_corpus, patch_bytes, snapshot, write_mds
 
+import feedline as fl
 from feedline.formats.verify import bad_rows
 
 
@@ -144,3 +146,13 @@ def test_a_source_is_verified_once_and_nothing_is_not_a_pass(cli, corpus, config
 def test_rows_that_fail_only_together_are_a_fault():
     faults = bad_rows(lambda rows: "torn" if {4, 5} <= set(rows.tolist()) else None, range(8), 0)
     assert [(fault.first_row, fault.last_row) for fault in faults] == [(4, 5)]
+
+
+def test_each_file_is_tried_under_any_option_of_open(cli, tmp_path, config):
+    (folder := tmp_path / "web").mkdir()
+    (folder / "a.jsonl").write_text('{"id": 1}\n')
+    (folder / "b.jsonl.gz").write_bytes(gzip.compress(b'{"id": 2}\n')[:-6])
+    fl.open(folder, snapshot=tmp_path / "files.json")
+    (folder / "later.jsonl.gz").write_bytes((folder / "b.jsonl.gz").read_bytes())
+    path = config({"path": "web", "snapshot": "files.json", "scans": "scans", "decode": False})
+    assert [fault[0] for fault in faults(cli, path)] == ["b.jsonl.gz"]

@@ -124,3 +124,8 @@ def test_refusals():
         IndexSampler(5, num_epochs=1)[5]
     with pytest.raises(fl.ConfigError, match="fl.open"):
         DataSource([1, 2])
+
+
+def test_a_bucketed_dataset_is_refused_at_once():
+    with pytest.raises(fl.ConfigError, match="whole batch"):
+        DataSource(fl.range(8).bucket("id", rows=2))

@@ -212,3 +212,25 @@ def test_a_sampler_for_evaluation_and_the_wrong_order_of_classes_are_refused(tmp
             run(DS)
     with pytest.raises(fl.ConfigError, match="must come first"):
         type("Mine", (transformers.Trainer, TrainerMixin), {})
+
+
+def test_a_class_label_is_blank_in_the_place_of_an_excluded_row(tmp_path):
+    class Labels(Recorder):
+        def forward(self, id, labels):
+            self.steps.setdefault(self.training, []).extend(labels.tolist())
+            return {"loss": self.weight**2, "logits": id}
+
+    def run(labels):
+        ds = fl.from_arrays({"id": np.arange(6), "label": labels})
+        ds = ds.exclude([fl.Loader(ds, 1).rows_at(step) for step in (1, 5)])
+        settings = arguments(
+            tmp_path, 4, 1, num_train_epochs=1, per_device_eval_batch_size=4, train_sampling_strategy="sequential"
+        )
+        trainer = Trainer(model := Labels(), settings, train_dataset=ds)
+        trainer.train()
+        trainer.evaluate(ds)
+        return model.steps
+
+    assert run(np.arange(6, dtype=np.uint8)) == {mode: [0, -100, 2, 3, 4, -100] for mode in (True, False)}
+    with pytest.raises(fl.ConfigError, match="ds.filter in place of ds.exclude"):
+        run(np.ones(6))

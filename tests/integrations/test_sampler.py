@@ -98,3 +98,11 @@ def test_a_bucketed_order_gives_whole_batches_of_indices():
     assert ids(batches) + ids(batches) == own_ids(fl.Loader(order, 1).stream(2))
     with pytest.raises(fl.ConfigError, match="whole batch"):
         MapDataset(order)
+
+
+def test_excluded_rows_are_marked_or_refused():
+    order = fl.range(8).exclude(fl.Loader(fl.range(8), 1).rows_at(5))
+    with pytest.raises(fl.ConfigError, match="filter in place of exclude"):
+        BatchSampler(order, 4)
+    _, batches = tracked(dataset := MapDataset(order), dataset, batch_size=8)
+    assert next(iter(batches))["_valid"].tolist() == [index != 5 for index in range(8)]

@@ -15,12 +15,7 @@ from feedline.cli.common.output import Report, add_full, counted, indented, rows
 from feedline.cli.common.splits import splits_of
 from feedline.dataset import opening
 from feedline.dataset.dataset import Dataset, stage_of
-from feedline.dataset.pipeline import (
-    by_row,
-    indexed_sources_of,
-    sources_of,
-    tree_lines,
-)
+from feedline.dataset.pipeline import by_row, indexed_sources_of, sources_of, tree_lines
 from feedline.dataset.stage import Request
 from feedline.errors import ConfigError, DataError, StoreDownError
 from feedline.formats.source import Source

@@ -6,8 +6,8 @@ It writes int64 ids, in constant memory. This replays them:
 
 Given a batch size, each step is arranged by lane as the loader does, so a
 replay gives each rank the same rows. The ids of a packed dataset number its
-packs. With several sources, they number the sources' rows laid end to end, in
-the order that is printed.
+packs, and those of a bucketed one its batches. With several sources, they
+number the sources' rows laid end to end, in the order that is printed.
 """
 
 import argparse

@@ -25,11 +25,7 @@ from feedline.cli.common.arguments import add_data, loader_of, pipeline_of, whol
 from feedline.cli.common.output import Report, add_full, counted, indented, new_file, require_free, rows_of, shown
 from feedline.config.pipeline import Pipeline
 from feedline.dataset.origins import as_lines
-from feedline.dataset.pipeline import (
-    Origin,
-    by_row,
-    origins_of,
-)
+from feedline.dataset.pipeline import Origin, by_row, origins_of
 from feedline.dataset.stage import Stage
 from feedline.errors import ConfigError, StateError
 from feedline.loader.loader import Internals, Loader

@@ -29,19 +29,19 @@ from feedline.cli.common.output import Report, counted, table
 from feedline.cli.common.splits import in_no_split, splits_of
 from feedline.dataset import opening
 from feedline.dataset.dataset import stage_of
-from feedline.dataset.pipeline import (
-    sources_of,
-)
+from feedline.dataset.pipeline import sources_of
 from feedline.errors import ConfigError, DataError, StoreDownError
 from feedline.formats import detect
 from feedline.formats.finding import data_files, folder_format
 from feedline.formats.mds.source import MdsSource
 from feedline.formats.registry import format_named
+from feedline.formats.snapshots import Snapshots
 from feedline.formats.source import Source
 from feedline.formats.verify import Damage, MdsAudit, faults_in_block
 from feedline.storage.cache import find_cache
 from feedline.storage.listing import StoredFile
 from feedline.storage.paths import locate
+from feedline.storage.sharing import logins_for, with_shared_scans
 from feedline.storage.threads import in_parallel
 
 _LARGE_BLOCK = 1 << 28  # bytes to assume of a block once decoded, which keeps the threads few
@@ -120,14 +120,22 @@ def _each_file(
     split: str | None = None,
     columns: Any = None,
     format: str | None = None,
+    snapshot: Any = None,
+    since: Any = None,
+    decode: bool = True,
     cache: Any = None,
     cache_limit: Any = None,
+    scans: Any = None,
     offline: Any = None,
     storage_options: Any = None,
     **options: Any,
 ) -> list[tuple[str, Callable[[], Source]]]:
-    """Returns each file with a function that opens it alone, or nothing for a format that needs its index."""
-    cache = find_cache(cache, cache_limit, offline)
+    """Returns each file with a function that opens it alone, or nothing for a format that needs its index.
+
+    It takes the arguments of `fl.open`, so that only the format's own are left in `options`.
+    """
+    cache = with_shared_scans(find_cache(cache, cache_limit, offline), scans, logins_for(path, storage_options))
+    snapshots = None if snapshot is None and since is None else Snapshots(snapshot, since)
     if detect.is_hub_dataset(path):
         return []
     try:
@@ -137,7 +145,7 @@ def _each_file(
             format, options = "arrow", {}
         if format and format_named(format).opens_folders:
             return []
-        format, files = data_files(locations, split, format, cache)
+        format, files = data_files(locations, split, format, cache, snapshots)
     except (ConfigError, DataError):
         return []
     together: dict[str, list[StoredFile]] = {}  # Megatron's files open in pairs

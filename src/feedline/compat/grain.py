@@ -15,9 +15,7 @@ from feedline._checks import check_int, check_version, positions_in
 from feedline._lazy import cached_property
 from feedline._locks import ProcessLock
 from feedline.dataset.dataset import Dataset, stage_of
-from feedline.dataset.pipeline import (
-    read_rows,
-)
+from feedline.dataset.pipeline import read_rows
 from feedline.dataset.stage import Request
 from feedline.dataset.stored import CHECKSUM
 from feedline.errors import ConfigError, PositionError
@@ -48,6 +46,11 @@ class DataSource:
     def __init__(self, ds: Dataset) -> None:
         if not isinstance(ds, Dataset):
             raise ConfigError(f"DataSource takes a feedline dataset, not a {type(ds).__name__}. Make one with fl.open.")
+        if stage_of(ds).traits.is_bucketed:
+            raise ConfigError(
+                "DataSource gives single rows, and each position of a bucketed dataset is a whole batch. Give it the "
+                "dataset from before bucket, or use fl.Loader."
+            )
         self._dataset = ds
         keeps_state = stage_of(ds).traits.reads_in_order
         self._lock: AbstractContextManager[None] = ProcessLock() if keeps_state else nullcontext()

@@ -16,10 +16,7 @@ from feedline._checks import check_int
 from feedline.dataset import opening
 from feedline.dataset.dataset import Dataset, stage_of
 from feedline.dataset.opening import concat, mix
-from feedline.dataset.pipeline import (
-    name_of,
-    sources_of,
-)
+from feedline.dataset.pipeline import name_of, sources_of
 from feedline.dataset.stage import Epochs, Reordered, Request, Stage, Transformed
 from feedline.errors import ConfigError, DataError
 from feedline.formats.columns import Table, absent

@@ -294,12 +294,12 @@ def without_excluded(trainer: object, batch: Mapping[str, Any]) -> dict[str, Any
     inputs = dict(batch)
     valid = inputs.pop(VALID)
     name, blank = ("labels", IGNORED_LABEL) if "labels" in inputs else ("completion_mask", 0)
-    if name not in inputs or len(inputs[name]) % len(valid):
+    if name not in inputs or len(inputs[name]) % len(valid) or (blank and inputs[name].is_floating_point()):
         raise _cannot_exclude(trainer)
     are_valid = valid.repeat(len(inputs[name]) // len(valid))  # all chosen answers come first, and then all rejected
-    return inputs | {name: inputs[name].masked_fill(~are_valid[:, None], blank)}
+    return inputs | {name: inputs[name].masked_fill(~are_valid.view(-1, *[1] * (inputs[name].ndim - 1)), blank)}
 
 
 def _cannot_exclude(trainer: object) -> ConfigError:
-    reason = "its batches have no labels for each row, so it would learn from the rows that replace excluded ones"
+    reason = "its batches have no integer labels to blank, so it would learn from rows that replace excluded ones"
     return refusal(trainer, reason, "Use ds.filter in place of ds.exclude")

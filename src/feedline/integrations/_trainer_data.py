@@ -12,6 +12,7 @@ import torch
 from accelerate.utils import recursively_apply
 
 from feedline._checks import listed
+from feedline.dataset.dataset import stage_of
 from feedline.dataset.labels import refuse_shifted_labels
 from feedline.dataset.pack.documents import POSITIONS, SEGMENTS, TOKENS
 from feedline.dataset.pad import IGNORED_LABEL
@@ -253,6 +254,7 @@ class EvaluationBatches:
         self.loader, self.dataset = loader, Internals(loader).dataset
         self._adapt, self._accelerator = adapt, accelerator
         self.end_of_dataloader = False
+        self._has_stand_ins = stage_of(self.dataset).traits.excludes and VALID in self.dataset.columns
         (self._size,) = Internals(loader).schedule.timeline.sizes
         self._share = self._size // loader.world_size  # of each rank
         self._real_rows = self._size  # in the present step, over all ranks
@@ -270,7 +272,8 @@ class EvaluationBatches:
             for start, batch in zip(range(0, len(self.dataset), self._size), self.loader, strict=True):
                 self._real_rows = min(len(self.dataset) - start, self._size)
                 self.end_of_dataloader = start + self._size >= len(self.dataset)
-                del batch[VALID]
+                if not self._has_stand_ins:
+                    del batch[VALID]
                 yield self._adapt(self._without_filler(start) if self.is_short else batch)
         finally:
             self._accelerator.gradient_state._remove_dataloader(self)

@@ -9,10 +9,7 @@ from torch.utils import data
 
 from feedline._checks import MAX_ROWS, one_of, positions_in
 from feedline.dataset.dataset import Dataset, stage_of
-from feedline.dataset.pipeline import (
-    by_row,
-    read_rows,
-)
+from feedline.dataset.pipeline import by_row, read_rows
 from feedline.dataset.stage import Request
 from feedline.errors import ConfigError, StateError
 from feedline.loader.loader import Internals, Loader
@@ -105,6 +102,11 @@ class BatchSampler(data.Sampler[list[int]]):
             raise ConfigError(
                 "BatchSampler takes an order with the column 'id', such as fl.range(len(dataset)).shuffle(seed=0), "
                 "or a MapDataset."
+            )
+        if isinstance(order, Dataset) and stage_of(order).traits.excludes:
+            raise ConfigError(
+                "BatchSampler gives only indices, so nothing would mark the rows that replace excluded ones. Use "
+                "filter in place of exclude, or give it a MapDataset, whose rows have the column '_valid'."
             )
         self._loader = Loader(
             order._ds if isinstance(order, MapDataset) else order,

@@ -413,6 +413,9 @@ class TrainerMixin:
             _check_no_shift(ds)
         wanted = self._signature_columns if self.args.remove_unused_columns else None
         pad_id = getattr(getattr(self.data_collator, "tokenizer", None), "pad_token_id", None)
+        has_own_loss = type(self).compute_loss is not transformers.Trainer.compute_loss
+        takes_valid = VALID in self._signature_columns or (has_own_loss and wanted is None)
+        has_stand_ins = stage_of(ds).traits.excludes and not is_packed
 
         def adapt(batch: Any) -> Any:
             inputs = with_pad_id(as_collated(batch, wanted), pad_id) if stacks else batch
@@ -420,6 +423,8 @@ class TrainerMixin:
                 inputs = without_excluded(self, batch)
             if separates and (is_packed or has_pack_columns(batch)):
                 return self._inputs_for_packs(batch, inputs)
+            if has_stand_ins and VALID in batch and not (takes_valid or is_from(self, TRL)):
+                inputs = without_excluded(self, {**inputs, VALID: batch[VALID]})  # `label` has become `labels` by now
             if shifts:
                 check_unshifted(inputs)
             return inputs

@@ -11,10 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline._checks import listed
-from feedline.dataset.pipeline import (
-    explained,
-    where,
-)
+from feedline.dataset.pipeline import explained, where
 from feedline.dataset.stage import Request, Stage
 from feedline.errors import ConfigError
 from feedline.formats.columns import RowProblem

@@ -12,9 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from feedline._checks import listed, refuse_url_as_path
-from feedline.dataset.pipeline import (
-    sources_of,
-)
+from feedline.dataset.pipeline import sources_of
 from feedline.dataset.stage import Stage
 from feedline.errors import ConfigError
 from feedline.formats.mds.index import INDEX_NAME

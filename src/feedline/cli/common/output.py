@@ -15,9 +15,7 @@ from typing import Any, BinaryIO, TextIO
 
 import numpy as np
 
-from feedline.dataset.pipeline import (
-    read_rows,
-)
+from feedline.dataset.pipeline import read_rows
 from feedline.dataset.stage import Request, Stage
 from feedline.errors import JOINERS, ConfigError, RowError, printable
 

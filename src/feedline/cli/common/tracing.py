@@ -10,10 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline.dataset.pipeline import (
-    name_of,
-    trace,
-)
+from feedline.dataset.pipeline import name_of, trace
 from feedline.dataset.stage import Epochs, Stage
 from feedline.loader.schedule import Schedule
 from feedline.native import Ints, locate

@@ -22,10 +22,7 @@ from feedline.dataset.labels import MaskedLM
 from feedline.dataset.map import ReadyMade
 from feedline.dataset.opening import mix
 from feedline.dataset.pad import IGNORED_LABEL
-from feedline.dataset.pipeline import (
-    explained,
-    name_of,
-)
+from feedline.dataset.pipeline import explained, name_of
 from feedline.dataset.stage import VALID, Batch, Request, Stage, Transformed
 from feedline.dataset.tokenizers.tokenizer import own_copy
 from feedline.errors import ConfigError, DataError, RowError

@@ -14,10 +14,7 @@ from feedline.compat.modernbert.pipeline import ModelColumns, is_for_evaluation,
 from feedline.config.document import load
 from feedline.dataset import opening
 from feedline.dataset.dataset import stage_of
-from feedline.dataset.pipeline import (
-    name_of,
-    read_rows,
-)
+from feedline.dataset.pipeline import name_of, read_rows
 from feedline.dataset.stage import Request
 from feedline.errors import ConfigError
 from feedline.loader.loader import EvalLoader
