@@ -164,6 +164,16 @@ def test_show_pads_and_masks_as_each_rank_did(cli, config, tmp_path):
     assert cli("show", path, "--step", 7, "--world-size", 1).err == ""
 
 
+@pytest.mark.parametrize(
+    ("steps", "remedy"),
+    [(["pad"], "mask"), ([{"pack": 4}], "skip"), ([{"pack": {"length": 4, "online": True, "rows": 8}}], "skip")],
+)
+def test_a_bad_row_is_told_with_the_one_remedy_that_works(cli, config, tmp_path, steps, remedy):
+    (tmp_path / "a.jsonl").write_text('{"input_ids": [1, 2]}\n{"input_ids": [1,\n' + '{"input_ids": [3]}\n' * 30)
+    message = cli.refusal("bench", config({"path": "a.jsonl", "steps": steps}, loader={"batch_size": 2}), code=1)
+    assert "line 2" in message and message.count("on_error=") == 1 and f"on_error='{remedy}'" in message
+
+
 def test_a_bad_row_is_told_whole_once_and_as_text(cli, config, tmp_path):
     (tmp_path / "a\x1b[2J.jsonl").write_text('{"id": 0}\n{"id": oops\n' + '{"id": 2}\n' * 30)
     path = config("a\x1b[2J.jsonl", loader={"on_error": "mask", "max_bad_rows": 1.0})

@@ -86,7 +86,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ConfigError, StateError) as error:
         return _fail(str(error), BAD_USAGE)
     except (FeedlineError, OSError) as error:
-        return _fail(str(error), BAD_DATA)
+        advice = [note for note in getattr(error, "__notes__", ()) if "\n" not in note]  # not a worker's traceback
+        return _fail(" ".join([str(error), *advice]), BAD_DATA)
     except FileFault as fault:
         return _fail(str(explained(fault)), BAD_DATA)
 

@@ -6,7 +6,6 @@ that, and else refused.
 """
 
 import functools
-import io
 import json
 import operator
 import os
@@ -65,7 +64,8 @@ class OriginList:
     def _not_an_origin(self, value: Any) -> ConfigError:
         return ConfigError(
             f"exclude takes origins as rows_at returns them, or a file from `feedline show --out`. {value!r:.200}"
-            f"{f' in {self.path}' if self.path else ''} is none: an origin needs a `row`, and a `file` or a `source`."
+            f"{f' in {self.path}' if self.path else ''} is none: an origin needs a `row` that is an integer, and a "
+            '`file` or a `source`. In a folder of media, a whole file is {"file": "photos/a.jpg", "row": 0}.'
         )
 
     def refusal(self, item: int, reason: str) -> ConfigError:
@@ -84,7 +84,7 @@ def _read(path: str) -> Iterator[Any]:
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"Cannot read the origins in {path}: {getattr(error, 'strerror', error)}.") from error
     is_indented = re.match(rb"\s*[\[{]\s*\n|\s*\[.*,\s*\n", data)
-    for number, line in enumerate([data] if is_indented else io.BytesIO(data), start=1):
+    for number, line in enumerate([data] if is_indented else data.splitlines(), start=1):
         try:
             yield msgspec.json.decode(line) if line.strip() else ()
         except (msgspec.DecodeError, RecursionError) as error:

@@ -370,6 +370,7 @@ def test_tools_that_only_a_later_file_has_are_rendered(tokenizer, tmp_path, opti
         ([{"role": "user"}], "no 'content'"),
         (MESSAGES, r"refuses it \(too long"),
         ([user("Hi"), {"role": "gpt", "content": "Hello"}], "no response to learn, since its roles are 'user', 'gpt'"),
+        ([*TWO_TURNS[:-1], {"role": "Assistant", "content": "Bye"}], "the role 'Assistant', not 'assistant'"),
         ([user("Hi"), assistant("Hello", weight=0.5)], "weight 0.5"),
         ([user("Hi"), assistant("", tool_calls=[call("tide", "{port")])], "arguments are a string that is not JSON"),
         ([user("Hi"), assistant("", tool_calls=[call("tide", {"on": datetime.date.min})])], "would print a date"),

@@ -178,6 +178,11 @@ def test_workers_tokenize_alike_and_a_bad_row_can_be_masked(small):
         assert batch["input_ids"][batch["_valid"]].tolist() == [[4, 3], [5, 6], [7, 3]] * 2
 
 
+def test_data_without_a_text_column_is_told_the_choices(small):
+    with pytest.raises(fl.ConfigError, match="no column 'text'.*'question'.*column=.*prompt=.*chosen="):
+        fl.from_arrays({"question": ["Why?"]}).tokenize(small)
+
+
 def test_bad_arguments_are_refused(small, tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
     for tokenizer, options, message in (

@@ -311,6 +311,8 @@ def _message(stored: Any) -> Message:
             "each message must be a dict with a 'role' and a 'content', or with ShareGPT's 'from' and 'value'. "
             "Convert others with ds.map"
         )
+    if message["role"] != "assistant" and message["role"].strip().lower() == "assistant":  # it would get no labels
+        raise BadConversation(f"a message has the role {message['role']!r}, not 'assistant'. Mend it with ds.map")
     if "tool_calls" in message:
         message["tool_calls"] = _dicts(message["tool_calls"], "a message's tool_calls") or []
     # Templates read reasoning under one of these two names, and transformers fills in both.

@@ -202,10 +202,7 @@ class TextSource(Source):
         if isinstance(bad, MovedRow) and url not in self._uneven:
             return explained(file_changed(url), row)
         line = self._blocks.line_at(block, start)
-        return RowError(
-            f"Cannot read row {row}, on line {line} of {url}: {bad}. Mend the line, or pass on_error='mask' to the "
-            "loader to train without it."
-        )
+        return RowError(f"Cannot read row {row}, on line {line} of {url}: {bad}. Mend the line.")
 
     def origins(self, rows: Ints) -> tuple[Sequence[str | None], Ints]:
         blocks, rows = self._blocks.locate(rows)
