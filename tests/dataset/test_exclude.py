@@ -303,6 +303,12 @@ def test_exclusions_follow_a_table_back_to_the_version_of_a_state(tmp_path):
     assert [np.flatnonzero(~batch["_valid"]).tolist() for batch in loader] == [[4]]
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_file_of_origins_may_have_any_line_endings(tmp_path, end):
+    (tmp_path / "bad.jsonl").write_text(f'{{"source": "range", "row": 1}}{end}' * 2, newline="")
+    assert fl.range(3).exclude(tmp_path / "bad.jsonl").take([0, 1, 2])["_valid"].tolist() == [True, False, True]
+
+
 def test_what_exclude_refuses(folder, tmp_path):
     stored, (origin,) = fl.open(folder), origins(fl.open(folder), [5])
     (tmp_path / "cut.jsonl").write_text('{"file": "a", "row": 1}\n{"file": ')

@@ -14,7 +14,7 @@ from feedline._checks import check_flag, check_int, columns_among, require
 from feedline.dataset.map import MOST_THREADS, ReadyMade, Unstacked, on_threads, once_each
 from feedline.dataset.pipeline import explained
 from feedline.dataset.stage import Batch, Request, Transformed
-from feedline.errors import FeedlineError, RowError
+from feedline.errors import ConfigError, FeedlineError, RowError
 from feedline.formats.columns import RowProblem, Table
 from feedline.formats.media import Media, NamedFile, undecodable
 from feedline.native import Words, mix
@@ -64,6 +64,11 @@ class FileDecoder(ReadyMade, ABC):
     _memo: dict[Any, Any] | None = None
 
     def __init__(self, column: str, threads: int | None) -> None:
+        if not isinstance(column, str):
+            raise ConfigError(
+                f"{type(self).__name__} takes the name of one column, not {column!r}. If a row's file may be in any of "
+                "several, put it in one with ds.map first."
+            )
         self._column = column
         self._threads = None if threads is None else check_int("threads", threads, 1, MOST_THREADS)
 

@@ -106,6 +106,11 @@ def _whole_columns(input: Stage, column: str | Sequence[str] | None, options: Op
     if column is None:
         usual = _CHAT_COLUMNS if options.chat else ()
         column = next((name for name in (*usual, "text", *_CHAT_COLUMNS) if name in input.columns), "text")
+        try:
+            columns_in(input, column)
+        except ConfigError as error:
+            choices = "column=, or prompt= and completion=, or chosen= and rejected="
+            raise ConfigError(f"{error} Tell tokenize which to use, with {choices}.") from None
     texts = columns_in(input, column)
     chat = texts[0] in _CHAT_COLUMNS and len(texts) == 1 if options.chat is None else options.chat
     if len(texts) > (1 if chat else 2) or not (isinstance(column, str) or len(column) == len(texts)):
@@ -599,6 +604,7 @@ def _why_not_text(value: Any) -> str | None:
         return "it is null, and cannot be tokenized. Filter such rows out"
     if not isinstance(value, str):
         hints: dict[type, str] = {list: ". For chat messages, pass chat=True", bytes: ". Decode it with ds.map"}
+        hints[int] = hints[float] = ". To read a CSV file's column as it is written, give it 'str' in fl.open's dtypes="
         return f"it is of type {type(value).__name__}, not text{hints.get(type(value), '')}"
     try:
         value.encode()

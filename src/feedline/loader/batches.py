@@ -96,6 +96,8 @@ class LoaderSetup(NamedTuple):
                 result = _in_worker(self.workers, request)
             else:
                 result = make_batches(self.stage, request, self.options)
+        if isinstance(result.error, RowError) and not self.options.masks:
+            _suggest_masking(result.error)
         prepared = []
         try:
             for batch in result.batches:
@@ -157,6 +159,12 @@ def make_batches(stage: Stage, request: Request, options: BatchOptions) -> ReadR
     except Exception as error:
         return result._replace(error=error)
     return result
+
+
+def _suggest_masking(error: RowError) -> None:
+    """Says how to go on, unless `pack` has done so. Masking cannot help with the rows that `pack` fails on."""
+    if not any("on_error='skip'" in note for note in getattr(error, "__notes__", ())):
+        error.add_note("To train without bad rows, pass on_error='mask' to the loader.")
 
 
 def valid_is_taken() -> ConfigError:

@@ -354,10 +354,7 @@ class TextGroup(Group):
                 lambda types: self._syntax.decode(text, bounds, {name: types[name] for name in columns})
             )
         except BadTextRow as bad:
-            raise RowError(
-                f"Cannot read {self._line_of(int(starts[bad.item]))}: {bad}. Mend the line, or pass on_error='skip' to "
-                "pack to train without it."
-            ) from None
+            raise RowError(f"Cannot read {self._line_of(int(starts[bad.item]))}: {bad}. Mend the line.") from None
 
     def _decode(self, decode: Callable[[Mapping[str, str]], Table]) -> Table:
         return decode(self._source.types)
