@@ -142,8 +142,7 @@ def make_batches(stage: Stage, request: Request, options: BatchOptions) -> ReadR
     """Makes all of a request's batches from one read. If that fails, it reads them singly to find the one at fault."""
     if options.masks and request.valid is None:
         request = request._replace(valid=np.ones(len(request.positions), bool))
-    count, memo = len(request.bounds) - 1, {} if options.masks else None
-    request = request._replace(memo=memo)
+    count, request = len(request.bounds) - 1, request._replace(memo={} if options.masks else None)
     try:
         return ReadResult(_read_and_cut(stage, request, options), [()] * count)
     except Exception as error:
@@ -152,7 +151,7 @@ def make_batches(stage: Stage, request: Request, options: BatchOptions) -> ReadR
     result = ReadResult([], [])
     try:
         for number in range(count):
-            one = some_batches(request, number, number + 1)._replace(memo=memo)
+            one = some_batches(request, number, number + 1)._replace(memo=request.memo)
             batch, bad_rows = _one_batch(stage, one, options)
             result.batches.append(batch)
             result.bad_rows.append(bad_rows)

@@ -21,7 +21,7 @@ from feedline.storage.stores.changes import require_version
 from feedline.storage.threads import in_parallel
 
 R = TypeVar("R")
-T = TypeVar("T", str, tuple[str, int, str])
+T = TypeVar("T", int, str, tuple[str, int, str])
 
 _LOCAL_BUFFER = 1 << 20
 

@@ -107,9 +107,9 @@ class WholeShards(FileBlocks[Region]):
                 mapped[shard] = map_file(path, version)
         with contextlib.suppress(native.ReadFault):
             counts = _row_counts(tuple(region for region, _ in mapped.values()))
-            for (shard, (region, file)), count in zip(mapped.items(), counts, strict=True):
+            for (shard, (region, opened)), count in zip(mapped.items(), counts, strict=True):
                 if count == self.catalog.rows[shard]:
-                    self.open_files[DATA].files[shard] = file
+                    self.open_files[DATA].files[shard] = opened
                     self.block_cache.keep(2 * shard + DATA, region, {file_budget(): 1})
 
     def _is_sure(self, shard: int) -> bool:
