@@ -169,3 +169,17 @@ def test_what_snapshots_refuse(tmp_path):
     (data / "1.jsonl").unlink()
     with pytest.raises(fl.DataError, match=r"1\.jsonl is in the snapshot .* but is missing"):
         fl.open(data, snapshot=snapshot)
+
+
+@pytest.mark.parametrize("name", ["mds", "npy"])
+def test_other_files_with_the_same_names_and_sizes_are_not_taken_for_a_copy(tmp_path, name):
+    def written(folder, first, sizes):
+        (tmp_path / folder).mkdir()
+        FORMATS[name].write(tmp_path / folder, parts_of(sizes, first))
+        return tmp_path / folder
+
+    fl.open(written("january", 100, [20]), snapshot=tmp_path / "snapshot.json")
+    for option in ("snapshot", "since"):
+        with pytest.raises(fl.DataError, match="has none of its files"):
+            fl.open(written(option, 200, [20, 10]), **{option: tmp_path / "snapshot.json"})
+    assert len(fl.open(written("copy", 100, [20, 10]), since=tmp_path / "snapshot.json")) == 10

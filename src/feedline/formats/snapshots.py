@@ -1,8 +1,10 @@
 """`fl.open(snapshot=, since=)`: keeping a run on the files that a growing corpus had at one time.
 
-A snapshot lists files by their sizes and their paths within the data, so it holds wherever that is mounted. Ranks that
-find none may each have listed other files. Each tries to create it, the file system lets only one succeed, and all of
-them then read that one.
+A snapshot lists files by their sizes and their paths within the data, so it holds wherever that is mounted. A digest
+of a few bytes tells that data from other files with the same names and sizes.
+
+Ranks that find no snapshot may each have listed other files. Each tries to create it, the file system lets only one
+succeed, and all of them then read that one.
 """
 
 import contextlib
@@ -71,9 +73,7 @@ class Snapshots:
         sizes = {file.url: file.size for file in listed}
         return [by_url[url] for url in self.among(sizes, lambda url: probe_of(by_url[url].location), size_of)]
 
-    def among(
-        self, listed: Sizes, probe: Probe = lambda url: "", size_of: Callable[[str], int | None] = lambda url: None
-    ) -> list[str]:
+    def among(self, listed: Sizes, probe: Probe, size_of: Callable[[str], int | None] = lambda url: None) -> list[str]:
         """Returns the chosen files, and first makes the snapshot if there is none. `size_of` asks for unlisted ones."""
         earlier = _placed(self._since, listed, probe) if self._since else {}
         wanted = listed
