@@ -165,6 +165,19 @@ def test_captions(opened):
         opened({"c.txt": b"caf\xe9"})[2]
 
 
+def test_metadata_takes_the_options_that_its_errors_name(tmp_path):
+    (tmp_path / "a.png").write_bytes(b"")
+    with pytest.raises(fl.ConfigError, match="without metadata.*'encoding'"):
+        fl.open(tmp_path, encoding="cp1252")
+    (tmp_path / "metadata.csv").write_text("My photos\nfile_name,text,version\na.png,café,1.10\n", encoding="cp1252")
+    with pytest.raises(fl.DataError, match="skip_lines="):
+        fl.open(tmp_path)
+    with pytest.raises(fl.DataError, match="encoding="):
+        fl.open(tmp_path, skip_lines=1)
+    ds = fl.open(tmp_path, columns=["text", "version"], encoding="cp1252", skip_lines=1, dtypes={"version": "str"})
+    assert ds[0] == {"text": "café", "version": "1.10"}
+
+
 def test_metadata_above_the_splits(opened):
     files = {"train/a.wav": None, "test/a.wav": None, "metadata.csv": "file_name,n\ntest\\a.wav,1\ntrain/a.wav,2\n"}
     assert list(opened(files, split="train")) == [{"audio": png_of(0), "n": 2}]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -59,7 +59,17 @@ def _opener(kind: str) -> Callable[..., FolderSource]:
         classes: Sequence[str] | None = None,
         drop_labels: bool | None = None,
         drop_metadata: bool = False,
+        encoding: str | None = None,
+        delimiter: str | None = None,
+        quoted: bool | None = None,
+        skip_lines: int | None = None,
+        names: Sequence[str] | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        decimal: str | None = None,
     ) -> FolderSource:
+        syntax = {"encoding": encoding, "delimiter": delimiter, "quoted": quoted, "skip_lines": skip_lines}
+        given: dict[str, Any] = {**syntax, "names": names, "dtypes": dtypes, "decimal": decimal}
+        for_metadata = {name: value for name, value in given.items() if value is not None}
         one_of("drop_labels", drop_labels, (None, False, True))
         are_names = isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes)
         if classes is not None and not (are_names and len(set(classes)) == len(classes)):
@@ -74,7 +84,9 @@ def _opener(kind: str) -> Callable[..., FolderSource]:
         )
         if found:
             (numbers,) = tree.kept(f"{kind} metadata {split!a}", lambda: [metadata_for(paths(), chosen(), found)])
-            metadata = _open_metadata(list(map(tree.as_opened, tree.files(numbers))), cache)
+            metadata = _open_metadata(list(map(tree.as_opened, tree.files(numbers))), cache, for_metadata)
+        if for_metadata and not metadata:
+            raise ConfigError(f"{tree.root.url} is read without metadata, so it has no use for {listed(for_metadata)}.")
         if metadata and (classes is not None or drop_labels is False):
             raise ConfigError(f"{metadata.name} gives the columns. For labels by folder, pass drop_metadata=True.")
 
@@ -83,7 +95,8 @@ def _opener(kind: str) -> Callable[..., FolderSource]:
                 return rows_of_metadata(tree, paths(), chosen(), kind, metadata).as_arrays()
             return rows_of_files(paths(), chosen(), kind, drop_labels, classes, tree.root.url).as_arrays()
 
-        settings = ascii([kind, split, classes, drop_labels, metadata and identity_of(metadata.files)])
+        identity = metadata and identity_of(metadata.files)
+        settings = ascii([kind, split, classes, drop_labels, identity, *for_metadata.items()])
         rows = Rows.of_arrays(tree.kept(f"rows {settings}", choose))
         for remark in rows.remarks:
             warnings.warn(remark, stacklevel=_CALLER_OF_OPEN)
@@ -95,11 +108,15 @@ def _opener(kind: str) -> Callable[..., FolderSource]:
 open_images, open_audio, open_videos = map(_opener, ("image", "audio", "video"))
 
 
-def _open_metadata(files: list[StoredFile], cache: Cache | None) -> Source | None:
+def _open_metadata(files: list[StoredFile], cache: Cache | None, options: dict[str, Any]) -> Source | None:
+    if not files:
+        return None
     examples = {format_of(file.name): file.url for file in files}
     if len(examples) > 1:
         raise DataError(f"There is metadata of several kinds: {listed(examples.values())}. Keep only one kind.")
-    return open_files(format_named(next(iter(examples))), files, None, cache, {}).counted() if files else None
+    format = format_named(next(iter(examples)))
+    format.check_options(options, files[0].url)
+    return open_files(format, files, None, cache, options).counted()
 
 
 class FolderSource(Source):
