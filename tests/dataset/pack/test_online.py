@@ -421,6 +421,7 @@ def test_the_other_options_work_as_in_a_scan(tmp_path, options):
     ("make", "message"),
     [
         (lambda ds: ds.pack(8, online=True), "needs rows="),
+        (lambda _: packed(fl.from_arrays({"input_ids": ["a"]}))[0], "row 0 of arrays: pack needs"),
         (lambda ds: ds.pack(8, rows=5), "need online=True"),
         (lambda ds: packed(ds, rows=0), "rows must"),
         (lambda ds: packed(ds, lanes=10**6), "lanes must"),

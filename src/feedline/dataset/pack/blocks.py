@@ -19,7 +19,7 @@ from feedline.dataset.groups import WHOLE, Group, GroupReader, Part
 from feedline.dataset.pack.columns import Carried, carried_columns, check_group, is_media, items_of, undecoded_rows
 from feedline.dataset.pack.documents import read_good, where_is
 from feedline.dataset.pack.options import PackOptions
-from feedline.dataset.pipeline import Origin, sources_of
+from feedline.dataset.pipeline import Origin, name_of, sources_of
 from feedline.dataset.stage import Stage
 from feedline.dataset.stored import Stored
 from feedline.errors import ConfigError, DataError, RowError
@@ -309,7 +309,7 @@ class BlockMaker:
 
     def stage_of(self, table: Table, origins: Sequence[PlacedRow], name: str = "") -> Stage:
         """Returns some documents as a stage, for the checks that name a bad one, and for tracing."""
-        stage = Stored(_Held(self, table, origins, name))
+        stage = Stored(_Held(self, table, origins, name or name_of(self._input)))
         stage.traits = stage.traits._replace(has_chats=self._input.traits.has_chats)
         return stage
 
