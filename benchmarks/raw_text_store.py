@@ -22,7 +22,7 @@ from feedline.order.lanes import deal
 
 TOKENIZER, LENGTH, LANES = "openai-community/gpt2", 4096, 64
 FILES, NODES, DELAY = 10_000, 8, 0.03
-RESUMED_AT, STEPS_OF_NODES = 100_000, 1600
+RESUMED_AT, STEPS_OF_NODES = 100_000, 3200
 
 
 def corpus(files=FILES):
@@ -115,6 +115,7 @@ def resume(endpoint):
 
 
 def downloads(endpoint):
+    """The excess is what each lane has fetched but not yet used when the run ends, so it shrinks in a longer run."""
     bytes_sent(endpoint)
     tokens = sum(isolated(long_run, endpoint, rank, NODES, STEPS_OF_NODES)[1] for rank in range(NODES))
     downloaded, (all_tokens, all_bytes) = sum(bytes_sent(endpoint).values()), tokens_and_bytes()
