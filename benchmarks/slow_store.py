@@ -100,7 +100,8 @@ async def serve(folder, delay):
             return "404 Not Found", "", b""
         status, extra = "200 OK", 'ETag: "unchanging"\r\nLast-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n'
         if span := headers.get("range"):
-            first, last = map(int, span.removeprefix("bytes=").split("-"))
+            first, last = (int(end or len(body) - 1) for end in span.removeprefix("bytes=").split("-"))
+            last = min(last, len(body) - 1)
             status, extra = "206 Partial Content", f"{extra}Content-Range: bytes {first}-{last}/{len(body)}\r\n"
             body = body[first : last + 1]
         sent[bucket] += len(body) * (method == "GET")
