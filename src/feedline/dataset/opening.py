@@ -44,7 +44,7 @@ def open(
     indexes and other scans, so that a job makes each once. With `offline=True` no store is asked, and the cache's
     copies are read however old they are. `storage_options` holds a store's endpoint and credentials. The other options
     are the format's own, such as `seq_len` and `dtype` for token files, `version` for Lance and Delta, and
-    `dtypes` and `allow_pickle` for MDS: see docs/formats.md.
+    `dtypes` and `allow_pickle` for MDS. docs/formats.md links to the page of each format.
 
     For a corpus that grows, `snapshot` is a file in which the first open lists the data's files, and which keeps every
     later one to those. `since` is an earlier snapshot, whose files are left out.

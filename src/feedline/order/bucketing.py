@@ -62,7 +62,7 @@ class Bucketer(NamedTuple):
         return ((stop - start, self._batch_size(float(rising[start]))) for start, stop in pairwise(cuts))
 
     def _ranges(self, rising: np.ndarray) -> Iterator[tuple[int, int]]:
-        """Does the same for ranges of values. They are cut from the top, so that only the lowest has a short batch."""
+        """Yields the rows of each bucket and of its batches, cut from the top so only the lowest has a short batch."""
         values, buckets, stop = rising.astype(np.float64), [], len(rising)
         span = float(values[-1] - values[0])
         while stop:

@@ -20,7 +20,7 @@ MOST_LANES = 1 << 14
 _FEWEST_USUAL_LANES, _USUAL_LANES = 8, 64
 _BYTES_PER_TOKEN = 2  # about what compressed text and stored tokens take
 _TOKENS_PER_BLOCK, _SMALLEST_BLOCK, _LARGEST_BLOCK = 1 << 19, 64, 256
-_LARGEST_GROUP, _FEWEST_GROUPS = 1 << 19, 32  # in bytes; in a lane's pass
+_LARGEST_GROUP, _FEWEST_GROUPS = 1 << 19, 32  # the bytes in a group, and the groups that a lane reads in a pass
 _RUNS_PER_LANE = 128  # small files are dealt in runs, so that their number costs no time
 _TOLERANCE = 32  # a lane may be off by one part in so many, to keep a file whole
 
@@ -37,7 +37,7 @@ def usual_lanes(stored_bytes: int, length: int) -> int:
 
 
 def group_bytes(block_tokens: int, lane_bytes: int) -> tuple[int, int]:
-    """Returns the size of the groups in which a whole file is read, and then a file that lanes must share evenly."""
+    """Returns two sizes of groups: for a file that one lane reads whole, and for one that lanes must share evenly."""
     size = min(_BYTES_PER_TOKEN * block_tokens, _LARGEST_GROUP)
     return size, min(size, lane_bytes // _FEWEST_GROUPS + 1)
 

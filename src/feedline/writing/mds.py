@@ -173,7 +173,7 @@ class MdsFormat(OutputFormat):
     def finish(self, parts: Sequence[WrittenPart], schema: Schema, work: str, taken: Collection[str]) -> list[Move]:
         """Names the shards and writes the index.
 
-        An old dataset's shards stay until then, so the new take other names.
+        An old dataset's shards stay until the new index is in place, so the new shards take other names.
         """
         stems = itertools.chain(["shard"], (f"shard-{number}" for number in itertools.count(2)))
         stem = next(stem for stem in stems if not any(name.startswith(f"{stem}.") for name in taken))

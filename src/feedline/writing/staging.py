@@ -31,7 +31,7 @@ _COMMIT = "steps"  # once all is written: what to move, and what to delete
 
 _SHARD = re.compile(r"[^/]+\.(mds|json|[ctx]sv)(\.meta)?(\.(br|bz2|gz|snappy|zstd))?")
 _SIGN_OF_A_dataset = re.compile(r"index\.json|.*\.(lance|mds(\.\w+)?)")
-_MAY_BE_NOTES = (None, "jsonl", "csv", "tsv", "text")  # which `fl.open` passes over beside what we write
+_MAY_BE_NOTES = (None, "jsonl", "csv", "tsv", "text")  # formats that `fl.open` ignores beside a written dataset
 
 
 class Staging:

@@ -128,7 +128,7 @@ def _sample_like(conversation: Conversation) -> Conversation:
 
 
 def _excerpt(conversation: Conversation, messages: list[Message]) -> Conversation:
-    """One tool stands for all, since rendering them can take longer than the rest."""
+    """Returns the conversation with other messages and only its first tool, since tools are slow to render."""
     return Conversation(messages, conversation.tools and conversation.tools[:1], conversation.variables)
 
 
@@ -279,7 +279,7 @@ def _another_function(number: int, function: dict[str, Any]) -> dict[str, Any]:
 
 
 def _marked(message: Message, number: int) -> Message:
-    """System messages get no marker, since templates move them about."""
+    """Returns a message with its markers. System messages get none, since templates move them about."""
     if message["role"] in ("system", "developer"):
         return message
     if "content" in message:
@@ -293,7 +293,7 @@ def _marked(message: Message, number: int) -> Message:
 
 
 def _with_marker(content: Any, marker: str) -> Any:
-    """The marker follows the last plain word, since templates trim white space and test for tags at the end."""
+    """Puts a marker after the last plain word, since templates trim white space and test for tags at the end."""
     if isinstance(content, str):
         ending = _TESTED_ENDING.match(content[: -_LONGEST_ENDING - 1 : -1])
         place = len(content) - (ending.end() if ending else 0)
@@ -343,7 +343,7 @@ class _Search:
         return self._checked(number, [(start, calls_end), (self._content_start(own[-1]), content_end)])
 
     def _checked(self, number: int, spans: list[tuple[int, int | None]]) -> list[Span]:
-        """The spans must hold all of the response's own markers, and no others."""
+        """Returns the spans, or raises BadConversation unless they hold just the response's own markers."""
         found = [(start, end) for start, end in spans if end is not None and self._reached <= start <= end]
         inside = [p for a, b in found for p in self._positions[bisect(self._positions, a) : bisect(self._positions, b)]]
         if len(found) < len(spans) or inside != [marker.position for marker in self._markers[number]]:
@@ -393,7 +393,7 @@ class _Search:
         return start + len(_CLOSE_THOUGHT) * (is_closed_unopened and self._format.has_stop_token)
 
     def _past_empty_line(self, start: int) -> int:
-        """Empty reasoning has two line breaks in a row. They are one token, which the prompt has begun."""
+        """Skips the second line break of empty reasoning. The two are one token, which the prompt has begun."""
         opening = _OPEN_THOUGHT + "\n"
         return start + self._text.startswith(f"{opening}\n{_CLOSE_THOUGHT}", max(start - len(opening), 0))
 

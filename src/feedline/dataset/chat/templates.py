@@ -399,7 +399,7 @@ def _as_call_block(tag: re.Match[str]) -> str:
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter escapes HTML, and sorts the keys."""
+    """Replaces Jinja's own `tojson`, which escapes HTML and sorts the keys."""
     options = {"ensure_ascii": ensure_ascii, "indent": indent, "separators": separators, "sort_keys": sort_keys}
     return json.dumps(value, default=_not_serializable, **options)
 

@@ -1,1 +1,1 @@
-"""Tokenizers: finding their files, reading them as `AutoTokenizer` does, and running them on either engine."""
+"""Tokenizers: finding their files, reading them as `AutoTokenizer` does, and running them on an engine."""

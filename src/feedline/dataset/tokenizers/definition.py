@@ -61,7 +61,7 @@ def parsed(text: str | bytes) -> Definition:
 
 
 def _complete_model(given: Definition) -> Definition:
-    """Old files give no type, and write a merge as one string."""
+    """Returns a model in today's form. Old files give no type, and write a merge as one string."""
     model = dict(given)
     marks = {"merges": "BPE", "unk_id": "Unigram", "max_input_chars_per_word": "WordPiece", "vocab": "WordLevel"}
     model.setdefault("type", next((kind for key, kind in marks.items() if key in model), None))

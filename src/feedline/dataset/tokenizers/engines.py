@@ -181,7 +181,7 @@ def _is_0x() -> bool:
 
 
 def _end_to_end(exporters: Iterable[Any], lengths: Ints) -> Vectors:
-    """Each row is freed as soon as it is copied. Unlike NumPy, a memoryview does not hand over the GIL for each."""
+    """Joins rows of ids, and frees each once it is copied. Unlike NumPy, a memoryview keeps the GIL as it copies."""
     values = new_array((int(lengths.sum()),), np.int64)
     view, start = values.data, 0
     rows: Iterable[Any] = map(np.from_dlpack, exporters)

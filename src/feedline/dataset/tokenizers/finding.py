@@ -76,7 +76,7 @@ def _chat_template(name: str, contents: dict[str, Any], config: dict[str, Any]) 
 
 
 def _from_hub(name: str) -> dict[str, Path]:
-    """The Hub is asked only for what no cache knows of, and by one process of a node."""
+    """Returns local copies of a tokenizer's files. One process of a node asks the Hub for what no cache knows of."""
     require("huggingface_hub", "text", f"Fetching the tokenizer {name!r}, which is not a local folder,")
     cache = find_cache(None)
     try:

@@ -309,7 +309,7 @@ def _from_object(backend: Any, settings: Mapping[str, Any], guesses_roles: bool)
 
 
 def _from_gigatoken(tokenizer: Any) -> Tokenizer:
-    """gigatoken has no public call that returns a tokenizer's definition."""
+    """Copies a tokenizer of gigatoken from its private attributes, since no public call gives its definition."""
     require("tokenizers", "text", "tokenize")
     tokenizer = getattr(tokenizer, "_tokenizer", tokenizer)  # inside what as_hf() returns
     if not getattr(tokenizer, "_hf_json", None):

@@ -161,9 +161,7 @@ class DatasetFolder:
         return SplitFiles([self._file(prefix + entry["filename"]) for entry in entries], features, None)
 
     def _cached(self, prefix: str, split: str | None) -> SplitFiles:
-        """Finds the files that `load_dataset` wrote. The cache-*.arrow files beside its own are results of `map` and
-        `filter`.
-        """
+        """Finds the files that `load_dataset` wrote, without the cache-*.arrow files that `map` and `filter` add."""
         url, path = (self._location / prefix).url, prefix + _INFO
         here = [name[len(prefix) :] for name in self._files if posixpath.dirname(name) == prefix.rstrip("/")]
         splits = self._json(path, "splits", dict | None)

@@ -191,7 +191,7 @@ class HubCopies:
         return new
 
     def _olmo_folder(self, split: str | None) -> Path | None:
-        """Returns the folder in OLMo's layout, if there is one: splits at path/name/split, with no revision."""
+        """Returns a folder of splits that were saved by hand at path/name/split, as OLMo does, if there is one."""
         request = self._request
         if request.revision or request.data_dir or request.data_files:
             return None

@@ -123,8 +123,10 @@ def cut_fragments(live: Ints, written: Ints, sizes: Ints) -> tuple[Ints, Ints]:
 
 
 class FragmentReader:
-    """Decodes ranges of fragments as blocks, as a `BlockReader`. A position counts the tables' live rows, and a row
-    only those that `where` keeps.
+    """This `BlockReader` decodes ranges of fragments as blocks.
+
+    Here a position is a number among all the rows that are not deleted, and a row is one among those that `where`
+    keeps.
     """
 
     takes_rows = True
@@ -211,8 +213,9 @@ class FragmentReader:
 
 
 def _row_sizes(schema: pa.Schema, stored: np.ndarray) -> np.ndarray:
-    """Returns the bytes in a row of each fragment. `stored` covers all columns, so it serves only if some selected ones
-    vary.
+    """Estimates the bytes that the selected columns take in a row of each fragment.
+
+    `stored` gives the bytes in a row of all columns, so it is used only if a selected column has no fixed size.
     """
     numeric = filter(None, map(numbers_in, schema.types))
     fixed = [math.prod(shape) * dtype.itemsize for dtype, shape in numeric if -1 not in shape]

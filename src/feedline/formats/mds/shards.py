@@ -36,9 +36,7 @@ class ShardRegions(Protocol):
     """What the reader of binary shards reads from."""
 
     def regions(self, shards: Ints, which: Ints, rows: Ints, part: int) -> tuple[Region, ...]:
-        """Returns a region for each of the distinct shards, in which at least row `rows[i]` of
-        `shards[which[i]]` is.
-        """
+        """Returns a region for each of the distinct shards. That of `shards[which[i]]` holds at least row `rows[i]`."""
 
     def count_read(self, shards: Ints, which: Ints, lengths: Ints) -> None:
         """Meters the bytes that were read in place. The others were counted when they were fetched."""
@@ -51,8 +49,7 @@ class ShardBytes(ShardRegions, Protocol):
 
 
 class WholeShards(FileBlocks[Region]):
-    """The shards of a dataset as blocks. Local raw files are mapped in place, unless `copy_local`. The others are
-    fetched.
+    """The shards of a dataset as blocks. Local raw files are mapped unless `copy_local` is set, and others fetched.
 
     A block is a shard, and a region is one of its parts, with the key `2 * shard + part`.
     """

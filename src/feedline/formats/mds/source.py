@@ -250,7 +250,7 @@ class MdsSource(Source):
         return {name: table[name] if name in table else absent(len(rows)) for name in columns}
 
     def _unwritten(self, present: Ints, read: Callable[[], T]) -> T:
-        """Reads, and then opens any shard again that was written to meanwhile. Only its hash can let that succeed."""
+        """Calls `read`, and again if a shard was written to meanwhile. That succeeds only if it still has its hash."""
         reopened: set[int] = set()
         while True:
             try:
@@ -311,9 +311,7 @@ class MdsSource(Source):
         return None  # whoever reads these rows gets the error
 
     def _ways_to_probe(self, shard: int) -> Iterator[ShardBytes]:
-        """Yields ever more of a shard's start, so that a resume does not fetch a finished shard
-        just to recognise it.
-        """
+        """Yields ever more of a shard's start, so that a resume need not fetch a whole shard to recognise it."""
         shards = self._shards
         if isinstance(shards, WholeShards) and not shards.is_at_hand(shard):
             length = 4 * int(self.catalog.rows[shard]) + _FIRST_PROBE

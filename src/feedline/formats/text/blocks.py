@@ -133,8 +133,9 @@ class TextBlocks(ByteRanges):
 
 
 def _breaks(text: bytes, mark: int) -> int:
-    """Counts the line breaks from a mark on. Past a block's start, `text` begins one byte early, which may be half a
-    CRLF.
+    """Counts the line breaks from a mark on.
+
+    Past a block's start, `text` begins one byte before the mark, since that byte may be half of a CRLF.
     """
     return count_lines(text, len(text)) - count_lines(text, min(mark, 1))
 

@@ -213,9 +213,7 @@ class Delimited(Syntax, frozen=True):
     header: bytes  # as it is written, or empty if the user gave the names
 
     def column_names(self) -> list[str]:
-        """Returns `names`, with a name for pandas' index. A table that pandas has saved repeatedly has several of
-        those.
-        """
+        """Returns `names`, with a name for pandas' index. It is numbered if earlier saves left such columns too."""
         if not self.names or self.names[0]:
             return list(self.names)
         name, number = _INDEX_NAME, 0

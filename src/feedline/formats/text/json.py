@@ -96,7 +96,7 @@ _KINDS = {bool: BOOL, float: FLOAT, str: TEXT, dict: OBJECT, list: LIST}
 _INT_LISTS = LIST | INT << ITEM_SHIFT
 
 _INT_SLAB = 1 << 18  # bytes of text whose working arrays fit in a CPU's cache
-_OTHER_VALUES = (b'"', b".", b"e", b"E", b"n", b"{")  # every other JSON value has one of these
+_OTHER_VALUES = (b'"', b".", b"e", b"E", b"n", b"{")  # every other value of strict JSON has one of these
 _BRACKET, _ZERO, _MINUS = b"[0-"
 _WORD = 8
 _ALL_TRUE = 0x0101010101010101
@@ -301,9 +301,7 @@ def _not_an_object(text: bytes, place: int) -> BadText:
 
 
 def parse_object(row: bytes) -> dict[str, Any]:
-    """Parses one row. It takes what Python's `json` writes, NaN and Infinity included. Raises ValueError with the
-    cause.
-    """
+    """Parses one row, or raises ValueError with the cause. It takes NaN and Infinity, which Python's `json` writes."""
     try:
         is_long_list = len(row) > _LONG_ROW and row.lstrip().startswith(b"[")  # not worth building only to refuse it
         value = None if is_long_list else msgspec.json.decode(row)

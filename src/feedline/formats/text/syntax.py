@@ -20,6 +20,7 @@ LONGEST_ROW = 128 << 20
 HEAD = 4 << 20  # how much of a file's start is looked at to tell its syntax
 ENCODING_REMEDY = "Pass the file's encoding, such as encoding='cp1252' for Western European Windows"
 
+# The kinds of value. A column is described by the flags of all the kinds that it holds.
 BOOL = 1
 INT = 2  # exact as a float too
 WIDE_INT = 4  # fits only an int64
@@ -251,7 +252,7 @@ def split_lines(text: bytes, keep_blank: bool = False) -> FoundRows:
     return FoundRows(text, starts[wanted], stops[wanted], used, line_breaks=None if b"\r" in text else stops)
 
 
-# Kinds of value
+# Columns of numbers
 
 
 def number_column(values: list[Any], dtype: str) -> Column:
