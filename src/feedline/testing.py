@@ -18,6 +18,7 @@ from feedline.dataset.stage import Stage
 from feedline.dataset.stored import Stored
 from feedline.errors import ConfigError
 from feedline.formats.columns import Column
+from feedline.formats.media import is_image
 from feedline.formats.memory import RangeSource
 from feedline.formats.source import Source, spread
 from feedline.native import Ints
@@ -187,7 +188,7 @@ def _digests(source: Source, rows: Ints, columns: Sequence[str]) -> dict[str, np
     digests = {}
     for name in columns:
         _require(isinstance(table[name], Column), f"column {name!r} must be a Dense, a Vectors or a Values.")
-        digests[name] = np.array(list(map(digest_of_value, table[name].rows())))
+        digests[name] = np.array([digest_of_value(np.asarray(v) if is_image(v) else v) for v in table[name].rows()])
         _require(len(digests[name]) == len(rows), f"column {name!r} has {len(digests[name])} of {len(rows)} rows.")
     return digests
 

@@ -177,6 +177,7 @@ def test_later_keys_and_types_reach_a_map(tmp_path):
             "b.jsonl has lists of numbers under 'labels'",
         ),
         ("csv", "n,text\n1,a", "n,text,more\n1,a,b", "a.csv and .*b.csv has the column 'more'"),
+        ("csv", "n,text\n1,a", 'n,text\n"0,5",a', "'n' holds text in .*b.csv"),
         ("csv", "n,text\n1,a", "text\na", "has the column 'n'"),
         ("csv", "n,text\n1,a", "n,text\n007,a", "'n' holds text in .*b.csv.*dtypes="),
     ],
@@ -347,3 +348,11 @@ def test_a_description_tells_data_apart_wherever_it_lies(tmp_path, name):
     first = described("first", parts_of([5, 5], 10))
     assert first == described("copy", parts_of([5, 5], 10))
     assert described("other", parts_of([5, 5], 20)) != first != described("longer", parts_of([5, 6], 10))
+
+
+@pytest.mark.parametrize("odd", ["NaN", str(2**64)])
+def test_a_later_list_that_is_not_of_int64_is_never_misread(tmp_path, odd):
+    (tmp_path / "0.jsonl").write_text('{"input_ids": [1, 2]}\n')
+    (tmp_path / "1.jsonl").write_text(f'{{"input_ids": [1, {odd}, 3]}}\n')
+    with pytest.raises(fl.FeedlineError, match=r"1\.jsonl"):
+        fl.open(tmp_path, columns=["input_ids"]).pack(8, online=True, rows=4, lanes=1).take(range(4))

@@ -212,3 +212,9 @@ def test_bfloat16_moves_between_torch_and_jax():
         for output, dtype in ("torch", torch.bfloat16), ("jax", jnp.bfloat16):
             (batch,) = fl.Loader(fl.from_arrays({"z": given}), 2, output=output)
             assert batch["z"].dtype == dtype and batch["z"].tolist() == values
+
+
+def test_the_arrays_that_a_pack_carries_become_tensors():
+    ds = fl.from_arrays({"input_ids": [[1, 2], [3]], "pixel_values": np.ones((2, 3, 4, 4), "f4")})
+    (batch,) = fl.Loader(ds.pack(4, columns=["pixel_values"]), 1, output="torch")
+    assert [[type(each) for each in pack] for pack in batch["pixel_values"]] == [[torch.Tensor] * 2]

@@ -323,3 +323,13 @@ def test_unfinished_work_is_refused_once_other_documents_are_excluded(out, monke
     leave_unfinished(packs(100), out, monkeypatch)
     with pytest.raises(fl.ConfigError, match="other documents are excluded"):
         fl.write(packs(101), out, shard_size=2000)
+
+
+def test_a_folder_of_pictures_is_not_hidden_but_a_plot_beside_a_dataset_may_stay(tmp_path):
+    (tmp_path / "plot.png").write_bytes(b"")
+    with pytest.raises(fl.ConfigError, match=r"plot\.png is not part of a dataset"):
+        fl.write(fl.range(3), tmp_path, overwrite=True)
+    fl.write(fl.range(3), tmp_path / "out")
+    (tmp_path / "plot.png").rename(tmp_path / "out/plot.png")
+    fl.write(fl.range(5), tmp_path / "out", overwrite=True)
+    assert len(fl.open(tmp_path / "out")) == 5

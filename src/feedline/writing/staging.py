@@ -16,10 +16,10 @@ from feedline.dataset.pipeline import sources_of
 from feedline.dataset.stage import Stage
 from feedline.errors import ConfigError
 from feedline.formats.mds.index import INDEX_NAME
-from feedline.formats.registry import format_of
+from feedline.formats.registry import format_of, installed_format_of
 from feedline.formats.tokens.files import INDEX_MAGIC
 from feedline.storage.locks import alive
-from feedline.storage.stores.base import is_hidden, with_folders
+from feedline.storage.stores.base import is_hidden, media_kind, with_folders
 from feedline.writing.format import Move, WrittenPart, staged_file
 from feedline.writing.tokens import TOKENS_INDEX_NAME, TOKENS_NAME
 
@@ -30,7 +30,7 @@ _PARTS = "parts"  # a line of JSON for each finished part
 _COMMIT = "steps"  # once all is written: what to move, and what to delete
 
 _SHARD = re.compile(r"[^/]+\.(mds|json|[ctx]sv)(\.meta)?(\.(br|bz2|gz|snappy|zstd))?")
-_SIGN_OF_A_dataset = re.compile(r"index\.json|.*\.(lance|mds(\.\w+)?)")
+_SIGN_OF_A_DATASET = re.compile(r"index\.json|.*\.(lance|mds(\.\w+)?)")
 _MAY_BE_NOTES = (None, "jsonl", "csv", "tsv", "text")  # formats that `fl.open` ignores beside a written dataset
 
 
@@ -253,7 +253,7 @@ def replaceable(folder: str, overwrite: bool) -> list[str]:
         )
     files = {name for name in names if not os.path.isdir(os.path.join(folder, name))}
     old = [name for name in dict.fromkeys([*_mds_files(folder), *_token_files(folder)]) if name in files]
-    if other := next(_other_data(folder, sorted(set(names) - set(old))), None):
+    if other := next(_other_data(folder, sorted(set(names) - set(old)), media_too=not old), None):
         raise ConfigError(
             f"{other} is not part of a dataset that can be replaced, and would be taken for part of the new one, or "
             "be hidden by it. Move it away, or name another folder."
@@ -281,12 +281,17 @@ def _token_files(folder: str) -> list[str]:
         return []
 
 
-def _other_data(folder: str, names: list[str]) -> Iterator[str]:
+def _other_data(folder: str, names: list[str], media_too: bool) -> Iterator[str]:
+    """Yields the data that a written dataset would hide. Pictures beside an earlier one were hidden already."""
     for name in names:
         path = os.path.join(folder, name)
         if is_hidden(name):
             continue
         if os.path.isdir(path) and not os.path.islink(path):
-            yield from _other_data(path, sorted(os.listdir(path)))
-        elif os.path.isdir(path) or _SIGN_OF_A_dataset.fullmatch(name) or format_of(name) not in _MAY_BE_NOTES:
+            yield from _other_data(path, sorted(os.listdir(path)), media_too)
+        elif os.path.isdir(path) or _is_data(name) or (media_too and media_kind(name)):
             yield path
+
+
+def _is_data(name: str) -> bool:
+    return bool(_SIGN_OF_A_DATASET.fullmatch(name) or format_of(name) not in _MAY_BE_NOTES or installed_format_of(name))

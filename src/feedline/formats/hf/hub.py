@@ -75,7 +75,7 @@ def open_hub(
             copies = in_cache if in_cache.ready(split) else copies
         else:
             # `cache=` names the folder of copies. It may be shared and read-only, so nothing else is kept there.
-            copies, cache = in_cache, node_cache
+            copies, cache = in_cache, node_cache.sharing(cache.shared) if node_cache and cache.shared else node_cache
     if is_offline and not copies.ready(split):
         raise DataError(f"There is no copy of {request} yet, and offline=True rules out a download. Leave it out once.")
     folder = copies.get(split, _LARGEST_UNASKED)

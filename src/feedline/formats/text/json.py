@@ -96,7 +96,7 @@ _KINDS = {bool: BOOL, float: FLOAT, str: TEXT, dict: OBJECT, list: LIST}
 _INT_LISTS = LIST | INT << ITEM_SHIFT
 
 _INT_SLAB = 1 << 18  # bytes of text whose working arrays fit in a CPU's cache
-_OTHER_VALUES = (b'"', b".", b"e", b"E", b"n", b"{")  # every other value of strict JSON has one of these
+_OTHER_VALUES = (b'"', b".", b"e", b"E", b"n", b"N", b"{")  # every other value of JSON, or NaN, has one of these
 _BRACKET, _ZERO, _MINUS = b"[0-"
 _WORD = 8
 _ALL_TRUE = 0x0101010101010101
@@ -629,6 +629,9 @@ class IntLists:
 
     def are_valid(self) -> bool:
         if any(mark in self._text for mark in _OTHER_VALUES):
+            return False
+        long = () if self.are_shorter_than_16_digits() else re.findall(rb"-?\d{19,20}", self._text)
+        if not all(-(2**63) <= int(number) < 2**63 for number in long):
             return False
         starts = self._bounds[:-1]
         return bool(

@@ -103,7 +103,7 @@ def table_types(files: Indexes, columns: Columns, dtypes: Mapping[str, str], dec
 
 def later_table_type(url: str, name: str, first_type: str, kinds: int) -> str:
     """Returns a column's type in rows that hold `kinds`, where only the first rows were looked at before."""
-    if first_type != "str" and kinds & TEXT:
+    if first_type != "str" and (kinds & TEXT or (kinds & _COMMAS and first_type != COMMA_FLOAT)):
         raise DataError(
             f"Column {name!r} holds text in {url}, and {first_type} values in the first rows. To read it as text, pass "
             f"dtypes={{{name!r}: 'str'}}."

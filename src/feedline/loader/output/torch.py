@@ -67,9 +67,14 @@ def _as_tensors(value: Any, tokens: bool) -> Any:
     if isinstance(value, MutableMapping):
         for name in list(value):
             value[name] = _as_tensors(value[name], name in TOKEN_COLUMNS)
-    elif is_sequence(value) and any(isinstance(item, np.ndarray) for item in value):
+    elif is_sequence(value) and any(map(_holds_arrays, value)):
         return like(value, (_as_tensors(item, tokens) for item in value))
     return value
+
+
+def _holds_arrays(item: Any) -> bool:
+    """A pack has a list of its documents' arrays, so a batch of packs has lists of lists."""
+    return isinstance(item, np.ndarray) or (type(item) is list and bool(item) and isinstance(item[0], np.ndarray))
 
 
 def _tensor(array: np.ndarray, tokens: bool) -> torch.Tensor:
