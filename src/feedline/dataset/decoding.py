@@ -187,8 +187,10 @@ class DecodeAudio(FileDecoder):
 
 
 def _is_cut_short(file: Any, frames: int, data: bytes) -> bool:
-    """libsndfile would give a shorter clip, which no longer matches its transcript. Only its log tells."""
+    """libsndfile would give a shorter clip, which no longer matches its transcript."""
     if file.format == "MP3":  # without a Xing header, its length is only an estimate
         return frames < 0.99 * file.frames and re.search(rb"(Xing|Info)\0\0\0", data) is not None
-    sizes = _SIZE_IN_LOG.findall(log := file.extra_info)
-    return "lacks an end-of-stream" in log or any(int(found) + 1 < int(told) < _UNKNOWN_SIZE for told, found in sizes)
+    if file.format == "OGG":  # the last page must be whole, and have the flag that ends a stream
+        page = data[data.rfind(b"OggS") :]
+        return len(page) < 27 or not page[5] & 4 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+    return any(int(found) + 1 < int(told) < _UNKNOWN_SIZE for told, found in _SIZE_IN_LOG.findall(file.extra_info))
