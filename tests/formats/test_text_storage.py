@@ -56,7 +56,7 @@ def work(monkeypatch):
 
     def noting(module, name, label):
         real = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *args: done.append(label) or real(*args))
+        monkeypatch.setattr(module, name, lambda *args, **options: done.append(label) or real(*args, **options))
 
     noting(index, "TextStream", "scan")
     noting(blocks, "TextStream", "unpack")
