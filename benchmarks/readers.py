@@ -79,7 +79,7 @@ READERS = [
         each("readahead", 16, 64),
         "runs of 64 rows stay whole",
     ),
-    Reader("fl-fragments", "feedline.compat's fragment sampler", *LANCE, OUR_FRAGMENTS, shuffle=OF_FRAGMENTS),
+    Reader("fl-fragments", "feedline, fragment sampler", *LANCE, OUR_FRAGMENTS, shuffle=OF_FRAGMENTS),
     Reader("lance-fragments", "Lance ShardedFragmentSampler", *LANCE, lance.fragment_sampler, shuffle=OF_FRAGMENTS),
     Reader("lance-take", "Lance `take(64)`", *LANCE, lance.take),
     Reader("fl-parquet-window", "feedline, window", *PARQUET, ours.shuffled, **WINDOWED),

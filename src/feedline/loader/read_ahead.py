@@ -23,6 +23,7 @@ from feedline.storage.blocks import FetchedBlocks, placed
 from feedline.storage.cache import CacheFull
 from feedline.storage.threads import metered, parallel_requests
 
+_HEAD_START = 0.5  # seconds, at most
 _BLOCKS_AHEAD = 128
 _BYTES_AHEAD = 2 << 30
 _DECODED_AHEAD = 40 << 20  # beyond the working set: enough for the reads under way
@@ -92,6 +93,8 @@ class ReadAhead:
             self._requests.put(None)
 
     def _plan(self) -> None:
+        if any(source.is_slow for source in self._sources):  # large downloads would hold up the first batch
+            self._moved.wait(_HEAD_START)
         with placed(self._setup.placements):
             with contextlib.suppress(Exception):  # such as a sampler's, which the read of that step will raise
                 self._plan_until_stopped()

@@ -257,6 +257,11 @@ class FetchedBlocks(ABC):
         return self.fetched_sizes
 
     @property
+    def is_slow(self) -> bool:
+        """Whether a block takes far longer to download than a few of its rows."""
+        return self.is_remote and self.block_size >= _SLOW_BLOCK
+
+    @property
     def placement(self) -> Placement:
         """The placement of the loader that this thread is reading for, or else the default."""
         return self.placement_in(_placements.get() or {})
@@ -336,7 +341,7 @@ class FileBlocks(FetchedBlocks, Generic[T]):
 
         `keys` has an entry for each row. Only the first reads may, as read-ahead has the blocks in time for later ones.
         """
-        if not self.is_remote or self.block_size < _SLOW_BLOCK or self._first_rows_left < 0:
+        if not self.is_slow or self._first_rows_left < 0:
             return False
         self._first_rows_left -= len(keys)
         if self._first_rows_left < 0:
