@@ -4,13 +4,18 @@ A handler runs on top of the code that it interrupts. So it must never wait for 
 never see a change that is half made.
 """
 
+import _thread
 import contextlib
+import contextvars
 import inspect
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from queue import Empty, SimpleQueue
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar, cast
+
+R = TypeVar("R")
 
 # Schedulers and users announce the end of a job with these.
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
@@ -54,3 +59,37 @@ def is_inside_a_read() -> bool:
     while frame is not None and not str(frame.f_globals.get("__name__")).startswith(_READING):
         frame = frame.f_back
     return frame is not None
+
+
+def off_the_main_thread(action: Callable[[], R]) -> R:
+    """Returns `action()`. Ctrl-C may end the wait for it at any moment, but never cuts the action itself short.
+
+    The main thread keeps clear of `threading` here. An interrupt can leave the locks of `Thread.start` broken, and
+    one that comes just before an endless wait does not wake it.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return action()
+    outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+    context = contextvars.copy_context()
+
+    def run() -> None:
+        try:
+            outcomes.put((context.run(action), None))
+        except BaseException as error:
+            outcomes.put((None, error))
+
+    def start() -> None:
+        try:
+            threading.Thread(target=run, name="feedline-call", daemon=True).start()
+        except BaseException as error:
+            outcomes.put((None, error))
+
+    _thread.start_new_thread(start, ())
+    while True:
+        try:
+            result, error = outcomes.get(timeout=0.1)
+        except Empty:
+            continue
+        if error is not None:
+            raise error
+        return cast(R, result)

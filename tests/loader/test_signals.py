@@ -1,7 +1,12 @@
-"""A signal handler takes a state, as on pre-emption, at the worst of times."""
+"""A signal handler takes a state, as on pre-emption, or Ctrl-C comes, at the worst of times."""
 
+import gc
+import itertools
 import os
 import signal
+import sys
+import threading
+import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +15,7 @@ from support import even_corpus, ids, run_python
 
 import feedline as fl
 from feedline import compat
+from feedline.storage.threads import in_parallel
 
 
 @pytest.fixture
@@ -118,3 +124,44 @@ def test_the_first_state_in_the_middle_of_a_download(tmp_path, work):
     assert work == "ds[0]" or state == loader.state_dict()
     loader.load_state_dict(state)
     assert next(iter(loader))["id"].tolist() == list(range(10))
+
+
+def test_ctrl_c_at_any_line_of_a_wait_for_threads_comes_out_as_ctrl_c():
+    def interrupted_at(line):
+        lines, traced_before = itertools.count(), sys.gettrace()
+
+        def trace(frame, event, _):
+            # Python drops an error that is raised in a weak reference's callback.
+            if event == "line" and "weakref" not in frame.f_code.co_filename and next(lines) == line:
+                raise KeyboardInterrupt
+            return trace
+
+        gc.disable()
+        sys.settrace(trace)
+        try:
+            assert in_parallel(abs, [-1, -2]) == [1, 2]
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(traced_before)
+            gc.enable()
+        return False
+
+    assert sum(1 for _ in itertools.takewhile(interrupted_at, itertools.count())) > 10
+
+
+def test_a_signal_that_does_not_wake_the_main_thread_still_ends_its_wait():
+    """So it is when a signal comes just before the wait begins, or goes to another thread."""
+    released = threading.Event()
+
+    def hold(item):
+        if item:
+            time.sleep(0.2)
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        return released.wait(60)
+
+    held = []
+    with pytest.raises(KeyboardInterrupt):
+        in_parallel(lambda item: held.append(hold(item)), [0, 1])
+    assert not held
+    released.set()

@@ -249,8 +249,7 @@ def test_ctrl_c_during_batch_at_leaves_the_workers_to_the_iteration(tmp_path):
     def interrupt(row):
         if row["id"] == 99_999:
             os.kill(parent, signal.SIGUSR2)
-            while not (tmp_path / "go").exists():
-                time.sleep(0.01)
+            wait_for((tmp_path / "go").exists)
         return row
 
     before = signal.signal(signal.SIGUSR2, signal.default_int_handler)

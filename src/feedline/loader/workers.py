@@ -19,7 +19,6 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
 from itertools import accumulate
 from queue import SimpleQueue
 from typing import Any, NoReturn
@@ -28,6 +27,7 @@ import cloudpickle
 import numpy as np
 
 from feedline._locks import ProcessLock
+from feedline._signals import off_the_main_thread
 from feedline.dataset.map import take_over_globals
 from feedline.errors import ConfigError, FeedlineError, printable
 from feedline.storage.recycling import new_array
@@ -76,27 +76,22 @@ class Workers:
 
         Tasks with the same `affinity` all go to one process.
         """
-        idle, reply, home = self._idle, Future[Any](), None
+        idle, home = self._idle, None
         if affinity is not None:
             home = self._started[self._homes.setdefault(affinity, len(self._homes) % self.count)]
 
-        def ask() -> None:
+        def ask() -> Any:
             chosen = home or idle.get()
             try:
                 with chosen.busy:
                     pause()
                     chosen.send(pack(task))
-                    reply.set_result(chosen.result("making a batch"))
-            except BaseException as error:
-                reply.set_exception(error)
-            if not home:
-                idle.put(chosen)
+                    return chosen.result("making a batch")
+            finally:
+                if not home:
+                    idle.put(chosen)
 
-        if threading.current_thread() is threading.main_thread():  # Ctrl-C must not cut a message in two
-            threading.Thread(target=ask, name="feedline-worker-call", daemon=True).start()
-        else:
-            ask()
-        return reply.result()
+        return off_the_main_thread(ask)  # Ctrl-C must not cut a message in two
 
     def close(self) -> None:
         self._serving = None

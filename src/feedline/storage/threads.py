@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from feedline._locks import ProcessLock
+from feedline._signals import off_the_main_thread
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -108,15 +109,18 @@ def in_parallel(action: Callable[[T], R], items: Sequence[T], size: int = 0) -> 
             errors.append(error)
             abandoned.set()
 
-    threads = [
-        threading.Thread(target=contextvars.copy_context().run, args=(work,), name="feedline-fetch", daemon=True)
-        for _ in range(min(len(items), parallel_requests(size)))
-    ]
-    try:
+    def work_on_threads() -> None:
+        threads = [
+            threading.Thread(target=contextvars.copy_context().run, args=(work,), name="feedline-fetch", daemon=True)
+            for _ in range(min(len(items), parallel_requests(size)))
+        ]
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
+
+    try:
+        off_the_main_thread(work_on_threads)
     finally:
         abandoned.set()  # after Ctrl-C
     if errors:
