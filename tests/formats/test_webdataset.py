@@ -217,8 +217,8 @@ def test_tars_as_other_tools_leave_them(tmp_path):
     subprocess.run(["tar", "-b", "256", "-cf", "padded.tar", *names], cwd=tmp_path, check=True)
     assert labels(fl.open(tmp_path / "padded.tar")) == list(range(4))
     unsorted = write_tar(tmp_path / "unsorted.tar", samples(0, 4)[::2] + samples(0, 4)[1::2])
-    with pytest.warns(UserWarning, match="--sort=name"):
-        assert len(fl.open(unsorted)) == 8
+    with pytest.raises(fl.DataError, match=r"unsorted\.tar.*lie apart.*--sort=name"):
+        len(fl.open(unsorted))
 
 
 def test_what_lies_beside_shards(tmp_path):

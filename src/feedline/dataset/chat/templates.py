@@ -296,10 +296,19 @@ def _messages(messages: Any, system: Any) -> list[Message]:
         kind = "null" if messages is None else "empty" if messages == [] else f"a {type(messages).__name__}"
         raise BadConversation(f"it is {kind}, not a list of messages")
     read = [_message(message) for message in messages]
+    _check_roles({message["role"] for message in read})
     is_sharegpt = messages[0].get("role") is None
     if is_sharegpt and isinstance(system, str) and system and read[0]["role"] != "system":
         return [{"role": "system", "content": system}, *read]
     return read
+
+
+def _check_roles(roles: set[str]) -> None:
+    """Refuses a response under another name, which would get no labels. A template may know "model" on its own."""
+    for role in sorted(roles - {"assistant"}):
+        name = role.strip().lower()
+        if name == "assistant" or ("assistant" in roles and _SHAREGPT_ROLES.get(name) == "assistant"):
+            raise BadConversation(f"a message has the role {role!r}, not 'assistant'. Mend it with ds.map")
 
 
 def _message(stored: Any) -> Message:
@@ -311,8 +320,6 @@ def _message(stored: Any) -> Message:
             "each message must be a dict with a 'role' and a 'content', or with ShareGPT's 'from' and 'value'. "
             "Convert others with ds.map"
         )
-    if message["role"] != "assistant" and message["role"].strip().lower() == "assistant":  # it would get no labels
-        raise BadConversation(f"a message has the role {message['role']!r}, not 'assistant'. Mend it with ds.map")
     if "tool_calls" in message:
         message["tool_calls"] = _dicts(message["tool_calls"], "a message's tool_calls") or []
     # Templates read reasoning under one of these two names, and transformers fills in both.

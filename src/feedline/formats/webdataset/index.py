@@ -7,7 +7,6 @@ sample's headers are walked each time that it is read.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from itertools import islice, pairwise
@@ -16,7 +15,6 @@ import msgspec
 import numpy as np
 
 from feedline._checks import listed
-from feedline.errors import printable
 from feedline.formats.spans import KeptArrays, cut_files
 from feedline.formats.webdataset.sidecars import Sidecar
 from feedline.formats.webdataset.tar import END_MARKER, HEADER, BadTar, Reader, is_padding, samples
@@ -34,7 +32,7 @@ from feedline.storage.threads import in_parallel
 
 KEY = "__key__"
 
-_VERSION = 1  # of all that is kept; raise it when a pass would find something else
+_VERSION = 2  # of all that is kept; raise it when a pass would find something else
 _MOST_FIELDS = 4096
 _FIRST_SAMPLES, _DIGESTED_BYTES = 16, 1 << 10
 _MEMORY_PER_SCAN = 16 << 20
@@ -52,6 +50,12 @@ class WrongIndex(FileFault):
     remedy = "Make that index again, or pass use_index=False to do without it."
 
 
+class Unsorted(FileFault):
+    """A shard would give each file as a sample of its own."""
+
+    remedy = "Make the shards again with `tar --sort=name`, which puts each sample's files together."
+
+
 class Head(msgspec.Struct, array_like=True):
     """What the first samples of a shard show."""
 
@@ -67,7 +71,6 @@ class Summary(msgspec.Struct, array_like=True):
     fields: list[str] | None = None  # None unless the shard has been indexed
     is_compressed: bool = False
     has_offsets: bool = False  # whether Energon's fit it
-    split_key: str | None = None  # one of its keys, if the members of most lie apart
 
 
 def head_of(shard: StoredFile, cache: Cache | None) -> Head:
@@ -105,7 +108,6 @@ class ShardIndex:
         self.first_rows = self.layout.starts[self._first_blocks]  # of each shard, and then the number of rows
         self.ranges = _ShardRanges(shards, summaries, self.layout, cache)
         self.largest_rows = int((self.ranges.sizes // self.layout.sizes).max(initial=0))
-        self._warn_of_split_samples()
 
     def fields(self, index_all: bool) -> list[str]:
         """Returns the fields of the shards that have been indexed, or with `index_all`, of every shard."""
@@ -233,22 +235,14 @@ class ShardIndex:
                 fields.update(spans)
                 if len(fields) > _MOST_FIELDS:
                     raise BadTar(f"it has over {_MOST_FIELDS:,} fields, such as {listed(fields, 3)}")
+        # The format lets a key come back as a new sample. Where most do, they are the pieces of an unsorted tar.
+        if len(fields) > 1 and len(parted) > max(len(keys) // 2, 1):
+            raise explained(Unsorted(shard.url, f"the files of most samples, such as {parted[0]!r}, lie apart"))
         # A compressed shard is reached only from its start, so it is one block.
         blocks = ([len(starts)], [0, reader.end]) if is_compressed and starts else _blocks(np.array(starts), shard.size)
-        split_key = parted[0] if len(fields) > 1 and len(parted) > max(len(keys) // 2, 1) else None
         offsets = cumulative(np.array(list(map(len, records)), np.int64)) + (len(records) + 1) * _OFFSET.itemsize
         table = np.frombuffer(b"".join([as_bytes(offsets.astype(_OFFSET)).data, *records]), np.uint8)
-        return [table, _packed(Summary(*blocks, list(fields), is_compressed, split_key=split_key))]
-
-    def _warn_of_split_samples(self) -> None:
-        for shard, summary in zip(self._shards, self._summaries, strict=True):
-            if summary.split_key is not None:
-                warnings.warn(
-                    f"In {printable(shard.url)}, the files of keys such as {summary.split_key!r} lie apart, so each "
-                    "is a sample of its own. If they belong together, make the shards with `tar --sort=name`.",
-                    stacklevel=2,
-                )
-                return
+        return [table, _packed(Summary(*blocks, list(fields), is_compressed))]
 
 
 class _ShardRanges(ByteRanges):
