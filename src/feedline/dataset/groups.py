@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.dataset.exclude import Exclusions
-from feedline.dataset.pipeline import Origin, where
+from feedline.dataset.pipeline import Origin, read_by_halving, where
 from feedline.dataset.scan import loose_batch
 from feedline.dataset.stage import Description, Request, RowFilter, Stage
 from feedline.dataset.stored import GroupSource, Stored
@@ -164,26 +164,22 @@ class _Reading:
 
     def read(self, columns: Sequence[str] | None) -> Table:
         """Returns the stage's rows, and takes the bad ones out of `rows`."""
-        good = list(self._good_runs(np.arange(len(self.rows)), columns)) if len(self.rows) else []
-        if len(good) == 1 and len(good[0][0]) == len(self.rows):
-            return good[0][1]
-        self.rows = self.rows[np.concatenate([np.empty(0, np.int64), *(positions for positions, _ in good)])]
-        ends = cumulative(np.array([len(positions) for positions, _ in good]))
-        return merge([table for _, table in good], np.split(np.arange(ends[-1]), ends[1:-1])) if good else {}
+        if not len(self.rows):
+            return {}
 
-    def _good_runs(self, positions: Ints, columns: Sequence[str] | None) -> Iterator[tuple[Ints, Table]]:
-        """Reads some positions, and after an error each half of them."""
+        def read(positions: Ints) -> Table:
+            return self.stage.read(self._request(positions, columns))
+
         try:
-            yield positions, self.stage.read(self._request(positions, columns))
-            return
+            return read(np.arange(len(self.rows)))
         except RowError as error:
             if not self._skips:
                 raise
-            if len(positions) == 1:
-                self.skipped[int(self.rows[positions[0]])] = str(error)
-                return
-        for half in np.array_split(positions, 2):
-            yield from self._good_runs(half, columns)
+            good, bad = read_by_halving(read, np.arange(len(self.rows)), error)
+        self.skipped |= {int(self.rows[position]): reason for position, reason in bad.items()}
+        self.rows = self.rows[np.concatenate([np.empty(0, np.int64), *(positions for positions, _ in good)])]
+        ends = cumulative(np.array([len(positions) for positions, _ in good]))
+        return merge([table for _, table in good], np.split(np.arange(ends[-1]), ends[1:-1])) if good else {}
 
     def filter(self, keep: RowFilter) -> None:
         """Reads all the columns, so that the stages so far run only once, and goes on with the rows that are kept."""

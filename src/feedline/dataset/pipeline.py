@@ -1,19 +1,21 @@
 """What works on any pipeline: walking its stages, tracing positions to stored rows, and cutting reads into batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from feedline._checks import columns_among, listed
 from feedline.dataset.stage import Batch, Epochs, Request, Stage
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, RowError
 from feedline.formats.columns import ABSENT, Column, RowProblem, Table
 from feedline.formats.listed import ONLY_FIRST_ROWS
 from feedline.formats.source import Source
 from feedline.native import LONGEST_PACK, Ints
 from feedline.order.layout import cumulative
+
+T = TypeVar("T")
 
 _MOST_INPUTS_SHOWN = 20
 
@@ -219,6 +221,26 @@ def values_of(stage: Stage, column: Column, name: str, request: Request) -> list
         return column.rows()
     except RowProblem as problem:
         raise explained(stage, problem, name, request) from None
+
+
+def read_by_halving(
+    read: Callable[[Ints], T], items: Ints, error: RowError
+) -> tuple[list[tuple[Ints, T]], dict[int, str]]:
+    """Narrows down a read of some items that has failed with `error`.
+
+    Returns each run of good items with what `read` gave for it, and what is wrong with each bad item.
+    """
+    if len(items) == 1:
+        return [], {int(items[0]): str(error)}
+    good, bad = [], dict[int, str]()
+    for half in np.array_split(items, 2):
+        try:
+            good.append((half, read(half)))
+        except RowError as its_error:
+            more_good, more_bad = read_by_halving(read, half, its_error)
+            good += more_good
+            bad |= more_bad
+    return good, bad
 
 
 def explained(stage: Stage, problem: RowProblem, column: str, request: Request) -> Exception:

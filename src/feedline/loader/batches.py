@@ -19,6 +19,7 @@ from feedline.dataset.map import global_seeds, seed_globals
 from feedline.dataset.pipeline import (
     by_row,
     cut,
+    read_by_halving,
     read_rows,
     where,
 )
@@ -262,13 +263,14 @@ class BadRowLimit:
 
 def _one_batch(stage: Stage, request: Request, options: BatchOptions) -> tuple[Any, list[str]]:
     """Returns a batch, in which a good row stands in for any masked one, and what was wrong with each of those."""
-    read = partial(_row_error, stage, options.collate is not None)
+    read = partial(_try_rows, stage, options.collate is not None)
     try:
         return _read_and_cut(stage, request, options)[0], []
     except RowError as error:
         if not options.masks or request.valid is None:
             raise
-        bad = _bad_items(read, request._replace(valid=None), error)
+        unmasked = request._replace(valid=None)
+        _, bad = read_by_halving(lambda items: read(unmasked.part(items)), np.arange(len(request.positions)), error)
     is_good = np.ones(len(request.positions), bool)
     is_good[list(bad)] = False
     good = request.part(np.flatnonzero(is_good)[:1]) if is_good.any() else _stand_in(read, stage, request)
@@ -283,32 +285,21 @@ def _one_batch(stage: Stage, request: Request, options: BatchOptions) -> tuple[A
     return batch, [reason for item, reason in bad.items() if request.valid[item]]
 
 
-def _row_error(stage: Stage, as_rows: bool, request: Request) -> RowError | None:
-    """Reads some rows only to learn whether any of them is bad."""
-    try:
-        _ = read_rows(stage, request) if as_rows else cut(stage, stage.read(request), request)
-    except RowError as error:
-        return error
-    return None
+def _try_rows(stage: Stage, as_rows: bool, request: Request) -> None:
+    """Reads some rows only to raise a RowError if any of them is bad."""
+    _ = read_rows(stage, request) if as_rows else cut(stage, stage.read(request), request)
 
 
-def _bad_items(read: Callable[[Request], RowError | None], request: Request, error: RowError) -> dict[int, str]:
-    """Finds by halving which items of a request that failed with `error` are bad, and why."""
-    if (count := len(request.positions)) == 1:
-        return {0: str(error)}
-    bad: dict[int, str] = {}
-    for start, stop in pairwise([0, count // 2, count]):
-        if found := read(half := request.part(np.arange(start, stop))):
-            bad |= {start + item: why for item, why in _bad_items(read, half, found).items()}
-    return bad
-
-
-def _stand_in(read: Callable[[Request], RowError | None], stage: Stage, request: Request) -> Request:
+def _stand_in(read: Callable[[Request], None], stage: Stage, request: Request) -> Request:
     """Finds a readable row elsewhere in the epoch, so that a batch with no good row keeps its usual shape."""
     # A distant online pack would take reading all before it.
     stride = (stage.traits.lanes or 1) if stage.traits.packs_online else max(stage.length // _STAND_INS_TRIED, 1)
     for step in range(1, _STAND_INS_TRIED + 1):
         position = (request.positions[:1] + step * stride) % stage.length
-        if not (error := read(candidate := by_row(stage, Request.of(position, request.epochs)).part(np.arange(1)))):
+        candidate = by_row(stage, Request.of(position, request.epochs)).part(np.arange(1))
+        try:
+            read(candidate)
             return candidate
+        except RowError as its_error:
+            error = its_error
     raise DataError(f"No row of this batch can be read, nor any of {_STAND_INS_TRIED} others. {error}") from error

@@ -397,10 +397,9 @@ class Loader(BaseLoader):
     def rows_at(self, step: int) -> list[Origin]:
         """Returns the `source`, `file`, `row` and `row_in_source` of each row of `batch_at(step)`.
 
-        No data is read, except the documents of online packs that are not at hand.
+        For a pack these are of its first document, and `documents` has those of each segment.
 
-        For a pack these are of its first document, and `documents` has those of each segment. Online packs are the
-        exception to reading nothing, unless the step is a recent one, and their `row_in_source` may be -1.
+        No data is read, except for online packs of a step that is not a recent one. Their `row_in_source` may be -1.
 
         Examples:
             >>> [origin.row_in_source for origin in fl.Loader(fl.range(8), 2).rows_at(3)]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline._locks import ProcessLock
-from feedline.dataset.pipeline import explained, where
+from feedline.dataset.pipeline import explained, read_by_halving, where
 from feedline.dataset.stage import Request, Stage
 from feedline.errors import DataError, RowError
 from feedline.formats.columns import (
@@ -122,13 +122,12 @@ def read_good(stage: Stage, positions: Ints, columns: Sequence[str], skips: bool
     except RowError as error:
         if not skips:
             raise
-        if len(positions) == 1:
-            return positions[:0], {name: Vectors(positions[:0], positions[:0]) for name in columns}, [str(error)]
-    good, tables, reasons = zip(
-        *(read_good(stage, half, columns, skips) for half in np.array_split(positions, 2)), strict=True
-    )
-    table = {name: _joined([each[name] for each in tables]) for name in columns}
-    return np.concatenate(good), table, [*reasons[0], *reasons[1]]
+        good, bad = read_by_halving(
+            lambda items: read_documents(stage, positions[items], columns), np.arange(len(positions)), error
+        )
+    nothing = Vectors(positions[:0], positions[:0])
+    table = {name: _joined([each[name] for _, each in good] or [nothing]) for name in columns}
+    return np.delete(positions, list(bad)), table, list(bad.values())
 
 
 def _joined(parts: Sequence[Vectors]) -> Vectors:
