@@ -150,17 +150,17 @@ def test_ctrl_c_at_any_line_of_a_wait_for_threads_comes_out_as_ctrl_c():
     assert sum(1 for _ in itertools.takewhile(interrupted_at, itertools.count())) > 10
 
 
-def test_a_signal_that_does_not_wake_the_main_thread_still_ends_its_wait():
+def test_a_signal_that_does_not_wake_the_main_thread_still_ends_its_wait(on_signal):
     """So it is when a signal comes just before the wait begins, or goes to another thread."""
-    released = threading.Event()
+    on_signal(lambda: signal.default_int_handler(signal.SIGINT, None))
+    released, held = threading.Event(), []
 
     def hold(item):
         if item:
             time.sleep(0.2)
-            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+            signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
         return released.wait(60)
 
-    held = []
     with pytest.raises(KeyboardInterrupt):
         in_parallel(lambda item: held.append(hold(item)), [0, 1])
     assert not held

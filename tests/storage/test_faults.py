@@ -12,7 +12,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import checked_ids, edit_index, even_corpus, finish, order, run_python, start_python
+from support import checked_ids, edit_index, even_corpus, finish, order, start_python, wait_for
 
 import feedline as fl
 from feedline.storage.stores import remote as retries
@@ -66,7 +66,7 @@ def test_the_waits_between_tries_grow(bucket, url, monkeypatch):
 @pytest.mark.parametrize("fault", [(503, "SlowDown"), "stall"], ids=str)
 def test_a_lasting_fault_is_a_named_error_and_the_run_goes_on_once_it_is_over(bucket, url, fault):
     bucket.proxy.fault = lambda request: fault if request.name == "shard.00002.mds.zstd" else None
-    loader, seen = fl.Loader(fl.open(url, storage_options={**bucket.options, "timeout": 1, "deadline": 0.3}), 5), []
+    loader, seen = fl.Loader(fl.open(url, storage_options={**bucket.options, "timeout": 3, "deadline": 0.3}), 5), []
     with pytest.raises(fl.DataError, match="row 0 of s3://.*/data/shard.00002.mds.zstd: .*of retries.*deadline"):
         for batch in loader:
             seen += batch["id"].tolist()
@@ -236,16 +236,17 @@ def test_a_start_waits_for_a_store_that_is_down_unless_it_is_offline(bucket, tmp
 @pytest.mark.parametrize("ending", ["loader.close()", "pass"])
 def test_closing_or_exiting_during_a_slow_download_is_quiet(bucket, url, fault, ending):
     code = f"""
-        import json, sys, time, psutil, feedline as fl
+        import json, sys, psutil, feedline as fl
         loader = fl.Loader(fl.open(sys.argv[1], storage_options=json.loads(sys.argv[2])), 5)
         next(iter(loader))
-        time.sleep(0.3)
+        sys.stdin.read()
         {ending}
         print(len(psutil.Process().children()))
     """
     bucket.proxy.fault = lambda request: fault if request.name == "shard.00004.mds.zstd" else None
-    assert run_python(code, url, json.dumps(bucket.options)) == 0
-    assert any(request.name == "shard.00004.mds.zstd" for request in bucket.proxy.requests)
+    process = start_python(code, url, json.dumps(bucket.options), stdin=-1)
+    wait_for(lambda: any(request.name == "shard.00004.mds.zstd" for request in bucket.proxy.requests))
+    assert finish(process) == 0
 
 
 def test_a_store_that_will_not_answer_does_not_turn_the_fingerprint_off(bucket, tmp_path):
