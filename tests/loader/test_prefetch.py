@@ -2,11 +2,11 @@
 
 import gc
 import itertools
-import os
 import pickle
 import threading
 
 import numpy as np
+import psutil
 import pytest
 from support import finish, flat, ids, order, run_python, snapshot, start_python, token_corpus
 
@@ -187,13 +187,16 @@ def test_jobs_share_a_path_and_leave_nothing_behind_however_they_end(tmp_path):
     """
     data, scratch = token_corpus(tmp_path / "data", [10] * 4, compression="gz"), tmp_path / "scratch"
     scratch.mkdir()
-    before = snapshot(tmp_path), os.listdir("/dev/shm")
+    before = snapshot(tmp_path)
     env = {"TMPDIR": str(scratch), "XDG_CACHE_HOME": str(scratch)}
     killed, raising, normal = (start_python(code, data, end, env=env) for end in ("is killed", "raises", "ends"))
     assert killed.stdout.readline()
+    # Other programs come and go in /dev/shm, so only this one's use of it is looked at.
+    used = psutil.Process(killed.pid).memory_maps() + psutil.Process(killed.pid).open_files()
     killed.kill()
+    assert not [each.path for each in used if each.path.startswith("/dev/shm")]
     killed.communicate()
     restarted = start_python(code, data, "ends", env=env)
     assert finish(normal) == finish(restarted) == sorted(list(range(40)) * 2)
     assert "KeyError" in raising.communicate()[1]
-    assert (snapshot(tmp_path), os.listdir("/dev/shm")) == before
+    assert snapshot(tmp_path) == before
