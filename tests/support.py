@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -165,13 +166,19 @@ def start_python(code, *args, env=None, **options):
     return subprocess.Popen(command, env={**os.environ, **(env or {})}, **pipes, **options)
 
 
+def without_bars(text):
+    """Progress bars appear after a second, so on a busy machine any work may have one."""
+    bar, cleared = r"[\r\n][^\r\n]*(%\||\[\d\d:\d\d[<,])[^\r\n]*", r"[\r\n] +[\r\n]"
+    return re.sub(rf"({bar})+({cleared}|\n)?", "", text)
+
+
 def finish(process):
     """What a process printed last, as JSON. It must end well and complain of nothing."""
     try:
         out, err = process.communicate(timeout=180)
     finally:
         process.kill()
-    assert (process.returncode, err) == (0, ""), err
+    assert (process.returncode, without_bars(err)) == (0, ""), err
     return json.loads(out.splitlines()[-1]) if out else None
 
 

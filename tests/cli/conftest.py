@@ -2,7 +2,7 @@ import json
 from typing import NamedTuple
 
 import pytest
-from support import even_corpus
+from support import even_corpus, without_bars
 
 from feedline.cli import main
 
@@ -21,7 +21,9 @@ class Command:
 
     def __call__(self, *args):
         self._capsys.readouterr()
-        return Result(main(list(map(str, args))), *self._capsys.readouterr())
+        code = main(list(map(str, args)))
+        out, err = self._capsys.readouterr()
+        return Result(code, out, without_bars(err))
 
     def text(self, *args, code=0):
         result = self(*args)

@@ -13,7 +13,7 @@ import threading
 import time
 
 import pytest
-from support import checked_ids, even_corpus, finish, order, patch_bytes, ranks, snapshot, start_python
+from support import checked_ids, even_corpus, finish, order, patch_bytes, ranks, snapshot, start_python, without_bars
 
 import feedline as fl
 from feedline.storage import cache as cache_module
@@ -348,7 +348,7 @@ def test_a_hundred_kills_of_four_processes_that_share_a_small_cache(bucket, tmp_
                 assert victim.stdout.readline()
             time.sleep(rng.uniform(0, 0.05))
             victim.kill()
-            assert victim.communicate()[1] == ""
+            assert without_bars(victim.communicate()[1]) == ""
             left_behind.update(path.suffix for path in tmp_path.glob("cache/*/*"))
             processes.append(start_reader(url, options, 4 + kill, None))
     finally:
