@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import json
 import os
@@ -30,8 +31,9 @@ def pids_of(loader):
 
 def is_gone(pid, seconds=20):
     deadline = time.monotonic() + seconds
-    while psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie" and time.monotonic() < deadline:
-        time.sleep(0.05)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while psutil.Process(pid).status() != "zombie" and time.monotonic() < deadline:
+            time.sleep(0.05)
     return time.monotonic() < deadline
 
 
