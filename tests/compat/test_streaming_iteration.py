@@ -1,5 +1,6 @@
 """Ranks, workers, epochs and states of `StreamingDataset`."""
 
+import contextlib
 import copy
 import itertools
 import os
@@ -10,8 +11,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from support import even_corpus, flat, ids, through_json, tokens_of
-from torch.utils.data import DataLoader
+from support import even_corpus, flat, ids, through_json, tokens_of, wait_for
+from torch.utils.data import DataLoader, get_worker_info
 
 import feedline as fl
 from feedline.compat.composer import ComposerDataLoader
@@ -263,3 +264,28 @@ def test_a_loader_under_composers_calls(taken):
     assert [seen + ids(second), ids(second)] == expected
     first.dataset.load_state_dict(second.dataset.state_dict(0, True))
     assert ids(first) == ids(unbroken)
+
+
+@pytest.mark.parametrize("first_is_refused", [True, False])
+def test_a_worker_that_is_late_for_a_pass_stays_in_step_when_a_state_is_loaded(folder, tmp_path, first_is_refused):
+    class Late(StreamingDataset):
+        def __iter__(self):
+            if get_worker_info().id != 1:
+                return super().__iter__()
+            wait_for((tmp_path / "go").exists)
+            rows = super().__iter__()
+            (tmp_path / "joined").touch()
+            return rows
+
+    ds, other = dataset(folder, 10, kind=Late), dataset(folder, 10, shuffle_seed=1).state_dict(20, True)
+    loader, fresh = DataLoader(ds, 10, num_workers=2, persistent_workers=True), ds.state_dict(0, False)
+    later = ds.state_dict(30, True)
+    ds.load_state_dict(other if first_is_refused else fresh)
+    with pytest.raises(fl.StateError) if first_is_refused else contextlib.nullcontext():
+        next(iter(loader))
+    ds.load_state_dict(later if first_is_refused else other)
+    (tmp_path / "go").touch()
+    wait_for((tmp_path / "joined").exists)
+    if not first_is_refused:
+        ds.load_state_dict(later)
+    assert ids(loader) == ids(DataLoader(dataset(folder, 10), 10))[3:]

@@ -40,7 +40,7 @@ from feedline.compat.streams import (
     source_of,
     with_same_columns,
 )
-from feedline.compat.workers import PassTracker, WorkerShare, refuse_second_sharding, this_worker
+from feedline.compat.workers import PassStart, PassTracker, WorkerShare, refuse_second_sharding, this_worker
 from feedline.dataset.dataset import Dataset, stage_of
 from feedline.dataset.descriptions import difference
 from feedline.dataset.pipeline import trace
@@ -305,21 +305,18 @@ class StreamingDataset(IterableDataset[Any]):
             raise ConfigError("Iterating needs batch_size: pass StreamingDataset the same one as the DataLoader.")
         self._check_ranks()
         is_worker = this_worker().base_seed is not None
+        self._follow_composers_time()
+        if is_worker:  # its copy of Composer's time stands still
+            self._composer = None
+        elif signal_handlers():  # one that asks for a state could not read its rows during a read
+            stage_of(self._order_from(self._starts()[1])).describe()
         try:
-            upcoming = self._starts()[1]
-            if self._cannot_batch and not upcoming.reads_on:
-                raise ConfigError(self._cannot_batch)
+            start = _Start(**self._passes.begin(self._plan))
         except (ConfigError, StateError) as error:
             if is_worker:  # a persistent worker would die of an error here, and its message with it
                 return _raising(error)
             raise
-        finally:
-            if is_worker:  # its copy of Composer's time stands still
-                self._composer = None
-        stage = stage_of(self._order_from(upcoming))
-        if signal_handlers() and not is_worker:
-            stage.describe()  # a handler that asks for a state could not read its rows during a read
-        start = _Start(**self._passes.begin(lambda first: (first, _Start(**first).next_epoch()._asdict())))
+        stage = stage_of(self._order_from(start))
         share = WorkerShare(
             start.position,
             stage.length,
@@ -397,6 +394,14 @@ class StreamingDataset(IterableDataset[Any]):
         self._passes.move(start._asdict())
         self.epoch_size = len(self._order_from(start))
         self.length = -(-self.epoch_size // self._coordinates.world_size)
+
+    def _plan(self, upcoming: PassStart) -> tuple[PassStart, PassStart]:
+        """Returns the starts of this pass and the next, or refuses the pass."""
+        if (start := _Start(**upcoming)).refusal:
+            raise StateError(start.refusal)
+        if self._cannot_batch and not start.reads_on:
+            raise ConfigError(self._cannot_batch)
+        return upcoming, start.next_epoch()._asdict()
 
     def _starts(self) -> tuple[_Start | None, _Start]:
         """Returns where the latest pass began and where the next will, or refuses the state that was loaded."""

@@ -23,7 +23,7 @@ from feedline._callers import caller
 from feedline._lazy import cached_property
 from feedline._locks import ProcessLock
 from feedline._signals import signals_deferred
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, StateError
 from feedline.loader.ranks import Coordinates
 from feedline.native import Ints
 from feedline.order.grouping import groups
@@ -75,8 +75,9 @@ class PassTracker:
     def begin(self, plan: Callable[[PassStart], tuple[PassStart, PassStart]]) -> PassStart:
         """Returns the start of this worker's pass.
 
-        The first worker to arrive calls `plan` with the upcoming start, for the starts of this pass and the next.
-        The pass is then pending until all the others have joined it.
+        `plan` turns the upcoming start into the starts of this pass and the next, or refuses it with an error. The
+        first worker to arrive notes the pass, which is then pending until all the others have joined it. That goes for
+        a refused pass too, or a late worker would begin one of its own from a state that was loaded meanwhile.
         """
         worker = this_worker()
         if worker.base_seed is not None:
@@ -86,12 +87,13 @@ class PassTracker:
             pending = record["pending"]
             ours = next((p for p in reversed(pending) if p["key"] == key and worker.number in p["absent"]), None)
             if ours is None:
-                record["current"], record["upcoming"] = plan(record["upcoming"])
-                ours = {"key": key, "start": record["current"], "absent": list(range(worker.total))}
+                ours = {"key": key, "upcoming": record["upcoming"], "absent": list(range(worker.total))}
                 pending.append(ours)
+                with contextlib.suppress(ConfigError, StateError):  # each worker raises it below
+                    record["current"], record["upcoming"] = plan(record["upcoming"])
             ours["absent"].remove(worker.number)
             record["pending"] = [each for each in pending if each["absent"]][-_MOST_PENDING:]
-            return dict(ours["start"])
+        return plan(ours["upcoming"])[0]
 
     @contextlib.contextmanager
     def _record(self) -> Iterator[dict[str, Any]]:
