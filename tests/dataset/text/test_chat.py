@@ -369,7 +369,7 @@ def test_tools_that_only_a_later_file_has_are_rendered(tokenizer, tmp_path, opti
         ([{"from": "narrator", "value": "Once"}], "from 'narrator'"),
         ([{"role": "user"}], "no 'content'"),
         (MESSAGES, r"refuses it \(too long"),
-        ([user("Hi"), {"role": "ai", "content": "Hello"}], "no response to learn, since its roles are 'user', 'ai'"),
+        ([user("Hi"), {"role": "gpt", "content": "Hello"}], "no response to learn, since its roles are 'user', 'gpt'"),
         ([*TWO_TURNS[:-1], {"role": "gpt", "content": "Bye"}], "the role 'gpt', not 'assistant'"),
         ([*TWO_TURNS[:-1], {"role": "model", "content": "Bye"}], "the role 'model', not 'assistant'"),
         ([*TWO_TURNS[:-1], {"role": "Assistant", "content": "Bye"}], "the role 'Assistant', not 'assistant'"),
