@@ -62,10 +62,10 @@ def is_inside_a_read() -> bool:
 
 
 def off_the_main_thread(action: Callable[[], R]) -> R:
-    """Returns `action()`. Ctrl-C may end the wait for it at any moment, but never cuts the action itself short.
+    """Returns `action()`, which runs on a new thread if the caller is the main one. Ctrl-C then ends only the wait.
 
-    The main thread keeps clear of `threading` here. An interrupt can leave the locks of `Thread.start` broken, and
-    one that comes just before an endless wait does not wake it.
+    An interrupt inside `Thread.start` can break its locks, so a low-level thread makes that call. An interrupt just
+    before an endless wait does not wake it, so the wait has a timeout.
     """
     if threading.current_thread() is not threading.main_thread():
         return action()

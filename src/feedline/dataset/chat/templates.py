@@ -304,7 +304,10 @@ def _messages(messages: Any, system: Any) -> list[Message]:
 
 
 def _check_roles(roles: set[str]) -> None:
-    """Refuses a response under another name, which would get no labels. A template may know "model" on its own."""
+    """Refuses a role that stands for "assistant" under another name, since its messages would get no labels.
+
+    Names such as "model" are refused only beside "assistant", because a template may use one of them in its place.
+    """
     for role in sorted(roles - {"assistant"}):
         name = role.strip().lower()
         if name == "assistant" or ("assistant" in roles and _SHAREGPT_ROLES.get(name) == "assistant"):

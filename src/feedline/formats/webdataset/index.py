@@ -51,7 +51,7 @@ class WrongIndex(FileFault):
 
 
 class Unsorted(FileFault):
-    """A shard would give each file as a sample of its own."""
+    """The files of a shard's samples are not next to each other, so each would pass for a whole sample."""
 
     remedy = "Make the shards again with `tar --sort=name`, which puts each sample's files together."
 
